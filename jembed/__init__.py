@@ -1,0 +1,1 @@
+"""Fast embedding tables for JAX on CPUs and GPUs."""

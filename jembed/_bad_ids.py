@@ -1,0 +1,188 @@
+"""Finds bad ids and offsets, and tells the user about them."""
+
+import collections
+import enum
+import functools
+import warnings
+from typing import Any, NamedTuple
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jax import Array, lax
+
+from jembed._kernel_types import NO_ROW, IdPolicy
+from jembed._warnings import BadIdWarning
+
+_WARNINGS_PER_TABLE = 3
+_shown: dict[str, dict[Any, Any]] = collections.defaultdict(dict)
+
+
+class FaultKind(enum.IntEnum):
+    """Numbered as in cpu_kernels/ids.h."""
+
+    ID = 0
+    OFFSET = 1
+
+
+class Fault(NamedTuple):
+    """The first bad id or offset of a lookup."""
+
+    kind: int
+    position: int
+    value: int
+    context: int
+    """An id's bag (-1 if there are no bags), or the offset before a bad offset."""
+    num_ids: int
+
+
+def describe(fault: Fault, table_name: str, num_rows: int, where: str | None = None) -> str:
+    """What was found, where, and what to do. `where` replaces an id's flat position."""
+    kind, position, value, context, num_ids = fault
+    if kind == FaultKind.ID:
+        where = where or f"ids[{position}]" + (f" (in bag {context})" if context >= 0 else "")
+        fix = (
+            f"If it stands for no id, pass padding_id={value}."
+            if value < 0
+            else "Give the table more rows, or map the ids into its range."
+        )
+        return f"{table_name} has {num_rows:,} rows, but {where} is {value:,}. {fix}"
+    if position == 0:
+        problem = "not 0"
+    elif value > num_ids:
+        problem = f"past the end of the {num_ids:,} ids"
+    else:
+        problem = f"less than offsets[{position - 1}], which is {context:,}"
+    return (
+        f"in a lookup in {table_name}, offsets[{position}] is {value:,}, {problem}. Offsets start"
+        " at 0, never decrease and have one entry more than there are bags."
+    )
+
+
+def warn(fault: Fault, table_name: str, num_rows: int) -> None:
+    """Warns of a fault that a running program has left out."""
+    left_out = (
+        "Such ids add nothing" if fault.kind == FaultKind.ID else "The bags from there on are empty"
+    )
+    text = (
+        f"{describe(fault, table_name, num_rows)} {left_out} and train no row;"
+        ' out_of_range="skip" allows that silently, and "error" fails the call.'
+    )
+    # Every batch has other bad ids, so Python's own "once for each text" would flood the log.
+    # Past a few texts the next one is marked as seen; a change of filters still clears the marks.
+    registry = _shown[table_name]
+    key = (text, BadIdWarning, 0)
+    muted = len(registry) > _WARNINGS_PER_TABLE and key not in registry
+    if muted:
+        registry[key] = True
+    warnings.warn_explicit(text, BadIdWarning, "jembed", 0, module="jembed", registry=registry)
+    if muted and len(registry) > _WARNINGS_PER_TABLE:
+        del registry[key]
+
+
+def error(fault: Fault, table_name: str, num_rows: int, where: str | None = None) -> Exception:
+    """The exception that stands for `fault`."""
+    kind = IndexError if fault.kind == FaultKind.ID else ValueError
+    return kind(describe(fault, table_name, num_rows, where))
+
+
+def find_fault(ids: np.ndarray, offsets: np.ndarray | None, policy: IdPolicy) -> Fault | None:
+    """The first bad offset, or else the first bad id, of flat `ids`."""
+    in_use = ids
+    if offsets is not None:
+        bad_offsets = _bad_offsets(np, offsets, ids.size)
+        if bad_offsets.any():
+            at = int(bad_offsets.argmax())
+            return Fault(FaultKind.OFFSET, at, int(offsets[at]), int(offsets[at - 1]), ids.size)
+        in_use = ids[: offsets[-1]]
+    bad = (in_use < 0) | (in_use >= policy.num_rows)
+    if policy.padding_id is not None:
+        bad &= in_use != policy.padding_id
+    if not bad.any():
+        return None
+    at = int(bad.argmax())
+    bag = -1 if offsets is None else int(np.searchsorted(offsets, at, side="right")) - 1
+    return Fault(FaultKind.ID, at, int(ids[at]), bag, ids.size)
+
+
+def check_concrete(ids: np.ndarray, offsets: np.ndarray | None, policy: IdPolicy) -> None:
+    """Raises for the first bad offset or id. Without offsets, `ids` may have any shape."""
+    fault = find_fault(ids.reshape(-1), offsets, policy)
+    if fault is None:
+        return
+    where = None
+    if offsets is None:
+        index = ", ".join(str(i) for i in np.unravel_index(fault.position, ids.shape))
+        where = f"ids[{index}]" if index else "the id"
+    raise error(fault, policy.table_name, policy.num_rows, where)
+
+
+def report(fault: Fault, policy: IdPolicy) -> None:
+    """Does what `policy` says about a fault that a running program has met."""
+    if policy.out_of_range == "error":
+        raise error(fault, policy.table_name, policy.num_rows)
+    warn(fault, policy.table_name, policy.num_rows)
+
+
+def _bad_offsets(xp: Any, offsets: Any, num_ids: int) -> Any:
+    later = offsets[1:]
+    return xp.concatenate([offsets[:1] != 0, (later < offsets[:-1]) | (later > num_ids)])
+
+
+def screen_offsets(offsets: Array, num_ids: int) -> Array:
+    """int32 offsets in which the bags from the first bad offset on are empty."""
+    bad = _bad_offsets(jnp, offsets, num_ids)
+    index = lax.iota(np.int32, offsets.size)
+    good = index < jnp.min(jnp.where(bad, index, offsets.size))
+    return jnp.where(good, offsets, jnp.max(jnp.where(good, offsets, 0))).astype(np.int32)
+
+
+def screen(ids: Array, offsets: Array | None, policy: IdPolicy) -> tuple[Array, Array | None]:
+    """Traced ids as int32 rows or NO_ROW, with safe offsets. Faults go where `policy` says.
+
+    Leading axes, which ids and offsets share, hold separate lookups.
+    """
+    num_ids = ids.shape[-1]
+    wanted = jnp.ones(ids.shape, bool)
+    safe_offsets = None
+    if offsets is not None:
+        each = functools.partial(screen_offsets, num_ids=num_ids)
+        safe_offsets = jnp.vectorize(each, signature="(n)->(n)")(offsets)
+        wanted = lax.broadcasted_iota(np.int32, ids.shape, ids.ndim - 1) < safe_offsets[..., -1:]
+    limits = np.iinfo(ids.dtype)
+    if policy.padding_id is not None and limits.min <= policy.padding_id <= limits.max:
+        wanted &= ids != np.array(policy.padding_id, ids.dtype)
+    in_range = (ids >= 0) & (ids < policy.num_rows)
+    rows = jnp.where(wanted & in_range, ids, NO_ROW).astype(np.int32)
+    if policy.out_of_range == "skip":
+        return rows, safe_offsets
+    faulty = jnp.any(wanted & ~in_range)
+    if offsets is not None and safe_offsets is not None:
+        faulty |= jnp.any(offsets != safe_offsets.astype(offsets.dtype))
+    return rows + report_if(
+        faulty, functools.partial(_check_each, policy), ids, offsets
+    ), safe_offsets
+
+
+def _check_each(policy: IdPolicy, ids: np.ndarray, offsets: np.ndarray | None) -> None:
+    for index in np.ndindex(ids.shape[:-1]):
+        fault = find_fault(ids[index], None if offsets is None else offsets[index], policy)
+        if fault is not None:
+            return report(fault, policy)
+    return None
+
+
+def report_if(faulty: Array, report: Any, *arrays: Any) -> Array:
+    """Calls `report(*arrays)` on the host if `faulty`. The zero it returns must be used."""
+
+    def on_host(*arrays: Any) -> np.ndarray:
+        report(*jax.tree.map(np.asarray, arrays))
+        return np.zeros((), np.int32)
+
+    # Unlike a debug callback, a pure one has no effect, which would leave jit's fast dispatch.
+    zero = jax.ShapeDtypeStruct((), np.int32)
+    return lax.cond(
+        faulty,
+        lambda: jax.pure_callback(on_host, zero, *arrays, vmap_method="sequential"),
+        lambda: jnp.zeros((), np.int32),
+    )

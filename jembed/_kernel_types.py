@@ -1,0 +1,126 @@
+"""What every implementation of the row operations takes and returns."""
+
+import dataclasses
+from collections.abc import Callable, Mapping
+from typing import Literal, NamedTuple, Protocol
+
+import jax.numpy as jnp
+import numpy as np
+from jax import Array
+from jax.typing import DTypeLike
+
+OutOfRange = Literal["warn", "skip", "error"]
+Reduction = Literal["sum", "max"]
+
+NO_ROW = -1
+"""Stands for an id that takes no part: padding, spare capacity or a bad id."""
+
+MAX_ROWS = 2**31 - 1
+"""Kernels number rows and ids in int32. Addresses are computed in 64 bits."""
+
+KERNEL_DTYPES = (np.dtype(jnp.float32), np.dtype(jnp.bfloat16), np.dtype(jnp.float16))
+
+
+def sum_dtype(dtype: DTypeLike) -> np.dtype:
+    """The dtype in which rows of `dtype` are added up."""
+    return np.dtype(np.float64 if np.dtype(dtype) == np.float64 else np.float32)
+
+
+@dataclasses.dataclass(frozen=True)
+class IdPolicy:
+    """Which ids name a row, and what happens to the others."""
+
+    num_rows: int
+    padding_id: int | None = None
+    out_of_range: OutOfRange = "skip"
+    table_name: str = "the table"
+
+
+class Pooled(NamedTuple):
+    """The result of pooling B bags of rows of width D."""
+
+    values: Array
+    """[B, D]; zero for a bag with no rows."""
+    counts: Array
+    """int32 [B]: how many rows went into each bag."""
+    winners: Array | None
+    """int32 [B, D], for max alone: the position in `ids` of the first largest value, or -1."""
+
+
+class Entries(NamedTuple):
+    """A table's gradient in factored form, with N entries and M rows of values.
+
+    Entry p adds `weights[p] * values[sources[p]]` to row `targets[p]`. With `winners` it adds
+    only the columns where `winners[sources[p]] == p`. An entry whose target or source is out of
+    range takes no part.
+    """
+
+    targets: Array  # int32 [N]
+    sources: Array  # int32 [N]
+    values: Array  # [M, D], of any table dtype
+    weights: Array | None = None  # [N], of the sum's dtype
+    winners: Array | None = None  # int32 [M, D]
+
+
+Slots = tuple[Array, ...]
+Scalars = Mapping[str, Array]
+RowMean = Callable[[Array], Array]
+RowStep = Callable[[Array, Array, Slots, Scalars, RowMean], tuple[Array, Slots]]
+
+
+@dataclasses.dataclass(frozen=True)
+class RowRule:
+    """An optimizer's arithmetic: `step(row, grad, slots, scalars, row_mean) -> (row, slots)`.
+
+    A slot is a row's share of the optimizer's state, stored as [V, D] or as [V]. `step` is
+    element-wise, apart from `row_mean`, whose result broadcasts against a row as a [V] slot does.
+    So it cannot tell how many rows it is given, or whether they are padded.
+    """
+
+    step: RowStep
+    fused_name: str | None = None
+    """The name under which the native kernels have the same arithmetic, if they do."""
+
+
+class Kernels(Protocol):
+    """The row operations. No array that they are given is empty."""
+
+    def pool(
+        self,
+        table: Array,
+        ids: Array,
+        offsets: Array | None,
+        weights: Array | None,
+        *,
+        policy: IdPolicy,
+        reduction: Reduction,
+        dtype: np.dtype,
+    ) -> Pooled:
+        """Reduces each bag's rows. Without offsets it copies one row for each id, unweighted."""
+
+    def locate(self, ids: Array, offsets: Array | None, *, policy: IdPolicy) -> tuple[Array, Array]:
+        """Each id's row, or NO_ROW, and its bag, which is only meaningful beside a row."""
+
+    def coalesce(self, entries: Entries, *, num_rows: int) -> tuple[Array, Array]:
+        """The distinct targets in ascending order and their sums, padded with NO_ROW and zeros.
+
+        Both have `min(N, num_rows)` rows.
+        """
+
+    def scatter(self, entries: Entries, *, num_rows: int, dtype: np.dtype) -> Array:
+        """The dense [num_rows, D] array that `entries` stand for."""
+
+    def update(
+        self,
+        table: Array,
+        slots: Slots,
+        entries: Entries,
+        scalars: Scalars,
+        seed: Array | None,
+        *,
+        rule: RowRule,
+    ) -> tuple[Array, Slots]:
+        """Applies `rule` once to each distinct target, in place.
+
+        With a uint32 `seed`, the rows of a 16-bit table are rounded stochastically.
+        """

@@ -1,0 +1,22 @@
+"""The warnings that jembed gives."""
+
+import sys
+import warnings
+
+_LIBRARIES = ("jembed", "jax", "flax", "optax", "contextlib", "functools")
+
+
+class BadIdWarning(RuntimeWarning):
+    """A compiled lookup met an id or an offset that is out of range, and left it out."""
+
+
+class PerformanceWarning(RuntimeWarning):
+    """The result is right, but it costs much more than it needs to."""
+
+
+def warn_slow(message: str) -> None:
+    """Gives a PerformanceWarning at the user's line, so that it is shown once for that line."""
+    frame, level = sys._getframe(), 1
+    while frame.f_back and frame.f_globals.get("__name__", "").split(".")[0] in _LIBRARIES:
+        frame, level = frame.f_back, level + 1
+    warnings.warn(message, PerformanceWarning, stacklevel=level)

@@ -1,0 +1,179 @@
+"""The "xla" implementation: the readable statement of what the other kernels compute."""
+
+import jax.numpy as jnp
+import numpy as np
+from jax import Array, lax
+
+from jembed._bad_ids import screen
+from jembed._kernel_types import (
+    NO_ROW,
+    Entries,
+    IdPolicy,
+    Pooled,
+    Reduction,
+    RowRule,
+    Scalars,
+    Slots,
+    sum_dtype,
+)
+from jembed._rounding import round_stochastically
+
+
+def take(array: Array, rows: Array) -> Array:
+    """`array[rows]`, with zeros for NO_ROW."""
+    return array.at[rows].get(mode="fill", fill_value=0, wrap_negative_indices=False)
+
+
+def put(array: Array, rows: Array, values: Array) -> Array:
+    """Sets the distinct `rows` of `array`, and passes over NO_ROW."""
+    return array.at[rows].set(values.astype(array.dtype), mode="drop", wrap_negative_indices=False)
+
+
+def bag_of_each_id(offsets: Array, num_ids: int) -> Array:
+    """Spare ids, past the last of the screened `offsets`, get a bag past the last."""
+    bags_ending_here = jnp.zeros(num_ids, np.int32).at[offsets[1:]].add(1, mode="drop")
+    return jnp.cumsum(bags_ending_here, dtype=np.int32)
+
+
+def count_rows(rows: Array, offsets: Array | None) -> Array:
+    """How many of each bag's screened `rows` are not NO_ROW."""
+    present = (rows != NO_ROW).astype(np.int32)
+    if offsets is None:
+        return present
+    return jnp.diff(jnp.pad(jnp.cumsum(present, dtype=np.int32), (1, 0))[offsets])
+
+
+def locate(ids: Array, offsets: Array | None, *, policy: IdPolicy) -> tuple[Array, Array]:
+    rows, offsets = screen(ids, offsets, policy)
+    if offsets is None:
+        return rows, lax.iota(np.int32, rows.size)
+    return rows, bag_of_each_id(offsets, rows.size)
+
+
+def pool(
+    table: Array,
+    ids: Array,
+    offsets: Array | None,
+    weights: Array | None,
+    *,
+    policy: IdPolicy,
+    reduction: Reduction,
+    dtype: np.dtype,
+) -> Pooled:
+    rows, offsets = screen(ids, offsets, policy)
+    counts = count_rows(rows, offsets)
+    values = take(table, rows)
+    if offsets is None:
+        return Pooled(values.astype(dtype), counts, None)
+
+    values = values.astype(sum_dtype(table.dtype))
+    if weights is not None:
+        values *= weights[:, None]
+    shape = (counts.size, table.shape[1])
+    bags = jnp.where(rows == NO_ROW, counts.size, bag_of_each_id(offsets, rows.size))
+    if reduction == "sum":
+        sums = jnp.zeros(shape, values.dtype).at[bags].add(values, mode="drop")
+        return Pooled(sums.astype(dtype), counts, None)
+
+    largest = jnp.full(shape, -jnp.inf, values.dtype).at[bags].max(values, mode="drop")
+    wins = (values == take(largest, bags)) | jnp.isnan(values)
+    positions = jnp.where(wins, lax.broadcasted_iota(np.int32, values.shape, 0), rows.size)
+    winners = jnp.full(shape, rows.size, np.int32).at[bags].min(positions, mode="drop")
+    filled = (counts > 0)[:, None]
+    return Pooled(
+        jnp.where(filled, largest, 0).astype(dtype), counts, jnp.where(filled, winners, -1)
+    )
+
+
+def sort_entries(entries: Entries, num_rows: int) -> tuple[Array, Array]:
+    """The targets in ascending order, and each one's position among the entries.
+
+    Equal targets keep their order. Entries that take no part come last, as `num_rows`.
+    """
+    targets, sources = entries.targets, entries.sources
+    valid = (targets >= 0) & (targets < num_rows)
+    valid &= (sources >= 0) & (sources < entries.values.shape[0])
+    keys, order = lax.sort(
+        (jnp.where(valid, targets, num_rows), lax.iota(np.int32, targets.size)), num_keys=1
+    )
+    return keys, order
+
+
+def coalesce(entries: Entries, *, num_rows: int) -> tuple[Array, Array]:
+    targets, order = sort_entries(entries, num_rows)
+    sources = entries.sources[order]
+    values = take(entries.values, sources).astype(sum_dtype(entries.values.dtype))
+    if entries.weights is not None:
+        values *= entries.weights[order][:, None]
+    if entries.winners is not None:
+        values = jnp.where(take(entries.winners, sources) == order[:, None], values, 0)
+
+    size = min(targets.size, num_rows)
+    run = jnp.cumsum(jnp.diff(targets, prepend=targets[:1]) != 0, dtype=np.int32)
+    run = jnp.where(targets < num_rows, run, size)
+    rows = jnp.full(size, NO_ROW, np.int32).at[run].set(targets, mode="drop")
+    sums = jnp.zeros((size, values.shape[1]), values.dtype)
+    return rows, sums.at[run].add(values, mode="drop", indices_are_sorted=True)
+
+
+def scatter(entries: Entries, *, num_rows: int, dtype: np.dtype) -> Array:
+    rows, sums = coalesce(entries, num_rows=num_rows)
+    return put(jnp.zeros((num_rows, sums.shape[1]), dtype), rows, sums)
+
+
+def step_rows(
+    values: Array,
+    slots: Slots,
+    grads: Array,
+    rows: Array,
+    scalars: Scalars,
+    seed: Array | None,
+    rule: RowRule,
+) -> tuple[Array, Slots]:
+    """Runs `rule` on [n, D] `values` and their slots, which are the table's `rows`."""
+    dtype = sum_dtype(values.dtype)
+    stepped, stepped_slots = rule.step(
+        values.astype(dtype),
+        grads.astype(dtype),
+        tuple(slot[:, None] if slot.ndim == 1 else slot for slot in slots),
+        scalars,
+        lambda x: jnp.mean(x, axis=-1, keepdims=True),
+    )
+    if seed is not None:
+        columns = lax.broadcasted_iota(np.uint32, stepped.shape, 1)
+        row_numbers = rows.astype(np.uint32)[:, None]
+        stepped = round_stochastically(stepped, values.dtype, seed, row_numbers, columns)
+    return stepped.astype(values.dtype), tuple(
+        new.reshape(old.shape).astype(old.dtype)
+        for new, old in zip(stepped_slots, slots, strict=True)
+    )
+
+
+def update_coalesced(
+    table: Array,
+    slots: Slots,
+    rows: Array,
+    grads: Array,
+    scalars: Scalars,
+    seed: Array | None,
+    rule: RowRule,
+) -> tuple[Array, Slots]:
+    """The second half of `update`, for the result of any implementation's `coalesce`."""
+    row_slots = tuple(take(slot, rows) for slot in slots)
+    values, row_slots = step_rows(take(table, rows), row_slots, grads, rows, scalars, seed, rule)
+    return put(table, rows, values), tuple(
+        put(slot, rows, new) for slot, new in zip(slots, row_slots, strict=True)
+    )
+
+
+def update(
+    table: Array,
+    slots: Slots,
+    entries: Entries,
+    scalars: Scalars,
+    seed: Array | None,
+    *,
+    rule: RowRule,
+) -> tuple[Array, Slots]:
+    rows, grads = coalesce(entries, num_rows=table.shape[0])
+    return update_coalesced(table, slots, rows, grads, scalars, seed, rule)
