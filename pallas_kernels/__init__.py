@@ -1,0 +1,67 @@
+"""The "pallas" implementation: Mosaic GPU kernels for the rows, and XLA for the ids."""
+
+import dataclasses
+
+import numpy as np
+from jax import Array
+
+from jembed import _xla_kernels
+from jembed._bad_ids import screen
+from jembed._kernel_types import Entries, IdPolicy, Pooled, Reduction, RowRule, Scalars, Slots
+from jembed.pallas_kernels._launch import Interpret, unsupported_reason
+from jembed.pallas_kernels._pool import copy_rows, pool_rows
+from jembed.pallas_kernels._runs import scatter_runs, sum_runs
+from jembed.pallas_kernels._update import update_rows
+
+__all__ = ["PallasKernels", "unsupported_reason"]
+
+
+@dataclasses.dataclass(frozen=True)
+class PallasKernels:
+    """The row operations of `Kernels`, for float32, bfloat16 and float16 rows."""
+
+    interpret: Interpret
+    """False compiles for a GPU. True runs anywhere, as plain XLA with no effects.
+
+    An `InterpretGPUParams` picks Mosaic GPU's interpreter, which finds races and accesses out of
+    bounds. It is slow, and its ordered callbacks keep it out of lowering rules.
+    """
+
+    def pool(
+        self,
+        table: Array,
+        ids: Array,
+        offsets: Array | None,
+        weights: Array | None,
+        *,
+        policy: IdPolicy,
+        reduction: Reduction,
+        dtype: np.dtype,
+    ) -> Pooled:
+        rows, offsets = screen(ids, offsets, policy)
+        counts = _xla_kernels.count_rows(rows, offsets)
+        if offsets is None:
+            return Pooled(copy_rows(table, rows, dtype, self.interpret), counts, None)
+        values, winners = pool_rows(table, rows, offsets, weights, reduction, dtype, self.interpret)
+        return Pooled(values, counts, winners)
+
+    def locate(self, ids: Array, offsets: Array | None, *, policy: IdPolicy) -> tuple[Array, Array]:
+        return _xla_kernels.locate(ids, offsets, policy=policy)
+
+    def coalesce(self, entries: Entries, *, num_rows: int) -> tuple[Array, Array]:
+        return sum_runs(entries, num_rows, self.interpret)
+
+    def scatter(self, entries: Entries, *, num_rows: int, dtype: np.dtype) -> Array:
+        return scatter_runs(entries, num_rows, dtype, self.interpret)
+
+    def update(
+        self,
+        table: Array,
+        slots: Slots,
+        entries: Entries,
+        scalars: Scalars,
+        seed: Array | None,
+        *,
+        rule: RowRule,
+    ) -> tuple[Array, Slots]:
+        return update_rows(table, slots, entries, scalars, seed, rule, self.interpret)

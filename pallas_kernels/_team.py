@@ -1,0 +1,101 @@
+"""The team: the few threads that work on a row together, and for which a kernel is written."""
+
+from typing import Any, Protocol
+
+import jax.numpy as jnp
+import numpy as np
+from jax import Array, lax
+from jax.experimental import pallas as pl
+
+from jembed.pallas_kernels._tiling import Tiling
+
+Ref = Any
+"""An array in the GPU's global memory."""
+Scalar = Array | np.generic
+
+ALWAYS = np.True_
+FIRST_TILE = np.int32(0)
+
+
+class Team(Protocol):
+    """A kernel's only way to memory. Teams never communicate, and each branches on its own.
+
+    Scalars are the same throughout a team. A tile is a 1-D array, to be used element-wise. Where
+    it reaches past the end of the row it holds anything, and that part is never stored.
+    """
+
+    @property
+    def tiling(self) -> Tiling: ...
+
+    def read(self, ref: Ref, index: Scalar, where: Scalar = ALWAYS) -> Array:
+        """`ref[index]`; or zero, without touching memory, if `where` is false."""
+
+    def write(self, ref: Ref, index: Scalar, value: Array) -> None:
+        """Sets `ref[index]`."""
+
+    def load(self, ref: Ref, row: Scalar, tile: Scalar, where: Scalar = ALWAYS) -> Array:
+        """A tile of `ref[row]`; or zeros, without touching memory, if `where` is false."""
+
+    def store(self, ref: Ref, row: Scalar, tile: Scalar, values: Array) -> None:
+        """Sets a tile of `ref[row]`."""
+
+    def broadcast(self, value: Scalar) -> Array:
+        """A scalar, or a tile, as a tile."""
+
+    def columns(self, tile: Scalar) -> Array:
+        """The int32 column of each element of a tile."""
+
+    def sum(self, values: Array) -> Array:
+        """The sum of a float32 tile."""
+
+
+class InterpretedTeam:
+    """A team in plain Pallas, which the interpreters can run and check."""
+
+    def __init__(self, tiling: Tiling) -> None:
+        self.tiling = tiling
+
+    def read(self, ref: Ref, index: Scalar, where: Scalar = ALWAYS) -> Array:
+        if where is ALWAYS:
+            return ref[index]
+        return lax.cond(where, lambda: ref[index], lambda: jnp.zeros((), ref.dtype))
+
+    def write(self, ref: Ref, index: Scalar, value: Array) -> None:
+        ref[index] = value.astype(ref.dtype)
+
+    def load(self, ref: Ref, row: Scalar, tile: Scalar, where: Scalar = ALWAYS) -> Array:
+        # NaN past the end of the row shows up any use of that part.
+        filler = np.array(np.nan if jnp.issubdtype(ref.dtype, jnp.floating) else -1, ref.dtype)
+
+        def load_columns(columns: pl.Slice) -> Array:
+            padding = self.tiling.tile_width - columns.size
+            return lax.pad(ref[row, columns], filler, [(0, padding, 0)])
+
+        if where is ALWAYS:
+            return self._on_columns(tile, load_columns)
+        zeros = jnp.zeros(self.tiling.tile_width, ref.dtype)
+        return lax.cond(where, lambda: self._on_columns(tile, load_columns), lambda: zeros)
+
+    def store(self, ref: Ref, row: Scalar, tile: Scalar, values: Array) -> None:
+        def store_columns(columns: pl.Slice) -> None:
+            ref[row, columns] = self.broadcast(values)[: columns.size].astype(ref.dtype)
+
+        self._on_columns(tile, store_columns)
+
+    def broadcast(self, value: Scalar) -> Array:
+        return jnp.broadcast_to(value, (self.tiling.tile_width,))
+
+    def columns(self, tile: Scalar) -> Array:
+        return tile * self.tiling.tile_width + lax.iota(np.int32, self.tiling.tile_width)
+
+    def sum(self, values: Array) -> Array:
+        return jnp.sum(values)
+
+    def _on_columns(self, tile: Scalar, access: Any) -> Any:
+        size, last = self.tiling.tile_width, self.tiling.num_tiles - 1
+        last_columns = pl.ds(last * size, self.tiling.width - last * size)
+        if last == 0:
+            return access(last_columns)
+        return lax.cond(
+            tile == last, lambda: access(last_columns), lambda: access(pl.ds(tile * size, size))
+        )

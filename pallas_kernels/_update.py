@@ -1,0 +1,153 @@
+"""The fused update: a team sums one row's gradient and applies the optimizer's rule in place."""
+
+import functools
+from collections.abc import Callable
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jax import Array, lax
+from jax.experimental import pallas as pl
+
+from jembed._kernel_types import NO_ROW, Entries, RowMean, RowRule, Scalars, Slots
+from jembed._rounding import round_stochastically
+from jembed.pallas_kernels._launch import Interpret, launch
+from jembed.pallas_kernels._runs import Runs, find_runs
+from jembed.pallas_kernels._segments import extent, reduce_segment
+from jembed.pallas_kernels._team import FIRST_TILE, Ref, Scalar, Team
+from jembed.pallas_kernels._tiling import choose_tiling
+
+TileStep = Callable[[Scalar, RowMean], tuple[Array, Slots]]
+"""Loads one tile of a row, of its slots and of its gradient, and runs the rule on them."""
+
+
+def update_rows(
+    table: Array,
+    slots: Slots,
+    entries: Entries,
+    scalars: Scalars,
+    seed: Array | None,
+    rule: RowRule,
+    interpret: Interpret,
+) -> tuple[Array, Slots]:
+    """Applies `rule` once to each distinct target, in place."""
+    tiling = choose_tiling("gradient", table.shape[1], table.dtype)
+    runs = find_runs(entries, table.shape[0], tiling, interpret)
+    scalars = {name: jnp.reshape(value, 1) for name, value in scalars.items()}
+    return launch(
+        functools.partial(_update_row, rule),
+        (runs, scalars, None if seed is None else jnp.reshape(seed, 1)),
+        (table, tuple(slots)),
+        name="jembed_update",
+        num_teams=runs.rows.size,
+        tiling=tiling,
+        interpret=interpret,
+    )
+
+
+def _update_row(
+    rule: RowRule,
+    team: Team,
+    run: Array,
+    inputs: tuple[Runs, dict[str, Ref], Ref | None],
+    outputs: tuple[Ref, tuple[Ref, ...]],
+) -> None:
+    (runs, scalar_refs, seed_ref), (table, slots) = inputs, outputs
+    row, terms = team.read(runs.rows, run), extent(team, runs.segments, run)
+
+    @pl.when(row != NO_ROW)
+    def _() -> None:
+        scalars = {name: team.read(ref, np.int32(0)) for name, ref in scalar_refs.items()}
+        seed = None if seed_ref is None else team.read(seed_ref, np.int32(0))
+        row_slots = {i: team.read(slot, row) for i, slot in enumerate(slots) if slot.ndim == 1}
+
+        def step(tile: Scalar, row_mean: RowMean) -> tuple[Array, Slots]:
+            # These loads are in flight while the gradient is summed.
+            values = team.load(table, row, tile)
+            state = tuple(
+                row_slots[i] if i in row_slots else team.load(slot, row, tile)
+                for i, slot in enumerate(slots)
+            )
+            grad = reduce_segment(team, runs.segments, terms, tile).values
+            return rule.step(values.astype(np.float32), grad, state, scalars, row_mean)
+
+        def update_tile(tile: Scalar, row_mean: RowMean) -> dict[int, Array]:
+            values, state = step(tile, row_mean)
+            if seed is not None:
+                place = row.astype(np.uint32), team.columns(tile).astype(np.uint32)
+                values = round_stochastically(team.broadcast(values), table.dtype, seed, *place)
+            team.store(table, row, tile, values)
+            for i, slot in enumerate(slots):
+                if i not in row_slots:
+                    team.store(slot, row, tile, state[i])
+            return {i: jnp.asarray(state[i], slots[i].dtype) for i in row_slots}
+
+        if team.tiling.num_tiles == 1:
+            stepped = update_tile(FIRST_TILE, lambda x: _mean(team, _in_row(team, FIRST_TILE, x)))
+        else:
+            means = _means_over_tiles(team, step, _count_means(rule, slots, scalars))
+            stepped = _over_tiles(
+                team, lambda tile, _: update_tile(tile, _replay(means, [])), row_slots
+            )
+        for i, value in stepped.items():
+            team.write(slots[i], row, value)
+
+
+def _in_row(team: Team, tile: Scalar, values: Array) -> Array:
+    """A tile with zeros past the end of the row."""
+    values = team.broadcast(values).astype(np.float32)
+    if team.tiling.width % team.tiling.tile_width == 0:
+        return values
+    return jnp.where(team.columns(tile) < team.tiling.width, values, np.float32(0))
+
+
+def _mean(team: Team, values: Array) -> Array:
+    return team.sum(values) / np.float32(team.tiling.width)
+
+
+def _over_tiles(team: Team, body: Callable[[Array, Any], Any], initial: Any) -> Any:
+    """A `fori_loop` whose index stays int32 under x64."""
+    return lax.while_loop(
+        lambda state: state[0] < team.tiling.num_tiles,
+        lambda state: (state[0] + 1, body(*state)),
+        (FIRST_TILE, initial),
+    )[1]
+
+
+def _replay(means: list[Array], arguments: list[Array]) -> RowMean:
+    """A `row_mean` that notes its `arguments`, and answers with `means` and then with zeros."""
+
+    def row_mean(values: Array) -> Array:
+        call = len(arguments)
+        arguments.append(values)
+        return means[call] if call < len(means) else jnp.zeros((), np.float32)
+
+    return row_mean
+
+
+def _count_means(rule: RowRule, slots: tuple[Ref, ...], scalars: Scalars) -> int:
+    """How often the rule calls `row_mean`."""
+    arguments: list[Array] = []
+    row = jax.ShapeDtypeStruct((1,), np.float32)
+    state = tuple(jax.ShapeDtypeStruct((1,) * (slot.ndim - 1), slot.dtype) for slot in slots)
+    jax.eval_shape(lambda *args: rule.step(*args, _replay([], arguments)), row, row, state, scalars)
+    return len(arguments)
+
+
+def _means_over_tiles(team: Team, step: TileStep, count: int) -> list[Array]:
+    """The rule's means over a row too wide for registers.
+
+    Each may depend on the ones before, so each takes a pass over the row, which stores nothing.
+    """
+    means: list[Array] = []
+
+    def add_tile(tile: Array, total: Array) -> Array:
+        arguments: list[Array] = []
+        step(tile, _replay(means, arguments))
+        return total + _in_row(team, tile, arguments[len(means)])
+
+    for _ in range(count):
+        total = _over_tiles(team, add_tile, team.broadcast(np.float32(0)))
+        means.append(_mean(team, total))
+    return means

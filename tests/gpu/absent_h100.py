@@ -1,0 +1,163 @@
+"""Compiles JAX functions for an H100 on a machine that has none.
+
+Call `compile_for_h100` only in a script that `run_compiler_script` has started: Mosaic caches
+kernels for the life of a process, and a compiler that fails may abort it.
+"""
+
+import contextlib
+import dataclasses
+import importlib.metadata
+import json
+import os
+import re
+import subprocess
+import sys
+import tempfile
+from pathlib import Path
+
+import jax
+import pytest
+from jax.experimental import topologies
+from jax.sharding import AbstractDevice, AbstractMesh, SingleDeviceSharding
+
+_NAME = "NVIDIA H100 80GB HBM3"
+_KIB = 1024
+_LIMITS = {
+    "core_count": 132,
+    "fpus_per_core": 128,
+    "clock_rate_ghz": 1.98,
+    "threads_per_warp": 32,
+    "threads_per_block_limit": 1024,
+    "threads_per_core_limit": 2048,
+    "thread_dim_limit_x": 1024,
+    "thread_dim_limit_y": 1024,
+    "thread_dim_limit_z": 64,
+    "block_dim_limit_x": 2**31 - 1,
+    "block_dim_limit_y": 2**16 - 1,
+    "block_dim_limit_z": 2**16 - 1,
+    "registers_per_block_limit": 2**16,
+    "registers_per_core_limit": 2**16,
+    "shared_memory_per_block": 48 * _KIB,
+    "shared_memory_per_block_optin": 227 * _KIB,
+    "shared_memory_per_core": 228 * _KIB,
+    "l2_cache_size": 50 * _KIB**2,
+    "device_memory_size": 79 * _KIB**3,
+    "memory_bandwidth": 3_350 * 10**9,
+}
+# XLA's GpuTargetConfigProto, as text.
+_TARGET = f"""
+platform_name: "CUDA"
+device_description_str: "{_NAME}"
+dnn_version_info {{ major: 9 minor: 12 }}
+gpu_device_info {{
+  name: "{_NAME}"
+  cuda_compute_capability {{ major: 9 feature_extension: ACCELERATED_FEATURES }}
+  driver_version: "13.0.0"
+  runtime_version: "13.0.0"
+  {" ".join(f"{name}: {value}" for name, value in _LIMITS.items())}
+}}
+"""
+
+
+@dataclasses.dataclass
+class Kernel:
+    """One Mosaic kernel, as PTX and as ptxas reports its cubin."""
+
+    name: str
+    ptx: str
+    registers: int
+    spilled_bytes: int
+    stack_bytes: int
+
+
+@dataclasses.dataclass
+class Program:
+    """A compiled function. A kernel that the process has compiled before is not listed again."""
+
+    kernels: list[Kernel]
+    temporary_bytes: int
+    aliased_bytes: int
+
+
+def compile_for_h100(function, *args, donate_argnums=()):
+    """Compiles `function` for pytrees of arrays or `ShapeDtypeStruct`s, allocating nothing."""
+    topology = topologies.get_topology_desc(
+        platform="cuda", target_config=_TARGET, topology="1x1x1"
+    )
+    device = topology.devices[0]
+    sharding = SingleDeviceSharding(device)
+    args = jax.tree.map(lambda x: jax.ShapeDtypeStruct(x.shape, x.dtype, sharding=sharding), args)
+    gpu = AbstractDevice(device_kind=device.device_kind, num_cores=None, platform="gpu")
+    with (
+        jax.sharding.use_abstract_mesh(AbstractMesh((), (), abstract_device=gpu)),
+        _mosaic_dumps() as folder,
+    ):
+        compiled = jax.jit(function, donate_argnums=donate_argnums).trace(*args).lower().compile()
+        kernels = [_read_kernel(path) for path in sorted(folder.glob("*.ptx"))]
+    memory = compiled.memory_analysis()
+    return Program(kernels, memory.temp_size_in_bytes, memory.alias_size_in_bytes)
+
+
+@contextlib.contextmanager
+def _mosaic_dumps():
+    with tempfile.TemporaryDirectory() as folder:
+        os.environ["MOSAIC_GPU_DUMP_TO"] = folder
+        try:
+            yield Path(folder)
+        finally:
+            del os.environ["MOSAIC_GPU_DUMP_TO"]
+
+
+def _read_kernel(path):
+    ptx, report = path.read_text(), path.with_suffix(".ptxas").read_text()
+
+    def total(pattern):
+        numbers = re.findall(pattern, report)
+        assert numbers, f"no {pattern!r} in ptxas's report:\n{report}"
+        return sum(map(int, numbers))
+
+    return Kernel(
+        name=re.search(r"\.entry (\w+)", ptx)[1],
+        ptx=ptx,
+        registers=total(r"Used (\d+) registers"),
+        spilled_bytes=total(r"(\d+) bytes spill"),
+        stack_bytes=total(r"(\d+) bytes stack frame"),
+    )
+
+
+def report(programs):
+    """Hands a script's `{name: Program}` to `run_compiler_script`."""
+    print(json.dumps({name: dataclasses.asdict(program) for name, program in programs.items()}))
+
+
+def run_compiler_script(script, *args):
+    """Runs a script that ends with `report`, and returns its programs.
+
+    Skips the test if nothing can be compiled here, or fails it if JEMBED_REQUIRE_CUBIN=1.
+    """
+    if missing := _missing_requirement():
+        give_up = pytest.fail if os.environ.get("JEMBED_REQUIRE_CUBIN") == "1" else pytest.skip
+        give_up(f"compiling for the H100 needs {missing}")
+    path = os.pathsep.join(filter(None, [str(Path(__file__).parent), os.getenv("PYTHONPATH")]))
+    result = subprocess.run(
+        [sys.executable, script, *args],
+        env={**os.environ, "JAX_PLATFORMS": "cpu", "PYTHONPATH": path},
+        capture_output=True,
+        text=True,
+    )
+    assert result.returncode == 0, result.stderr[-8000:]
+    return {
+        name: Program(**{**fields, "kernels": [Kernel(**kernel) for kernel in fields["kernels"]]})
+        for name, fields in json.loads(result.stdout.splitlines()[-1]).items()
+    }
+
+
+def _missing_requirement():
+    if jax.__version_info__ < (0, 11, 2):
+        return "jax 0.11.2 or later"
+    for cuda in ("cuda13", "cuda12"):
+        with contextlib.suppress(importlib.metadata.PackageNotFoundError):
+            importlib.metadata.version(f"jax-{cuda}-plugin")
+            importlib.metadata.version(f"jax-{cuda}-pjrt")
+            return None
+    return "jax-cuda13-plugin and jax-cuda13-pjrt"
