@@ -1,0 +1,133 @@
+"""The row operations as calls of the C++ handlers."""
+
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jax import Array, ShapeDtypeStruct
+
+from jembed import _xla_kernels
+from jembed._kernel_types import (
+    Entries,
+    IdPolicy,
+    Pooled,
+    Reduction,
+    RowRule,
+    Scalars,
+    Slots,
+    Window,
+)
+
+# In the order of Rule and Settings in row_loops.h.
+_RULES = ("assign", "sgd", "adagrad", "rowwise_adagrad", "adam", "partial_rowwise_adam")
+_SETTINGS = (
+    "learning_rate",
+    "l2",
+    "weight_decay",
+    "eps",
+    "b1",
+    "b2",
+    "one_minus_b1",
+    "one_minus_b2",
+    "correction1",
+    "correction2",
+)
+
+
+def _or_empty(array: Array | None, dtype: type) -> Array:
+    return jnp.zeros(0, dtype) if array is None else array
+
+
+def _policy_attributes(policy: IdPolicy) -> dict[str, Any]:
+    return {
+        "num_rows": np.int64(policy.num_rows),
+        "has_padding": policy.padding_id is not None,
+        "padding_id": np.int64(policy.padding_id or 0),
+        "out_of_range": policy.out_of_range,
+        "table_name": policy.table_name,
+    }
+
+
+def _operands(entries: Entries) -> tuple[Array, ...]:
+    weights, winners = _or_empty(entries.weights, np.float32), _or_empty(entries.winners, np.int32)
+    return entries.targets, entries.sources, entries.values, weights, winners
+
+
+def pool(
+    table: Array,
+    ids: Array,
+    offsets: Array | None,
+    weights: Array | None,
+    *,
+    policy: IdPolicy,
+    reduction: Reduction,
+    dtype: np.dtype,
+) -> Pooled:
+    shape = (ids.size if offsets is None else offsets.size - 1, table.shape[1])
+    results = (
+        ShapeDtypeStruct(shape, dtype),
+        ShapeDtypeStruct(shape[:1], np.int32),
+        ShapeDtypeStruct(shape if reduction == "max" else (0,), np.int32),
+    )
+    values, counts, winners = jax.ffi.ffi_call("jembed_pool", results)(
+        table,
+        ids,
+        _or_empty(offsets, np.int32),
+        _or_empty(weights, np.float32),
+        **_policy_attributes(policy),
+    )
+    return Pooled(values, counts, winners if reduction == "max" else None)
+
+
+def locate(ids: Array, offsets: Array | None, *, policy: IdPolicy) -> tuple[Array, Array]:
+    each = ShapeDtypeStruct(ids.shape, np.int32)
+    rows, bags = jax.ffi.ffi_call("jembed_locate", (each, each))(
+        ids, _or_empty(offsets, np.int32), **_policy_attributes(policy)
+    )
+    return rows, bags
+
+
+def coalesce(entries: Entries, *, num_rows: int) -> tuple[Array, Array]:
+    shape = (min(entries.targets.size, num_rows), entries.values.shape[1])
+    results = (ShapeDtypeStruct(shape[:1], np.int32), ShapeDtypeStruct(shape, np.float32))
+    rows, sums = jax.ffi.ffi_call("jembed_coalesce", results)(
+        *_operands(entries), num_rows=np.int64(num_rows)
+    )
+    return rows, sums
+
+
+def scatter(entries: Entries, *, num_rows: int, dtype: np.dtype) -> Array:
+    dense = ShapeDtypeStruct((num_rows, entries.values.shape[1]), dtype)
+    return jax.ffi.ffi_call("jembed_scatter", dense)(*_operands(entries))
+
+
+def update(
+    table: Array,
+    slots: Slots,
+    entries: Entries,
+    scalars: Scalars,
+    seed: Array | None,
+    *,
+    rule: RowRule,
+    window: Window,
+) -> tuple[Array, Slots]:
+    if rule.fused_name is None:
+        return _xla_kernels.update(
+            table, slots, entries, scalars, seed, rule=rule, window=window, coalesce=coalesce
+        )
+    settings = jnp.stack([scalars.get(name, np.float32(0)) for name in _SETTINGS])
+    inputs = (*_operands(entries), settings, _or_empty(seed, np.uint32))
+    arrays = (table, *slots)
+    table, *new_slots = jax.ffi.ffi_call(
+        "jembed_update",
+        [ShapeDtypeStruct(array.shape, array.dtype) for array in arrays],
+        input_output_aliases={len(inputs) + i: i for i in range(len(arrays))},
+    )(
+        *inputs,
+        *arrays,
+        rule=np.int32(_RULES.index(rule.fused_name)),
+        first_row=np.int64(window.first_row),
+        num_rows=np.int64(window.num_rows),
+    )
+    return table, tuple(new_slots)

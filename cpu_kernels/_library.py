@@ -1,0 +1,74 @@
+"""Finds the shared library and hands its handlers to XLA."""
+
+import atexit
+import ctypes
+import functools
+import importlib.metadata
+import sys
+from pathlib import Path
+from typing import Any
+
+import jax
+
+from jembed import _bad_ids
+from jembed._kernel_types import IdPolicy
+
+_FILE_NAME = "libjembed_cpu.so"
+_HANDLERS = ("jembed_pool", "jembed_locate", "jembed_coalesce", "jembed_scatter", "jembed_update")
+
+_FaultHook = ctypes.CFUNCTYPE(
+    ctypes.c_bool,
+    ctypes.POINTER(ctypes.c_int64),
+    ctypes.c_int64,
+    ctypes.c_char_p,
+    ctypes.c_char_p,
+    ctypes.c_void_p,
+    ctypes.c_int64,
+)
+
+
+@_FaultHook
+def _on_fault(
+    fields: Any, num_rows: int, table_name: bytes, out_of_range: Any, message: int, size: int
+) -> bool:
+    fault = _bad_ids.Fault(*fields[: len(_bad_ids.Fault._fields)])
+    try:
+        _bad_ids.report(fault, IdPolicy(num_rows, None, out_of_range.decode(), table_name.decode()))
+    except Exception as error:  # "error", or a warning that the user's filters made one
+        text = f"{type(error).__name__}: {error}".encode()[: size - 1] + b"\0"
+        ctypes.memmove(message, text, len(text))
+        return True
+    return False
+
+
+def _find() -> Path | None:
+    beside = [Path(folder, _FILE_NAME) for folder in sys.modules[__package__].__path__]
+    # An editable install, or a run from a checkout's root, has the sources in another place.
+    installed = [
+        Path(str(distribution.locate_file(f"jembed/cpu_kernels/{_FILE_NAME}")))
+        for distribution in importlib.metadata.distributions(name="jembed")
+    ]
+    return next((path for path in beside + installed if path.exists()), None)
+
+
+@functools.cache
+def load() -> ctypes.CDLL | str:
+    """The library, ready for use, or else the reason why there is none."""
+    path = _find()
+    if path is None:
+        return "jembed was installed without a C++ compiler; install GCC or Clang, then reinstall"
+    try:
+        library = ctypes.CDLL(str(path))
+        # A handler that is refused while the backend starts takes the whole backend down.
+        jax.devices("cpu")
+        for name in _HANDLERS:
+            jax.ffi.register_ffi_target(name, jax.ffi.pycapsule(library[name]), platform="cpu")
+    except (OSError, AttributeError, RuntimeError) as error:
+        return f"{path} could not be loaded ({error}); reinstall jembed"
+    library.jembed_instruction_set.restype = ctypes.c_char_p
+    library.jembed_use_instruction_set.restype = ctypes.c_bool
+    library.jembed_move_to_huge_pages.argtypes = (ctypes.c_void_p, ctypes.c_int64)
+    library.jembed_set_fault_hook(_on_fault)
+    # A step that is still running must not call into an interpreter that is shutting down.
+    atexit.register(library.jembed_set_fault_hook, None)
+    return library

@@ -1,0 +1,67 @@
+// Views XLA's buffers as the loops' plain structs, and checks that their shapes fit together.
+//
+// Python has already checked the user's input, so these checks fail only for a hand-made call.
+// An operand that a call does not use is passed as an empty array.
+#pragma once
+
+#include <cstdint>
+#include <new>
+#include <stdexcept>
+#include <string>
+
+#include "row_loops.h"
+#include "xla/ffi/api/ffi.h"
+
+namespace jembed {
+
+namespace ffi = xla::ffi;
+
+using Int32s = ffi::Buffer<ffi::S32>;
+using Float32s = ffi::Buffer<ffi::F32>;
+
+inline void Require(bool holds, const char* what) {
+  if (!holds) throw std::invalid_argument(std::string("jembed's CPU kernels need ") + what);
+}
+
+template <class Buffer>
+int64_t SizeOf(const Buffer& buffer) {
+  return buffer.element_count();
+}
+
+template <class Buffer>
+auto* DataOrNull(const Buffer& buffer, int64_t size) {
+  Require(SizeOf(buffer) == 0 || SizeOf(buffer) == size, "operands whose sizes agree");
+  return SizeOf(buffer) == 0 ? nullptr : buffer.typed_data();
+}
+
+inline Matrix AsMatrix(const ffi::AnyBuffer& buffer) {
+  const auto shape = buffer.dimensions();
+  Require(shape.size() == 2 && SizeOf(buffer) > 0 && shape[0] <= INT32_MAX,
+          "matrices of 1 to 2^31 - 1 rows");
+  const auto type = buffer.element_type();
+  Require(type == ffi::F32 || type == ffi::BF16 || type == ffi::F16,
+          "float32, bfloat16 or float16 rows");
+  const Dtype dtype = type == ffi::F32    ? Dtype::kFloat32
+                      : type == ffi::BF16 ? Dtype::kBfloat16
+                                          : Dtype::kFloat16;
+  return {buffer.untyped_data(), dtype, shape[0], shape[1]};
+}
+
+inline int64_t RowBytes(const Matrix& matrix) {
+  return matrix.width * (matrix.dtype == Dtype::kFloat32 ? 4 : 2);
+}
+
+// No exception may cross XLA's C interface.
+template <class Body>
+ffi::Error Guarded(Body body) {
+  try {
+    body();
+    return ffi::Error::Success();
+  } catch (const std::bad_alloc&) {
+    return ffi::Error(ffi::ErrorCode::kResourceExhausted, "jembed's CPU kernels ran out of memory");
+  } catch (const std::exception& error) {
+    return ffi::Error::InvalidArgument(error.what());
+  }
+}
+
+}  // namespace jembed

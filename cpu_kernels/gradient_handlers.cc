@@ -1,0 +1,154 @@
+// XLA's handlers for coalesce, scatter and update.
+#include <cstring>
+
+#include "buffers.h"
+#include "machine.h"
+#include "runs.h"
+#include "threads.h"
+
+namespace jembed {
+namespace {
+
+Entries AsEntries(const Int32s& targets, const Int32s& sources, const ffi::AnyBuffer& values,
+                  const Float32s& weights, const Int32s& winners) {
+  const int64_t size = SizeOf(targets);
+  Require(SizeOf(sources) == size && size <= INT32_MAX, "one source for each target");
+  return {targets.typed_data(), sources.typed_data(),      size,
+          AsMatrix(values),     DataOrNull(weights, size), DataOrNull(winners, SizeOf(values))};
+}
+
+void Apply(const UpdateJob& job, const Entries& entries, Threads& threads) {
+  Require(entries.values.width == job.table.width, "gradients as wide as the table");
+  const RowLoops& loops = Loops();
+  const Runs runs(entries, job.table.rows, threads);
+  threads.Run(runs.num_parts(), [&](int64_t part) {
+    runs.Sum(part, loops, [&](const int32_t* rows, int64_t count, int64_t known, float* sums) {
+      loops.update(job, rows, count, known, sums);
+    });
+  });
+}
+
+void FillWithZeros(void* data, int64_t bytes, Threads& threads) {
+  if (bytes == 0) return;
+  const int64_t tasks = threads.TasksFor(bytes);
+  threads.Run(tasks, [&](int64_t task) {
+    const int64_t start = PartStart(bytes, task, tasks);
+    std::memset(static_cast<char*>(data) + start, 0, PartStart(bytes, task + 1, tasks) - start);
+  });
+}
+
+ffi::Error Coalesce(ffi::ThreadPool pool, Int32s targets, Int32s sources, ffi::AnyBuffer values,
+                    Float32s weights, Int32s winners, int64_t num_rows,
+                    ffi::Result<Int32s> rows_out, ffi::Result<Float32s> sums_out) {
+  return Guarded([&] {
+    const Entries entries = AsEntries(targets, sources, values, weights, winners);
+    const int64_t size = SizeOf(*rows_out), width = entries.values.width;
+    Require(size == std::min(entries.size, num_rows) && SizeOf(*sums_out) == size * width,
+            "room for every distinct row");
+    int32_t* all_rows = rows_out->typed_data();
+    float* all_sums = sums_out->typed_data();
+
+    Threads threads(pool);
+    const Runs runs(entries, num_rows, threads);
+    std::vector<int64_t> starts(runs.num_parts() + 1);
+    for (int64_t part = 0; part < runs.num_parts(); ++part) {
+      starts[part + 1] = starts[part] + runs.CountRuns(part);
+    }
+    threads.Run(runs.num_parts(), [&](int64_t part) {
+      int64_t at = starts[part];
+      runs.Sum(part, Loops(), [&](const int32_t* rows, int64_t count, int64_t, float* sums) {
+        std::copy_n(rows, count, all_rows + at);
+        std::copy_n(sums, count * width, all_sums + at * width);
+        at += count;
+      });
+    });
+    const int64_t used = starts.back();
+    std::fill(all_rows + used, all_rows + size, kNoRow);
+    FillWithZeros(all_sums + used * width, (size - used) * width * sizeof(float), threads);
+  });
+}
+
+ffi::Error Scatter(ffi::ThreadPool pool, Int32s targets, Int32s sources, ffi::AnyBuffer values,
+                   Float32s weights, Int32s winners, ffi::Result<ffi::AnyBuffer> out) {
+  return Guarded([&] {
+    UpdateJob job = {};
+    job.rule = Rule::kAssign;
+    job.table = AsMatrix(*out);
+    Threads threads(pool);
+    // A buffer this large is freshly mapped, and most of its cost is page faults.
+    if (out->size_bytes() >= (32 << 20)) AdviseHugePages(job.table.data, out->size_bytes());
+    FillWithZeros(job.table.data, out->size_bytes(), threads);
+    Apply(job, AsEntries(targets, sources, values, weights, winners), threads);
+  });
+}
+
+// `arrays` are the table and the rule's slots, each of which shares its buffer with a result.
+ffi::Error Update(ffi::ThreadPool pool, Int32s targets, Int32s sources, ffi::AnyBuffer values,
+                  Float32s weights, Int32s winners, Float32s settings, ffi::Buffer<ffi::U32> seed,
+                  ffi::RemainingArgs arrays, int32_t rule, int64_t first_row, int64_t num_rows,
+                  ffi::RemainingRets results) {
+  return Guarded([&] {
+    auto in_place = [&](size_t index) {
+      auto array = arrays.get<ffi::AnyBuffer>(index);
+      auto result = results.get<ffi::AnyBuffer>(index);
+      Require(array.has_value() && result.has_value() &&
+                  array->untyped_data() == (*result)->untyped_data(),
+              "the table and its state to be updated in place");
+      return *array;
+    };
+    UpdateJob job = {};
+    Require(rule >= 0 && rule <= static_cast<int32_t>(Rule::kPartialRowwiseAdam), "a known rule");
+    job.rule = static_cast<Rule>(rule);
+    Require(settings.size_bytes() == sizeof job.settings, "all of a rule's settings");
+    std::memcpy(&job.settings, settings.typed_data(), sizeof job.settings);
+    job.stochastic = SizeOf(seed) > 0;
+    job.seed = job.stochastic ? *seed.typed_data() : 0;
+    job.table = AsMatrix(in_place(0));
+    Require(first_row >= 0 && num_rows > 0 && num_rows <= job.table.rows - first_row,
+            "a window inside the table");
+    job.table.data = static_cast<char*>(job.table.data) + first_row * RowBytes(job.table);
+    job.table.rows = num_rows;
+    for (int slot = 0; slot < 2; ++slot) {
+      const int64_t size = job.table.rows * Loops().slot_width(job.rule, slot, job.table.width);
+      if (size == 0) continue;
+      const ffi::AnyBuffer state = in_place(slot + 1);
+      Require(state.element_type() == ffi::F32 && SizeOf(state) == size, "float32 state for each row");
+      job.slots[slot] = state.typed_data<float>();
+    }
+    Threads threads(pool);
+    Apply(job, AsEntries(targets, sources, values, weights, winners), threads);
+  });
+}
+
+auto BindEntries() {
+  return ffi::Ffi::Bind()
+      .Ctx<ffi::ThreadPool>()
+      .Arg<Int32s>()
+      .Arg<Int32s>()
+      .Arg<ffi::AnyBuffer>()
+      .Arg<Float32s>()
+      .Arg<Int32s>();
+}
+
+}  // namespace
+
+#pragma GCC visibility push(default)
+
+XLA_FFI_DEFINE_HANDLER_SYMBOL(jembed_coalesce, Coalesce,
+                              BindEntries().Attr<int64_t>("num_rows").Ret<Int32s>().Ret<Float32s>());
+
+XLA_FFI_DEFINE_HANDLER_SYMBOL(jembed_scatter, Scatter, BindEntries().Ret<ffi::AnyBuffer>());
+
+XLA_FFI_DEFINE_HANDLER_SYMBOL(jembed_update, Update,
+                              BindEntries()
+                                  .Arg<Float32s>()
+                                  .Arg<ffi::Buffer<ffi::U32>>()
+                                  .RemainingArgs()
+                                  .Attr<int32_t>("rule")
+                                  .Attr<int64_t>("first_row")
+                                  .Attr<int64_t>("num_rows")
+                                  .RemainingRets());
+
+#pragma GCC visibility pop
+
+}  // namespace jembed

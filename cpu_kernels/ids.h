@@ -1,0 +1,110 @@
+// Screens a lookup's ids and offsets, as jembed/_bad_ids.py does.
+#pragma once
+
+#include <algorithm>
+#include <cstdint>
+#include <optional>
+#include <vector>
+
+#include "row_loops.h"
+#include "xla/ffi/api/ffi.h"
+
+namespace jembed {
+
+struct Fault {
+  enum Kind : int64_t { kId = 0, kOffset = 1 };
+  int64_t kind, position, value, context, num_ids;
+};
+
+// An int32 or int64 vector.
+class Integers {
+ public:
+  explicit Integers(const xla::ffi::AnyBuffer& buffer)
+      : data_(buffer.untyped_data()),
+        size_(buffer.element_count()),
+        wide_(buffer.element_type() == xla::ffi::DataType::S64) {}
+
+  int64_t operator[](int64_t i) const {
+    return wide_ ? static_cast<const int64_t*>(data_)[i] : static_cast<const int32_t*>(data_)[i];
+  }
+  int64_t size() const { return size_; }
+  const int32_t* if_int32() const { return wide_ ? nullptr : static_cast<const int32_t*>(data_); }
+
+ private:
+  const void* data_;
+  int64_t size_;
+  bool wide_;
+};
+
+// Ids and offsets in int32, with offsets that are safe to follow. The ids may still be any number.
+class Lookup {
+ public:
+  // `offsets` is empty if each id stands alone.
+  Lookup(Integers ids, Integers offsets, int64_t num_rows, std::optional<int64_t> padding_id)
+      : given_ids_(ids), num_rows_(num_rows), given_padding_id_(padding_id) {
+    ScreenOffsets(offsets);
+    NarrowIds();
+  }
+
+  const int32_t* ids() const { return narrowed_.empty() ? given_ids_.if_int32() : narrowed_.data(); }
+  const int32_t* offsets() const { return offsets_.empty() ? nullptr : offsets_.data(); }
+  int64_t num_bags() const { return offsets_.empty() ? given_ids_.size() : offsets_.size() - 1; }
+  int64_t num_ids_in_bags() const { return offsets_.empty() ? given_ids_.size() : offsets_.back(); }
+  int64_t BagStart(int64_t bag) const { return offsets_.empty() ? bag : offsets_[bag]; }
+
+  // What padding looks like in ids().
+  int64_t padding_id() const { return padding_id_; }
+
+  // The first bad offset, or else the first bad id, which is only looked for if one was met.
+  std::optional<Fault> FirstFault(bool met_stray_id) const {
+    if (offset_fault_ || !met_stray_id) return offset_fault_;
+    for (int64_t bag = 0; bag < num_bags(); ++bag) {
+      for (int64_t position = BagStart(bag); position < BagStart(bag + 1); ++position) {
+        const int64_t id = given_ids_[position];
+        if ((id < 0 || id >= num_rows_) && id != given_padding_id_) {
+          return Fault{Fault::kId, position, id, offsets_.empty() ? -1 : bag, given_ids_.size()};
+        }
+      }
+    }
+    return std::nullopt;
+  }
+
+ private:
+  void ScreenOffsets(Integers offsets) {
+    offsets_.resize(offsets.size());
+    int64_t before = 0;
+    for (int64_t i = 0; i < offsets.size(); ++i) {
+      const int64_t offset = offsets[i];
+      if (offset < before || offset > (i == 0 ? 0 : given_ids_.size())) {
+        offset_fault_ = Fault{Fault::kOffset, i, offset, before, given_ids_.size()};
+        std::fill(offsets_.begin() + i, offsets_.end(), before);
+        return;
+      }
+      offsets_[i] = before = offset;
+    }
+  }
+
+  void NarrowIds() {
+    if (given_ids_.if_int32()) {
+      padding_id_ = given_padding_id_.value_or(kNoPadding);
+      return;
+    }
+    padding_id_ = kNoRow;
+    narrowed_.resize(given_ids_.size());
+    for (int64_t i = 0; i < num_ids_in_bags(); ++i) {
+      const int64_t id = given_ids_[i];
+      narrowed_[i] = id == given_padding_id_ ? kNoRow : id >= 0 && id < num_rows_ ? id : kStray;
+    }
+  }
+
+  static constexpr int32_t kStray = -2;
+
+  Integers given_ids_;
+  int64_t num_rows_;
+  std::optional<int64_t> given_padding_id_;
+  int64_t padding_id_;
+  std::vector<int32_t> narrowed_, offsets_;
+  std::optional<Fault> offset_fault_;
+};
+
+}  // namespace jembed

@@ -1,0 +1,163 @@
+// XLA's handlers for pool and locate.
+#include <atomic>
+#include <string_view>
+
+#include "buffers.h"
+#include "ids.h"
+#include "machine.h"
+#include "threads.h"
+
+namespace jembed {
+namespace {
+
+// Tells Python of a fault. Returns true, with a message, if the call is to fail.
+using FaultHook = bool (*)(const Fault* fault, int64_t num_rows, const char* table_name,
+                           const char* out_of_range, char* message, int64_t message_size);
+std::atomic<FaultHook> fault_hook{nullptr};
+
+// As IdPolicy in jembed/_kernel_types.py.
+struct IdPolicy {
+  int64_t num_rows;
+  bool has_padding;
+  int64_t padding_id;
+  std::string_view out_of_range, table_name;
+};
+
+Lookup Screen(const ffi::AnyBuffer& ids, const ffi::AnyBuffer& offsets, const IdPolicy& policy) {
+  for (const ffi::AnyBuffer* buffer : {&ids, &offsets}) {
+    Require(buffer->element_type() == ffi::S32 || buffer->element_type() == ffi::S64,
+            "int32 or int64 ids and offsets");
+    Require(SizeOf(*buffer) <= INT32_MAX, "fewer than 2^31 ids and offsets");
+  }
+  return Lookup(Integers(ids), Integers(offsets), policy.num_rows,
+                policy.has_padding ? std::optional(policy.padding_id) : std::nullopt);
+}
+
+void Report(const Lookup& lookup, bool met_stray_id, const IdPolicy& policy) {
+  if (policy.out_of_range == "skip") return;
+  const std::optional<Fault> fault = lookup.FirstFault(met_stray_id);
+  if (!fault) return;
+  char message[1024] = "an id or an offset is out of range";
+  const FaultHook hook = fault_hook;
+  const bool fails = hook ? hook(&*fault, policy.num_rows, std::string(policy.table_name).c_str(),
+                                 std::string(policy.out_of_range).c_str(), message, sizeof message)
+                          : policy.out_of_range == "error";
+  if (fails) throw std::out_of_range(message);
+}
+
+// The first bag of a task, such that all tasks read and write about as many rows.
+int64_t FirstBag(const Lookup& lookup, int64_t task, int64_t tasks) {
+  const int64_t rows_before = PartStart(lookup.num_ids_in_bags() + lookup.num_bags(), task, tasks);
+  int64_t low = 0, high = lookup.num_bags();
+  while (low < high) {
+    const int64_t middle = (low + high) / 2;
+    if (lookup.BagStart(middle) + middle < rows_before) {
+      low = middle + 1;
+    } else {
+      high = middle;
+    }
+  }
+  return low;
+}
+
+ffi::Error Pool(ffi::ThreadPool pool, ffi::AnyBuffer table, ffi::AnyBuffer ids,
+                ffi::AnyBuffer offsets, Float32s weights, IdPolicy policy,
+                ffi::Result<ffi::AnyBuffer> out, ffi::Result<Int32s> counts,
+                ffi::Result<Int32s> winners) {
+  return Guarded([&] {
+    const Lookup lookup = Screen(ids, offsets, policy);
+    PoolJob job = {};
+    job.table = AsMatrix(table);
+    job.ids = lookup.ids();
+    job.num_ids = lookup.num_ids_in_bags();
+    job.padding_id = lookup.padding_id();
+    job.offsets = lookup.offsets();
+    job.weights = DataOrNull(weights, SizeOf(ids));
+    job.out = AsMatrix(*out);
+    job.counts = DataOrNull(*counts, lookup.num_bags());
+    job.winners = DataOrNull(*winners, SizeOf(*out));
+    Require(job.table.rows == policy.num_rows && job.out.rows == lookup.num_bags() &&
+                job.out.width == job.table.width,
+            "one output row for each bag");
+
+    Threads threads(pool);
+    const RowLoops& loops = Loops();
+    const int64_t rows_moved = job.num_ids + job.out.rows;
+    const int64_t tasks = threads.TasksFor(rows_moved * std::max<int64_t>(RowBytes(job.table), 64));
+    std::atomic<bool> met_stray_id{false};
+    threads.Run(tasks, [&](int64_t task) {
+      const auto scratch = Uninitialized<float>(job.table.width + kScratchStep);
+      const int64_t first = FirstBag(lookup, task, tasks), last = FirstBag(lookup, task + 1, tasks);
+      if (loops.pool(job, first, last, scratch.get())) met_stray_id = true;
+    });
+    Report(lookup, met_stray_id, policy);
+  });
+}
+
+ffi::Error Locate(ffi::AnyBuffer ids, ffi::AnyBuffer offsets, IdPolicy policy,
+                  ffi::Result<Int32s> rows_out, ffi::Result<Int32s> bags_out) {
+  return Guarded([&] {
+    const Lookup lookup = Screen(ids, offsets, policy);
+    const int64_t size = SizeOf(ids), in_bags = lookup.num_ids_in_bags();
+    Require(SizeOf(*rows_out) == size && SizeOf(*bags_out) == size, "one result for each id");
+    int32_t *rows = rows_out->typed_data(), *bags = bags_out->typed_data();
+
+    const int32_t* narrow_ids = lookup.ids();
+    const uint32_t num_rows = policy.num_rows;
+    const int32_t padding_id = lookup.padding_id();
+    const bool has_padding = padding_id == lookup.padding_id();
+    int32_t met_stray_id = 0;
+    for (int64_t i = 0; i < in_bags; ++i) {
+      const bool padding = has_padding & (narrow_ids[i] == padding_id);
+      const bool in_range = static_cast<uint32_t>(narrow_ids[i]) < num_rows;
+      rows[i] = in_range & !padding ? narrow_ids[i] : kNoRow;
+      met_stray_id |= !in_range & !padding;
+    }
+    for (int64_t bag = 0; bag < lookup.num_bags(); ++bag) {
+      std::fill(bags + lookup.BagStart(bag), bags + lookup.BagStart(bag + 1), bag);
+    }
+    std::fill(rows + in_bags, rows + size, kNoRow);
+    std::fill(bags + in_bags, bags + size, lookup.num_bags());
+    Report(lookup, met_stray_id, policy);
+  });
+}
+
+}  // namespace
+
+JEMBED_EXPORT void jembed_set_fault_hook(FaultHook hook) { fault_hook = hook; }
+
+}  // namespace jembed
+
+namespace ffi = xla::ffi;
+using jembed::Float32s;
+using jembed::Int32s;
+
+XLA_FFI_REGISTER_STRUCT_ATTR_DECODING(jembed::IdPolicy, ffi::StructMember<int64_t>("num_rows"),
+                                      ffi::StructMember<bool>("has_padding"),
+                                      ffi::StructMember<int64_t>("padding_id"),
+                                      ffi::StructMember<std::string_view>("out_of_range"),
+                                      ffi::StructMember<std::string_view>("table_name"));
+
+#pragma GCC visibility push(default)
+
+XLA_FFI_DEFINE_HANDLER_SYMBOL(jembed_pool, jembed::Pool,
+                              ffi::Ffi::Bind()
+                                  .Ctx<ffi::ThreadPool>()
+                                  .Arg<ffi::AnyBuffer>()
+                                  .Arg<ffi::AnyBuffer>()
+                                  .Arg<ffi::AnyBuffer>()
+                                  .Arg<Float32s>()
+                                  .Attrs<jembed::IdPolicy>()
+                                  .Ret<ffi::AnyBuffer>()
+                                  .Ret<Int32s>()
+                                  .Ret<Int32s>());
+
+XLA_FFI_DEFINE_HANDLER_SYMBOL(jembed_locate, jembed::Locate,
+                              ffi::Ffi::Bind()
+                                  .Arg<ffi::AnyBuffer>()
+                                  .Arg<ffi::AnyBuffer>()
+                                  .Attrs<jembed::IdPolicy>()
+                                  .Ret<Int32s>()
+                                  .Ret<Int32s>());
+
+#pragma GCC visibility pop

@@ -1,0 +1,84 @@
+#include "machine.h"
+
+#include <atomic>
+#include <cstring>
+#include <fstream>
+#include <string>
+#include <vector>
+
+#if defined(__linux__)
+#include <sys/mman.h>
+#endif
+
+namespace jembed {
+namespace {
+
+// From the narrowest to the widest.
+std::vector<const RowLoops*> SupportedLoops() {
+  std::vector<const RowLoops*> supported = {&generic_loops};
+#if defined(JEMBED_HAS_X86_LOOPS)
+  __builtin_cpu_init();
+  // Every processor with AVX2 and FMA has F16C too, which not every compiler can ask about.
+  if (!__builtin_cpu_supports("avx2") || !__builtin_cpu_supports("fma")) return supported;
+  supported.push_back(&avx2_loops);
+  if (__builtin_cpu_supports("avx512f") && __builtin_cpu_supports("avx512bw") &&
+      __builtin_cpu_supports("avx512vl") && __builtin_cpu_supports("avx512dq")) {
+    supported.push_back(&avx512_loops);
+  }
+#endif
+  return supported;
+}
+
+std::atomic<const RowLoops*> loops_in_use{SupportedLoops().back()};
+
+#if defined(__linux__)
+constexpr int kCollapse = 25;  // MADV_COLLAPSE, which older headers lack; Linux 6.1 and later
+
+bool HugePagesAreAllowed() {
+  std::string setting;
+  std::getline(std::ifstream("/sys/kernel/mm/transparent_hugepage/enabled"), setting);
+  return !setting.empty() && setting.find("[never]") == std::string::npos;
+}
+
+// Advice may be refused, and then the buffer is only slower.
+void Advise(void* data, int64_t bytes, int advice) {
+  constexpr uintptr_t kHugePage = 2 << 20;
+  static const bool allowed = HugePagesAreAllowed();
+  const uintptr_t start = (reinterpret_cast<uintptr_t>(data) + kHugePage - 1) & ~(kHugePage - 1);
+  const uintptr_t end = (reinterpret_cast<uintptr_t>(data) + bytes) & ~(kHugePage - 1);
+  if (allowed && start < end) madvise(reinterpret_cast<void*>(start), end - start, advice);
+}
+#endif
+
+}  // namespace
+
+const RowLoops& Loops() { return *loops_in_use; }
+
+void AdviseHugePages([[maybe_unused]] void* data, [[maybe_unused]] int64_t bytes) {
+#if defined(__linux__)
+  Advise(data, bytes, MADV_HUGEPAGE);
+#endif
+}
+
+// With small pages, nearly every row of a large table misses the TLB as well as the cache.
+JEMBED_EXPORT void jembed_move_to_huge_pages(void* data, int64_t bytes) {
+  AdviseHugePages(data, bytes);
+#if defined(__linux__)
+  Advise(data, bytes, kCollapse);
+#endif
+}
+
+JEMBED_EXPORT const char* jembed_instruction_set() { return Loops().name; }
+
+// Returns whether this processor has the instruction set.
+JEMBED_EXPORT bool jembed_use_instruction_set(const char* name) {
+  for (const RowLoops* loops : SupportedLoops()) {
+    if (std::strcmp(loops->name, name) == 0) {
+      loops_in_use = loops;
+      return true;
+    }
+  }
+  return false;
+}
+
+}  // namespace jembed

@@ -1,0 +1,81 @@
+// The inner loops, which row_loops.cc compiles once for each instruction set.
+//
+// Keep this header free of inline functions: the linker could pick a copy that was compiled for an
+// instruction set that the machine lacks.
+#pragma once
+
+#include <cstdint>
+
+namespace jembed {
+
+enum class Dtype : int32_t { kFloat32, kBfloat16, kFloat16 };
+
+constexpr int32_t kNoRow = -1;
+constexpr int64_t kNoPadding = INT64_MIN;  // equal to no int32 id
+
+struct Matrix {
+  void* data;
+  Dtype dtype;
+  int64_t rows;
+  int64_t width;
+};
+
+// Output row b is made from the rows that ids[offsets[b]] to ids[offsets[b + 1] - 1] name.
+struct PoolJob {
+  Matrix table;
+  const int32_t* ids;  // any values: those that name no row are left out
+  int64_t num_ids;     // how far the prefetch may look ahead
+  int64_t padding_id;
+  const int32_t* offsets;  // already screened; null gives one row for each id
+  const float* weights;    // may be null
+  Matrix out;
+  int32_t* counts;  // may be null
+
+  // Set for max alone: where to write each column's winning position.
+  int32_t* winners;
+
+  // Set for the gradient of max alone: id p adds the columns where mask[ids[p]] == positions[p].
+  const int32_t* mask;
+  const int32_t* positions;
+};
+
+// As in cpu_kernels/_kernels.py.
+enum class Rule : int32_t { kAssign, kSgd, kAdagrad, kRowwiseAdagrad, kAdam, kPartialRowwiseAdam };
+
+struct Settings {
+  float learning_rate, l2, weight_decay, eps;
+  float b1, b2, one_minus_b1, one_minus_b2, correction1, correction2;
+};
+
+struct UpdateJob {
+  Rule rule;
+  Settings settings;
+  Matrix table;
+  float* slots[2];
+  bool stochastic;
+  uint32_t seed;
+};
+
+struct RowLoops {
+  const char* name;
+
+  // Writes bags [first, last). `scratch` holds one float32 row, rounded up to kScratchStep.
+  // Returns whether it met an id that is neither a row nor padding.
+  bool (*pool)(const PoolJob& job, int64_t first, int64_t last, float* scratch);
+
+  // Applies the rule to rows[0, count), whose float32 gradients it may overwrite.
+  // The prefetch looks ahead as far as rows[known - 1].
+  void (*update)(const UpdateJob& job, const int32_t* rows, int64_t count, int64_t known,
+                 float* grads);
+
+  // How many floats of state a row has in one of the rule's two slots.
+  int64_t (*slot_width)(Rule rule, int slot, int64_t width);
+};
+
+constexpr int64_t kScratchStep = 16;
+
+extern const RowLoops generic_loops;
+extern const RowLoops avx2_loops;
+extern const RowLoops avx512_loops;
+
+}  // namespace jembed

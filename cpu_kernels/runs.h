@@ -1,0 +1,191 @@
+// Sorts a gradient's entries by row, and sums each run of one row in the entries' own order.
+#pragma once
+
+#include <algorithm>
+#include <cstdint>
+#include <memory>
+#include <utility>
+#include <vector>
+
+#include "row_loops.h"
+#include "threads.h"
+
+namespace jembed {
+
+// As Entries in jembed/_kernel_types.py.
+struct Entries {
+  const int32_t* targets;
+  const int32_t* sources;
+  int64_t size;
+  Matrix values;
+  const float* weights;    // may be null
+  const int32_t* winners;  // may be null
+};
+
+class Runs {
+ public:
+  Runs(const Entries& entries, int64_t num_rows, Threads& threads) : entries_(entries) {
+    Sort(num_rows, threads);
+    const int64_t parts = threads.TasksFor(size_ * std::max<int64_t>(entries.values.width, 16) * 4);
+    // Each part has whole runs, so that neither atomics nor the number of threads touch a result.
+    starts_.push_back(0);
+    for (int64_t part = 1; part < parts; ++part) {
+      const Item* at = items_.get() + std::max(PartStart(size_, part, parts), starts_.back());
+      const Item* end = items_.get() + size_;
+      if (at < end) at = std::partition_point(at, end, [&](Item i) { return i.row == at->row; });
+      starts_.push_back(at - items_.get());
+    }
+    starts_.push_back(size_);
+  }
+
+  int64_t num_parts() const { return starts_.size() - 1; }
+
+  int64_t CountRuns(int64_t part) const {
+    int64_t count = starts_[part] < starts_[part + 1];
+    for (int64_t i = starts_[part] + 1; i < starts_[part + 1]; ++i) {
+      count += items_[i].row != items_[i - 1].row;
+    }
+    return count;
+  }
+
+  // Calls visit(rows, count, known, sums) for a few of the part's runs at a time, in order.
+  // `rows` goes on to rows[known - 1], and `sums` is float32 [count, width].
+  template <class Visit>
+  void Sum(int64_t part, const RowLoops& loops, Visit visit) const {
+    const Item* items = items_.get() + starts_[part];
+    const int64_t size = starts_[part + 1] - starts_[part];
+    const int64_t width = entries_.values.width;
+    if (size == 0) return;
+
+    const auto integers = Uninitialized<int32_t>(4 * size + 1);
+    int32_t *rows = integers.get(), *sources = rows + size, *positions = sources + size;
+    int32_t* offsets = positions + size;
+    int64_t num_runs = 0;
+    int32_t previous = kNoRow;
+    for (int64_t i = 0; i < size; ++i) {
+      rows[num_runs] = items[i].row;
+      offsets[num_runs] = i;
+      num_runs += items[i].row != previous;
+      previous = items[i].row;
+      sources[i] = items[i].payload;
+    }
+    offsets[num_runs] = size;
+
+    const int64_t block = std::clamp<int64_t>(kBlockFloats / width, 1, kMostRunsInBlock);
+    const auto floats = Uninitialized<float>((block + 1) * width + 2 * kScratchStep + size);
+    float* sums = AlignToCacheLine(floats.get());
+    float *scratch = sums + block * width, *weights = scratch + width + kScratchStep;
+    if (NeedsPositions()) {
+      for (int64_t i = 0; i < size; ++i) {
+        positions[i] = items[i].payload;
+        sources[i] = entries_.sources[positions[i]];
+        if (entries_.weights) weights[i] = entries_.weights[positions[i]];
+      }
+    }
+
+    PoolJob job = {};
+    job.table = entries_.values;
+    job.ids = sources;
+    job.num_ids = size;
+    job.padding_id = kNoPadding;
+    job.weights = entries_.weights ? weights : nullptr;
+    job.out = {sums, Dtype::kFloat32, block, width};
+    job.mask = entries_.winners;
+    job.positions = positions;
+    for (int64_t run = 0; run < num_runs; run += block) {
+      const int64_t count = std::min(block, num_runs - run);
+      job.offsets = offsets + run;
+      loops.pool(job, 0, count, scratch);
+      visit(rows + run, count, num_runs - run, sums);
+    }
+  }
+
+ private:
+  struct Item {
+    int32_t row;
+    int32_t payload;  // the entry's position if that is needed, or else its source
+  };
+
+  // Blocks are short, so that the table's rows keep arriving while the next sums are made.
+  static constexpr int64_t kMostRunsInBlock = 16;
+  static constexpr int64_t kBlockFloats = 2048;
+  static constexpr int kMostDigitBits = 12;
+  static constexpr int64_t kSmallestSortTask = 1 << 15;
+
+  static float* AlignToCacheLine(float* at) {
+    return at + (-reinterpret_cast<uintptr_t>(at) % 64) / sizeof(float);
+  }
+
+  bool NeedsPositions() const { return entries_.weights || entries_.winners; }
+
+  // A stable radix sort, from the lowest digit up, of only the bits that rows can have.
+  void Sort(int64_t num_rows, Threads& threads) {
+    items_ = Uninitialized<Item>(entries_.size);
+    const bool needs_positions = NeedsPositions();
+    const Entries entries = entries_;
+    Item* items = items_.get();
+    int64_t size = 0;
+    int32_t previous = 0;
+    bool sorted = true;
+    for (int32_t position = 0; position < entries.size; ++position) {
+      const int32_t row = entries.targets[position], source = entries.sources[position];
+      const bool valid = (static_cast<uint32_t>(row) < num_rows) &
+                         (static_cast<uint32_t>(source) < entries.values.rows);
+      items[size] = {row, needs_positions ? position : source};
+      size += valid;
+      sorted &= !valid | (row >= previous);
+      previous = valid ? row : previous;
+    }
+    size_ = size;
+    if (sorted) return;
+
+    // A digit with more values than there are items would cost more to count than to move.
+    const int bits = BitsFor(num_rows);
+    const int widest_digit = std::clamp(BitsFor(size_), 4, kMostDigitBits);
+    const int passes = (bits + widest_digit - 1) / widest_digit;
+    const int digit_bits = (bits + passes - 1) / passes;
+    auto spare = Uninitialized<Item>(size_);
+    for (int shift = 0; shift < bits; shift += digit_bits) {
+      SortByDigit(items_.get(), spare.get(), shift, digit_bits, threads);
+      items_.swap(spare);
+    }
+  }
+
+  void SortByDigit(const Item* from, Item* to, int shift, int bits, Threads& threads) const {
+    const int64_t digits = int64_t{1} << bits;
+    const int64_t tasks = std::clamp<int64_t>(size_ / kSmallestSortTask, 1, threads.count());
+    std::vector<uint32_t> places(tasks * digits);
+    auto for_each_item = [&](auto visit) {
+      threads.Run(tasks, [&, from, shift, digits](int64_t task) {
+        uint32_t* own_places = places.data() + task * digits;
+        const Item* end = from + PartStart(size_, task + 1, tasks);
+        const int own_shift = shift;
+        const int32_t mask = digits - 1;
+        for (const Item* item = from + PartStart(size_, task, tasks); item < end; ++item) {
+          visit(*item, own_places[(item->row >> own_shift) & mask]);
+        }
+      });
+    };
+    for_each_item([](Item, uint32_t& count) { ++count; });
+    uint32_t total = 0;
+    for (int64_t digit = 0; digit < digits; ++digit) {
+      for (int64_t task = 0; task < tasks; ++task) {
+        total += std::exchange(places[task * digits + digit], total);
+      }
+    }
+    for_each_item([to](Item item, uint32_t& place) { to[place++] = item; });
+  }
+
+  static int BitsFor(int64_t count) {
+    int bits = 1;
+    while ((int64_t{1} << bits) < count) ++bits;
+    return bits;
+  }
+
+  Entries entries_;
+  std::unique_ptr<Item[]> items_;
+  int64_t size_ = 0;
+  std::vector<int64_t> starts_;
+};
+
+}  // namespace jembed
