@@ -2,7 +2,6 @@
 
 import collections
 import enum
-import functools
 import warnings
 from typing import Any, NamedTuple
 
@@ -86,14 +85,25 @@ def error(fault: Fault, table_name: str, num_rows: int, where: str | None = None
     return kind(describe(fault, table_name, num_rows, where))
 
 
+def _find_bad_offset(offsets: np.ndarray, num_ids: int) -> Fault | None:
+    bad = _bad_offsets(np, offsets, num_ids)
+    if not bad.any():
+        return None
+    at = int(bad.argmax())
+    return Fault(FaultKind.OFFSET, at, int(offsets[at]), int(offsets[max(at - 1, 0)]), num_ids)
+
+
+def check_concrete_offsets(offsets: np.ndarray, num_ids: int, policy: IdPolicy) -> None:
+    if fault := _find_bad_offset(offsets, num_ids):
+        raise error(fault, policy.table_name, policy.num_rows)
+
+
 def find_fault(ids: np.ndarray, offsets: np.ndarray | None, policy: IdPolicy) -> Fault | None:
     """The first bad offset, or else the first bad id, of flat `ids`."""
     in_use = ids
     if offsets is not None:
-        bad_offsets = _bad_offsets(np, offsets, ids.size)
-        if bad_offsets.any():
-            at = int(bad_offsets.argmax())
-            return Fault(FaultKind.OFFSET, at, int(offsets[at]), int(offsets[at - 1]), ids.size)
+        if fault := _find_bad_offset(offsets, ids.size):
+            return fault
         in_use = ids[: offsets[-1]]
     bad = (in_use < 0) | (in_use >= policy.num_rows)
     if policy.padding_id is not None:
@@ -138,17 +148,12 @@ def screen_offsets(offsets: Array, num_ids: int) -> Array:
 
 
 def screen(ids: Array, offsets: Array | None, policy: IdPolicy) -> tuple[Array, Array | None]:
-    """Traced ids as int32 rows or NO_ROW, with safe offsets. Faults go where `policy` says.
-
-    Leading axes, which ids and offsets share, hold separate lookups.
-    """
-    num_ids = ids.shape[-1]
+    """Traced ids as int32 rows or NO_ROW, with safe offsets. Faults go where `policy` says."""
     wanted = jnp.ones(ids.shape, bool)
     safe_offsets = None
     if offsets is not None:
-        each = functools.partial(screen_offsets, num_ids=num_ids)
-        safe_offsets = jnp.vectorize(each, signature="(n)->(n)")(offsets)
-        wanted = lax.broadcasted_iota(np.int32, ids.shape, ids.ndim - 1) < safe_offsets[..., -1:]
+        safe_offsets = screen_offsets(offsets, ids.size)
+        wanted = lax.iota(np.int32, ids.size) < safe_offsets[-1]
     limits = np.iinfo(ids.dtype)
     if policy.padding_id is not None and limits.min <= policy.padding_id <= limits.max:
         wanted &= ids != np.array(policy.padding_id, ids.dtype)
@@ -157,19 +162,14 @@ def screen(ids: Array, offsets: Array | None, policy: IdPolicy) -> tuple[Array, 
     if policy.out_of_range == "skip":
         return rows, safe_offsets
     faulty = jnp.any(wanted & ~in_range)
-    if offsets is not None and safe_offsets is not None:
-        faulty |= jnp.any(offsets != safe_offsets.astype(offsets.dtype))
-    return rows + report_if(
-        faulty, functools.partial(_check_each, policy), ids, offsets
-    ), safe_offsets
+    if offsets is not None:
+        faulty |= jnp.any(_bad_offsets(jnp, offsets, ids.size))
 
+    def report_first(ids: np.ndarray, offsets: np.ndarray | None) -> None:
+        if fault := find_fault(ids, offsets, policy):
+            report(fault, policy)
 
-def _check_each(policy: IdPolicy, ids: np.ndarray, offsets: np.ndarray | None) -> None:
-    for index in np.ndindex(ids.shape[:-1]):
-        fault = find_fault(ids[index], None if offsets is None else offsets[index], policy)
-        if fault is not None:
-            return report(fault, policy)
-    return None
+    return rows + report_if(faulty, report_first, ids, offsets), safe_offsets
 
 
 def report_if(faulty: Array, report: Any, *arrays: Any) -> Array:

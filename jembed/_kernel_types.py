@@ -62,6 +62,13 @@ class Entries(NamedTuple):
     winners: Array | None = None  # int32 [M, D]
 
 
+class Window(NamedTuple):
+    """Consecutive rows of an array: one table, or several, of those that it stacks."""
+
+    first_row: int
+    num_rows: int
+
+
 Slots = tuple[Array, ...]
 Scalars = Mapping[str, Array]
 RowMean = Callable[[Array], Array]
@@ -119,8 +126,10 @@ class Kernels(Protocol):
         seed: Array | None,
         *,
         rule: RowRule,
+        window: Window,
     ) -> tuple[Array, Slots]:
         """Applies `rule` once to each distinct target, in place.
 
+        The targets and the slots count from the first row of the table's `window`, and end with it.
         With a uint32 `seed`, the rows of a 16-bit table are rounded stochastically.
         """

@@ -1,5 +1,7 @@
 """The "xla" implementation: the readable statement of what the other kernels compute."""
 
+from collections.abc import Callable
+
 import jax.numpy as jnp
 import numpy as np
 from jax import Array, lax
@@ -14,6 +16,7 @@ from jembed._kernel_types import (
     RowRule,
     Scalars,
     Slots,
+    Window,
     sum_dtype,
 )
 from jembed._rounding import round_stochastically
@@ -121,6 +124,14 @@ def scatter(entries: Entries, *, num_rows: int, dtype: np.dtype) -> Array:
     return put(jnp.zeros((num_rows, sums.shape[1]), dtype), rows, sums)
 
 
+def narrow(values: Array, dtype: np.dtype, rows: Array, seed: Array | None) -> Array:
+    """Rounds the new [n, D] `values` of a table's `rows` to its dtype."""
+    if seed is None:
+        return values.astype(dtype)
+    columns = lax.broadcasted_iota(np.uint32, values.shape, 1)
+    return round_stochastically(values, dtype, seed, rows.astype(np.uint32)[:, None], columns)
+
+
 def step_rows(
     values: Array,
     slots: Slots,
@@ -139,30 +150,9 @@ def step_rows(
         scalars,
         lambda x: jnp.mean(x, axis=-1, keepdims=True),
     )
-    if seed is not None:
-        columns = lax.broadcasted_iota(np.uint32, stepped.shape, 1)
-        row_numbers = rows.astype(np.uint32)[:, None]
-        stepped = round_stochastically(stepped, values.dtype, seed, row_numbers, columns)
-    return stepped.astype(values.dtype), tuple(
+    return narrow(stepped, values.dtype, rows, seed), tuple(
         new.reshape(old.shape).astype(old.dtype)
         for new, old in zip(stepped_slots, slots, strict=True)
-    )
-
-
-def update_coalesced(
-    table: Array,
-    slots: Slots,
-    rows: Array,
-    grads: Array,
-    scalars: Scalars,
-    seed: Array | None,
-    rule: RowRule,
-) -> tuple[Array, Slots]:
-    """The second half of `update`, for the result of any implementation's `coalesce`."""
-    row_slots = tuple(take(slot, rows) for slot in slots)
-    values, row_slots = step_rows(take(table, rows), row_slots, grads, rows, scalars, seed, rule)
-    return put(table, rows, values), tuple(
-        put(slot, rows, new) for slot, new in zip(slots, row_slots, strict=True)
     )
 
 
@@ -174,6 +164,14 @@ def update(
     seed: Array | None,
     *,
     rule: RowRule,
+    window: Window,
+    coalesce: Callable[..., tuple[Array, Array]] = coalesce,
 ) -> tuple[Array, Slots]:
-    rows, grads = coalesce(entries, num_rows=table.shape[0])
-    return update_coalesced(table, slots, rows, grads, scalars, seed, rule)
+    """Another implementation may bring its own `coalesce`, for a rule that it cannot fuse."""
+    rows, grads = coalesce(entries, num_rows=window.num_rows)
+    table_rows = jnp.where(rows == NO_ROW, NO_ROW, rows + window.first_row)
+    values, row_slots = take(table, table_rows), tuple(take(slot, rows) for slot in slots)
+    values, row_slots = step_rows(values, row_slots, grads, rows, scalars, seed, rule)
+    return put(table, table_rows, values), tuple(
+        put(slot, rows, new) for slot, new in zip(slots, row_slots, strict=True)
+    )

@@ -1,0 +1,118 @@
+"""Works out which rule trains which rows, from what a user passed as `sparse`."""
+
+import itertools
+from collections.abc import Iterable, Mapping, Sequence
+from typing import Any, NamedTuple
+
+import jax.numpy as jnp
+import numpy as np
+from jax import Array
+
+from jembed._kernel_types import NO_ROW, Window
+from jembed._sparse_grad import entries_of, is_sparse, with_entries
+from jembed.optim._base import Rule, RuleState
+from jembed.optim._wrappers import Frozen
+
+Sparse = Rule | Mapping[Any, Rule | None] | None
+
+
+class NamedTable(NamedTuple):
+    """One table of a model."""
+
+    path: tuple
+    """Of the parameter that holds it."""
+    window: Window
+    names: tuple[Any, ...]
+    """The keys that can stand for it, the most specific first. The first is a string."""
+
+
+class Assignment(NamedTuple):
+    """Consecutive tables of one parameter that share a rule."""
+
+    path: tuple
+    window: Window
+    rule: Rule
+    label: str
+
+
+def path_names(path: Iterable[Any]) -> tuple[str, ...]:
+    parts = [str(part) for part in path]
+    return tuple(dict.fromkeys((".".join(parts), "/".join(parts)))) if parts else ()
+
+
+def assign(tables: Sequence[NamedTable], sparse: Sparse) -> tuple[Assignment, ...]:
+    """The rules of the `tables`. Those that are left out go through the dense optimizer."""
+    rules = sparse if isinstance(sparse, Mapping) else {...: sparse}
+    _check(rules, tables, is_mapping=rules is sparse)
+    assignments = []
+    for path, stacked in itertools.groupby(tables, key=lambda table: table.path):
+        chosen = [(table, _rule_of(table, rules)) for table in stacked]
+        dense = [table.names[0] for table, rule in chosen if rule is None]
+        if dense and len(dense) < len(chosen):
+            raise ValueError(
+                f"table {dense[0]!r} is stored together with tables that have a sparse rule, so it"
+                " cannot go through tx. Give it jembed.optim.from_optax(tx)."
+            )
+        for rule, pairs in itertools.groupby(chosen, key=lambda pair: pair[1]):
+            run = [table for table, _ in pairs]
+            window = Window(run[0].window.first_row, sum(table.window.num_rows for table in run))
+            if rule is not None:
+                assignments.append(Assignment(path, window, rule, run[0].names[0]))
+    return tuple(assignments)
+
+
+def _check(rules: Mapping[Any, Any], tables: Sequence[NamedTable], is_mapping: bool) -> None:
+    known = {name for table in tables for name in table.names}
+    for key, rule in rules.items():
+        if rule is not None and not isinstance(rule, Rule):
+            raise TypeError(
+                f"sparse has a {type(rule).__name__}, but takes the rules of jembed.optim."
+                " jembed.optim.from_optax makes one of an optax transformation."
+            )
+        if key is not ... and key not in known:
+            listed = ", ".join(repr(table.names[0]) for table in tables) or "none"
+            name = repr(key) if isinstance(key, str) else f"a {type(key).__name__}"
+            raise ValueError(f"sparse has a rule for {name}, but the trained tables are: {listed}.")
+    if not tables and not is_mapping and rules[...] is not None:
+        raise ValueError(
+            "sparse is given, but the model has no table to train with it. Use jembed's modules,"
+            " such as jembed.Embed in place of Flax's Embed, or leave sparse out."
+        )
+
+
+def _rule_of(table: NamedTable, rules: Mapping[Any, Rule | None]) -> Rule | None:
+    for name in (*table.names, ...):
+        if name in rules:
+            return rules[name]
+    raise ValueError(
+        f"sparse has no rule for table {table.names[0]!r}. Give it one, or give all the other"
+        " tables one under the key `...`. None stands for tx, and jembed.optim.frozen() for no step."
+    )
+
+
+def without_frozen_rows(grad: Any, assignments: Sequence[Assignment]) -> Any:
+    """One parameter's gradient without what no rule will apply; None if that is all of it."""
+    frozen = [
+        assignment.window for assignment in assignments if isinstance(assignment.rule, Frozen)
+    ]
+    if len(frozen) == len(assignments):
+        return None
+    if not frozen:
+        return grad
+    entries = entries_of(grad) if is_sparse(grad) else None
+    rows = jnp.arange(grad.shape[0], dtype=np.int32) if entries is None else entries.targets
+    trained = jnp.ones(rows.shape, bool)
+    for first_row, num_rows in frozen:
+        trained &= (rows < first_row) | (rows >= first_row + num_rows)
+    if entries is None:
+        return jnp.where(trained[:, None], grad, 0)
+    return with_entries(grad, entries._replace(targets=jnp.where(trained, rows, NO_ROW)))
+
+
+def first_state(assignment: Assignment, array: Array) -> RuleState:
+    if array.ndim != 2:
+        raise ValueError(
+            f"table {assignment.label!r} has the shape {array.shape}. For a stack of models, make"
+            " and use the optimizer inside the same vmap as the model."
+        )
+    return assignment.rule._init(array, assignment.window)

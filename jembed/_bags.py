@@ -1,0 +1,203 @@
+"""Ragged ids."""
+
+import itertools
+from collections.abc import Iterable, Sequence
+from typing import Any, Self
+
+import jax
+import numpy as np
+from jax.typing import ArrayLike
+
+from jembed._inputs import (
+    HostOrDevice,
+    as_any_integers,
+    as_integers,
+    as_weights,
+    is_traced,
+    namespace,
+)
+
+Numbers = ArrayLike | Sequence[Any]
+
+
+@jax.tree_util.register_pytree_with_keys_class
+class Bags:
+    """Bags of ids of different lengths, as a pytree with static shapes.
+
+    Bag `b` is `ids[offsets[b]:offsets[b + 1]]`, so `offsets` starts at 0 and has one entry more
+    than there are bags. Ids past `offsets[-1]` are spare capacity and are never looked at, so that
+    batches with different numbers of ids can share one compilation.
+
+    NumPy input stays on the host. The values are checked by the lookup, which knows the table.
+
+    Args:
+        ids: integers, [capacity].
+        offsets: integers, [bags + 1].
+        weights: a factor for each id's row, [capacity].
+    """
+
+    __slots__ = ("ids", "offsets", "weights")
+
+    ids: HostOrDevice
+    offsets: HostOrDevice
+    weights: HostOrDevice | None
+
+    def __init__(self, ids: Numbers, offsets: Numbers, weights: Numbers | None = None) -> None:
+        self.ids = as_integers(ids, "ids")
+        self.offsets = as_integers(offsets, "offsets")
+        if self.ids.ndim != 1:
+            raise ValueError(
+                f"ids has the shape {self.ids.shape}, but must be flat."
+                " For one row of ids for each bag, use Bags.from_padded."
+            )
+        if self.offsets.ndim != 1 or self.offsets.size == 0:
+            raise ValueError(
+                f"offsets has the shape {self.offsets.shape}, but must be flat, with one entry more"
+                " than there are bags."
+            )
+        self.weights = None if weights is None else as_weights(weights, self.ids.shape)
+
+    @classmethod
+    def from_lists(
+        cls,
+        lists: Iterable[Sequence[int]],
+        weights: Iterable[Sequence[float]] | None = None,
+        capacity: int | None = None,
+    ) -> Self:
+        """One bag for each list or array of ids, with room for `capacity` ids in all."""
+        ids, lengths = _join(lists, "ids")
+        flat_weights = None
+        if weights is not None:
+            flat_weights, weight_counts = _join(weights, "weights")
+            _check_one_weight_each(lengths, weight_counts)
+        return cls.from_lengths(ids, lengths, flat_weights, capacity)
+
+    @classmethod
+    def from_lengths(
+        cls,
+        ids: Numbers,
+        lengths: Numbers,
+        weights: Numbers | None = None,
+        capacity: int | None = None,
+    ) -> Self:
+        """Cuts flat `ids` into bags of the given lengths. Ids that are left over are spare."""
+        ids, lengths = as_integers(ids, "ids"), as_integers(lengths, "lengths")
+        if lengths.ndim != 1:
+            raise ValueError(f"lengths has the shape {lengths.shape}, but must be flat.")
+        xp = namespace(lengths)
+        if not is_traced(lengths):
+            _check_lengths(np.asarray(lengths), ids.size)
+        offsets = xp.pad(xp.cumsum(xp.asarray(lengths), dtype=np.int32), (1, 0))
+        bags = cls(ids, offsets, weights)
+        return bags if capacity is None else bags.with_capacity(capacity)
+
+    @classmethod
+    def from_padded(
+        cls, ids_2d: Numbers, padding_id: int = -1, weights: Numbers | None = None
+    ) -> Self:
+        """One bag for each row, without its `padding_id`s. The capacity is `ids_2d.size`."""
+        padded = as_any_integers(ids_2d, "ids")
+        if padded.ndim != 2:
+            raise ValueError(f"ids has the shape {padded.shape}, but needs one row for each bag.")
+        xp = namespace(padded)
+        padded, limits = xp.asarray(padded), np.iinfo(padded.dtype)
+        real = xp.ones(padded.shape, bool)
+        if limits.min <= padding_id <= limits.max:
+            real = padded != np.array(padding_id, padded.dtype)
+        lengths = real.sum(axis=1, dtype=np.int32)
+        if xp is np:
+            order = np.pad(np.flatnonzero(real), (0, padded.size - int(lengths.sum())))
+        else:
+            order = xp.flatnonzero(real, size=padded.size)
+        ids = as_integers(xp.where(real, padded, np.zeros((), padded.dtype)), "ids")
+        if weights is not None:
+            weights = as_weights(weights, padded.shape)
+            weights = namespace(weights, order).asarray(weights).reshape(-1)[order]
+        return cls.from_lengths(ids.reshape(-1)[order], lengths, weights)
+
+    @property
+    def num_bags(self) -> int:
+        return self.offsets.shape[-1] - 1
+
+    @property
+    def capacity(self) -> int:
+        """How many ids there is room for."""
+        return self.ids.shape[-1]
+
+    @property
+    def lengths(self) -> HostOrDevice:
+        """How many ids each bag has."""
+        return self.offsets[..., 1:] - self.offsets[..., :-1]
+
+    def with_capacity(self, capacity: int) -> Self:
+        """The same bags, with room for `capacity` ids. No id is ever cut."""
+        needed = self.capacity if is_traced(self.offsets) else int(self.offsets[-1])
+        if capacity < needed:
+            raise ValueError(
+                f"capacity is {capacity:,}, but the bags hold {needed:,} ids."
+                " Raise the capacity, or shorten the bags."
+            )
+        if needed > self.capacity:
+            raise ValueError(f"offsets[-1] is {needed:,}, past the end of {self.capacity:,} ids.")
+
+        def resize(array: HostOrDevice) -> HostOrDevice:
+            return namespace(array).pad(array[:capacity], (0, max(capacity - self.capacity, 0)))
+
+        weights = None if self.weights is None else resize(self.weights)
+        return type(self)(resize(self.ids), self.offsets, weights)
+
+    def __repr__(self) -> str:
+        weights = "" if self.weights is None else f", weights={self.weights!r}"
+        return f"Bags(ids={self.ids!r}, offsets={self.offsets!r}{weights})"
+
+    def tree_flatten_with_keys(self) -> tuple[list, None]:
+        return [(jax.tree_util.GetAttrKey(name), getattr(self, name)) for name in _FIELDS], None
+
+    def tree_flatten(self) -> tuple[tuple, None]:
+        return (self.ids, self.offsets, self.weights), None
+
+    @classmethod
+    def tree_unflatten(cls, _: None, leaves: Sequence[Any]) -> Self:
+        # JAX also builds trees of axes, shardings and stacked arrays, which the checks would refuse.
+        bags = object.__new__(cls)
+        bags.ids, bags.offsets, bags.weights = leaves
+        return bags
+
+
+_FIELDS = ("ids", "offsets", "weights")
+
+
+def _join(lists: Iterable[Any], what: str) -> tuple[Any, np.ndarray]:
+    """All the lists' items, and each list's length."""
+    lists = list(lists)
+    try:
+        lengths = np.fromiter(map(len, lists), np.int64, len(lists))
+    except TypeError as error:
+        raise TypeError(f"{what} must be a list of lists, one for each bag: {error}.") from error
+    filled = [items for items in lists if len(items)]
+    if filled and all(
+        hasattr(items, "dtype") and items.dtype == filled[0].dtype for items in filled
+    ):
+        return namespace(*filled).concatenate(filled), lengths
+    return list(itertools.chain.from_iterable(filled)), lengths
+
+
+def _check_one_weight_each(lengths: np.ndarray, weight_counts: np.ndarray) -> None:
+    if lengths.size != weight_counts.size:
+        raise ValueError(
+            f"there are {lengths.size:,} lists of ids but {weight_counts.size:,} of weights."
+        )
+    if (differs := lengths != weight_counts).any():
+        bag = differs.argmax()
+        raise ValueError(
+            f"bag {bag} has {lengths[bag]:,} ids but {weight_counts[bag]:,} weights."
+            " Give one weight for each id."
+        )
+
+
+def _check_lengths(lengths: np.ndarray, num_ids: int) -> None:
+    if (lengths < 0).any():
+        bag = (lengths < 0).argmax()
+        raise ValueError(f"lengths[{bag}] is {lengths[bag]:,}, but a length cannot be negative.")
+    if (total := int(lengths.sum(dtype=np.float64))) > num_ids:
+        raise ValueError(f"lengths add up to {total:,}, but there are only {num_ids:,} ids.")

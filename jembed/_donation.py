@@ -1,0 +1,80 @@
+"""Tells users when a program copies a whole table because it was not donated.
+
+A traced function cannot see what its caller donates, but the module being lowered says so.
+"""
+
+import collections
+from collections.abc import Sequence
+
+from jax.core import ShapedArray
+from jax.interpreters import mlir
+
+from jembed._warnings import warn_slow
+
+_SMALLEST_COSTLY_COPY = 4 << 20
+_DONATION_MARKS = ("tf.aliasing_output", "jax.buffer_donor")
+
+
+def _size(aval: ShapedArray) -> int:
+    return aval.size * aval.dtype.itemsize
+
+
+def _describe(aval: ShapedArray) -> str:
+    shape = " × ".join(f"{size:,}" for size in aval.shape)
+    return f"{shape} {aval.dtype}, {_size(aval) / 2**20:,.0f} MiB"
+
+
+class _Program:
+    """Counts the arguments and results of the outermost function, by shape and dtype."""
+
+    def __init__(self, context: mlir.LoweringRuleContext) -> None:
+        self.kept: collections.Counter = collections.Counter()
+        self.donated: collections.Counter = collections.Counter()
+        self.results: collections.Counter = collections.Counter()
+        for function in context.module_context.module.body.operations:
+            attributes = function.attributes
+            if "sym_name" not in attributes or attributes["sym_name"].value != "main":
+                continue
+            for index, argument in enumerate(function.type.inputs):
+                marks = attributes["arg_attrs"][index] if "arg_attrs" in attributes else ()
+                donated = any(mark in marks for mark in _DONATION_MARKS)
+                (self.donated if donated else self.kept)[str(argument)] += 1
+            self.results.update(str(result) for result in function.type.results)
+
+
+def _type(aval: ShapedArray) -> str:
+    return str(mlir.ir.RankedTensorType.get(aval.shape, mlir.dtype_to_ir_type(aval.dtype)))
+
+
+def _is_large(aval: ShapedArray) -> bool:
+    return isinstance(aval.size, int) and _size(aval) >= _SMALLEST_COSTLY_COPY
+
+
+def check_update(context: mlir.LoweringRuleContext, arrays: Sequence[ShapedArray]) -> None:
+    """Warns if the table or its state, which are `arrays`, cannot be written in place."""
+    large = [aval for aval in arrays if _is_large(aval)]
+    if not large:
+        return
+    program = _Program(context)
+    needed = collections.Counter(_type(aval) for aval in large)
+    for aval in large:
+        if program.kept[_type(aval)] and program.donated[_type(aval)] < needed[_type(aval)]:
+            warn_slow(
+                f"every step copies a whole table or its optimizer state ({_describe(aval)}),"
+                " because it is not donated. Compile the step and donate both, as in"
+                " nnx.jit(step, donate_argnums=(0, 1)) for step(model, optimizer, batch)."
+            )
+            return
+
+
+def check_lookup(context: mlir.LoweringRuleContext, table: ShapedArray) -> None:
+    """Warns if a program that only reads `table` hands back a copy, as nnx.jit does."""
+    if not _is_large(table) or context.avals_out[0].shape == table.shape:
+        return
+    program, kind = _Program(context), _type(table)
+    if program.kept[kind] and program.results[kind] and not program.donated[kind]:
+        warn_slow(
+            f"every call returns a copy of a whole table ({_describe(table)}), because it is not"
+            " donated. nnx.jit does that even if the model is only read: pass"
+            " donate_argnums for the model, or graph_updates=False."
+        )

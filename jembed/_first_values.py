@@ -1,0 +1,109 @@
+"""Makes tables without needing more memory than they take."""
+
+import contextlib
+from collections.abc import Callable, Sequence
+from typing import Any, NamedTuple
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jax import Array, lax
+from jax.extend.core import jaxpr_as_fun
+
+from jembed import _implementations
+from jembed._inputs import is_traced
+from jembed._threefry import fusable
+
+Initializer = Callable[..., Array]
+
+DEFAULT_INITIALIZER = jax.nn.initializers.variance_scaling(1.0, "fan_in", "normal", out_axis=0)
+_BLOCK_BYTES = 8 << 20
+
+
+class Part(NamedTuple):
+    """Consecutive rows of an array, and where their first values come from."""
+
+    num_rows: int
+    source: Any
+    """An initializer, or an array."""
+    key: Array | None
+
+
+def make_array(parts: Sequence[Part], width: int, dtype: Any, device: Any) -> Array:
+    """The parts' rows, one after the other. With a `device`, the result is committed to it."""
+    dtype = jax.dtypes.canonicalize_dtype(dtype)
+    with contextlib.nullcontext() if device is None else jax.default_device(device):
+        if len(parts) == 1 and callable(parts[0].source):
+            array = _draw(None, 0, parts[0], width, dtype)
+        else:
+            array = jnp.zeros((sum(part.num_rows for part in parts), width), dtype)
+            first_row = 0
+            for part in parts:
+                fill = _draw if callable(part.source) else _copy
+                array = fill(array, first_row, part, width, dtype)
+                first_row += part.num_rows
+    if device is not None:
+        array = jax.device_put(array, device)
+    _implementations.prepare_for_random_access(array)
+    return array
+
+
+def _place(array: Array | None, rows: Array, first_row: Any) -> Array:
+    if array is None:
+        return rows
+    return lax.dynamic_update_slice_in_dim(array, rows.astype(array.dtype), first_row, 0)
+
+
+_place_in_donated = jax.jit(_place, donate_argnums=0)
+
+
+def _check_shape(values: Any, shape: tuple[int, int]) -> None:
+    if tuple(values.shape) != shape:
+        raise ValueError(
+            f"embedding_init gives the shape {values.shape}, but the table is {shape}."
+        )
+
+
+def _draw(array: Array | None, first_row: int, part: Part, width: int, dtype: np.dtype) -> Array:
+    shape = (part.num_rows, width)
+
+    def draw(key: Any) -> Array:
+        values = jnp.asarray(part.source(key, shape, dtype))
+        _check_shape(values, shape)
+        return values
+
+    def draw_directly(function: Callable[[Any], Array]) -> Array:
+        values = function(part.key)
+        return values if array is None else _place_in_donated(array, values, first_row)
+
+    if part.num_rows * width * dtype.itemsize < _BLOCK_BYTES:
+        return draw_directly(draw)
+    try:
+        jaxpr = jax.make_jaxpr(lambda key: draw(fusable(key)))(part.key)
+    except (jax.errors.JAXTypeError, jax.errors.JAXIndexError):  # It draws with NumPy, say.
+        return draw_directly(draw)
+
+    def draw_fused(key: Any) -> Array:
+        return jaxpr_as_fun(jaxpr)(key)[0]
+
+    if is_traced(part.key) or any(np.size(const) > width for const in jaxpr.consts):
+        return draw_directly(draw_fused)  # jit would copy such a constant into the program.
+    options = _implementations.options_for_unchanged_arithmetic()
+    fill = jax.jit(
+        lambda array, key: _place(array, draw_fused(key), first_row),
+        donate_argnums=0,
+        compiler_options=options,
+    )
+    return fill(array, part.key)
+
+
+def _copy(array: Array, first_row: int, part: Part, width: int, dtype: np.dtype) -> Array:
+    """Block by block, so that a memmap or a cast is never in memory whole."""
+    source = part.source if hasattr(part.source, "shape") else np.asarray(part.source)
+    _check_shape(source, (part.num_rows, width))
+    step = part.num_rows if is_traced(array) else max(1, _BLOCK_BYTES // (8 * width))
+    for start in range(0, part.num_rows, step):
+        block = source[start : start + step]
+        block = block if isinstance(block, Array) else np.array(block, dtype)
+        array = jax.block_until_ready(_place_in_donated(array, block, first_row + start))
+    return array

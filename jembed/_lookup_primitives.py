@@ -1,0 +1,242 @@
+"""The primitives of a lookup and of its derivatives.
+
+`scatter` multiplies by a sparse matrix, so it is its own transpose. From rows to bags it is the
+tangent of `pool`; from bags to rows it is a table's gradient, which `jembed.grad` keeps factored.
+"""
+
+import dataclasses
+import functools
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jax import Array, ShapeDtypeStruct
+from jax.interpreters import ad, mlir
+
+from jembed import _donation, _xla_kernels
+from jembed._bad_ids import screen_offsets
+from jembed._entries import merge_first_axes, stack_indices
+from jembed._kernel_types import NO_ROW, Entries, IdPolicy, Kernels, Pooled, sum_dtype
+from jembed._row_primitive import RowPrimitive, int32s, is_export, with_batch_axis
+
+
+def _for_export(context: mlir.LoweringRuleContext, params: dict[str, Any]) -> dict[str, Any]:
+    """An exported program has no Python to call, so it leaves bad ids out silently."""
+    policy = params["policy"]
+    if not is_export(context) or policy.out_of_range == "skip":
+        return params
+    if policy.out_of_range == "error":
+        raise ValueError(
+            f'a lookup in {policy.table_name} has out_of_range="error", which an exported program'
+            ' cannot honour. Export it with "skip", and check the ids before the call.'
+        )
+    return {**params, "policy": dataclasses.replace(policy, out_of_range="skip")}
+
+
+class _Locate(RowPrimitive):
+    """(ids, offsets) -> (rows, bags), as Kernels.locate."""
+
+    def results(self, ids: Any, offsets: Any, **params: Any) -> Any:  # type: ignore[override]
+        return int32s(*ids.shape), int32s(*ids.shape)
+
+    def run(self, kernels: Kernels, *operands: Any, **params: Any) -> Any:
+        return kernels.locate(*operands, **params)
+
+    def before_lowering(self, context: Any, operands: tuple, params: dict[str, Any]) -> Any:
+        return _for_export(context, params)
+
+    def batch(self, size: int, operands: tuple, batched: tuple, **params: Any) -> Any:
+        ids, offsets = with_batch_axis(size, operands, batched)
+        return jax.lax.map(lambda one: self(*one, **params), (ids, offsets))
+
+
+class _Pool(RowPrimitive):
+    """(table, ids, offsets, weights) -> Pooled, as Kernels.pool.
+
+    `role` is "table" for a lookup, "trained" for one that is being differentiated, and "rows"
+    where the array is no table, so that its gradient stays dense.
+    """
+
+    def results(self, *operands: Any, **params: Any) -> Any:
+        table, ids, offsets, _ = operands
+        shape = (ids.shape[0] if offsets is None else offsets.shape[0] - 1, table.shape[1])
+        winners = int32s(*shape) if params["reduction"] == "max" else None
+        return Pooled(ShapeDtypeStruct(shape, params["dtype"]), int32s(shape[0]), winners)
+
+    def run(self, kernels: Kernels, *operands: Any, **params: Any) -> Any:
+        del params["role"]
+        return kernels.pool(*operands, **params)
+
+    def before_lowering(self, context: Any, operands: tuple, params: dict[str, Any]) -> Any:
+        if params["role"] == "table":
+            _donation.check_lookup(context, operands[0])
+        return _for_export(context, params)
+
+    def jvp(self, operands: tuple, tangents: tuple, **params: Any) -> tuple[Any, Any]:
+        table, ids, offsets, weights = operands
+        table_tangent, _, _, weights_tangent = tangents
+        policy, role = params["policy"], params["role"]
+        # Here locate reports the bad ids, since a gradient may not need the pooled values at all.
+        rows, bags = locate(ids, offsets, policy=policy, implementation=params["implementation"])
+        screened = {
+            "policy": IdPolicy(policy.num_rows),
+            "role": role if role == "rows" else "trained",
+        }
+        pooled = self(table, rows, offsets, weights, **{**params, **screened})
+
+        to_bags = functools.partial(
+            scatter,
+            num_rows=pooled.values.shape[0],
+            dtype=params["dtype"],
+            implementation=params["implementation"],
+            into="bags",
+            of_table=role != "rows",
+        )
+        entries = Entries(bags, rows, table, weights, pooled.winners)
+        tangent = _product_rule(to_bags, entries, table_tangent, weights_tangent)
+        return pooled, Pooled(tangent, None, None)  # type: ignore[arg-type]
+
+    def transpose(self, cotangent: Array, operands: tuple, **params: Any) -> Array:
+        """Only for jax.linear_transpose: differentiation never leaves a pool to transpose."""
+        if params["reduction"] == "max":
+            raise ValueError('a lookup with mode="max" is not linear, so it has no transpose')
+        table, ids, offsets, weights = operands
+        implementation = params["implementation"]
+        rows, bags = locate(ids, offsets, policy=params["policy"], implementation=implementation)
+        return scatter.transpose(
+            cotangent,
+            (Entries(bags, rows, table, weights),),
+            implementation=implementation,
+            into="bags",
+            of_table=params["role"] != "rows",
+        )
+
+    def batch(self, size: int, operands: tuple, batched: tuple, **params: Any) -> Any:
+        table, policy = operands[0], params["policy"]
+        ids, offsets, weights = with_batch_axis(size, operands[1:], batched[1:])
+        num_ids = ids.shape[1]
+        rows, _ = locate.batch(
+            size, (ids, offsets), (True, None if offsets is None else True),
+            policy=policy, implementation=params["implementation"],
+        )  # fmt: skip
+        if batched[0]:
+            rows, table = stack_indices(rows, policy.num_rows), merge_first_axes(table)
+        starts = jnp.arange(size, dtype=np.int32) * num_ids
+        if offsets is not None:
+            # Each lookup gets one more bag, which holds its spare capacity.
+            safe = jax.vmap(functools.partial(screen_offsets, num_ids=num_ids))(offsets)
+            offsets = jnp.pad(
+                (safe + starts[:, None]).reshape(-1), (0, 1), constant_values=size * num_ids
+            )
+        pooled = self(
+            table,
+            rows.reshape(-1),
+            offsets,
+            None if weights is None else weights.reshape(-1),
+            **{**params, "policy": IdPolicy(table.shape[0])},
+        )
+        end = None if offsets is None else -1
+        values, counts, winners = jax.tree.map(
+            lambda array: array.reshape(size, -1, *array.shape[1:])[:, :end], pooled
+        )
+        if winners is not None:
+            winners = jnp.where(winners < 0, NO_ROW, winners - starts[:, None, None])
+        return Pooled(values, counts, winners)
+
+
+class _Scatter(RowPrimitive):
+    """(entries,) -> a dense array, as Kernels.scatter.
+
+    `into` is "rows" or "bags", whichever the targets are; winners always belong to the bags.
+    With `of_table`, a result "into" rows is a table's gradient.
+    """
+
+    def results(self, *operands: Any, **params: Any) -> Any:
+        return ShapeDtypeStruct((params["num_rows"], operands[0].values.shape[1]), params["dtype"])
+
+    def run(self, kernels: Kernels, *operands: Any, **params: Any) -> Any:
+        (entries,) = operands
+        if params["into"] == "bags" and entries.winners is not None:
+            return _winning_values(entries).astype(params["dtype"])
+        return kernels.scatter(entries, num_rows=params["num_rows"], dtype=params["dtype"])
+
+    def jvp(self, operands: tuple, tangents: tuple, **params: Any) -> tuple[Any, Any]:
+        (entries,), (moved,) = operands, tangents
+        product = functools.partial(self, **params)
+        return product(entries), _product_rule(product, entries, moved.values, moved.weights)
+
+    def transpose(self, cotangent: Array, operands: tuple, **params: Any) -> Array:
+        ((targets, sources, values, weights, winners),) = operands
+        implementation, into = params["implementation"], params["into"]
+        if ad.is_undefined_primal(values):
+            if weights is not None:
+                weights = weights.astype(sum_dtype(cotangent.dtype))
+            return self(
+                Entries(sources, targets, cotangent, weights, winners),
+                num_rows=values.aval.shape[0],
+                dtype=values.aval.dtype,
+                implementation=implementation,
+                into="rows" if into == "bags" else "bags",
+                of_table=params["of_table"],
+            )
+
+        rows, bags = (sources, targets) if into == "bags" else (targets, sources)
+        by_row, by_bag = (values, cotangent) if into == "bags" else (cotangent, values)
+        dtype = weights.aval.dtype
+        looked_up = pool(
+            by_row, rows, None, None,
+            policy=IdPolicy(by_row.shape[0]), reduction="sum", dtype=dtype,
+            implementation=implementation, role="trained" if params["of_table"] else "rows",
+        )  # fmt: skip
+        products = looked_up.values * _xla_kernels.take(by_bag, bags).astype(dtype)
+        if winners is not None:
+            positions = jnp.arange(rows.size, dtype=np.int32)[:, None]
+            products = jnp.where(_xla_kernels.take(winners, bags) == positions, products, 0)
+        return jnp.where(looked_up.counts > 0, products.sum(axis=1), 0)
+
+    def batch(self, size: int, operands: tuple, batched: tuple, **params: Any) -> Any:
+        (entries,), (has_axis,) = operands, batched
+        num_rows = params["num_rows"]
+        # Values that all share, such as one table's tangent, are not repeated.
+        shared = not has_axis.values and (entries.winners is None or params["into"] == "bags")
+        targets, sources, values, weights, winners = with_batch_axis(
+            size, entries, has_axis._replace(values=has_axis.values or shared)
+        )
+        if not shared:
+            sources, values = stack_indices(sources, values.shape[1]), merge_first_axes(values)
+        flat = Entries(
+            stack_indices(targets, num_rows).reshape(-1),
+            sources.reshape(-1),
+            values,
+            None if weights is None else weights.reshape(-1),
+            None if winners is None else merge_first_axes(stack_indices(winners, targets.shape[1])),
+        )
+        return self(flat, **{**params, "num_rows": size * num_rows}).reshape(size, num_rows, -1)
+
+
+def _product_rule(
+    product: Any, entries: Entries, values_tangent: Array | None, weights_tangent: Array | None
+) -> Array:
+    terms = []
+    if values_tangent is not None:
+        terms.append(product(entries._replace(values=values_tangent)))
+    if weights_tangent is not None:
+        terms.append(product(entries._replace(weights=weights_tangent)))
+    return functools.reduce(jax.lax.add, terms)
+
+
+def _winning_values(entries: Entries) -> Array:
+    """In each column of each bag, the value of the entry that won it."""
+    _, sources, values, weights, winners = entries
+    assert winners is not None
+    columns = jax.lax.broadcasted_iota(np.int32, winners.shape, 1)
+    won = values[_xla_kernels.take(sources, winners), columns]
+    if weights is not None:
+        won = won.astype(weights.dtype) * _xla_kernels.take(weights, winners)
+    return jnp.where(winners < 0, 0, won)
+
+
+locate = _Locate("jembed_locate")
+pool = _Pool("jembed_pool")
+scatter = _Scatter("jembed_scatter")

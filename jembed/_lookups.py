@@ -1,0 +1,311 @@
+"""The lookup functions."""
+
+import dataclasses
+import math
+import operator
+from typing import Any, Literal, get_args
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jax import Array, lax
+from jax.typing import ArrayLike, DTypeLike
+
+from jembed import _bad_ids, _implementations
+from jembed._bags import Bags, Numbers
+from jembed._implementations import Implementation
+from jembed._inputs import HostOrDevice, as_any_integers, as_integers, as_weights, is_traced
+from jembed._kernel_types import MAX_ROWS, NO_ROW, IdPolicy, OutOfRange, sum_dtype
+from jembed._lookup_primitives import locate, pool
+
+Mode = Literal["sum", "mean", "sqrtn", "max"]
+
+
+def embedding(
+    table: ArrayLike,
+    ids: Numbers,
+    *,
+    padding_id: int | None = None,
+    out_of_range: OutOfRange = "warn",
+    dtype: DTypeLike | None = None,
+    name: str | None = None,
+    implementation: Implementation | None = None,
+) -> Array:
+    """Looks up one row for each id.
+
+    Args:
+        table: [rows, features], of float32, bfloat16 or float16.
+        ids: integers of any shape.
+        padding_id: an id that gives zeros and trains no row. It need not be a row.
+        out_of_range: what a traced id that names no row does. With "warn" and "skip" it counts as
+            padding, with and without a `BadIdWarning`; with "error" the call fails. A concrete one
+            raises an IndexError, unless this is "skip". Negative ids never wrap around.
+        dtype: of the result; the table's by default. The table itself is never cast.
+        name: what errors call the table.
+        implementation: "native", "pallas" or "xla"; by default the fastest on the device.
+
+    Returns:
+        [*ids.shape, features].
+    """
+    table = as_table(table)
+    policy = id_policy(table.shape[0], padding_id, out_of_range, name)
+    return look_up(table, ids, policy, dtype, implementation)
+
+
+def embedding_bag(
+    table: ArrayLike,
+    bags: Bags | Numbers,
+    *,
+    mode: Mode = "sum",
+    padding_id: int | None = None,
+    out_of_range: OutOfRange = "warn",
+    weights: Numbers | None = None,
+    dtype: DTypeLike | None = None,
+    name: str | None = None,
+    implementation: Implementation | None = None,
+) -> Array:
+    """Looks up each bag's rows and reduces them to one, in float32.
+
+    With rows x and their weights w (1 by default), "sum" is Σwx, "mean" is Σwx / Σw, "sqrtn" is
+    Σwx / √Σw², and "max" is the largest wx in each column. Padding and bad ids are not part of a
+    bag. An empty bag, or one whose divisor is 0, gives zeros.
+
+    Args:
+        table: [rows, features].
+        bags: `Bags`, or an integer array [..., length] with one bag along its last axis.
+        mode: "sum", "mean", "sqrtn" or "max".
+        weights: one for each id of an array. `Bags` carry their own.
+
+    The other arguments are those of `embedding`.
+
+    Returns:
+        [bags, features], or [..., features] for an array.
+    """
+    table = as_table(table)
+    policy = id_policy(table.shape[0], padding_id, out_of_range, name)
+    return look_up_bags(table, bags, weights, mode, policy, dtype, implementation)
+
+
+def segment_sum(
+    rows: ArrayLike,
+    *,
+    offsets: Numbers,
+    out_of_range: OutOfRange = "warn",
+    implementation: Implementation | None = None,
+) -> Array:
+    """Sums `rows[offsets[b]:offsets[b + 1]]` for each b, in float32.
+
+    Args:
+        rows: [n, ...]. Those past `offsets[-1]` are left out.
+        offsets: as in `Bags`. Unlike `jax.ops.segment_sum`, this takes no segment ids.
+
+    Returns:
+        [len(offsets) - 1, ...], of the dtype of `rows`.
+    """
+    rows = jnp.asarray(rows)
+    if rows.ndim == 0:
+        raise ValueError("rows is a scalar, but needs a first axis to sum along.")
+    matrix = as_table(rows.reshape(rows.shape[0], math.prod(rows.shape[1:])), "rows")
+    policy = id_policy(rows.shape[0], None, out_of_range, None)
+    policy = dataclasses.replace(policy, table_name="segment_sum's rows")
+    _implementations.check_name(implementation)
+    bags = Bags(lax.iota(np.int32, rows.shape[0]), offsets)
+    policy = check_if_concrete(bags.ids, bags.offsets, policy)
+    sums = reduce_bags(matrix, bags, "sum", policy, rows.dtype, implementation, role="rows")
+    return sums.reshape(bags.num_bags, *rows.shape[1:])
+
+
+def as_table(table: Any, what: str = "the table") -> Array:
+    table = jnp.asarray(table)
+    if table.ndim != 2:
+        raise ValueError(f"{what} has the shape {table.shape}, but must be [rows, features].")
+    if not jnp.issubdtype(table.dtype, jnp.floating):
+        raise TypeError(f"{what} must hold floats, not {table.dtype}.")
+    return table
+
+
+def id_policy(
+    num_rows: int, padding_id: int | None, out_of_range: OutOfRange, name: str | None
+) -> IdPolicy:
+    table_name = "the table" if name is None else f"table {name!r}"
+    if isinstance(num_rows, int) and num_rows > MAX_ROWS:
+        raise ValueError(f"{table_name} has {num_rows:,} rows; split it into at most {MAX_ROWS:,}.")
+    check_choice("out_of_range", out_of_range, get_args(OutOfRange))
+    if padding_id is not None:
+        try:
+            padding_id = operator.index(padding_id)
+        except TypeError:
+            raise TypeError(f"padding_id must be a Python integer, not {padding_id!r}.") from None
+    return IdPolicy(num_rows, padding_id, out_of_range, table_name)
+
+
+def check_choice(argument: str, value: Any, choices: tuple) -> None:
+    if not any(
+        value is choice or (isinstance(value, str) and value == choice) for choice in choices
+    ):
+        raise ValueError(f"{argument} is {value!r}. Use one of {', '.join(map(repr, choices))}.")
+
+
+def result_dtype(table: Array, dtype: DTypeLike | None) -> np.dtype:
+    if dtype is None:
+        return table.dtype
+    if not jnp.issubdtype(dtype, jnp.floating):
+        raise TypeError(f"dtype must be a float type, not {np.dtype(dtype)}.")
+    return jax.dtypes.canonicalize_dtype(dtype)
+
+
+def as_ids(ids: Any, policy: IdPolicy) -> tuple[HostOrDevice, IdPolicy]:
+    """Signed ids, and the policy that goes with them."""
+    ids = as_any_integers(ids, "ids")
+    padding_id, limits = policy.padding_id, np.iinfo(ids.dtype)
+    if padding_id is None:
+        return as_integers(ids, "ids"), policy
+    if not limits.min <= padding_id <= limits.max:
+        return as_integers(ids, "ids"), dataclasses.replace(policy, padding_id=None)
+    if limits.min < 0 or padding_id <= MAX_ROWS:
+        return as_integers(ids, "ids"), policy
+    # The largest unsigned number is a common padding, and has no signed twin.
+    xp = jnp if is_traced(ids) else np
+    padding = xp.asarray(ids) == np.array(padding_id, ids.dtype)
+    signed = as_integers(xp.where(padding, np.zeros((), ids.dtype), ids), "ids")
+    return xp.where(padding, NO_ROW, signed), dataclasses.replace(policy, padding_id=NO_ROW)
+
+
+def check_if_concrete(ids: Any, offsets: Any, policy: IdPolicy) -> IdPolicy:
+    """Raises for what can be seen to be wrong now. Returns the policy for the rest."""
+    if isinstance(ids.size, int) and ids.size > MAX_ROWS:
+        raise ValueError(f"there are {ids.size:,} ids; look up at most {MAX_ROWS:,} in one call.")
+    if policy.out_of_range == "skip" or is_traced(offsets):
+        return policy
+    offsets = None if offsets is None else np.asarray(offsets)
+    if is_traced(ids):
+        if offsets is not None and isinstance(ids.size, int):
+            _bad_ids.check_concrete_offsets(offsets, ids.size, policy)
+        return policy
+    _bad_ids.check_concrete(np.asarray(ids), offsets, policy)
+    return dataclasses.replace(policy, out_of_range="skip")
+
+
+def look_up(
+    table: Array,
+    ids: Any,
+    policy: IdPolicy,
+    dtype: DTypeLike | None,
+    implementation: Implementation | None,
+) -> Array:
+    """`embedding`, for a checked table and policy."""
+    _implementations.check_name(implementation)
+    if isinstance(ids, Bags):
+        raise TypeError("this lookup takes an array of ids. To pool Bags, use embedding_bag.")
+    ids, policy = as_ids(ids, policy)
+    policy = check_if_concrete(ids, None, policy)
+    dtype, shape = result_dtype(table, dtype), (*ids.shape, table.shape[1])
+    if ids.size == 0 or table.shape[1] == 0:
+        return jnp.zeros(shape, dtype)
+    _check_has_rows(policy)
+    pooled = pool(
+        table, ids.reshape(-1), None, None,
+        policy=policy, reduction="sum", dtype=dtype, implementation=implementation, role="table",
+    )  # fmt: skip
+    return pooled.values.reshape(shape)
+
+
+def _check_has_rows(policy: IdPolicy) -> None:
+    if policy.num_rows == 0:
+        raise ValueError(f"{policy.table_name} has no rows, so no id can be looked up in it.")
+
+
+def as_bags(bags: Any, weights: Any, policy: IdPolicy) -> tuple[Bags, tuple[int, ...], IdPolicy]:
+    """Checked `Bags`, the shape in which they are laid out, and the policy for what is traced."""
+    if isinstance(bags, Bags):
+        if weights is not None:
+            raise ValueError("weights= is for an array of ids. Give these to the Bags instead.")
+        ids, policy = as_ids(bags.ids, policy)
+        bags = Bags(ids, bags.offsets, bags.weights)
+        return bags, (bags.num_bags,), check_if_concrete(bags.ids, bags.offsets, policy)
+    ids, policy = as_ids(bags, policy)
+    if ids.ndim < 2:
+        raise ValueError(
+            f"ids has the shape {ids.shape}, but needs a row for each bag."
+            " For flat ids, pass Bags(ids, offsets)."
+        )
+    if weights is not None:
+        weights = as_weights(weights, ids.shape).reshape(-1)
+    *layout, length = ids.shape
+    offsets = lax.iota(np.int32, math.prod(layout) + 1) * length
+    return (
+        Bags(ids.reshape(-1), offsets, weights),
+        tuple(layout),
+        check_if_concrete(ids, None, policy),
+    )
+
+
+def look_up_bags(
+    table: Array,
+    bags: Any,
+    weights: Any,
+    mode: Mode,
+    policy: IdPolicy,
+    dtype: DTypeLike | None,
+    implementation: Implementation | None,
+) -> Array:
+    """`embedding_bag`, for a checked table and policy."""
+    check_choice("mode", mode, get_args(Mode))
+    _implementations.check_name(implementation)
+    bags, layout, policy = as_bags(bags, weights, policy)
+    pooled = reduce_bags(table, bags, mode, policy, result_dtype(table, dtype), implementation)
+    return pooled.reshape(*layout, table.shape[1])
+
+
+def reduce_bags(
+    table: Array,
+    bags: Bags,
+    mode: Mode,
+    policy: IdPolicy,
+    dtype: np.dtype,
+    implementation: Implementation | None,
+    role: str = "table",
+) -> Array:
+    """[bags, features], from checked arguments."""
+    ids, offsets, weights = bags.ids, bags.offsets, bags.weights
+    if bags.num_bags == 0 or bags.capacity == 0 or table.shape[1] == 0:
+        return jnp.zeros((bags.num_bags, table.shape[1]), dtype)
+    _check_has_rows(policy)
+    wide = sum_dtype(table.dtype)
+    weights = None if weights is None else jnp.asarray(weights).astype(wide)
+    divides = mode in ("mean", "sqrtn")
+    pooled = pool(
+        table, ids, offsets, weights,
+        policy=policy, reduction="max" if mode == "max" else "sum",
+        dtype=wide if divides else dtype, implementation=implementation, role=role,
+    )  # fmt: skip
+    if not divides:
+        return pooled.values
+    if weights is None:
+        totals = pooled.counts.astype(wide)
+    else:
+        each = weights if mode == "mean" else weights * weights
+        totals = _sum_over_real_ids(each, bags, policy, implementation)
+    return divide(pooled.values, totals, mode == "sqrtn").astype(dtype)
+
+
+def divide(sums: Array, totals: Array, take_root: Array | bool) -> Array:
+    """Divides each row by its total or its root. A total of 0 gives zeros and a finite gradient."""
+    nonzero = totals != 0
+    totals = jnp.where(nonzero, totals, 1)
+    divisors = jnp.where(take_root, jnp.sqrt(jnp.where(take_root, totals, 1)), totals)
+    return jnp.where(nonzero[:, None], sums / divisors[:, None], 0)
+
+
+def _sum_over_real_ids(
+    values: Array, bags: Bags, policy: IdPolicy, implementation: Implementation | None
+) -> Array:
+    quiet = dataclasses.replace(policy, out_of_range="skip")
+    rows, _ = locate(bags.ids, bags.offsets, policy=quiet, implementation=implementation)
+    positions = jnp.where(rows == NO_ROW, NO_ROW, lax.iota(np.int32, rows.size))
+    pooled = pool(
+        values[:, None], positions, bags.offsets, None,
+        policy=IdPolicy(rows.size), reduction="sum", dtype=values.dtype,
+        implementation=implementation, role="rows",
+    )  # fmt: skip
+    return pooled.values[:, 0]

@@ -1,0 +1,161 @@
+"""The NNX optimizer."""
+
+import dataclasses
+from collections.abc import Mapping
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+import optax
+from flax import nnx
+
+from jembed import _step
+from jembed._assignment import NamedTable, Sparse, assign, first_state, path_names
+from jembed._table_param import TableParam, windows_of
+from jembed.optim._base import unless_disabled
+
+
+class Optimizer(nnx.Pytree):
+    """Trains a model's tables with sparse rules, and the rest with optax.
+
+    It takes the place of `nnx.Optimizer`. Donate the model and the optimizer to the step, as in
+    `nnx.jit(step, donate_argnums=(0, 1))`, so that the tables are updated in place.
+
+    Args:
+        model: an NNX module.
+        tx: the optax transformation for all that has no sparse rule. It does not see the other
+            gradients, so a global norm inside it would leave the tables out.
+        wrt: which variables to train.
+        sparse: a rule of `jembed.optim` for all the tables, or a mapping from tables to rules. A
+            table is given as its module, its name, or its module's path ("user.history"); `...`
+            stands for all the others. None sends a table through `tx`, with a dense gradient.
+        clip_norm: the most that the norm of all the gradients together may be.
+        skip_nonfinite: leaves the model and the state as they are, `step` too, if a gradient holds
+            an infinity or a NaN.
+
+    Attributes:
+        step: how many steps have been taken.
+        opt_state: the state of `tx`.
+        table_states: the rules' states, by table.
+    """
+
+    def __init__(
+        self,
+        model: Any,
+        tx: optax.GradientTransformation,
+        *,
+        wrt: Any = nnx.Param,
+        sparse: Sparse = None,
+        clip_norm: float | None = None,
+        skip_nonfinite: bool = False,
+    ) -> None:
+        if not (hasattr(tx, "init") and hasattr(tx, "update")):
+            raise TypeError(
+                f"tx is {tx!r}, but must be an optax transformation."
+                " The rules of jembed.optim are passed as sparse=."
+            )
+        _step.check_clip_norm(clip_norm)
+        trained = dict(nnx.to_flat_state(nnx.state(model, wrt)))
+        if isinstance(sparse, Mapping):
+            sparse = {_key_of(table): rule for table, rule in sparse.items()}
+        assignments = assign(_tables_of(model, trained), sparse)
+
+        self.tx = tx
+        self.wrt = wrt
+        self.clip_norm = clip_norm
+        self.skip_nonfinite = skip_nonfinite
+        self._assignments = nnx.static(assignments)
+        self._is_dense = nnx.All(wrt, nnx.Not(_PathIn(frozenset(a.path for a in assignments))))
+        self.step = nnx.OptState(jnp.zeros((), np.uint32))
+        dense = nnx.Optimizer(model, tx, wrt=self._is_dense)
+        self.opt_state = nnx.data(dense.opt_state)
+        self.table_states = nnx.data(
+            {
+                a.label: jax.tree.map(nnx.OptState, first_state(a, trained[a.path][...]))
+                for a in assignments
+            }
+        )
+
+    def update(self, model: Any, grads: Any, /, **kwargs: Any) -> None:
+        """Takes one step with the gradients of `jembed.grad` or `nnx.grad`.
+
+        `kwargs` go to `tx.update`.
+        """
+        grads = grads if isinstance(grads, nnx.State) else nnx.state(grads)
+        dense_grads, table_grads, _ = nnx.split_state(grads, self._is_dense, TableParam, ...)
+        prepared = _step.prepare(
+            nnx.as_pure(dense_grads),
+            dict(nnx.to_flat_state(nnx.as_pure(table_grads))),
+            self._assignments,
+            self.clip_norm,
+            self.skip_nonfinite,
+        )
+        params, state = nnx.as_pure((nnx.state(model, self._is_dense), self.opt_state))
+        changes, new_state = self.tx.update(prepared.dense, state, params, **nnx.as_pure(kwargs))
+        stepped = optax.apply_updates(params, changes), new_state, self.step[...] + 1
+        params, state, step = unless_disabled(
+            prepared.enabled, stepped, (params, state, self.step[...])
+        )
+
+        tables = dict(nnx.to_flat_state(nnx.state(model, TableParam)))
+        holders = [self.table_states[assignment.label] for assignment in self._assignments]
+        arrays, states = _step.update_tables(
+            {path: tables[path][...] for path in prepared.tables},
+            nnx.as_pure(holders),
+            self._assignments,
+            prepared,
+        )
+
+        # Nothing is written until all has been computed, so that an error changes nothing.
+        nnx.update(model, params)
+        _store((self.opt_state, holders, self.step), (state, states, step))
+        for path, array in arrays.items():
+            tables[path].set_value(array)
+
+
+def _store(variables: Any, values: Any) -> None:
+    jax.tree.map(
+        lambda variable, value: variable.set_value(value),
+        variables,
+        values,
+        is_leaf=lambda node: isinstance(node, nnx.Variable),
+    )
+
+
+@dataclasses.dataclass(frozen=True)
+class _PathIn:
+    paths: frozenset[tuple]
+
+    def __call__(self, path: tuple, _: Any) -> bool:
+        return path in self.paths
+
+
+def _key_of(table: Any) -> Any:
+    """A collection's table is known by its rows, since each access makes a new handle for it."""
+    if isinstance(table, nnx.Module) or not hasattr(table, "_location"):
+        return table
+    param, window, *_ = table._location()
+    return id(param), window
+
+
+def _tables_of(model: Any, trained: dict[tuple, Any]) -> list[NamedTable]:
+    holders: dict[int, tuple[tuple, Any]] = {}
+    for path, node in nnx.iter_graph(model):
+        for value in vars(node).values() if isinstance(node, nnx.Module) else ():
+            for param in value if isinstance(value, nnx.List) else (value,):
+                if isinstance(param, TableParam):
+                    holders.setdefault(id(param), (path, node))
+
+    tables = []
+    for path, param in trained.items():
+        if not isinstance(param, TableParam):
+            continue
+        module_path, module = holders.get(id(param), (path, None))
+        for name, window in windows_of(param).items():
+            own = path if name is None else (*module_path, name)
+            if name is None and path[-1:] == ("embedding",):
+                own, name = path[:-1] or path, getattr(module, "name", None)
+            names = (*path_names(own), (id(param), window), name, module, *path_names(module_path))
+            tables.append(NamedTable(path, window, tuple(n for n in names if n is not None)))
+    return tables

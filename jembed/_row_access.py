@@ -1,0 +1,102 @@
+"""Reads and writes a table's rows by id, wherever they are stored."""
+
+import dataclasses
+from collections.abc import Iterator
+from typing import Any, NamedTuple
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jax import Array, lax
+from jax.typing import ArrayLike
+
+from jembed import _lookups
+from jembed._bags import Numbers
+from jembed._implementations import Implementation
+from jembed._kernel_types import NO_ROW, IdPolicy, Window
+from jembed._lookup_primitives import locate
+from jembed._table_param import TableParam
+from jembed._xla_kernels import put
+
+_LARGEST_COPIED_TABLE = 4 << 20
+
+
+class Location(NamedTuple):
+    param: TableParam
+    window: Window
+    policy: IdPolicy
+    implementation: Implementation | None
+
+
+class RowAccess:
+    """`read`, `write` and `iter_rows`, for whatever can say where its rows are."""
+
+    def _location(self) -> Location:
+        raise NotImplementedError
+
+    def read(self, ids: Numbers) -> Array:
+        """The stored rows of `ids`, as [*ids.shape, features], in the table's own dtype.
+
+        The padding id's row, if it has one, is read like any other.
+        """
+        param, window, policy, implementation = self._location()
+        rows, shape = _stored_rows(ids, window, policy, implementation)
+        table = param[...]
+        everything = IdPolicy(table.shape[0], NO_ROW)
+        return _lookups.look_up(table, rows.reshape(shape), everything, None, implementation)
+
+    def write(self, ids: Numbers, rows: ArrayLike) -> None:
+        """Sets the rows of `ids`; of equal ids the last one counts. Optimizer state is not changed.
+
+        A table of over 4 MiB is written in place, as by a donated step: an array that was taken
+        from `.embedding[...]` before is then no longer valid.
+        """
+        param, window, policy, implementation = self._location()
+        targets, shape = _stored_rows(ids, window, policy, implementation)
+        table, values = param[...], jnp.asarray(rows)
+        if values.shape != (*shape, table.shape[1]):
+            raise ValueError(
+                f"rows has the shape {values.shape}, but ids of the shape {shape} in"
+                f" {policy.table_name} need {(*shape, table.shape[1])}."
+            )
+        if targets.size:
+            is_large = table.size * table.dtype.itemsize > _LARGEST_COPIED_TABLE
+            write = _write_in_place if is_large else _write
+            param.set_value(write(table, targets, values.reshape(-1, table.shape[1])))
+
+    def iter_rows(self, batch_size: int = 65536) -> Iterator[tuple[np.ndarray, np.ndarray]]:
+        """Yields `(ids, rows)` as NumPy arrays, at most `batch_size` rows at a time, in order."""
+        if batch_size < 1:
+            raise ValueError(f"batch_size is {batch_size}, but must be at least 1.")
+
+        def batches() -> Iterator[tuple[np.ndarray, np.ndarray]]:
+            num_rows = self._location().window.num_rows
+            for start in range(0, num_rows, batch_size):
+                ids = np.arange(start, min(start + batch_size, num_rows))
+                yield ids, np.array(self.read(ids))
+
+        return batches()
+
+
+def _stored_rows(
+    ids: Any, window: Window, policy: IdPolicy, implementation: Implementation | None
+) -> tuple[Array, tuple[int, ...]]:
+    """Where in the parameter each id's row is, or NO_ROW; and the shape of `ids`."""
+    if policy.padding_id is not None and 0 <= policy.padding_id < policy.num_rows:
+        policy = dataclasses.replace(policy, padding_id=None)
+    ids, policy = _lookups.as_ids(ids, policy)
+    policy = _lookups.check_if_concrete(ids, None, policy)
+    if ids.size == 0:
+        return jnp.zeros(0, np.int32), ids.shape
+    rows, _ = locate(ids.reshape(-1), None, policy=policy, implementation=implementation)
+    return jnp.where(rows == NO_ROW, NO_ROW, rows + window.first_row), ids.shape
+
+
+@jax.jit
+def _write(table: Array, rows: Array, values: Array) -> Array:
+    rows, order = lax.sort((rows, lax.iota(np.int32, rows.size)), num_keys=1)
+    is_last = jnp.append(rows[:-1] != rows[1:], True)
+    return put(table, jnp.where(is_last, rows, NO_ROW), values[order])
+
+
+_write_in_place = jax.jit(_write, donate_argnums=0)

@@ -1,0 +1,71 @@
+"""One optimizer step on plain arrays, which the NNX and Linen front ends share."""
+
+import itertools
+from collections.abc import Mapping, Sequence
+from typing import Any, NamedTuple
+
+import jax
+from jax import Array
+
+from jembed._assignment import Assignment, without_frozen_rows
+from jembed._sparse_grad import is_sparse
+from jembed.optim import _gradients
+from jembed.optim._base import RuleState
+
+
+class Prepared(NamedTuple):
+    """Gradients that are ready to be applied."""
+
+    dense: Any
+    tables: dict[tuple, Any]
+    enabled: Array | None
+    """Whether to take the step, if it may be skipped."""
+
+
+def check_clip_norm(clip_norm: float | None) -> None:
+    if clip_norm is not None and not clip_norm > 0:
+        raise ValueError(f"clip_norm is {clip_norm!r}, but must be positive, or None for no limit.")
+
+
+def prepare(
+    dense: Any,
+    tables: Mapping[tuple, Any],
+    assignments: Sequence[Assignment],
+    clip_norm: float | None,
+    skip_nonfinite: bool,
+) -> Prepared:
+    """Clips the gradients together. `dense` may hold sparse ones, which are made dense."""
+    dense = jax.tree.map(lambda g: g.to_dense() if is_sparse(g) else g, dense, is_leaf=is_sparse)
+    paths, sparse = [], []
+    for path, own in itertools.groupby(assignments, key=lambda assignment: assignment.path):
+        if path not in tables:
+            raise ValueError(
+                f"the gradients have none for the table at {'.'.join(map(str, path))}. To leave it"
+                " untrained, give it jembed.optim.frozen(), or leave it out of wrt."
+            )
+        paths.append(path)
+        sparse.append(without_frozen_rows(tables[path], list(own)))
+    grads, enabled = (dense, sparse), None
+    if clip_norm is not None or skip_nonfinite:
+        grads = _gradients.coalesced(grads)
+    if clip_norm is not None:
+        grads = _gradients.clip_by_global_norm(grads, clip_norm)
+    if skip_nonfinite:
+        enabled = _gradients.all_finite(grads)
+    return Prepared(grads[0], dict(zip(paths, grads[1], strict=True)), enabled)
+
+
+def update_tables(
+    arrays: Mapping[tuple, Array],
+    states: Sequence[RuleState],
+    assignments: Sequence[Assignment],
+    grads: Prepared,
+) -> tuple[dict[tuple, Array], list[RuleState]]:
+    """The new parameters, and each assignment's new state."""
+    arrays, states = dict(arrays), list(states)
+    for index, (path, window, rule, _) in enumerate(assignments):
+        if (grad := grads.tables[path]) is not None:
+            arrays[path], states[index] = rule._apply(
+                arrays[path], states[index], grad, window, grads.enabled
+            )
+    return arrays, states

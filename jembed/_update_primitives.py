@@ -1,0 +1,80 @@
+"""The primitives that consume a sparse gradient."""
+
+from typing import Any
+
+import jax
+from jax import Array, ShapeDtypeStruct, lax
+from jax.extend.core import Primitive
+from jax.interpreters import ad, batching, mlir
+
+from jembed import _donation
+from jembed._entries import merge_first_axes, stack_indices
+from jembed._inputs import is_traced
+from jembed._kernel_types import Kernels, Window, sum_dtype
+from jembed._row_primitive import RowPrimitive, int32s, with_batch_axis
+
+
+class _Coalesce(RowPrimitive):
+    """(entries,) -> (rows, sums), as Kernels.coalesce."""
+
+    def results(self, *operands: Any, **params: Any) -> Any:
+        (entries,) = operands
+        size = min(entries.targets.shape[0], params["num_rows"])
+        values = entries.values
+        return int32s(size), ShapeDtypeStruct((size, values.shape[1]), sum_dtype(values.dtype))
+
+    def run(self, kernels: Kernels, *operands: Any, **params: Any) -> Any:
+        return kernels.coalesce(*operands, **params)
+
+    def batch(self, size: int, operands: tuple, batched: tuple, **params: Any) -> Any:
+        return lax.map(lambda one: self(*one, **params), with_batch_axis(size, operands, batched))
+
+
+class _Update(RowPrimitive):
+    """(table, slots, entries, scalars, seed) -> (table, slots), as Kernels.update."""
+
+    def results(self, *operands: Any, **params: Any) -> Any:
+        return jax.tree.map(lambda array: ShapeDtypeStruct(array.shape, array.dtype), operands[:2])
+
+    def run(self, kernels: Kernels, *operands: Any, **params: Any) -> Any:
+        return kernels.update(*operands, **params)
+
+    def before_lowering(self, context: Any, operands: tuple, params: dict[str, Any]) -> Any:
+        _donation.check_update(context, jax.tree.leaves(operands[:2]))
+        return params
+
+    def batch(self, size: int, operands: tuple, batched: tuple, **params: Any) -> Any:
+        table, slots, entries, scalars, seed = with_batch_axis(size, operands, batched)
+        if params["window"] != Window(0, table.shape[1]):
+            return lax.map(lambda one: self(*one, **params), (table, slots, entries, scalars, seed))
+        entries = entries._replace(targets=stack_indices(entries.targets, table.shape[1]))
+        params["window"] = Window(0, size * table.shape[1])
+        # Each table has its own step count, so they take turns; as one array, they stay in place.
+        joined, _ = lax.scan(
+            lambda arrays, one: (self(*arrays, *one, **params), None),
+            jax.tree.map(merge_first_axes, (table, slots)),
+            (entries, scalars, seed),
+        )
+        return jax.tree.map(lambda new, old: new.reshape(old.shape), joined, (table, slots))
+
+
+def _lower_in_place(context: mlir.LoweringRuleContext, array: Any) -> list:
+    _donation.check_update(context, context.avals_in)  # type: ignore[arg-type]
+    return [array]
+
+
+_in_place = Primitive("jembed_in_place")
+_in_place.def_impl(lambda array: array)
+_in_place.def_abstract_eval(lambda array: array)
+mlir.register_lowering(_in_place, _lower_in_place)
+ad.deflinear2(_in_place, lambda cotangent, _: [cotangent])
+batching.defvectorized(_in_place)
+
+
+def in_place(array: Array) -> Array:
+    """`array` itself. Warns, as `update` does, if it is large and the program does not donate it."""
+    return _in_place.bind(array) if is_traced(array) else array
+
+
+coalesce = _Coalesce("jembed_coalesce")
+update = _Update("jembed_update")

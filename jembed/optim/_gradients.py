@@ -1,0 +1,115 @@
+"""Operations on pytrees that hold dense and sparse gradients together."""
+
+import functools
+import operator
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jax import Array
+from jax.typing import ArrayLike
+
+from jembed import _entries
+from jembed._kernel_types import sum_dtype
+from jembed._sparse_grad import SparseGrad, add_up, entries_of, is_sparse, with_entries
+
+
+def coalesced(grads: Any) -> Any:
+    return jax.tree.map(lambda g: g.coalesce() if is_sparse(g) else g, grads, is_leaf=is_sparse)
+
+
+def _distinct_values(grads: Any) -> list[Array]:
+    leaves = jax.tree.leaves(grads, is_leaf=is_sparse)
+    return [leaf.rows if is_sparse(leaf) else jnp.asarray(leaf) for leaf in leaves]
+
+
+def global_norm(grads: Any) -> Array:
+    """The norm of all the gradients together, as if they were dense, computed in float32."""
+    values = [jnp.abs(value) for value in _distinct_values(grads)]
+    squares = [jnp.sum(jnp.square(value.astype(sum_dtype(value.dtype)))) for value in values]
+    return jnp.sqrt(sum(square.astype(float) for square in squares)).astype(float)
+
+
+def all_finite(grads: Any) -> Array:
+    """Whether no gradient holds an infinity or a NaN."""
+    checks = [jnp.isfinite(value).all() for value in _distinct_values(grads)]
+    return functools.reduce(operator.and_, checks, jnp.array(True))
+
+
+def scale(grads: Any, factor: ArrayLike) -> Any:
+    """Multiplies each gradient by a scalar, as undoing a loss scale does."""
+
+    def one(grad: Any) -> Any:
+        if is_sparse(grad):
+            return grad * factor
+        wide = jnp.promote_types(grad.dtype, np.float32) if grad.dtype.itemsize > 2 else np.float32
+        return (grad.astype(wide) * jnp.asarray(factor).astype(wide)).astype(grad.dtype)
+
+    return jax.tree.map(one, grads, is_leaf=is_sparse)
+
+
+def clip_by_global_norm(grads: Any, max_norm: ArrayLike) -> Any:
+    """Scales the gradients down, if need be, so that their `global_norm` is `max_norm`."""
+    grads = coalesced(grads)  # The norm needs that, and the update then has less to do.
+    return scale(grads, clip_factor(global_norm(grads), max_norm))
+
+
+def clip_factor(norm: Array, max_norm: ArrayLike) -> Array:
+    return jnp.where(norm <= max_norm, 1, max_norm / norm)
+
+
+def accumulate(*grads: Any, mean: bool = False) -> Any:
+    """Adds up the gradients of microbatches, or averages them with `mean`.
+
+    `accumulate(g1, g2, ...)` and `accumulate([g1, g2, ...])` add up separate gradients.
+    `accumulate(stacked)` sums over the first axis of what `lax.scan` or `vmap` has stacked. Let a
+    scan put its gradients out: a sum of `SparseGrad`s grows, so it cannot be the carry.
+    """
+    if len(grads) == 1 and isinstance(grads[0], list):
+        return _add_separate(grads[0], mean)
+    return _add_stacked(grads[0], mean) if len(grads) == 1 else _add_separate(grads, mean)
+
+
+def _add_separate(trees: Any, mean: bool) -> Any:
+    if not trees:
+        raise ValueError("accumulate needs at least one gradient.")
+
+    def add(*grads: Any) -> Any:
+        if all(is_sparse(grad) and grad.shape == grads[0].shape[-2:] for grad in grads):
+            total = add_up(grads)
+            return total / len(grads) if mean else total
+        total = sum(grad.astype(_wide(grad)) for grad in grads)
+        return (total / len(grads) if mean else total).astype(grads[0].dtype)  # type: ignore[union-attr]
+
+    return jax.tree.map(add, *trees, is_leaf=is_sparse)
+
+
+def _wide(grad: Any) -> np.dtype:
+    return np.dtype(np.float32) if grad.dtype.itemsize < 4 else grad.dtype
+
+
+def _add_stacked(tree: Any, mean: bool) -> Any:
+    leaves = jax.tree.leaves(tree, is_leaf=is_sparse)
+    counts = {leaf.shape[:1] if leaf.ndim > 2 * is_sparse(leaf) else () for leaf in leaves}
+    if len(counts) > 1 or () in counts:
+        raise ValueError(
+            "accumulate got one gradient, whose arrays do not share a first axis to sum over."
+            " Pass what scan or vmap stacked, or a list of gradients."
+        )
+
+    def add(grad: Any) -> Any:
+        if not is_sparse(grad):
+            total = grad.sum(axis=0, dtype=_wide(grad))
+        else:
+            flatten: Any = _flatten
+            for _ in grad.shape[1:-2]:
+                flatten = jax.vmap(flatten, in_axes=1)
+            total = flatten(grad)
+        return (total / grad.shape[0] if mean else total).astype(grad.dtype)
+
+    return jax.tree.map(add, tree, is_leaf=is_sparse)
+
+
+def _flatten(stacked: SparseGrad) -> SparseGrad:
+    return with_entries(stacked, _entries.flatten(entries_of(stacked)))

@@ -1,0 +1,117 @@
+"""Rules that have no formula of their own."""
+
+import dataclasses
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+import optax
+from jax import Array, lax
+
+from jembed._jaxprs import equations
+from jembed._kernel_types import NO_ROW, Window, sum_dtype
+from jembed._sparse_grad import SparseGrad, implementation_of
+from jembed._update_primitives import coalesce, in_place
+from jembed._xla_kernels import narrow, put, take
+from jembed.optim._base import Rule, RuleState, entries_in, rounding_seed, unless_disabled
+
+_MIXING_PRIMITIVES = ("reduce_", "arg", "cum", "dot_general", "sort", "top_k", "conv_general")
+
+
+class Frozen(Rule):
+    def __repr__(self) -> str:
+        return "jembed.optim.frozen()"
+
+    def _first_slots(self, array: Array, window: Window) -> Any:
+        return {}
+
+    def _step(self, array: Array, *_: Any) -> tuple[Array, Any]:  # type: ignore[override]
+        return array, {}
+
+
+_FROZEN = Frozen()
+
+
+def frozen() -> Rule:
+    """Leaves a table as it is. Its gradient does not count towards `clip_norm`."""
+    return _FROZEN
+
+
+def from_optax(tx: optax.GradientTransformation, *, stochastic_rounding: bool = True) -> Rule:
+    """Applies an element-wise optax transformation to the touched rows alone.
+
+    The other rows keep their values and their state, so the result is the lazy form of `tx`. It is
+    slower than a built-in rule, since it is not fused. A transformation that mixes elements, such as
+    clipping by a norm, or that holds gradients back for a later step, is refused.
+    """
+    rows = jax.ShapeDtypeStruct((3, 5), np.float32)
+    state = jax.eval_shape(tx.init, rows)
+    delaying = (optax.MultiStepsState, optax.ApplyEvery)
+    parts = jax.tree.leaves(state, is_leaf=lambda part: isinstance(part, delaying))
+    if any(isinstance(part, delaying) for part in parts):
+        raise ValueError(
+            "this transformation holds gradients back for a later step, which may not touch the"
+            " same rows. Sum the gradients with jembed.optim.accumulate instead."
+        )
+    for eqn in equations(jax.make_jaxpr(tx.update)(rows, state, rows).jaxpr):
+        if eqn.primitive.name.startswith(_MIXING_PRIMITIVES) and eqn.invars[0].aval.size > 1:  # type: ignore[attr-defined]
+            raise ValueError(
+                f"this transformation is not element-wise (it uses {eqn.primitive.name}), so it"
+                " would be wrong on some of the rows alone. To clip by norm, pass clip_norm to"
+                " jembed.Optimizer; jembed.optim has row-wise LAMB and LARS."
+            )
+    return _OptaxRule(tx, stochastic_rounding)
+
+
+@dataclasses.dataclass(frozen=True, eq=False, repr=False)
+class _OptaxRule(Rule):
+    tx: optax.GradientTransformation
+    stochastic_rounding: bool
+
+    def __repr__(self) -> str:
+        return "jembed.optim.from_optax(...)"
+
+    def _first_slots(self, array: Array, window: Window) -> Any:
+        def first_state(array: Array) -> Any:
+            rows = array[window.first_row :][: window.num_rows]
+            return self.tx.init(rows.astype(sum_dtype(array.dtype)))
+
+        return jax.jit(first_state)(
+            array
+        )  # Under jit, a slice or a cast that is unused is not made.
+
+    def _step(
+        self, array: Array, state: RuleState, grad: Any, window: Window, enabled: Array | None
+    ) -> tuple[Array, Any]:
+        first_row, num_rows = window
+        if isinstance(grad, SparseGrad):
+            entries = entries_in(grad, window, enabled)
+            rows, grads = coalesce(
+                entries, num_rows=num_rows, implementation=implementation_of(grad)
+            )
+        else:
+            rows = unless_disabled(
+                enabled, lax.iota(np.int32, num_rows), jnp.full(num_rows, NO_ROW)
+            )
+            grads = grad[first_row : first_row + num_rows]
+        table_rows = jnp.where(rows == NO_ROW, NO_ROW, rows + first_row)
+
+        def has_rows(leaf: Array) -> bool:
+            return leaf.shape == (num_rows, array.shape[1])
+
+        dtype = sum_dtype(array.dtype)
+        values = take(array, table_rows).astype(dtype)
+        touched = jax.tree.map(lambda s: take(s, rows) if has_rows(s) else s, state.slots)
+        changes, touched = self.tx.update(grads.astype(dtype), touched, values)
+        seed = rounding_seed(array, state.count, self.stochastic_rounding)
+        values = narrow(optax.apply_updates(values, changes), array.dtype, rows, seed)
+
+        def write(old: Array, new: Array) -> Array:
+            return (
+                put(in_place(old), rows, new)
+                if has_rows(old)
+                else unless_disabled(enabled, new, old)
+            )
+
+        return put(in_place(array), table_rows, values), jax.tree.map(write, state.slots, touched)

@@ -1,0 +1,1 @@
+"""How the row operations and their gradients behave on a mesh of devices."""
