@@ -7,8 +7,18 @@ from jax import Array
 
 from jembed import _xla_kernels
 from jembed._bad_ids import screen
-from jembed._kernel_types import Entries, IdPolicy, Pooled, Reduction, RowRule, Scalars, Slots
-from jembed.pallas_kernels._launch import Interpret, unsupported_reason
+from jembed._kernel_types import (
+    Entries,
+    IdPolicy,
+    Pooled,
+    Reduction,
+    RowRule,
+    Scalars,
+    Slots,
+    Window,
+)
+from jembed.pallas_kernels._jax_compat import unsupported_reason
+from jembed.pallas_kernels._launch import Interpret
 from jembed.pallas_kernels._pool import copy_rows, pool_rows
 from jembed.pallas_kernels._runs import scatter_runs, sum_runs
 from jembed.pallas_kernels._update import update_rows
@@ -63,5 +73,6 @@ class PallasKernels:
         seed: Array | None,
         *,
         rule: RowRule,
+        window: Window,
     ) -> tuple[Array, Slots]:
-        return update_rows(table, slots, entries, scalars, seed, rule, self.interpret)
+        return update_rows(table, slots, entries, scalars, seed, rule, window, self.interpret)

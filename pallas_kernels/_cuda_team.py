@@ -6,8 +6,9 @@ each thread. So scalars here differ between teams, a tile is a lane's own share 
 the operations that would assume a uniform warpgroup (memory, shuffles, barriers) are inline PTX.
 """
 
-from typing import Any
+import functools
 
+import jax
 import jax.numpy as jnp
 import numpy as np
 from jax import Array, lax
@@ -17,27 +18,11 @@ from jaxlib.mlir import ir
 from jaxlib.mlir.dialects import arith
 
 from jembed.pallas_kernels import _ptx
+from jembed.pallas_kernels._jax_compat import from_registers, inline
 from jembed.pallas_kernels._team import ALWAYS, Ref, Scalar
 from jembed.pallas_kernels._tiling import THREADS_PER_BLOCK, WARP_SIZE, Tiling
 
-_SCALAR = plgpu.Layout.WG_SPLAT(())
-
-
-def _register(scalar: mgpu.FragmentedArray) -> ir.Value:
-    return scalar.registers.item()
-
-
-def _scalar(register: ir.Value, dtype: Any) -> mgpu.FragmentedArray:
-    return mgpu.FragmentedArray.splat(register, (), is_signed=mgpu.utils.is_signed(dtype))
-
-
-def _scalar_type(dtype: Any) -> plgpu.ShapeDtypeStruct:
-    return plgpu.ShapeDtypeStruct((), dtype, layout=_SCALAR)
-
-
-@plgpu.inline_mgpu(return_type=_scalar_type(np.int32))
-def _thread_in_block(_: Any) -> mgpu.FragmentedArray:
-    return _scalar(mgpu.thread_idx(), np.int32)
+_scalar = functools.partial(jax.ShapeDtypeStruct, ())
 
 
 class CudaTeam:
@@ -45,7 +30,7 @@ class CudaTeam:
 
     def __init__(self, tiling: Tiling, block: Array) -> None:
         self.tiling = tiling
-        thread, lanes = _thread_in_block(), np.int32(tiling.lanes)
+        thread, lanes = inline(mgpu.thread_idx, result=_scalar(np.int32)), np.int32(tiling.lanes)
         self.index = block * (THREADS_PER_BLOCK // tiling.lanes) + lax.div(thread, lanes)
         self._lane = lax.rem(thread, lanes)
         first_lane = lax.rem(thread, np.int32(WARP_SIZE)) - self._lane
@@ -59,62 +44,41 @@ class CudaTeam:
         )
 
     def read(self, ref: Ref, index: Scalar, where: Scalar = ALWAYS) -> Array:
-        @plgpu.inline_mgpu(
-            arg_types=(plgpu.RefType(), _SCALAR, _SCALAR), return_type=_scalar_type(ref.dtype)
-        )
-        def read(_: Any, memory: ir.Value, index: Any, where: Any) -> mgpu.FragmentedArray:
-            address = _ptx.address(memory, _register(index))
-            vector = _ptx.load(address, memory.type.element_type, 1, _register(where))
-            return _scalar(_ptx.elements(vector)[0], ref.dtype)
+        def emit(array: ir.Value, index: ir.Value, where: ir.Value) -> ir.Value:
+            return _ptx.elements(_ptx.load(array, [index], 1, where))[0]
 
-        return read(ref, index, where)
+        return inline(emit, ref, index, where, result=_scalar(ref.dtype))
 
     def write(self, ref: Ref, index: Scalar, value: Array) -> None:
-        @plgpu.inline_mgpu(arg_types=(plgpu.RefType(), *[_SCALAR] * 4))
-        def write(
-            _: Any, memory: ir.Value, index: Any, value: Any, members: Any, first: Any
+        def emit(
+            array: ir.Value, index: ir.Value, value: ir.Value, members: ir.Value, first: ir.Value
         ) -> None:
             # The other lanes may not have read the old value yet.
-            _ptx.synchronize(_register(members))
-            vector = _ptx.vector_of([_register(value)])
-            _ptx.store(_ptx.address(memory, _register(index)), vector, _register(first))
+            _ptx.synchronize(members)
+            _ptx.store(array, [index], _ptx.vector_of([value]), first)
 
-        write(ref, index, value.astype(ref.dtype), self._members, self._lane == 0)
+        inline(emit, ref, index, value.astype(ref.dtype), self._members, self._lane == 0)
 
     def load(self, ref: Ref, row: Scalar, tile: Scalar, where: Scalar = ALWAYS) -> Array:
-        vectors = [(column, inside & where) for column, inside in self._vectors(tile)]
+        def emit(array: ir.Value, row: ir.Value, first: ir.Value, where: ir.Value) -> object:
+            vectors = [
+                _ptx.load(array, [row, column], self.tiling.vector, arith.andi(inside, where))
+                for column, inside in self._vectors(first)
+            ]
+            return from_registers(vectors, self._layout, ref.dtype)
 
-        @plgpu.inline_mgpu(
-            arg_types=(plgpu.RefType(), _SCALAR, [(_SCALAR, _SCALAR)] * len(vectors)),
-            return_type=plgpu.ShapeDtypeStruct(self._shape, ref.dtype, layout=self._layout),
-        )
-        def load(_: Any, memory: ir.Value, row: Any, vectors: Any) -> mgpu.FragmentedArray:
-            registers = np.empty((len(vectors), 1), object)
-            for i, (column, wanted) in enumerate(vectors):
-                address = _ptx.address(memory, _register(row), _register(column))
-                registers[i, 0] = _ptx.load(
-                    address, memory.type.element_type, self.tiling.vector, _register(wanted)
-                )
-            return mgpu.FragmentedArray(
-                _registers=registers,
-                _layout=self._layout.to_mgpu(),
-                _is_signed=mgpu.utils.is_signed(ref.dtype),
-            )
-
-        return load(ref, row, vectors)
+        result = jax.ShapeDtypeStruct(self._shape, ref.dtype)
+        return inline(emit, ref, row, self._first_column(tile), where, result=result)
 
     def store(self, ref: Ref, row: Scalar, tile: Scalar, values: Array) -> None:
-        vectors = self._vectors(tile)
+        def emit(
+            array: ir.Value, row: ir.Value, first: ir.Value, values: mgpu.FragmentedArray
+        ) -> None:
+            places = self._vectors(first)
+            for (column, inside), vector in zip(places, values.registers.flat, strict=True):
+                _ptx.store(array, [row, column], vector, inside)
 
-        @plgpu.inline_mgpu(
-            arg_types=(plgpu.RefType(), _SCALAR, [(_SCALAR, _SCALAR)] * len(vectors), self._layout)
-        )
-        def store(_: Any, memory: ir.Value, row: Any, vectors: Any, values: Any) -> None:
-            for (column, inside), vector in zip(vectors, values.registers.flat, strict=True):
-                address = _ptx.address(memory, _register(row), _register(column))
-                _ptx.store(address, vector, _register(inside))
-
-        store(ref, row, vectors, self.broadcast(values.astype(ref.dtype)))
+        inline(emit, ref, row, self._first_column(tile), self.broadcast(values.astype(ref.dtype)))
 
     def broadcast(self, value: Scalar) -> Array:
         return plgpu.layout_cast(jnp.broadcast_to(value, self._shape), self._layout)
@@ -125,20 +89,22 @@ class CudaTeam:
         return self._first_column(tile) + (element - in_vector) * self.tiling.lanes + in_vector
 
     def sum(self, values: Array) -> Array:
-        @plgpu.inline_mgpu(arg_types=(self._layout, _SCALAR), return_type=_scalar_type(np.float32))
-        def team_sum(_: Any, values: Any, members: Any) -> mgpu.FragmentedArray:
-            total, *others = (x for vector in values.registers.flat for x in _ptx.elements(vector))
-            for other in others:
-                total = arith.addf(total, other)
-            return _scalar(_ptx.sum_lanes(total, self.tiling.lanes, _register(members)), np.float32)
+        def emit(values: mgpu.FragmentedArray, members: ir.Value) -> ir.Value:
+            own = [x for vector in values.registers.flat for x in _ptx.elements(vector)]
+            return _ptx.sum_lanes(functools.reduce(arith.addf, own), self.tiling.lanes, members)
 
-        return team_sum(self.broadcast(values), self._members)
+        return inline(emit, self.broadcast(values), self._members, result=_scalar(np.float32))
 
     def _first_column(self, tile: Scalar) -> Array:
         return self._lane * self.tiling.vector + tile * self.tiling.tile_width
 
-    def _vectors(self, tile: Scalar) -> list[tuple[Array, Array]]:
-        """Where each of this lane's vectors starts, and whether that is inside the row."""
-        stride = self.tiling.lanes * self.tiling.vector
-        columns = [self._first_column(tile) + i * stride for i in range(self.tiling.repeats)]
-        return [(column, column < self.tiling.width) for column in columns]
+    def _vectors(self, first: ir.Value) -> list[tuple[ir.Value, ir.Value]]:
+        """The column of each of this lane's vectors, and whether that is inside the row."""
+        stride, width = (
+            self.tiling.lanes * self.tiling.vector,
+            mgpu.c(self.tiling.width, first.type),
+        )
+        columns = [
+            arith.addi(first, mgpu.c(i * stride, first.type)) for i in range(self.tiling.repeats)
+        ]
+        return [(column, arith.cmpi(arith.CmpIPredicate.ult, column, width)) for column in columns]

@@ -1,4 +1,4 @@
-"""Runs a kernel on a GPU or in an interpreter. All that depends on jax's version is here."""
+"""Runs a kernel on a GPU or in an interpreter."""
 
 import math
 from collections.abc import Callable, Sequence
@@ -7,10 +7,11 @@ from typing import Any
 import jax
 import numpy as np
 from jax import Array, lax
-from jax._src import config
 from jax.experimental import pallas as pl
 from jax.experimental.pallas import mosaic_gpu as plgpu
 
+from jembed.pallas_kernels._cuda_team import CudaTeam
+from jembed.pallas_kernels._jax_compat import call_in_place, ignore_varying_axes
 from jembed.pallas_kernels._team import InterpretedTeam, Team
 from jembed.pallas_kernels._tiling import THREADS_PER_BLOCK, Tiling
 
@@ -19,33 +20,8 @@ Interpret = Any
 Kernel = Callable[[Team, Array, Any, Any], None]
 """`kernel(team, team_index, input_refs, output_refs)`"""
 
-_OLDEST_COMPILING_JAX = (0, 11, 2)
-_OLDEST_COMPUTE_CAPABILITY = (8, 0)
-# Mosaic's interpreter sees races between the threads of a block, but not between blocks.
+# Mosaic's interpreter runs blocks in turn but threads at once, so teams are dealt out to threads.
 _INTERPRETER_THREADS = 3
-
-
-def unsupported_reason(device_kind: str | None, compute_capability: str | None) -> str | None:
-    """Why the kernels cannot run on this GPU with the installed jax, or None if they can.
-
-    None for an argument means that it is unknown, as when compiling for an absent card.
-    """
-    if jax.__version_info__ < _OLDEST_COMPILING_JAX:
-        needed = ".".join(map(str, _OLDEST_COMPILING_JAX))
-        return f"the Pallas kernels need jax {needed} or later, and this is {jax.__version__}"
-    if compute_capability is None:
-        return None
-    card = device_kind or "this GPU"
-    major, _, minor = compute_capability.partition(".")
-    if not (major.isdigit() and minor.isdigit()):
-        return f"the Pallas kernels need an NVIDIA GPU, and {card} is a {compute_capability}"
-    if (int(major), int(minor)) < _OLDEST_COMPUTE_CAPABILITY:
-        needed = ".".join(map(str, _OLDEST_COMPUTE_CAPABILITY))
-        return (
-            f"the Pallas kernels need compute capability {needed} or later,"
-            f" and {card} has {compute_capability}"
-        )
-    return None
 
 
 def launch(
@@ -70,8 +46,6 @@ def launch(
         kernel(team, index, input_tree.unflatten(input_refs), output_tree.unflatten(output_refs))
 
     def on_gpu(*refs: Any) -> None:
-        from jembed.pallas_kernels._cuda_team import CudaTeam
-
         team = CudaTeam(tiling, lax.axis_index("block"))
         pl.when(team.index < num_teams)(lambda: run_team(team, team.index, refs))
 
@@ -85,8 +59,7 @@ def launch(
     def in_threads(*refs: Any) -> None:
         in_turn(refs, lax.axis_index("thread"), _INTERPRETER_THREADS)
 
-    # Kernels run below shard_map's bookkeeping of varying axes, which refs do not support.
-    with config._check_vma(False):
+    with ignore_varying_axes():
         if interpret is True:
             results = _call_as_xla(
                 lambda *refs: in_turn(refs, np.int32(0), 1), flat_inputs, flat_outputs, name
@@ -130,14 +103,6 @@ def _call_as_xla(body: Callable[..., None], inputs: list, outputs: list, name: s
 def _call_mosaic(
     body: Callable[..., None], inputs: list, outputs: list, mesh: dict[str, Any], **options: Any
 ) -> Any:
-    if not _in_place(outputs):
-        return plgpu.kernel(body, out_type=outputs, **mesh, **options)(*inputs)
-    if jax.__version_info__ < _OLDEST_COMPILING_JAX:
-
-        def on_refs(refs: list) -> None:
-            pl.core_map(plgpu.Mesh(**mesh), **options)(lambda: body(*refs))
-
-        return pl.run_state(on_refs)(inputs + outputs)[len(inputs) :]
-    refs = [jax.new_ref(output) for output in outputs]
-    plgpu.kernel(lambda *inputs: body(*inputs, *refs), out_type=(), **mesh, **options)(*inputs)
-    return [jax.freeze(ref) for ref in refs]
+    if _in_place(outputs):
+        return call_in_place(body, inputs, outputs, mesh, **options)
+    return plgpu.kernel(body, out_type=outputs, **mesh, **options)(*inputs)

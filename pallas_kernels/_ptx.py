@@ -31,7 +31,7 @@ def vector_of(values: Sequence[ir.Value]) -> ir.Value:
     return vector.from_elements(ir.VectorType.get((len(values),), values[0].type), values)
 
 
-def address(array: ir.Value, *indices: ir.Value) -> ir.Value:
+def _address(array: ir.Value, indices: Sequence[ir.Value]) -> ir.Value:
     """The address of `array[indices]` in global memory, computed in 64 bits."""
     i64 = _integer(64)
     base = llvm.addrspacecast(ir.Type.parse("!llvm.ptr<1>"), utils.memref_ptr(array))
@@ -53,8 +53,9 @@ def _suffix(bits: int, count: int) -> str:
     return f"b{bits}" if count == 1 else f"v{count}.b{bits}"
 
 
-def load(address: ir.Value, element: ir.Type, length: int, where: ir.Value) -> ir.Value:
-    """The aligned vector at `address` if `where`, and otherwise zeros."""
+def load(array: ir.Value, indices: Sequence[ir.Value], length: int, where: ir.Value) -> ir.Value:
+    """The aligned vector that starts at `array[indices]` if `where`, and otherwise zeros."""
+    address, element = _address(array, indices), array.type.element_type
     bits, count, offsets = _accesses(length * utils.bytewidth(element))
     word = _integer(bits)
     names = [f"${i}" for i in range(count)]
@@ -77,8 +78,9 @@ def load(address: ir.Value, element: ir.Type, length: int, where: ir.Value) -> i
     return vector.bitcast(ir.VectorType.get((length,), element), vector_of(words))
 
 
-def store(address: ir.Value, values: ir.Value, where: ir.Value) -> None:
-    """Stores a vector at the aligned `address` if `where`."""
+def store(array: ir.Value, indices: Sequence[ir.Value], values: ir.Value, where: ir.Value) -> None:
+    """Stores an aligned vector, starting at `array[indices]`, if `where`."""
+    address = _address(array, indices)
     bits, count, offsets = _accesses(utils.bytewidth(values.type))
     words = elements(
         vector.bitcast(ir.VectorType.get((count * len(offsets),), _integer(bits)), values)

@@ -10,7 +10,7 @@ import numpy as np
 from jax import Array, lax
 from jax.experimental import pallas as pl
 
-from jembed._kernel_types import NO_ROW, Entries, RowMean, RowRule, Scalars, Slots
+from jembed._kernel_types import NO_ROW, Entries, RowMean, RowRule, Scalars, Slots, Window
 from jembed._rounding import round_stochastically
 from jembed.pallas_kernels._launch import Interpret, launch
 from jembed.pallas_kernels._runs import Runs, find_runs
@@ -29,14 +29,15 @@ def update_rows(
     scalars: Scalars,
     seed: Array | None,
     rule: RowRule,
+    window: Window,
     interpret: Interpret,
 ) -> tuple[Array, Slots]:
-    """Applies `rule` once to each distinct target, in place."""
+    """Applies `rule` once to each distinct target in the table's `window`, in place."""
     tiling = choose_tiling("gradient", table.shape[1], table.dtype)
-    runs = find_runs(entries, table.shape[0], tiling, interpret)
+    runs = find_runs(entries, window.num_rows, tiling, interpret)
     scalars = {name: jnp.reshape(value, 1) for name, value in scalars.items()}
     return launch(
-        functools.partial(_update_row, rule),
+        functools.partial(_update_row, rule, window.first_row),
         (runs, scalars, None if seed is None else jnp.reshape(seed, 1)),
         (table, tuple(slots)),
         name="jembed_update",
@@ -48,6 +49,7 @@ def update_rows(
 
 def _update_row(
     rule: RowRule,
+    first_row: int,
     team: Team,
     run: Array,
     inputs: tuple[Runs, dict[str, Ref], Ref | None],
@@ -64,7 +66,7 @@ def _update_row(
 
         def step(tile: Scalar, row_mean: RowMean) -> tuple[Array, Slots]:
             # These loads are in flight while the gradient is summed.
-            values = team.load(table, row, tile)
+            values = team.load(table, first_row + row, tile)
             state = tuple(
                 row_slots[i] if i in row_slots else team.load(slot, row, tile)
                 for i, slot in enumerate(slots)
@@ -77,7 +79,7 @@ def _update_row(
             if seed is not None:
                 place = row.astype(np.uint32), team.columns(tile).astype(np.uint32)
                 values = round_stochastically(team.broadcast(values), table.dtype, seed, *place)
-            team.store(table, row, tile, values)
+            team.store(table, first_row + row, tile, values)
             for i, slot in enumerate(slots):
                 if i not in row_slots:
                     team.store(slot, row, tile, state[i])

@@ -1,0 +1,108 @@
+"""All that depends on jax's version or on its private modules."""
+
+import contextlib
+from collections.abc import Callable, Sequence
+from typing import Any
+
+import jax
+import numpy as np
+from jax._src import config, state
+from jax._src.pallas.mosaic_gpu import lowering
+from jax.experimental import pallas as pl
+from jax.experimental.mosaic import gpu as mgpu
+from jax.experimental.pallas import mosaic_gpu as plgpu
+from jax.extend.core import Primitive
+from jaxlib.mlir import ir
+
+_OLDEST_COMPILING_JAX = (0, 11, 2)
+_OLDEST_COMPUTE_CAPABILITY = (8, 0)
+
+
+def unsupported_reason(device_kind: str | None, compute_capability: str | None) -> str | None:
+    """Why the kernels cannot run on this GPU with the installed jax, or None if they can.
+
+    None for an argument means that it is unknown, as when compiling for an absent card.
+    """
+    if jax.__version_info__ < _OLDEST_COMPILING_JAX:
+        needed = ".".join(map(str, _OLDEST_COMPILING_JAX))
+        return f"the Pallas kernels need jax {needed} or later, and this is {jax.__version__}"
+    if compute_capability is None:
+        return None
+    card = device_kind or "this GPU"
+    major, _, minor = compute_capability.partition(".")
+    if not (major.isdigit() and minor.isdigit()):
+        return f"the Pallas kernels need an NVIDIA GPU, and {card} is a {compute_capability}"
+    if (int(major), int(minor)) < _OLDEST_COMPUTE_CAPABILITY:
+        needed = ".".join(map(str, _OLDEST_COMPUTE_CAPABILITY))
+        return (
+            f"the Pallas kernels need compute capability {needed} or later,"
+            f" and {card} has {compute_capability}"
+        )
+    return None
+
+
+def ignore_varying_axes() -> contextlib.AbstractContextManager:
+    """Suspends shard_map's bookkeeping of varying axes, which kernels do not support."""
+    return config._check_vma(False)
+
+
+def call_in_place(
+    body: Callable[..., None], inputs: list, outputs: list, mesh: dict[str, Any], **options: Any
+) -> list:
+    """Runs the Mosaic kernel `body(*input_refs, *output_refs)`, and returns the changed outputs."""
+    if jax.__version_info__ < _OLDEST_COMPILING_JAX:
+
+        def on_refs(refs: list) -> None:
+            pl.core_map(plgpu.Mesh(**mesh), **options)(lambda: body(*refs))  # type: ignore
+
+        return pl.run_state(on_refs)(inputs + outputs)[len(inputs) :]
+    refs = [jax.new_ref(output) for output in outputs]
+    plgpu.kernel(lambda *inputs: body(*inputs, *refs), out_type=(), **mesh, **options)(*inputs)
+    return [jax.freeze(ref) for ref in refs]
+
+
+def inline(emit: Callable[..., Any], *args: Any, result: jax.ShapeDtypeStruct | None = None) -> Any:
+    """Like `plgpu.inline_mgpu`, but a ref counts as written only if there is no `result`.
+
+    That one counts every ref as written, and jax 0.12 refuses to write to a kernel's inputs.
+    `emit` gets refs as memrefs, scalars as MLIR values and arrays as `FragmentedArray`s.
+    """
+    results = _inline_p.bind(*args, emit=emit, result=result)
+    return results[0] if results else None
+
+
+_inline_p = Primitive("jembed_inline")
+_inline_p.multiple_results = True
+
+
+@_inline_p.def_effectful_abstract_eval
+def _inline_types(*avals: Any, emit: Any, result: Any) -> tuple[list, set]:
+    refs = [i for i, aval in enumerate(avals) if isinstance(aval, state.AbstractRef)]
+    if result is None:
+        return [], {state.WriteEffect(i) for i in refs}
+    return [jax.core.ShapedArray(result.shape, result.dtype)], {state.ReadEffect(i) for i in refs}
+
+
+@lowering.register_lowering_rule(_inline_p, plgpu.LoweringSemantics.Lane)
+def _lower_inline(ctx: Any, *args: Any, emit: Any, result: Any) -> Sequence[Any]:
+    value = emit(
+        *(
+            arg if aval.shape else lowering._ensure_ir_value(arg, aval.dtype)
+            for arg, aval in zip(args, ctx.avals_in, strict=True)
+        )
+    )
+    if result is None:
+        return []
+    if isinstance(value, ir.Value):
+        value = mgpu.FragmentedArray.splat(value, (), is_signed=mgpu.utils.is_signed(result.dtype))
+    return [value]
+
+
+def from_registers(vectors: Sequence[ir.Value], layout: Any, dtype: Any) -> mgpu.FragmentedArray:
+    """The 1-D array in a tiled `layout` of which each thread holds these vectors."""
+    registers = np.empty((len(vectors), 1), object)
+    for i, vector in enumerate(vectors):
+        registers[i, 0] = vector
+    return mgpu.FragmentedArray(
+        _registers=registers, _layout=layout.to_mgpu(), _is_signed=mgpu.utils.is_signed(dtype)
+    )

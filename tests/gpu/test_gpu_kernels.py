@@ -1,0 +1,348 @@
+"""The Pallas kernels against float64 NumPy.
+
+They run on the GPU if there is one, and otherwise in Mosaic's interpreter, which raises for an
+access out of bounds and notes races.
+"""
+
+import dataclasses
+import functools
+
+import gpu_rules
+import jax
+import jax.numpy as jnp
+import numpy as np
+import pytest
+from jax._src.pallas.mosaic_gpu.interpret import interpret_pallas_call
+from jax._src.pallas.mosaic_gpu.interpret.params import InterpretGPUParams
+from jax.extend.core import Primitive
+from jax.interpreters import mlir
+from jax.sharding import Mesh
+from jax.sharding import PartitionSpec as P
+
+from jembed import _xla_kernels
+from jembed._kernel_types import NO_ROW, Entries, IdPolicy, RowRule, Window
+from jembed.pallas_kernels import PallasKernels, _tiling, unsupported_reason
+from jembed.pallas_kernels._launch import launch
+
+F32, BF16, F16 = map(np.dtype, (jnp.float32, jnp.bfloat16, jnp.float16))
+WIDTHS = (1, 3, 16, 64, 67, 100, 128, 1024, 4100)
+DEVICE = jax.devices()[0]
+ON_GPU = DEVICE.platform == "gpu" and not unsupported_reason(
+    DEVICE.device_kind, DEVICE.compute_capability
+)
+# Only from jax 0.12 on does a race raise; before, it sets a flag, which it is made to do here too.
+_ONLY_FLAG = {"on_race": "warn"} if hasattr(InterpretGPUParams, "on_race") else {}
+CHECKING = InterpretGPUParams(detect_races=True, **_ONLY_FLAG)
+FAST = PallasKernels(interpret=not ON_GPU)
+SCALARS = {name: np.float32(value) for name, value in gpu_rules.SCALARS.items()}
+
+needs_gpu = pytest.mark.skipif(not ON_GPU, reason="needs a GPU that the kernels support")
+
+
+@pytest.fixture(autouse=True)
+def strict_promotion():
+    with jax.numpy_dtype_promotion("strict"), jax.numpy_rank_promotion("raise"):
+        yield
+
+
+@pytest.fixture
+def checked(monkeypatch):
+    """The kernels on the GPU, or in the checking interpreter, where a race fails the test."""
+    if ON_GPU:
+        yield FAST
+        return
+    # The interpreter forgets its races at the next launch, so look after every one.
+    races = []
+    callbacks = interpret_pallas_call.gpu_callbacks
+    clean_up = callbacks._clean_up_shared_memory
+
+    def note_races_and_clean_up(*args, **kwargs):
+        races.append(callbacks.get_races().races_found)
+        return clean_up(*args, **kwargs)
+
+    monkeypatch.setattr(callbacks, "_clean_up_shared_memory", note_races_and_clean_up)
+    yield PallasKernels(interpret=CHECKING)
+    jax.effects_barrier()
+    assert races and not any(races)
+
+
+@pytest.fixture
+def small_blocks(monkeypatch):
+    """Chunks of 3 rows, so that a few dozen ids make several levels of partial results."""
+    for kind, sizes in _tiling.BLOCK_SIZES.items():
+        small = dataclasses.replace(sizes, chunk=3, max_rows_in_flight=2)
+        monkeypatch.setitem(_tiling.BLOCK_SIZES, kind, small)
+
+
+def exact(array):
+    return np.asarray(array).astype(np.float64)
+
+
+def assert_close(actual, expected, dtype):
+    assert actual.dtype == dtype
+    tolerance = max(float(jnp.finfo(dtype).eps), 2e-5)
+    np.testing.assert_allclose(exact(actual), expected, rtol=tolerance, atol=2e-5)
+
+
+def random_rows(rng, num_rows, width, dtype):
+    """Multiples of 1/8, so that long sums are exact and maxima have ties."""
+    return (rng.integers(-16, 17, (num_rows, width)) / 8).astype(dtype)
+
+
+def check_pool(kernels, width, dtype, out, reduction, lengths=(3, 0, 11, 1, 2), num_rows=9):
+    rng = np.random.default_rng(width)
+    table = random_rows(rng, num_rows, width, dtype)
+    offsets = np.cumsum([0, *lengths], dtype=np.int32)
+    ids = rng.integers(1, num_rows, offsets[-1] + 2, dtype=np.int32)
+    weights = random_rows(rng, ids.size, 1, F32)[:, 0]
+    ids[[0, 5, 6]] = -1, num_rows, 2**31 - 1
+    table[0] = weights[[0, 5, 6, -1]] = np.nan
+    present = (ids >= 0) & (ids < num_rows)
+    rows = np.where(present[:, None], exact(table)[np.where(present, ids, 1)], 0)
+
+    pool = functools.partial(
+        kernels.pool, policy=IdPolicy(num_rows), reduction=reduction or "sum", dtype=out
+    )
+    if reduction is None:
+        pooled = jax.jit(pool)(table, ids, None, None)
+        assert_close(pooled.values, rows, out)
+        np.testing.assert_array_equal(pooled.counts, present)
+        return
+
+    pooled = jax.jit(pool)(table, ids, offsets, weights)
+    values, winners = np.zeros((len(lengths), width)), np.full((len(lengths), width), -1)
+    counts = []
+    for bag, (start, length) in enumerate(zip(offsets, lengths, strict=False)):
+        positions = start + np.flatnonzero(present[start : start + length])
+        counts.append(positions.size)
+        if positions.size:
+            terms = rows[positions] * weights[positions, None]
+            values[bag] = getattr(terms, reduction)(axis=0)
+            winners[bag] = positions[terms.argmax(axis=0)]
+    assert_close(pooled.values, values, out)
+    np.testing.assert_array_equal(pooled.counts, counts)
+    np.testing.assert_array_equal(pooled.winners, winners if reduction == "max" else None)
+
+
+def random_entries(width, dtype, *, size=24, num_rows=9, with_winners=False):
+    """Entries with a hot target and some out of range, their rows and the dense gradient."""
+    rng = np.random.default_rng(width)
+    targets = rng.integers(2, num_rows, size, dtype=np.int32)
+    targets[::2] = num_rows - 1
+    sources = rng.integers(1, 5, size, dtype=np.int32)
+    values, weights = random_rows(rng, 5, width, dtype), random_rows(rng, size, 1, F32)[:, 0]
+    targets[[1, 3, 5, 7]] = NO_ROW, num_rows, 1, 1
+    sources[[5, 7]] = -1, 5
+    values[0] = weights[[1, 3, 5, 7]] = np.nan
+    winners = rng.integers(-1, size, values.shape, dtype=np.int32) if with_winners else None
+
+    kept = np.setdiff1d(np.arange(size), [1, 3, 5, 7])
+    terms = exact(values)[sources[kept]] * weights[kept, None]
+    if with_winners:
+        terms *= winners[sources[kept]] == kept[:, None]
+    dense = np.zeros((num_rows, width))
+    np.add.at(dense, targets[kept], terms)
+    return Entries(targets, sources, values, weights, winners), np.unique(targets[kept]), dense
+
+
+def check_coalesce(kernels, width, dtype, **options):
+    entries, touched, dense = random_entries(width, dtype, **options)
+    rows, sums = jax.jit(functools.partial(kernels.coalesce, num_rows=len(dense)))(entries)
+    padding = min(entries.targets.size, len(dense)) - touched.size
+    np.testing.assert_array_equal(rows, np.pad(touched, (0, padding), constant_values=NO_ROW))
+    assert_close(sums, np.pad(dense[touched], ((0, padding), (0, 0))), F32)
+
+
+def check_scatter(kernels, width, dtype, out, **options):
+    entries, _, dense = random_entries(width, dtype, **options)
+    scatter = functools.partial(kernels.scatter, num_rows=len(dense), dtype=out)
+    assert_close(jax.jit(scatter)(entries), dense, out)
+
+
+def check_update(kernels, width, dtype, step, **options):
+    entries, touched, dense = random_entries(width, dtype, **options)
+    rng = np.random.default_rng(0)
+    window = Window(first_row=2, num_rows=len(dense))
+    table = random_rows(rng, len(dense) + 3, width, dtype)
+    slots = tuple(rng.random(dense.shape[:rank], F32) for rank in gpu_rules.SLOT_RANKS[step])
+    update = functools.partial(kernels.update, rule=gpu_rules.as_row_rule(step), window=window)
+    new_table, new_slots = jax.jit(update)(table, slots, entries, SCALARS, None)
+
+    rows, state = step(
+        np,
+        exact(table)[window.first_row + touched],
+        dense[touched],
+        tuple(exact(slot)[touched].reshape(touched.size, -1) for slot in slots),
+        gpu_rules.SCALARS,
+        lambda x: x.mean(axis=1, keepdims=True),
+    )
+    for new, old, want in zip(
+        (new_table, *new_slots), (table, *slots), (rows, *state), strict=True
+    ):
+        new, changed = np.asarray(new), touched + (window.first_row if old is table else 0)
+        assert_close(new[changed].reshape(want.shape), want, old.dtype)
+        np.testing.assert_array_equal(np.delete(new, changed, 0), np.delete(old, changed, 0))
+
+
+@pytest.mark.parametrize(
+    ("width", "dtype", "out", "reduction"),
+    [(3, BF16, F32, "sum"), (300, F32, F16, "max"), (300, F16, BF16, None)],
+)
+def test_pool_stays_in_bounds(checked, small_blocks, width, dtype, out, reduction):
+    check_pool(checked, width, dtype, out, reduction, lengths=(3, 0, 10, 1))
+
+
+def test_coalesce_stays_in_bounds(checked, small_blocks):
+    check_coalesce(checked, 3, F32, size=8, with_winners=True)
+
+
+def test_scatter_stays_in_bounds(checked):
+    check_scatter(checked, 300, F16, BF16, size=10)
+
+
+@pytest.mark.parametrize(
+    ("width", "step"), [(3, gpu_rules.rowwise_lamb), (300, gpu_rules.rowwise_adagrad)]
+)
+def test_update_stays_in_bounds(checked, small_blocks, width, step):
+    check_update(checked, width, F32, step, size=8)
+
+
+def test_bad_offsets_stay_in_bounds(checked):
+    table, ids = np.float32([[1], [2], [4], [8]]), np.int32([0, 1, 2, 3])
+    pool = functools.partial(checked.pool, policy=IdPolicy(4), reduction="sum", dtype=F32)
+    for offsets in ([0, 2, 99, 4], [0, 2, -7, 4]):
+        pooled = jax.jit(pool)(table, ids, np.int32(offsets), None)
+        np.testing.assert_array_equal(pooled.values, [[3], [0], [0]])
+
+
+@pytest.mark.skipif(ON_GPU, reason="tests the interpreter")
+def test_the_interpreter_sees_teams_race():
+    launch(
+        lambda team, index, values, out: team.write(out, np.int32(0), team.read(values, index)),
+        jnp.ones(2),
+        jax.ShapeDtypeStruct((1,), F32),
+        name="race",
+        num_teams=2,
+        tiling=_tiling.choose_tiling("pool", 1, F32),
+        interpret=CHECKING,
+    ).block_until_ready()
+    assert interpret_pallas_call.get_races().races_found
+
+
+@pytest.mark.parametrize("turn", range(len(WIDTHS)), ids=WIDTHS)
+def test_every_width(turn):
+    width, dtypes = WIDTHS[turn], (F32, BF16, F16)
+    dtype, out = dtypes[turn % 3], dtypes[turn // 3]
+    steps = list(gpu_rules.SLOT_RANKS)
+    check_pool(FAST, width, dtype, out, ("sum", "max", None)[(turn + turn // 3) % 3])
+    check_update(FAST, width, dtype, steps[(turn + 1) % len(steps)], with_winners=turn % 2)
+
+
+def test_segments_of_every_length(small_blocks):
+    lengths = np.random.default_rng(0).permutation(30)
+    check_pool(FAST, 2, F32, F32, "sum", lengths)
+    check_pool(FAST, 2, F32, F32, "max", lengths, num_rows=50)
+
+
+def test_hot_id():
+    check_scatter(FAST, 4, BF16, F32, size=2 * 40_960)
+
+
+def test_a_sum_does_not_depend_on_its_place_in_the_batch(small_blocks):
+    table = np.random.default_rng(0).normal(size=(40, 8)).astype(F32)
+    ids = np.tile(np.arange(41, dtype=np.int32), 3)
+    pool = functools.partial(FAST.pool, policy=IdPolicy(40), reduction="sum", dtype=F32)
+    sums = jax.jit(pool)(table, ids, np.int32([0, 41, 82, 123]), None).values
+    np.testing.assert_array_equal(sums, np.tile(sums[0], (3, 1)))
+
+
+def test_max_takes_the_first_nan_and_keeps_minus_infinity():
+    table = np.float32([[1, -np.inf], [np.nan, -np.inf], [2, -np.inf]])
+    pool = functools.partial(FAST.pool, policy=IdPolicy(3), reduction="max", dtype=F32)
+    pooled = jax.jit(pool)(table, np.int32([-1, 0, 1, 2, 1]), np.int32([0, 5]), None)
+    np.testing.assert_array_equal(pooled.values, [[np.nan, -np.inf]])
+    np.testing.assert_array_equal(pooled.winners, [[2, 1]])
+
+
+@pytest.mark.parametrize(("width", "dtype"), [(67, BF16), (600, F16)])
+def test_stochastic_rounding_draws_the_same_bits_as_xla(width, dtype):
+    entries, _, dense = random_entries(width, F32)
+    table = random_rows(np.random.default_rng(0), len(dense) + 1, width, dtype)
+    # Exact in float32, so that a fused multiply-add changes nothing.
+    rule = RowRule(lambda row, grad, *_: (row - grad * 2.0**-11, ()))
+
+    def run(kernels, seed):
+        update = functools.partial(kernels.update, rule=rule, window=Window(1, len(dense)))
+        return exact(jax.jit(update)(table, (), entries, {}, seed)[0])
+
+    rounded = run(FAST, np.uint32(7))
+    np.testing.assert_array_equal(rounded, run(_xla_kernels, np.uint32(7)))
+    assert (rounded != run(_xla_kernels, None)).any()
+
+
+def test_x64(small_blocks):
+    with jax.enable_x64(True):
+        check_pool(FAST, 300, F32, F32, "max")
+        check_update(FAST, 300, BF16, gpu_rules.rowwise_lamb, size=8)
+
+
+def test_in_a_lowering_rule_under_scan_and_shard_map():
+    def step(table, ids):
+        policy, offsets = IdPolicy(4), jnp.int32([0, 2])
+        values = FAST.pool(table, ids, offsets, None, policy=policy, reduction="sum", dtype=F32)[0]
+        entries = Entries(ids, jnp.zeros(2, np.int32), values)
+        rule = gpu_rules.as_row_rule(gpu_rules.sgd)
+        return FAST.update(table, (), entries, SCALARS, None, rule=rule, window=Window(0, 4))[0]
+
+    step_p = Primitive("step")
+    step_p.def_abstract_eval(lambda table, ids: table)
+    mlir.register_lowering(step_p, mlir.lower_fun(step, multiple_results=False))
+    devices = jax.devices()[:2]
+
+    @jax.jit
+    @jax.shard_map(mesh=Mesh(devices, "x"), in_specs=(P("x"), P()), out_specs=P("x"))
+    def train(table, batches):
+        return jax.lax.scan(lambda table, ids: (step_p.bind(table, ids), None), table, batches)[0]
+
+    table = np.tile(np.float32([[1], [2], [4], [8]]), (len(devices), 1))
+    trained = train(table, np.int32([[0, 1], [2, 3]]))
+    np.testing.assert_array_equal(trained[:, 0], [0.25, 1.25, 1, 5] * len(devices))
+
+
+def test_unsupported_reason(monkeypatch):
+    monkeypatch.setattr(jax, "__version_info__", (0, 11, 2))
+    assert unsupported_reason("NVIDIA H100", "9.0") is None
+    assert unsupported_reason("NVIDIA B200", "10.0") is None
+    assert unsupported_reason(None, None) is None
+    assert "Tesla T4 has 7.5" in unsupported_reason("Tesla T4", "7.5")
+    assert "NVIDIA GPU" in unsupported_reason("AMD Instinct MI300X", "gfx942")
+    monkeypatch.setattr(jax, "__version_info__", (0, 10, 2))
+    assert "jax 0.11.2" in unsupported_reason("NVIDIA H100", "9.0")
+
+
+@pytest.mark.gpu
+@needs_gpu
+@pytest.mark.parametrize("dtype", [F32, BF16], ids=str)
+@pytest.mark.parametrize("width", [1, 16, 67, 128, 1024])
+def test_large_batches(width, dtype):
+    lengths = [5000, *np.random.default_rng(0).integers(0, 40, 500)]
+    for reduction in ("sum", "max", None):
+        check_pool(FAST, width, dtype, F32, reduction, lengths, num_rows=5000)
+    check_coalesce(FAST, width, dtype, size=20_000, num_rows=5000)
+    check_update(FAST, width, dtype, gpu_rules.rowwise_lamb, size=20_000, num_rows=5000)
+
+
+@pytest.mark.gpu
+@needs_gpu
+def test_rows_past_element_2_to_the_31():
+    num_rows = 2**24 + 8
+    ids = np.int32([num_rows - 1, 3])
+    entries = Entries(ids, np.int32([0, 1]), np.float32([[4] * 128, [8] * 128]))
+    rule = gpu_rules.as_row_rule(gpu_rules.sgd)
+    update = functools.partial(FAST.update, rule=rule, window=Window(0, num_rows))
+    table = jnp.zeros((num_rows, 128), BF16)
+    table, _ = jax.jit(update, donate_argnums=0)(table, (), entries, SCALARS, None)
+    pool = functools.partial(FAST.pool, policy=IdPolicy(num_rows), reduction="sum", dtype=F32)
+    expected = [[-1] * 128, [-2] * 128]
+    np.testing.assert_array_equal(exact(table[ids]), expected)
+    np.testing.assert_array_equal(jax.jit(pool)(table, ids, None, None).values, expected)
