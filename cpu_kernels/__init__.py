@@ -2,11 +2,12 @@
 
 from jax import Array
 
-from jembed.cpu_kernels._kernels import coalesce, locate, pool, scatter, update
+from jembed.cpu_kernels._kernels import coalesce, gather_each, locate, pool, scatter, update
 from jembed.cpu_kernels._library import load
 
 __all__ = [
     "coalesce",
+    "gather_each",
     "instruction_set",
     "locate",
     "move_to_huge_pages",

@@ -1,5 +1,6 @@
 """The row operations as calls of the C++ handlers."""
 
+from collections.abc import Sequence
 from typing import Any
 
 import jax
@@ -78,6 +79,22 @@ def pool(
         **_policy_attributes(policy),
     )
     return Pooled(values, counts, winners if reduction == "max" else None)
+
+
+def gather_each(
+    tables: Sequence[Array], ids: Sequence[Array], *, policies: Sequence[IdPolicy]
+) -> list[Array]:
+    results = [
+        ShapeDtypeStruct((own.size, table.shape[1]), table.dtype)
+        for table, own in zip(tables, ids, strict=True)
+    ]
+    return list(
+        jax.ffi.ffi_call("jembed_gather_each", results)(
+            *tables,
+            *ids,
+            policies="".join(f"{each.out_of_range}\n{each.table_name}\n" for each in policies),
+        )
+    )
 
 
 def locate(ids: Array, offsets: Array | None, *, policy: IdPolicy) -> tuple[Array, Array]:

@@ -14,7 +14,7 @@ from jembed import _bad_ids
 from jembed._kernel_types import IdPolicy
 
 _FILE_NAME = "libjembed_cpu.so"
-_HANDLERS = ("jembed_pool", "jembed_locate", "jembed_coalesce", "jembed_scatter", "jembed_update")
+_HANDLERS = ("pool", "gather_each", "locate", "coalesce", "scatter", "update")
 
 _FaultHook = ctypes.CFUNCTYPE(
     ctypes.c_bool,
@@ -61,7 +61,7 @@ def load() -> ctypes.CDLL | str:
         library = ctypes.CDLL(str(path))
         # A handler that is refused while the backend starts takes the whole backend down.
         jax.devices("cpu")
-        for name in _HANDLERS:
+        for name in (f"jembed_{handler}" for handler in _HANDLERS):
             jax.ffi.register_ffi_target(name, jax.ffi.pycapsule(library[name]), platform="cpu")
     except (OSError, AttributeError, RuntimeError) as error:
         return f"{path} could not be loaded ({error}); reinstall jembed"

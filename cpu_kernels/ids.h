@@ -7,7 +7,6 @@
 #include <vector>
 
 #include "row_loops.h"
-#include "xla/ffi/api/ffi.h"
 
 namespace jembed {
 
@@ -19,10 +18,8 @@ struct Fault {
 // An int32 or int64 vector.
 class Integers {
  public:
-  explicit Integers(const xla::ffi::AnyBuffer& buffer)
-      : data_(buffer.untyped_data()),
-        size_(buffer.element_count()),
-        wide_(buffer.element_type() == xla::ffi::DataType::S64) {}
+  Integers() = default;
+  Integers(const void* data, int64_t size, bool wide) : data_(data), size_(size), wide_(wide) {}
 
   int64_t operator[](int64_t i) const {
     return wide_ ? static_cast<const int64_t*>(data_)[i] : static_cast<const int32_t*>(data_)[i];
@@ -31,9 +28,9 @@ class Integers {
   const int32_t* if_int32() const { return wide_ ? nullptr : static_cast<const int32_t*>(data_); }
 
  private:
-  const void* data_;
-  int64_t size_;
-  bool wide_;
+  const void* data_ = nullptr;
+  int64_t size_ = 0;
+  bool wide_ = false;
 };
 
 // Ids and offsets in int32, with offsets that are safe to follow. The ids may still be any number.

@@ -1,6 +1,8 @@
-// XLA's handlers for pool and locate.
+// XLA's handlers for pool, gather_each and locate.
 #include <atomic>
+#include <deque>
 #include <string_view>
+#include <vector>
 
 #include "buffers.h"
 #include "ids.h"
@@ -23,13 +25,15 @@ struct IdPolicy {
   std::string_view out_of_range, table_name;
 };
 
-Lookup Screen(const ffi::AnyBuffer& ids, const ffi::AnyBuffer& offsets, const IdPolicy& policy) {
-  for (const ffi::AnyBuffer* buffer : {&ids, &offsets}) {
-    Require(buffer->element_type() == ffi::S32 || buffer->element_type() == ffi::S64,
-            "int32 or int64 ids and offsets");
-    Require(SizeOf(*buffer) <= INT32_MAX, "fewer than 2^31 ids and offsets");
-  }
-  return Lookup(Integers(ids), Integers(offsets), policy.num_rows,
+Integers AsIntegers(const ffi::AnyBuffer& buffer) {
+  const bool wide = buffer.element_type() == ffi::S64;
+  Require(wide || buffer.element_type() == ffi::S32, "int32 or int64 ids and offsets");
+  Require(SizeOf(buffer) <= INT32_MAX, "fewer than 2^31 ids and offsets");
+  return Integers(buffer.untyped_data(), SizeOf(buffer), wide);
+}
+
+Lookup Screen(const ffi::AnyBuffer& ids, Integers offsets, const IdPolicy& policy) {
+  return Lookup(AsIntegers(ids), offsets, policy.num_rows,
                 policy.has_padding ? std::optional(policy.padding_id) : std::nullopt);
 }
 
@@ -60,44 +64,96 @@ int64_t FirstBag(const Lookup& lookup, int64_t task, int64_t tasks) {
   return low;
 }
 
-ffi::Error Pool(ffi::ThreadPool pool, ffi::AnyBuffer table, ffi::AnyBuffer ids,
-                ffi::AnyBuffer offsets, Float32s weights, IdPolicy policy,
-                ffi::Result<ffi::AnyBuffer> out, ffi::Result<Int32s> counts,
-                ffi::Result<Int32s> winners) {
-  return Guarded([&] {
-    const Lookup lookup = Screen(ids, offsets, policy);
-    PoolJob job = {};
+// One table's share of a call.
+struct Pooling {
+  Pooling(const ffi::AnyBuffer& table, Lookup screened, IdPolicy policy, const ffi::AnyBuffer& out)
+      : lookup(std::move(screened)), policy(policy) {
     job.table = AsMatrix(table);
     job.ids = lookup.ids();
     job.num_ids = lookup.num_ids_in_bags();
     job.padding_id = lookup.padding_id();
     job.offsets = lookup.offsets();
-    job.weights = DataOrNull(weights, SizeOf(ids));
-    job.out = AsMatrix(*out);
-    job.counts = DataOrNull(*counts, lookup.num_bags());
-    job.winners = DataOrNull(*winners, SizeOf(*out));
+    job.out = AsMatrix(out);
     Require(job.table.rows == policy.num_rows && job.out.rows == lookup.num_bags() &&
                 job.out.width == job.table.width,
             "one output row for each bag");
+  }
 
+  int64_t Bytes() const {
+    return (job.num_ids + job.out.rows) * std::max<int64_t>(RowBytes(job.table), 64);
+  }
+
+  void Run(int64_t task, int64_t tasks) {
+    const auto scratch = Uninitialized<float>(job.table.width + kScratchStep);
+    const int64_t first = FirstBag(lookup, task, tasks), last = FirstBag(lookup, task + 1, tasks);
+    if (Loops().pool(job, first, last, scratch.get())) met_stray_id = true;
+  }
+
+  const Lookup lookup;
+  const IdPolicy policy;
+  PoolJob job = {};
+  std::atomic<bool> met_stray_id{false};
+};
+
+ffi::Error Pool(ffi::ThreadPool pool, ffi::AnyBuffer table, ffi::AnyBuffer ids,
+                ffi::AnyBuffer offsets, Float32s weights, IdPolicy policy,
+                ffi::Result<ffi::AnyBuffer> out, ffi::Result<Int32s> counts,
+                ffi::Result<Int32s> winners) {
+  return Guarded([&] {
+    Pooling pooling(table, Screen(ids, AsIntegers(offsets), policy), policy, *out);
+    pooling.job.weights = DataOrNull(weights, SizeOf(ids));
+    pooling.job.counts = DataOrNull(*counts, pooling.lookup.num_bags());
+    pooling.job.winners = DataOrNull(*winners, SizeOf(*out));
     Threads threads(pool);
-    const RowLoops& loops = Loops();
-    const int64_t rows_moved = job.num_ids + job.out.rows;
-    const int64_t tasks = threads.TasksFor(rows_moved * std::max<int64_t>(RowBytes(job.table), 64));
-    std::atomic<bool> met_stray_id{false};
-    threads.Run(tasks, [&](int64_t task) {
-      const auto scratch = Uninitialized<float>(job.table.width + kScratchStep);
-      const int64_t first = FirstBag(lookup, task, tasks), last = FirstBag(lookup, task + 1, tasks);
-      if (loops.pool(job, first, last, scratch.get())) met_stray_id = true;
+    const int64_t tasks = threads.TasksFor(pooling.Bytes());
+    threads.Run(tasks, [&](int64_t task) { pooling.Run(task, tasks); });
+    Report(pooling.lookup, pooling.met_stray_id, policy);
+  });
+}
+
+std::string_view TakeLine(std::string_view& text) {
+  const std::string_view line = text.substr(0, text.find('\n'));
+  text.remove_prefix(std::min(line.size() + 1, text.size()));
+  return line;
+}
+
+// `arrays` are all the tables and then all their ids. `policies` has two lines for each table: its
+// out_of_range and its name.
+ffi::Error GatherEach(ffi::ThreadPool pool, ffi::RemainingArgs arrays, std::string_view policies,
+                      ffi::RemainingRets results) {
+  return Guarded([&] {
+    struct Task {
+      Pooling* pooling;
+      int64_t part, parts;
+    };
+    Threads threads(pool);
+    std::deque<Pooling> poolings;
+    std::vector<Task> tasks;
+    int64_t bytes = 0;
+    for (size_t i = 0; i < results.size(); ++i) {
+      auto table = arrays.get<ffi::AnyBuffer>(i), ids = arrays.get<ffi::AnyBuffer>(results.size() + i);
+      auto out = results.get<ffi::AnyBuffer>(i);
+      Require(table.has_value() && ids.has_value() && out.has_value(), "ids for each table");
+      const IdPolicy policy = {AsMatrix(*table).rows, false, 0, TakeLine(policies), TakeLine(policies)};
+      Pooling& pooling = poolings.emplace_back(*table, Screen(*ids, {}, policy), policy, **out);
+      const int64_t parts = threads.TasksFor(pooling.Bytes());
+      for (int64_t part = 0; part < parts; ++part) tasks.push_back({&pooling, part, parts});
+      bytes += pooling.Bytes();
+    }
+    const int64_t batches = threads.TasksFor(bytes), size = tasks.size();
+    threads.Run(batches, [&](int64_t batch) {
+      for (int64_t i = PartStart(size, batch, batches); i < PartStart(size, batch + 1, batches); ++i) {
+        tasks[i].pooling->Run(tasks[i].part, tasks[i].parts);
+      }
     });
-    Report(lookup, met_stray_id, policy);
+    for (const Pooling& each : poolings) Report(each.lookup, each.met_stray_id, each.policy);
   });
 }
 
 ffi::Error Locate(ffi::AnyBuffer ids, ffi::AnyBuffer offsets, IdPolicy policy,
                   ffi::Result<Int32s> rows_out, ffi::Result<Int32s> bags_out) {
   return Guarded([&] {
-    const Lookup lookup = Screen(ids, offsets, policy);
+    const Lookup lookup = Screen(ids, AsIntegers(offsets), policy);
     const int64_t size = SizeOf(ids), in_bags = lookup.num_ids_in_bags();
     Require(SizeOf(*rows_out) == size && SizeOf(*bags_out) == size, "one result for each id");
     int32_t *rows = rows_out->typed_data(), *bags = bags_out->typed_data();
@@ -151,6 +207,13 @@ XLA_FFI_DEFINE_HANDLER_SYMBOL(jembed_pool, jembed::Pool,
                                   .Ret<ffi::AnyBuffer>()
                                   .Ret<Int32s>()
                                   .Ret<Int32s>());
+
+XLA_FFI_DEFINE_HANDLER_SYMBOL(jembed_gather_each, jembed::GatherEach,
+                              ffi::Ffi::Bind()
+                                  .Ctx<ffi::ThreadPool>()
+                                  .RemainingArgs()
+                                  .Attr<std::string_view>("policies")
+                                  .RemainingRets());
 
 XLA_FFI_DEFINE_HANDLER_SYMBOL(jembed_locate, jembed::Locate,
                               ffi::Ffi::Bind()

@@ -1,14 +1,21 @@
 """Fast embedding tables for JAX on CPUs and GPUs."""
 
-from jembed import optim
+from jembed import linen, optim
 from jembed._bags import Bags
+from jembed._collection import EmbeddingCollection
 from jembed._grad import grad, value_and_grad
+from jembed._hashing import hash_ids
+from jembed._indexing import batch_index_select, index_add, index_select
 from jembed._lookups import embedding, embedding_bag, segment_sum
 from jembed._modules import Embed, EmbeddingBag
 from jembed._optimizer import Optimizer
 from jembed._placement import Placement
+from jembed._sequences import pad_sequences
 from jembed._sparse_grad import SparseGrad
+from jembed._table import Table
 from jembed._table_param import TableParam
+from jembed._tree_optimizer import TreeOptimizer
+from jembed._unique import unique
 from jembed._warnings import BadIdWarning, PerformanceWarning
 
 __version__ = "0.1.0"
@@ -18,15 +25,25 @@ __all__ = [
     "Bags",
     "Embed",
     "EmbeddingBag",
+    "EmbeddingCollection",
     "Optimizer",
     "PerformanceWarning",
     "Placement",
     "SparseGrad",
+    "Table",
     "TableParam",
+    "TreeOptimizer",
+    "batch_index_select",
     "embedding",
     "embedding_bag",
     "grad",
+    "hash_ids",
+    "index_add",
+    "index_select",
+    "linen",
     "optim",
+    "pad_sequences",
     "segment_sum",
+    "unique",
     "value_and_grad",
 ]

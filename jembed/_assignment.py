@@ -110,9 +110,4 @@ def without_frozen_rows(grad: Any, assignments: Sequence[Assignment]) -> Any:
 
 
 def first_state(assignment: Assignment, array: Array) -> RuleState:
-    if array.ndim != 2:
-        raise ValueError(
-            f"table {assignment.label!r} has the shape {array.shape}. For a stack of models, make"
-            " and use the optimizer inside the same vmap as the model."
-        )
     return assignment.rule._init(array, assignment.window)

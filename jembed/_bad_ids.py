@@ -2,14 +2,15 @@
 
 import collections
 import enum
+import functools
 import warnings
 from typing import Any, NamedTuple
 
-import jax
 import jax.numpy as jnp
 import numpy as np
-from jax import Array, lax
+from jax import Array
 
+from jembed._host_reports import report_if
 from jembed._kernel_types import NO_ROW, IdPolicy
 from jembed._warnings import BadIdWarning
 
@@ -139,50 +140,36 @@ def _bad_offsets(xp: Any, offsets: Any, num_ids: int) -> Any:
     return xp.concatenate([offsets[:1] != 0, (later < offsets[:-1]) | (later > num_ids)])
 
 
-def screen_offsets(offsets: Array, num_ids: int) -> Array:
+def screen_offsets(offsets: Any, num_ids: int, xp: Any = jnp) -> Any:
     """int32 offsets in which the bags from the first bad offset on are empty."""
-    bad = _bad_offsets(jnp, offsets, num_ids)
-    index = lax.iota(np.int32, offsets.size)
-    good = index < jnp.min(jnp.where(bad, index, offsets.size))
-    return jnp.where(good, offsets, jnp.max(jnp.where(good, offsets, 0))).astype(np.int32)
+    index = xp.arange(offsets.size, dtype=np.int32)
+    good = index < xp.min(xp.where(_bad_offsets(xp, offsets, num_ids), index, offsets.size))
+    return xp.where(good, offsets, xp.max(xp.where(good, offsets, 0))).astype(np.int32)
+
+
+def sift(xp: Any, ids: Any, offsets: Any, policy: IdPolicy) -> tuple[Any, Any, Any]:
+    """Flat ids as int32 rows or NO_ROW, safe offsets, and whether there was a fault."""
+    wanted, faulty = xp.ones(ids.shape, bool), False
+    if offsets is not None:
+        faulty = xp.any(_bad_offsets(xp, offsets, ids.size))
+        offsets = screen_offsets(offsets, ids.size, xp)
+        wanted = xp.arange(ids.size, dtype=np.int32) < offsets[-1]
+    if policy.padding_id is not None:
+        wanted &= ids != policy.padding_id
+    in_range = (ids >= 0) & (ids < policy.num_rows)
+    rows = xp.where(wanted & in_range, ids, NO_ROW).astype(np.int32)
+    return rows, offsets, faulty | xp.any(wanted & ~in_range)
 
 
 def screen(ids: Array, offsets: Array | None, policy: IdPolicy) -> tuple[Array, Array | None]:
     """Traced ids as int32 rows or NO_ROW, with safe offsets. Faults go where `policy` says."""
-    wanted = jnp.ones(ids.shape, bool)
-    safe_offsets = None
-    if offsets is not None:
-        safe_offsets = screen_offsets(offsets, ids.size)
-        wanted = lax.iota(np.int32, ids.size) < safe_offsets[-1]
-    limits = np.iinfo(ids.dtype)
-    if policy.padding_id is not None and limits.min <= policy.padding_id <= limits.max:
-        wanted &= ids != np.array(policy.padding_id, ids.dtype)
-    in_range = (ids >= 0) & (ids < policy.num_rows)
-    rows = jnp.where(wanted & in_range, ids, NO_ROW).astype(np.int32)
-    if policy.out_of_range == "skip":
-        return rows, safe_offsets
-    faulty = jnp.any(wanted & ~in_range)
-    if offsets is not None:
-        faulty |= jnp.any(_bad_offsets(jnp, offsets, ids.size))
-
-    def report_first(ids: np.ndarray, offsets: np.ndarray | None) -> None:
-        if fault := find_fault(ids, offsets, policy):
-            report(fault, policy)
-
-    return rows + report_if(faulty, report_first, ids, offsets), safe_offsets
+    rows, safe_offsets, faulty = sift(jnp, ids, offsets, policy)
+    if policy.out_of_range != "skip":
+        tell = functools.partial(report_first_fault, policy)
+        rows += report_if(faulty, tell, ids, offsets, fails=policy.out_of_range == "error")
+    return rows, safe_offsets
 
 
-def report_if(faulty: Array, report: Any, *arrays: Any) -> Array:
-    """Calls `report(*arrays)` on the host if `faulty`. The zero it returns must be used."""
-
-    def on_host(*arrays: Any) -> np.ndarray:
-        report(*jax.tree.map(np.asarray, arrays))
-        return np.zeros((), np.int32)
-
-    # Unlike a debug callback, a pure one has no effect, which would leave jit's fast dispatch.
-    zero = jax.ShapeDtypeStruct((), np.int32)
-    return lax.cond(
-        faulty,
-        lambda: jax.pure_callback(on_host, zero, *arrays, vmap_method="sequential"),
-        lambda: jnp.zeros((), np.int32),
-    )
+def report_first_fault(policy: IdPolicy, ids: np.ndarray, offsets: np.ndarray | None) -> None:
+    if fault := find_fault(ids, offsets, policy):
+        report(fault, policy)

@@ -8,6 +8,7 @@ import jax
 import numpy as np
 from jax.typing import ArrayLike
 
+from jembed import _arrow
 from jembed._inputs import (
     HostOrDevice,
     as_any_integers,
@@ -115,6 +116,17 @@ class Bags:
             weights = namespace(weights, order).asarray(weights).reshape(-1)[order]
         return cls.from_lengths(ids.reshape(-1)[order], lengths, weights)
 
+    @classmethod
+    def from_arrow(
+        cls, list_array: Any, capacity: int | None = None, *, weights: Any | None = None
+    ) -> Self:
+        """One bag for each entry of an Arrow column of lists, which may be sliced or chunked.
+
+        A null list is an empty bag, and a null id is left out. A column of plain integers gives bags
+        of one id. `weights` is a column of the same form.
+        """
+        return cls.from_lengths(*_arrow.read_column(list_array, weights), capacity)
+
     @property
     def num_bags(self) -> int:
         return self.offsets.shape[-1] - 1
@@ -131,7 +143,7 @@ class Bags:
 
     def with_capacity(self, capacity: int) -> Self:
         """The same bags, with room for `capacity` ids. No id is ever cut."""
-        needed = self.capacity if is_traced(self.offsets) else int(self.offsets[-1])
+        needed = self._ids_in_use()
         if capacity < needed:
             raise ValueError(
                 f"capacity is {capacity:,}, but the bags hold {needed:,} ids."
@@ -145,6 +157,16 @@ class Bags:
 
         weights = None if self.weights is None else resize(self.weights)
         return type(self)(resize(self.ids), self.offsets, weights)
+
+    def round_capacity(self) -> Self:
+        """The same bags, with a capacity that is a power of two, and at least 64.
+
+        A stream of batches then compiles only a few times.
+        """
+        return self.with_capacity(rounded_up(self._ids_in_use()))
+
+    def _ids_in_use(self) -> int:
+        return self.capacity if is_traced(self.offsets) else int(self.offsets[-1])
 
     def __repr__(self) -> str:
         weights = "" if self.weights is None else f", weights={self.weights!r}"
@@ -165,6 +187,10 @@ class Bags:
 
 
 _FIELDS = ("ids", "offsets", "weights")
+
+
+def rounded_up(num_ids: int) -> int:
+    return max(64, 1 << (num_ids - 1).bit_length())
 
 
 def _join(lists: Iterable[Any], what: str) -> tuple[Any, np.ndarray]:

@@ -1,6 +1,7 @@
 """A table's gradient while a jaxpr is being evaluated: a sum that has not been carried out."""
 
 import dataclasses
+import math
 from typing import Self
 
 import jax.numpy as jnp
@@ -24,16 +25,25 @@ class CarryWasRead(Exception):
 class Factored:
     """The sum of `terms`, which is zero if there are none."""
 
-    shape: tuple[int, int]
+    shape: tuple[int, ...]
     dtype: np.dtype
+    matrix_shape: tuple[int, int]
+    """The terms' rows and columns, of which `shape` is a reshape."""
     terms: tuple[Entries, ...] = ()
     implementation: Implementation | None = None
     carries: tuple[object, ...] = ()
     """Stand-ins for what the earlier steps of enclosing scans have added."""
 
+    @classmethod
+    def zeros(cls, shape: tuple[int, ...], dtype: np.dtype) -> Self:
+        return cls(shape, dtype, (shape[0], math.prod(shape[1:])))
+
+    def can_add(self, other: Self) -> bool:
+        return not self.terms or not other.terms or self.matrix_shape == other.matrix_shape
+
     def __add__(self, other: Self) -> Self:
         return dataclasses.replace(
-            self,
+            self if self.terms else other,
             terms=self.terms + other.terms,
             implementation=self.implementation or other.implementation,
             carries=self.carries + other.carries,
@@ -46,8 +56,8 @@ class Factored:
     def entries(self) -> Entries:
         """All the terms as one, without the carries."""
         if not self.terms:
-            return no_entries(self.shape[1], self.dtype)
-        return join(self.terms, self.shape[0], self.implementation)
+            return no_entries(self.matrix_shape[1], self.dtype)
+        return join(self.terms, self.matrix_shape[0], self.implementation)
 
     def with_entries(self, entries: Entries) -> Self:
         return dataclasses.replace(self, terms=(entries,))

@@ -86,7 +86,7 @@ def _differentiate(
     for aval in avals:
         if not jnp.issubdtype(aval.dtype, jnp.inexact):
             raise TypeError(f"only floats have a gradient, but an input is {aval.str_short()}.")
-    evaluator = Evaluator({aval.shape for aval in avals if aval.ndim == 2})
+    evaluator = Evaluator({aval.shape for aval in avals if aval.ndim > 0})
 
     def whole(*leaves: Any) -> tuple:
         loss, backward, aux = jax.vjp(loss_of, *leaves, has_aux=True)
@@ -108,7 +108,9 @@ def _differentiate(
             return evaluator.dense(value, None, aval)
         entries = value.entries()
         entries = entries._replace(targets=entries.targets + zero)
-        return from_entries(entries, value.shape, value.dtype, value.implementation)
+        return from_entries(
+            entries, value.shape, value.matrix_shape[0], value.dtype, value.implementation
+        )
 
     return loss, aux, list(map(finish, grads, avals, is_table))
 

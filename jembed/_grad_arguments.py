@@ -6,7 +6,7 @@ from typing import Any
 import jax
 from flax import nnx
 
-from jembed._table_param import TableParam
+from jembed._table_param import describe_leaves
 
 
 def _is_node(value: Any) -> bool:
@@ -21,12 +21,16 @@ def _raw_leaves(variable: Any) -> list:
     return jax.tree.leaves(variable)
 
 
+def _arrays_of(tree: Any) -> Any:
+    return jax.tree.map(lambda part: None if _is_node(part) else part, tree, is_leaf=_is_node)
+
+
 class Arguments:
     """The arguments of one call of a differentiated function.
 
     Attributes:
         leaves: the arrays to differentiate.
-        is_table: for each leaf, whether it is a `TableParam`'s.
+        is_table: for each leaf, whether it is marked as a table.
     """
 
     def __init__(self, args: tuple, kwargs: dict[str, Any], argnums: Any) -> None:
@@ -50,11 +54,8 @@ class Arguments:
             if place[0] in self._filters and not _is_node(part)
         }
         self.leaves, self._chosen_tree = jax.tree.flatten((chosen, arrays))
-        self.is_table = [
-            isinstance(holder, TableParam)
-            for holder in jax.tree.leaves((chosen, arrays), is_leaf=_is_variable)
-            for _ in _raw_leaves(holder)
-        ]
+        given = [chosen, *(_arrays_of(args[index]) for index in sorted(self._filters))]
+        self.is_table = [leaf.is_table for tree in given for leaf in describe_leaves(tree)]
 
     def _is_chosen(self, path: tuple, variable: Any) -> bool:
         place = self._places[path[0]]

@@ -68,6 +68,18 @@ def as_integers(values: Any, what: str) -> HostOrDevice:
     return array.astype(dtype)
 
 
+def check_fits(array: HostOrDevice, what: str) -> None:
+    """Raises for an integer that JAX would cut to 32 bits."""
+    dtype = jax.dtypes.canonicalize_dtype(array.dtype)
+    if dtype != array.dtype and jnp.issubdtype(dtype, jnp.integer):
+        _check_range(np.asarray(array), dtype, what)
+
+
+def common_dtype(*dtypes: np.dtype) -> np.dtype:
+    with jax.numpy_dtype_promotion("standard"):
+        return jnp.result_type(*dtypes)
+
+
 def _check_range(array: np.ndarray, dtype: np.dtype, what: str) -> None:
     limits = np.iinfo(dtype)
     if array.size == 0 or (limits.min <= int(array.min()) and int(array.max()) <= limits.max):
@@ -77,7 +89,7 @@ def _check_range(array: np.ndarray, dtype: np.dtype, what: str) -> None:
     index = ", ".join(str(i) for i in np.unravel_index(at, array.shape))
     raise ValueError(
         f"{what}[{index}] is {int(flat[at]):,}, which does not fit in {dtype}. Keys this large are"
-        " not row numbers: map them to rows first."
+        " not row numbers: map them to rows with jembed.hash_ids."
     )
 
 

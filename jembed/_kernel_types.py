@@ -1,7 +1,7 @@
 """What every implementation of the row operations takes and returns."""
 
 import dataclasses
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Mapping, Sequence
 from typing import Literal, NamedTuple, Protocol
 
 import jax.numpy as jnp
@@ -104,6 +104,11 @@ class Kernels(Protocol):
         dtype: np.dtype,
     ) -> Pooled:
         """Reduces each bag's rows. Without offsets it copies one row for each id, unweighted."""
+
+    def gather_each(
+        self, tables: Sequence[Array], ids: Sequence[Array], *, policies: Sequence[IdPolicy]
+    ) -> list[Array]:
+        """`pool` without offsets, for each of several tables."""
 
     def locate(self, ids: Array, offsets: Array | None, *, policy: IdPolicy) -> tuple[Array, Array]:
         """Each id's row, or NO_ROW, and its bag, which is only meaningful beside a row."""

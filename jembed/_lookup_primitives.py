@@ -17,21 +17,18 @@ from jax.interpreters import ad, mlir
 from jembed import _donation, _xla_kernels
 from jembed._bad_ids import screen_offsets
 from jembed._entries import merge_first_axes, stack_indices
+from jembed._host_reports import refuse_export
 from jembed._kernel_types import NO_ROW, Entries, IdPolicy, Kernels, Pooled, sum_dtype
 from jembed._row_primitive import RowPrimitive, int32s, is_export, with_batch_axis
 
 
-def _for_export(context: mlir.LoweringRuleContext, params: dict[str, Any]) -> dict[str, Any]:
+def _for_export(context: mlir.LoweringRuleContext, policy: IdPolicy) -> IdPolicy:
     """An exported program has no Python to call, so it leaves bad ids out silently."""
-    policy = params["policy"]
-    if not is_export(context) or policy.out_of_range == "skip":
-        return params
+    if not is_export(context):
+        return policy
     if policy.out_of_range == "error":
-        raise ValueError(
-            f'a lookup in {policy.table_name} has out_of_range="error", which an exported program'
-            ' cannot honour. Export it with "skip", and check the ids before the call.'
-        )
-    return {**params, "policy": dataclasses.replace(policy, out_of_range="skip")}
+        refuse_export()
+    return dataclasses.replace(policy, out_of_range="skip")
 
 
 class _Locate(RowPrimitive):
@@ -44,7 +41,7 @@ class _Locate(RowPrimitive):
         return kernels.locate(*operands, **params)
 
     def before_lowering(self, context: Any, operands: tuple, params: dict[str, Any]) -> Any:
-        return _for_export(context, params)
+        return {**params, "policy": _for_export(context, params["policy"])}
 
     def batch(self, size: int, operands: tuple, batched: tuple, **params: Any) -> Any:
         ids, offsets = with_batch_axis(size, operands, batched)
@@ -71,7 +68,7 @@ class _Pool(RowPrimitive):
     def before_lowering(self, context: Any, operands: tuple, params: dict[str, Any]) -> Any:
         if params["role"] == "table":
             _donation.check_lookup(context, operands[0])
-        return _for_export(context, params)
+        return {**params, "policy": _for_export(context, params["policy"])}
 
     def jvp(self, operands: tuple, tangents: tuple, **params: Any) -> tuple[Any, Any]:
         table, ids, offsets, weights = operands
@@ -143,6 +140,48 @@ class _Pool(RowPrimitive):
         if winners is not None:
             winners = jnp.where(winners < 0, NO_ROW, winners - starts[:, None, None])
         return Pooled(values, counts, winners)
+
+
+class _GatherEach(RowPrimitive):
+    """(tables, ids) -> the rows of each table, as Kernels.gather_each."""
+
+    def results(self, *operands: Any, **params: Any) -> Any:
+        return [
+            ShapeDtypeStruct((ids.shape[0], table.shape[1]), table.dtype)
+            for table, ids in zip(*operands, strict=True)
+        ]
+
+    def run(self, kernels: Kernels, *operands: Any, **params: Any) -> Any:
+        return kernels.gather_each(*operands, **params)
+
+    def before_lowering(self, context: Any, operands: tuple, params: dict[str, Any]) -> Any:
+        return {**params, "policies": [_for_export(context, each) for each in params["policies"]]}
+
+    def jvp(self, operands: tuple, tangents: tuple, **params: Any) -> tuple[Any, Any]:
+        (tables, ids), implementation = operands, params["implementation"]
+        located = [
+            locate(own, None, policy=policy, implementation=implementation)
+            for own, policy in zip(ids, params["policies"], strict=True)
+        ]
+        screened = tuple(IdPolicy(table.shape[0]) for table in tables)
+        all_rows = tuple(rows for rows, _ in located)
+        return self(tables, all_rows, policies=screened, implementation=implementation), [
+            None if tangent is None else scatter(
+                Entries(places, rows, tangent), num_rows=rows.size, dtype=tangent.dtype,
+                implementation=implementation, into="bags", of_table=True,
+            )
+            for tangent, (rows, places) in zip(tangents[0], located, strict=True)
+        ]  # fmt: skip
+
+    def batch(self, size: int, operands: tuple, batched: tuple, **params: Any) -> Any:
+        return [
+            pool.batch(
+                size, (table, ids, None, None), (*has_axis, None, None),
+                policy=policy, reduction="sum", dtype=table.dtype,
+                implementation=params["implementation"], role="table",
+            ).values
+            for table, ids, policy, *has_axis in zip(*operands, params["policies"], *batched, strict=True)
+        ]  # fmt: skip
 
 
 class _Scatter(RowPrimitive):
@@ -239,4 +278,5 @@ def _winning_values(entries: Entries) -> Array:
 
 locate = _Locate("jembed_locate")
 pool = _Pool("jembed_pool")
+gather_each = _GatherEach("jembed_gather_each")
 scatter = _Scatter("jembed_scatter")

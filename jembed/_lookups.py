@@ -23,7 +23,7 @@ Mode = Literal["sum", "mean", "sqrtn", "max"]
 
 def embedding(
     table: ArrayLike,
-    ids: Numbers,
+    ids: Bags | Numbers,
     *,
     padding_id: int | None = None,
     out_of_range: OutOfRange = "warn",
@@ -35,7 +35,8 @@ def embedding(
 
     Args:
         table: [rows, features], of float32, bfloat16 or float16.
-        ids: integers of any shape.
+        ids: integers of any shape. `Bags` give [capacity, features]: each id's row times its
+            weight, and zeros for the spare ids. See `pad_sequences`.
         padding_id: an id that gives zeros and trains no row. It need not be a row.
         out_of_range: what a traced id that names no row does. With "warn" and "skip" it counts as
             padding, with and without a `BadIdWarning`; with "error" the call fails. A concrete one
@@ -192,22 +193,43 @@ def look_up(
     policy: IdPolicy,
     dtype: DTypeLike | None,
     implementation: Implementation | None,
+    role: str = "table",
 ) -> Array:
     """`embedding`, for a checked table and policy."""
     _implementations.check_name(implementation)
+    dtype = result_dtype(table, dtype)
     if isinstance(ids, Bags):
-        raise TypeError("this lookup takes an array of ids. To pool Bags, use embedding_bag.")
+        return _look_up_each(table, ids, policy, dtype, implementation)
     ids, policy = as_ids(ids, policy)
     policy = check_if_concrete(ids, None, policy)
-    dtype, shape = result_dtype(table, dtype), (*ids.shape, table.shape[1])
+    shape = (*ids.shape, table.shape[1])
     if ids.size == 0 or table.shape[1] == 0:
         return jnp.zeros(shape, dtype)
     _check_has_rows(policy)
     pooled = pool(
         table, ids.reshape(-1), None, None,
-        policy=policy, reduction="sum", dtype=dtype, implementation=implementation, role="table",
+        policy=policy, reduction="sum", dtype=dtype, implementation=implementation, role=role,
     )  # fmt: skip
     return pooled.values.reshape(shape)
+
+
+def _look_up_each(
+    table: Array,
+    bags: Bags,
+    policy: IdPolicy,
+    dtype: np.dtype,
+    implementation: Implementation | None,
+) -> Array:
+    """A row for each id of `bags`: each is made a bag by itself, and the spare ones are emptied."""
+    bags, _, policy = as_bags(bags, None, policy)
+    if bags.capacity == 0:
+        return jnp.zeros((0, table.shape[1]), dtype)
+    rows, _ = locate(bags.ids, bags.offsets, policy=policy, implementation=implementation)
+    screened = IdPolicy(policy.num_rows)
+    if bags.weights is None:
+        return look_up(table, rows, screened, dtype, implementation)
+    singles = Bags(rows, lax.iota(np.int32, bags.capacity + 1), bags.weights)
+    return reduce_bags(table, singles, "sum", screened, dtype, implementation)
 
 
 def _check_has_rows(policy: IdPolicy) -> None:

@@ -1,7 +1,5 @@
 """The NNX modules of one table."""
 
-import dataclasses
-import operator
 from collections.abc import Callable, Mapping
 from types import MappingProxyType
 from typing import Any, get_args
@@ -12,86 +10,36 @@ from flax import nnx
 from jax import Array
 from jax.typing import DTypeLike
 
-from jembed import _lookups
+from jembed import _lookups, _single_table
 from jembed._bags import Bags, Numbers
-from jembed._first_values import DEFAULT_INITIALIZER, Part, make_array
-from jembed._kernel_types import IdPolicy, OutOfRange, Window
+from jembed._first_values import DEFAULT_INITIALIZER
+from jembed._kernel_types import OutOfRange, Window
 from jembed._lookups import Mode
-from jembed._placement import Placement, device_for, implementation_for
+from jembed._placement import Placement, implementation_for
 from jembed._row_access import Location, RowAccess
+from jembed._table import Table
 from jembed._table_param import TableParam
 
 _NO_METADATA: Mapping[str, Any] = MappingProxyType({})
 
 
-def check_table(num_embeddings: int, features: int, *dtypes: DTypeLike | None) -> None:
-    for name, size in (("num_embeddings", num_embeddings), ("features", features)):
-        if not hasattr(size, "__index__") or size < 1:
-            raise ValueError(f"{name} is {size!r}, but must be an integer, 1 or more.")
-    for dtype in dtypes:
-        if dtype is not None and not jnp.issubdtype(dtype, jnp.floating):
-            raise TypeError(f"a table's dtypes must be float types, not {jnp.dtype(dtype)}.")
-
-
-def embed(
-    table: Array,
-    ids: Numbers,
-    policy: IdPolicy,
-    dtype: DTypeLike | None,
-    placement: Placement | None,
-    promote_dtype: Callable | None,
-) -> Array:
-    """`Embed.__call__`. Flax casts the table; casting the rows gives the same for much less."""
-    implementation = implementation_for(placement)
-    if promote_dtype is None:
-        return _lookups.look_up(table, ids, policy, dtype, implementation)
-    rows = _lookups.look_up(table, ids, policy, None, implementation)
-    return promote_dtype((rows,), dtype=dtype, inexact=False)[0]
-
-
 class _TableModule(RowAccess, nnx.Module):
-    def _make_table(
-        self,
-        num_embeddings: int,
-        features: int,
-        dtype: DTypeLike | None,
-        param_dtype: DTypeLike,
-        embedding_init: Any,
-        padding_id: int | None,
-        out_of_range: OutOfRange,
-        placement: Placement | None,
-        name: str | None,
-        rngs: nnx.Rngs,
-        metadata: Mapping[str, Any],
+    def __init__(
+        self, table: Table, name: str | None, metadata: Mapping[str, Any], rngs: nnx.Rngs
     ) -> None:
-        check_table(num_embeddings, features, dtype, param_dtype)
-        self.num_embeddings = operator.index(num_embeddings)
-        self.features = operator.index(features)
-        self.padding_id = _lookups.id_policy(
-            self.num_embeddings, padding_id, out_of_range, name
-        ).padding_id
-        self.out_of_range = out_of_range
-        self.placement = placement
+        self.embedding = TableParam(_single_table.first_value(table, rngs.params()), **metadata)
+        self.num_embeddings = table.num_embeddings
+        self.features = table.features
+        self.dtype = table.dtype or self.embedding.dtype
+        self.param_dtype = table.param_dtype
+        self.padding_id = table.padding_id
+        self.out_of_range = table.out_of_range
+        self.placement = table.placement
         self.name = name
-        part = Part(self.num_embeddings, embedding_init, rngs.params())
-        values = make_array([part], self.features, param_dtype, device_for(placement))
-        self.embedding = TableParam(values, **metadata)
-        self.dtype = dtype or values.dtype
-        self.param_dtype = param_dtype
-
-    def _table(self) -> tuple[Array, IdPolicy]:
-        table = _lookups.as_table(self.embedding[...])
-        policy = _lookups.id_policy(table.shape[0], self.padding_id, self.out_of_range, self.name)
-        if self.name is None:
-            sizes = f"{self.num_embeddings}, {self.features}"
-            policy = dataclasses.replace(
-                policy, table_name=f"the table of {type(self).__name__}({sizes})"
-            )
-        return table, policy
 
     def _location(self) -> Location:
-        table, policy = self._table()
-        window = Window(0, table.shape[0])
+        policy = _single_table.policy_of(self, _lookups.as_table(self.embedding[...]))
+        window = Window(0, policy.num_rows)
         return Location(self.embedding, window, policy, implementation_for(self.placement))
 
 
@@ -128,16 +76,17 @@ class Embed(_TableModule):
         embedding_metadata: Mapping[str, Any] = _NO_METADATA,
         rngs: nnx.Rngs,
     ) -> None:
-        self._make_table(
-            num_embeddings, features, dtype, param_dtype, embedding_init, padding_id,
-            out_of_range, placement, name, rngs, embedding_metadata,
+        table = Table(
+            num_embeddings, features, dtype=dtype, param_dtype=param_dtype,
+            embedding_init=embedding_init, padding_id=padding_id, out_of_range=out_of_range,
+            placement=placement,
         )  # fmt: skip
+        super().__init__(table, name, embedding_metadata, rngs)
         self.promote_dtype = promote_dtype
 
-    def __call__(self, inputs: Numbers, out_sharding: Any = None) -> Array:
-        """The rows of integer `inputs`, as [*inputs.shape, features]."""
-        table, policy = self._table()
-        rows = embed(table, inputs, policy, self.dtype, self.placement, self.promote_dtype)
+    def __call__(self, inputs: Bags | Numbers, out_sharding: Any = None) -> Array:
+        """The rows of integer `inputs`, as [*inputs.shape, features]; see `jembed.embedding`."""
+        rows = _single_table.embed(self, self.embedding[...], inputs, self.promote_dtype)
         return rows if out_sharding is None else jax.sharding.reshard(rows, out_sharding)
 
     def attend(self, query: Array, out_sharding: Any = None) -> Array:
@@ -145,9 +94,8 @@ class Embed(_TableModule):
 
         This reads the whole table, so its gradient is dense.
         """
-        promote = self.promote_dtype or nnx.nn.dtypes.promote_dtype
-        query, table = promote((query, self.embedding[...]), dtype=self.dtype)
-        return jnp.dot(query, table.T, out_sharding=out_sharding)
+        table = self.embedding[...]
+        return _single_table.attend(self, table, query, self.promote_dtype, out_sharding)
 
 
 class EmbeddingBag(_TableModule):
@@ -176,16 +124,14 @@ class EmbeddingBag(_TableModule):
         rngs: nnx.Rngs,
     ) -> None:
         _lookups.check_choice("mode", mode, get_args(Mode))
-        self._make_table(
-            num_embeddings, features, dtype, param_dtype, embedding_init, padding_id,
-            out_of_range, placement, name, rngs, embedding_metadata,
+        table = Table(
+            num_embeddings, features, dtype=dtype, param_dtype=param_dtype,
+            embedding_init=embedding_init, padding_id=padding_id, out_of_range=out_of_range,
+            placement=placement,
         )  # fmt: skip
+        super().__init__(table, name, embedding_metadata, rngs)
         self.mode = mode
 
     def __call__(self, bags: Bags | Numbers, weights: Numbers | None = None) -> Array:
         """One row for each of the `Bags`, or for each row of an array of ids with its `weights`."""
-        table, policy = self._table()
-        implementation = implementation_for(self.placement)
-        return _lookups.look_up_bags(
-            table, bags, weights, self.mode, policy, self.dtype, implementation
-        )
+        return _single_table.embed_bags(self, self.embedding[...], bags, weights, self.mode)

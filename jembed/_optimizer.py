@@ -13,7 +13,6 @@ from flax import nnx
 from jembed import _step
 from jembed._assignment import NamedTable, Sparse, assign, first_state, path_names
 from jembed._table_param import TableParam, windows_of
-from jembed.optim._base import unless_disabled
 
 
 class Optimizer(nnx.Pytree):
@@ -50,12 +49,7 @@ class Optimizer(nnx.Pytree):
         clip_norm: float | None = None,
         skip_nonfinite: bool = False,
     ) -> None:
-        if not (hasattr(tx, "init") and hasattr(tx, "update")):
-            raise TypeError(
-                f"tx is {tx!r}, but must be an optax transformation."
-                " The rules of jembed.optim are passed as sparse=."
-            )
-        _step.check_clip_norm(clip_norm)
+        _step.check_settings(tx, clip_norm)
         trained = dict(nnx.to_flat_state(nnx.state(model, wrt)))
         if isinstance(sparse, Mapping):
             sparse = {_key_of(table): rule for table, rule in sparse.items()}
@@ -92,10 +86,8 @@ class Optimizer(nnx.Pytree):
             self.skip_nonfinite,
         )
         params, state = nnx.as_pure((nnx.state(model, self._is_dense), self.opt_state))
-        changes, new_state = self.tx.update(prepared.dense, state, params, **nnx.as_pure(kwargs))
-        stepped = optax.apply_updates(params, changes), new_state, self.step[...] + 1
-        params, state, step = unless_disabled(
-            prepared.enabled, stepped, (params, state, self.step[...])
+        params, state, step = _step.update_dense(
+            self.tx, params, state, self.step[...], prepared, nnx.as_pure(kwargs)
         )
 
         tables = dict(nnx.to_flat_state(nnx.state(model, TableParam)))
@@ -151,8 +143,13 @@ def _tables_of(model: Any, trained: dict[tuple, Any]) -> list[NamedTable]:
     for path, param in trained.items():
         if not isinstance(param, TableParam):
             continue
+        if param.ndim != 2:
+            raise ValueError(
+                f"the table at {path} has the shape {param.shape}. For a stack of models, make and"
+                " use the optimizer inside the same vmap as the model."
+            )
         module_path, module = holders.get(id(param), (path, None))
-        for name, window in windows_of(param).items():
+        for name, window in windows_of(param, param.get_metadata().get("tables")).items():
             own = path if name is None else (*module_path, name)
             if name is None and path[-1:] == ("embedding",):
                 own, name = path[:-1] or path, getattr(module, "name", None)

@@ -77,8 +77,6 @@ def device_for(placement: Placement | None) -> Any:
     """The device to commit a new table to, or None to leave it to JAX as `nnx.Embed` does."""
     if placement is None:
         return None
-    if not isinstance(placement, Placement):
-        raise TypeError(f"placement is {placement!r}, but must be a jembed.Placement.")
     device = placement.resolve().device
     return None if placement.device is None and device == Placement().resolve().device else device
 

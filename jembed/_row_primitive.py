@@ -15,22 +15,7 @@ from jax.sharding import NamedSharding, PartitionSpec
 from jax.tree_util import PyTreeDef
 
 from jembed import _implementations, _xla_kernels
-
-
-def varying_axes(array: Any) -> frozenset:
-    """The axes of the enclosing shard_map along which `array` differs."""
-    return jax.typeof(array).manual_axis_type.varying
-
-
-def vary_alike(tree: Any, *others: Any) -> Any:
-    """Marks each array in `tree` as varying wherever one of them, or one in `others`, does."""
-    axes = frozenset().union(*map(varying_axes, jax.tree.leaves((tree, others))))
-
-    def widen(array: Array) -> Array:
-        missing = tuple(sorted(axes - varying_axes(array), key=str))
-        return lax.pcast(array, missing, to="varying") if missing else array
-
-    return jax.tree.map(widen, tree) if axes else tree
+from jembed._varying import vary_alike
 
 
 class RowPrimitive:

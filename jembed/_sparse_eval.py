@@ -6,6 +6,7 @@ it is always right, and only sometimes slow.
 
 import dataclasses
 import functools
+import math
 from collections.abc import Callable, Sequence
 from typing import Any
 
@@ -19,7 +20,8 @@ from jembed import _entries
 from jembed._factored import CarryWasRead, Factored, zero_after
 from jembed._jaxprs import within
 from jembed._kernel_types import sum_dtype
-from jembed._lookup_primitives import pool, scatter
+from jembed._lookup_primitives import gather_each, pool, scatter
+from jembed._varying import vary_along
 from jembed._warnings import warn_slow
 from jembed.sharding import _gradients as sharded
 
@@ -39,7 +41,11 @@ def _gradient_shapes(eqn: JaxprEqn) -> set[tuple[int, ...]]:
 
 
 def _looks_up(eqn: JaxprEqn) -> bool:
-    return any(e.primitive is pool.primitive and e.params["role"] != "rows" for e in within(eqn))
+    return any(
+        inner.primitive in (pool.primitive, gather_each.primitive)
+        and inner.params.get("role") != "rows"
+        for inner in within(eqn)
+    )
 
 
 def _is_factored(value: Any) -> bool:
@@ -102,23 +108,22 @@ class Evaluator:
         value.require_whole()
         if not value.terms:
             zeros = jnp.zeros(value.shape, value.dtype)
-            axes = tuple(like.manual_axis_type.varying) if like is not None else ()
-            return lax.pcast(zeros, axes, to="varying") if axes else zeros
+            return zeros if like is None else vary_along(zeros, like.manual_axis_type.varying)
         if reason:
             self._warn(value.shape, reason)
         return scatter(
             value.entries(),
-            num_rows=value.shape[0],
+            num_rows=value.matrix_shape[0],
             dtype=value.dtype,
             implementation=value.implementation,
             into="rows",
             of_table=True,
-        )
+        ).reshape(value.shape)
 
     def _warn(self, shape: tuple[int, ...], reason: str) -> None:
-        if shape in self.table_shapes and shape[0] * shape[1] * 4 >= _SMALLEST_COSTLY_TABLE:
+        if shape in self.table_shapes and math.prod(shape) * 4 >= _SMALLEST_COSTLY_TABLE:
             warn_slow(
-                f"the gradient of a {shape[0]:,} × {shape[1]:,} table is dense, so that every step"
+                f"the gradient of the table of the shape {shape} is dense, so that every step"
                 f" costs as much as the table is large: {reason}."
             )
 
@@ -126,7 +131,11 @@ class Evaluator:
         if _makes_table_gradient(eqn):
             (entries,) = eqn.params["tree"].unflatten(inputs_as_arrays(self, eqn, inputs, None))
             aval: Any = eqn.outvars[0].aval
-            return [Factored(aval.shape, aval.dtype, (entries,), eqn.params["implementation"])]
+            return [
+                Factored(
+                    aval.shape, aval.dtype, aval.shape, (entries,), eqn.params["implementation"]
+                )
+            ]
         rule = _RULES.get(eqn.primitive.name)
         if rule is not None and (results := rule(self, eqn, inputs)) is not None:
             return results
@@ -174,7 +183,9 @@ def _zeros(evaluator: Evaluator, eqn: JaxprEqn, inputs: list[Any]) -> list | Non
     is_plain = not aval.weak_type and not any(aval.sharding.spec)
     if is_zero and is_plain and aval.shape in evaluator.table_shapes:
         return (
-            [Factored(aval.shape, aval.dtype)] if jnp.issubdtype(aval.dtype, jnp.floating) else None
+            [Factored.zeros(aval.shape, aval.dtype)]
+            if jnp.issubdtype(aval.dtype, jnp.floating)
+            else None
         )
     return None
 
@@ -183,7 +194,7 @@ def _add(evaluator: Evaluator, eqn: JaxprEqn, inputs: list[Any]) -> list | None:
     aval: Any = eqn.outvars[0].aval
     if not any(map(_is_factored, inputs)) or any(np.shape(value) != aval.shape for value in inputs):
         return None
-    if all(map(_is_factored, inputs)):
+    if all(map(_is_factored, inputs)) and inputs[0].can_add(inputs[1]):
         return [inputs[0] + inputs[1]]
     reason = "the loss also uses the table without a lookup, as a penalty on all its rows would"
     if any(map(evaluator.is_product, inputs)):
@@ -211,6 +222,21 @@ def _scale(evaluator: Evaluator, eqn: JaxprEqn, inputs: list[Any]) -> list | Non
     values, scalar = entries.values.astype(wide), jnp.asarray(scalar).astype(wide)
     scaled = entries._replace(values=values / scalar if divides else values * scalar)
     return [gradient.with_entries(scaled)]
+
+
+def _reshape(evaluator: Evaluator, eqn: JaxprEqn, inputs: list[Any]) -> list | None:
+    """Also a sum over axes of size 1, which is the transpose of `table[:, None]`."""
+    aval: Any = eqn.outvars[0].aval
+    if (
+        not _is_factored(inputs[0])
+        or not inputs[0].terms
+        or (eqn.params.get("dimensions") and eqn.primitive.name == "reshape")
+    ):
+        return None
+    if aval.ndim == 0 or aval.size != math.prod(inputs[0].shape):
+        return None
+    inputs[0].require_whole()
+    return [dataclasses.replace(inputs[0], shape=aval.shape)]
 
 
 def _unchanged(evaluator: Evaluator, eqn: JaxprEqn, inputs: list[Any]) -> list | None:
@@ -246,7 +272,7 @@ def _scan(evaluator: Evaluator, eqn: JaxprEqn, inputs: list[Any]) -> list | None
     sums = {
         object(): index
         for index, value in enumerate(inputs[first_carry:first_scanned])
-        if _is_factored(value) and value.shape in shapes
+        if _is_factored(value) and math.prod(value.shape) in map(math.prod, shapes)
     }
     while True:
         try:
@@ -278,10 +304,12 @@ def _scan_with_sums(
         inner, carries = evaluator.inner(), list(carries)
         for index, marker in summed.items():
             start = inputs[first_carry + index]
-            carries[index] = Factored(start.shape, start.dtype, carries=(marker,))
+            carries[index] = dataclasses.replace(start, terms=(), carries=(marker,))
         results = inner.run(body, [*arrays[:first_carry], *carries, *scanned])
         for index, marker in summed.items():
             if not _is_factored(results[index]) or results[index].carries != (marker,):
+                raise CarryWasRead(marker)
+            if not inputs[first_carry + index].can_add(results[index]):
                 raise CarryWasRead(marker)
             added[index] = dataclasses.replace(results[index], carries=())
         outputs = [
@@ -348,6 +376,9 @@ _RULES: dict[str, Callable[[Evaluator, JaxprEqn, list[Any]], list | None]] = {
     "convert_element_type": _convert,
     "mul": _scale,
     "div": _scale,
+    "reshape": _reshape,
+    "squeeze": _reshape,
+    "reduce_sum": _reshape,
     "copy": _unchanged,
     "name": _unchanged,
     "sharding_constraint": _unchanged,

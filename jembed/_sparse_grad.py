@@ -1,7 +1,6 @@
 """A table's gradient, in a form whose size follows the batch."""
 
 import dataclasses
-import functools
 from collections.abc import Callable, Sequence
 from typing import Any, NoReturn, Self
 
@@ -13,14 +12,14 @@ from jax.typing import ArrayLike, DTypeLike
 
 from jembed import _entries
 from jembed._implementations import Implementation
+from jembed._inputs import common_dtype
 from jembed._kernel_types import Entries, sum_dtype
 from jembed._lookup_primitives import scatter
 from jembed._sealed import seal, unseal
 from jembed._update_primitives import coalesce
 
 
-def _static() -> Any:
-    return dataclasses.field(metadata={"static": True})
+_STATIC = {"static": True}
 
 
 @jax.tree_util.register_dataclass
@@ -38,10 +37,11 @@ class SparseGrad:
     _values: Array
     _weights: Array | None
     _winners: Array | None
-    _table_shape: tuple[int, int] = _static()
-    _dtype: np.dtype = _static()
-    _implementation: Implementation | None = _static()
-    _is_coalesced: bool = _static()
+    _table_shape: tuple[int, ...] = dataclasses.field(metadata=_STATIC)
+    _num_rows: int = dataclasses.field(metadata=_STATIC)
+    _dtype: np.dtype = dataclasses.field(metadata=_STATIC)
+    _implementation: Implementation | None = dataclasses.field(metadata=_STATIC)
+    _is_coalesced: bool = dataclasses.field(metadata=_STATIC)
 
     # Makes `array + grad` and `scalar * grad` come here.
     __array_ufunc__ = None
@@ -50,7 +50,7 @@ class SparseGrad:
     @property
     def shape(self) -> tuple[int, ...]:
         """The shape of `to_dense()`: the table's, after any axes that `vmap` or `scan` added."""
-        return (*self._values.shape[:-2], *self._table_shape)
+        return (*stacked_shape(self), *self._table_shape)
 
     @property
     def dtype(self) -> np.dtype:
@@ -72,7 +72,7 @@ class SparseGrad:
 
     def to_dense(self) -> Array:
         """The gradient that `jax.grad` would have given."""
-        return self._for_each(lambda grad: dense_from(grad, grad.dtype))
+        return self._for_each(lambda grad: _dense(grad))
 
     def coalesce(self) -> Self:
         """The same gradient with one row for each distinct id; see `ids` and `rows`."""
@@ -80,7 +80,7 @@ class SparseGrad:
             return self
 
         def one(grad: Self) -> Self:
-            entries = _coalesced(entries_of(grad), grad._table_shape[0], grad._implementation)
+            entries = _coalesced(entries_of(grad), grad._num_rows, grad._implementation)
             return dataclasses.replace(with_entries(grad, entries), _is_coalesced=True)
 
         return self._for_each(one)
@@ -99,6 +99,8 @@ class SparseGrad:
             )
         if not isinstance(other, SparseGrad):
             return self.to_dense() + other
+        if not can_add_up((self, other)):
+            return self.to_dense() + other.to_dense()
         return self._for_each(lambda *pair: add_up(pair), other)
 
     def __sub__(self, other: Any) -> Any:
@@ -134,14 +136,15 @@ class SparseGrad:
         return dataclasses.replace(self, _values=values)
 
     def _for_each(self, function: Callable, *others: Self) -> Any:
-        for _ in self.shape[:-2]:
+        for _ in stacked_shape(self):
             function = jax.vmap(function)
         return function(self, *others)
 
 
 def from_entries(
     entries: Entries,
-    table_shape: tuple[int, int],
+    table_shape: tuple[int, ...],
+    num_rows: int,
     dtype: np.dtype,
     implementation: Implementation | None,
 ) -> SparseGrad:
@@ -153,6 +156,7 @@ def from_entries(
         None if weights is None else seal(weights),
         None if winners is None else seal(winners),
         table_shape,
+        num_rows,
         np.dtype(dtype),
         implementation,
         False,
@@ -160,7 +164,9 @@ def from_entries(
 
 
 def with_entries(like: SparseGrad, entries: Entries) -> SparseGrad:
-    return from_entries(entries, like._table_shape, like.dtype, like._implementation)
+    return from_entries(
+        entries, like._table_shape, like._num_rows, like.dtype, like._implementation
+    )
 
 
 def entries_of(grad: SparseGrad) -> Entries:
@@ -182,15 +188,15 @@ def implementation_of(grad: SparseGrad) -> Implementation | None:
     return grad._implementation
 
 
-def dense_from(grad: SparseGrad, dtype: np.dtype) -> Array:
+def _dense(grad: SparseGrad) -> Array:
     return scatter(
         entries_of(grad),
-        num_rows=grad._table_shape[0],
-        dtype=dtype,
+        num_rows=grad._num_rows,
+        dtype=grad.dtype,
         implementation=grad._implementation,
         into="rows",
         of_table=False,
-    )
+    ).reshape(grad._table_shape)
 
 
 def _coalesced(entries: Entries, num_rows: int, implementation: Implementation | None) -> Entries:
@@ -210,12 +216,26 @@ def join(parts: Sequence[Entries], num_rows: int, implementation: Implementation
     return _entries.concatenate(parts)
 
 
+def stacked_shape(grad: SparseGrad) -> tuple[int, ...]:
+    """The leading axes that `vmap` or `scan` added."""
+    return grad._values.shape[:-2]
+
+
+def has_whole_rows(grad: SparseGrad) -> bool:
+    """False for the gradient of a selection along a later axis, whose rows are shorter pieces."""
+    return grad._num_rows == grad._table_shape[0]
+
+
+def can_add_up(grads: Sequence[Any]) -> bool:
+    return all(map(is_sparse, grads)) and len({(g.shape, g._num_rows) for g in grads}) == 1
+
+
 def add_up(grads: Sequence[SparseGrad]) -> SparseGrad:
-    shape = grads[0]._table_shape
+    shape, num_rows = grads[0]._table_shape, grads[0]._num_rows
     implementation = next(filter(None, map(implementation_of, grads)), None)
-    dtype = functools.reduce(jnp.promote_types, [grad.dtype for grad in grads])
-    entries = join([entries_of(grad) for grad in grads], shape[0], implementation)
-    return from_entries(entries, shape, dtype, implementation)
+    dtype = common_dtype(*(grad.dtype for grad in grads))
+    entries = join([entries_of(grad) for grad in grads], num_rows, implementation)
+    return from_entries(entries, shape, num_rows, dtype, implementation)
 
 
 def is_sparse(value: Any) -> bool:

@@ -5,12 +5,13 @@ from collections.abc import Mapping, Sequence
 from typing import Any, NamedTuple
 
 import jax
+import optax
 from jax import Array
 
 from jembed._assignment import Assignment, without_frozen_rows
 from jembed._sparse_grad import is_sparse
 from jembed.optim import _gradients
-from jembed.optim._base import RuleState
+from jembed.optim._base import RuleState, unless_disabled
 
 
 class Prepared(NamedTuple):
@@ -22,7 +23,12 @@ class Prepared(NamedTuple):
     """Whether to take the step, if it may be skipped."""
 
 
-def check_clip_norm(clip_norm: float | None) -> None:
+def check_settings(tx: Any, clip_norm: float | None) -> None:
+    if not (hasattr(tx, "init") and hasattr(tx, "update")):
+        raise TypeError(
+            f"tx is {tx!r}, but must be an optax transformation."
+            " The rules of jembed.optim are passed as sparse=."
+        )
     if clip_norm is not None and not clip_norm > 0:
         raise ValueError(f"clip_norm is {clip_norm!r}, but must be positive, or None for no limit.")
 
@@ -53,6 +59,15 @@ def prepare(
     if skip_nonfinite:
         enabled = _gradients.all_finite(grads)
     return Prepared(grads[0], dict(zip(paths, grads[1], strict=True)), enabled)
+
+
+def update_dense(
+    tx: Any, params: Any, state: Any, step: Array, grads: Prepared, options: Mapping[str, Any]
+) -> tuple[Any, Any, Array]:
+    """The new parameters, state of `tx` and step count."""
+    changes, new_state = tx.update(grads.dense, state, params, **options)
+    stepped = optax.apply_updates(params, changes), new_state, step + 1
+    return unless_disabled(grads.enabled, stepped, (params, state, step))
 
 
 def update_tables(

@@ -1,21 +1,63 @@
-"""The type that marks a parameter as a table."""
+"""What marks a parameter as a table."""
 
-from typing import Any
+from typing import Any, NamedTuple
 
-from flax import nnx
+import jax
+from flax import nnx, struct
+from flax.core.meta import AxisMetadata
+from jax import Array
 
 from jembed._kernel_types import Window
+
+Windows = dict[str | None, Window]
 
 
 class TableParam(nnx.Param):
     """A [rows, features] parameter that `jembed.Optimizer` updates with its `sparse` rule."""
 
 
-def windows_of(param: Any) -> dict[str | None, Window]:
-    """The tables that a parameter holds, by name. A collection stacks several in one."""
-    names_and_sizes = param.get_metadata().get("tables") or ((None, param.shape[-2]),)
-    windows, first_row = {}, 0
-    for name, num_rows in names_and_sizes:
+class TableStack(struct.PyTreeNode):
+    """A Linen parameter that holds several tables, with their names and numbers of rows."""
+
+    value: Array
+    tables: tuple[tuple[str, int], ...] = struct.field(pytree_node=False)
+
+
+def windows_of(array: Any, stacked: tuple[tuple[str, int], ...] | None) -> Windows:
+    """The tables in `array` by name. One that has the array to itself has no name."""
+    if stacked is None:
+        return {None: Window(0, array.shape[0] if getattr(array, "ndim", 0) else 0)}
+    windows: Windows = {}
+    first_row = 0
+    for name, num_rows in stacked:
         windows[name] = Window(first_row, num_rows)
         first_row += num_rows
     return windows
+
+
+class Leaf(NamedTuple):
+    path: tuple[str, ...]
+    array: Any
+    is_table: bool
+    windows: Windows
+
+
+def describe_leaves(tree: Any) -> list[Leaf]:
+    """Each leaf of a pytree, and whether its box or its name says that it is a table."""
+
+    def is_box(node: Any) -> bool:
+        return isinstance(node, TableStack | AxisMetadata | nnx.Variable)
+
+    leaves = []
+    for keys, node in jax.tree.leaves_with_path(tree, is_leaf=is_box):
+        path = tuple(jax.tree_util.keystr((key,), simple=True) for key in keys)
+        inside = jax.tree.leaves(node)
+        for index, array in enumerate(inside):
+            is_named = path[-1:] == ("embedding",) and getattr(array, "ndim", 0) == 2
+            is_table = isinstance(node, TableStack | TableParam) or (
+                is_named and not isinstance(node, nnx.Variable)
+            )
+            windows = windows_of(array, getattr(node, "tables", None) if is_table else None)
+            own_path = path if len(inside) == 1 else (*path, str(index))
+            leaves.append(Leaf(own_path, array, is_table, windows))
+    return leaves

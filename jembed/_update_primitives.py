@@ -31,16 +31,21 @@ class _Coalesce(RowPrimitive):
 
 
 class _Update(RowPrimitive):
-    """(table, slots, entries, scalars, seed) -> (table, slots), as Kernels.update."""
+    """(table, slots, entries, scalars, seed) -> (table, slots), as Kernels.update.
+
+    If it `trains`, a copy of the table is a mistake that the user is told of.
+    """
 
     def results(self, *operands: Any, **params: Any) -> Any:
         return jax.tree.map(lambda array: ShapeDtypeStruct(array.shape, array.dtype), operands[:2])
 
     def run(self, kernels: Kernels, *operands: Any, **params: Any) -> Any:
+        del params["trains"]
         return kernels.update(*operands, **params)
 
     def before_lowering(self, context: Any, operands: tuple, params: dict[str, Any]) -> Any:
-        _donation.check_update(context, jax.tree.leaves(operands[:2]))
+        if params["trains"]:
+            _donation.check_update(context, jax.tree.leaves(operands[:2]))
         return params
 
     def batch(self, size: int, operands: tuple, batched: tuple, **params: Any) -> Any:

@@ -1,6 +1,6 @@
 """The "xla" implementation: the readable statement of what the other kernels compute."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 
 import jax.numpy as jnp
 import numpy as np
@@ -86,6 +86,19 @@ def pool(
     return Pooled(
         jnp.where(filled, largest, 0).astype(dtype), counts, jnp.where(filled, winners, -1)
     )
+
+
+def gather_each(
+    tables: Sequence[Array],
+    ids: Sequence[Array],
+    *,
+    policies: Sequence[IdPolicy],
+    pool: Callable[..., Pooled] = pool,
+) -> list[Array]:
+    return [
+        pool(table, own, None, None, policy=policy, reduction="sum", dtype=table.dtype).values
+        for table, own, policy in zip(tables, ids, policies, strict=True)
+    ]
 
 
 def sort_entries(entries: Entries, num_rows: int) -> tuple[Array, Array]:

@@ -10,16 +10,14 @@ from jax.sharding import PartitionSpec
 
 from jembed import _entries
 from jembed._kernel_types import Entries
-from jembed._row_primitive import varying_axes
+from jembed._varying import vary_along, varying_axes
 
 
 def gather_entries(entries: Entries, axes: tuple) -> Entries:
     """The psum of a gradient: every shard's entries, on every shard."""
 
     def gather(array: Array) -> Array:
-        missing = tuple(axis for axis in axes if axis not in varying_axes(array))
-        varying = lax.pcast(array, missing, to="varying") if missing else array
-        return lax.all_gather(varying, axes, to="invarying")
+        return lax.all_gather(vary_along(array, axes), axes, to="invarying")
 
     return _entries.flatten(jax.tree.map(gather, entries))
 

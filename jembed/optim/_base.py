@@ -1,6 +1,7 @@
 """What all sparse optimizers share."""
 
 import dataclasses
+import math
 from collections.abc import Callable, Mapping
 from typing import Any, NamedTuple
 
@@ -14,8 +15,9 @@ from jembed import _xla_kernels
 from jembed._implementations import prepare_for_random_access
 from jembed._kernel_types import NO_ROW, Entries, RowRule, Window, sum_dtype
 from jembed._rounding import mix
-from jembed._sparse_grad import SparseGrad, entries_of, implementation_of
+from jembed._sparse_grad import SparseGrad, entries_of, has_whole_rows, implementation_of
 from jembed._update_primitives import update
+from jembed._warnings import warn_slow
 
 
 class RuleState(NamedTuple):
@@ -31,13 +33,8 @@ class Rule:
     """A sparse optimizer: it changes only the rows that a gradient touches."""
 
     def init(self, array: Array) -> RuleState:
-        """The state for the [rows, features] table `array`."""
-        if array.ndim != 2 or not jnp.issubdtype(array.dtype, jnp.floating):
-            raise ValueError(
-                f"a rule updates a float table of [rows, features], not {array.dtype}"
-                f"{list(array.shape)}. Use optax for other parameters."
-            )
-        return self._init(array, Window(0, array.shape[0]))
+        """The state for the table `array`, whose rows are its slices along the first axis."""
+        return self._init(array, Window(0, array.shape[0] if array.ndim else 0))
 
     def apply(
         self, array: Array, state: RuleState, grad: SparseGrad | Array
@@ -49,7 +46,12 @@ class Rule:
         return self._apply(jnp.asarray(array), state, grad, Window(0, array.shape[0]), None)
 
     def _init(self, array: Array, window: Window) -> RuleState:
-        state = RuleState(jnp.zeros((), np.int32), self._first_slots(array, window))
+        if array.ndim == 0 or not jnp.issubdtype(array.dtype, jnp.floating):
+            raise ValueError(
+                f"a rule updates rows of floats, not {array.dtype}{list(array.shape)}."
+                " Use optax for other parameters."
+            )
+        state = RuleState(jnp.zeros((), np.int32), self._first_slots(_as_matrix(array), window))
         for large in jax.tree.leaves((array, state.slots)):
             prepare_for_random_access(large)
         return state
@@ -59,19 +61,24 @@ class Rule:
     ) -> tuple[Array, RuleState]:
         """`apply` on a window of the rows. Where `enabled` is false, nothing changes."""
         if grad.shape != array.shape:
-            hint = " Sum stacked gradients with jembed.optim.accumulate." * (grad.ndim > 2)
+            hint = " Sum stacked gradients with jembed.optim.accumulate." * (grad.ndim > array.ndim)
             raise ValueError(
                 f"the gradient has the shape {grad.shape}, but the table has {array.shape}.{hint}"
             )
+        shape, array = array.shape, _as_matrix(array)
+        if isinstance(grad, SparseGrad) and not has_whole_rows(grad):
+            warn_slow("a gradient that was selected along a later axis is applied to every row.")
+            grad = grad.to_dense()
+        grad = grad if isinstance(grad, SparseGrad) else _as_matrix(grad)
         expected = jax.eval_shape(lambda a: self._first_slots(a, window), array)
         if not isinstance(state, RuleState) or _types(state.slots) != _types(expected):
             raise ValueError(
-                f"this state was not made by this rule for a table of {array.shape}."
+                f"this state was not made by this rule for a table of {shape}."
                 " Make it with rule.init(table)."
             )
         array, slots = self._step(array, state, grad, window, enabled)
         count = unless_disabled(enabled, optax.safe_increment(state.count), state.count)
-        return array, RuleState(count, slots)
+        return array.reshape(shape), RuleState(count, slots)
 
     def _first_slots(self, array: Array, window: Window) -> Any:
         raise NotImplementedError
@@ -82,6 +89,10 @@ class Rule:
         raise NotImplementedError
 
 
+def _as_matrix(array: Array) -> Array:
+    return array if array.ndim == 2 else array.reshape(array.shape[0], math.prod(array.shape[1:]))
+
+
 def _types(tree: Any) -> Any:
     leaves, structure = jax.tree.flatten(tree)
     return structure, [(leaf.shape, leaf.dtype) for leaf in leaves]
@@ -90,7 +101,9 @@ def _types(tree: Any) -> Any:
 def unless_disabled(enabled: Array | None, new: Any, old: Any) -> Any:
     if enabled is None:
         return new
-    return jax.tree.map(lambda new, old: lax.select(enabled, new, old), new, old)
+    return jax.tree.map(
+        lambda new, old: jnp.where(enabled, new, jnp.asarray(old, new.dtype)), new, old
+    )
 
 
 def entries_in(grad: SparseGrad, window: Window, enabled: Array | None) -> Entries:
@@ -150,6 +163,7 @@ class FormulaRule(Rule):
             array, slots = update(
                 array, slots, entries_in(grad, window, enabled), scalars, seed,
                 rule=self.formula, window=window, implementation=implementation_of(grad),
+                trains=True,
             )  # fmt: skip
         else:
             part = slice(window.first_row, window.first_row + window.num_rows)

@@ -12,7 +12,15 @@ from jax.typing import ArrayLike
 
 from jembed import _entries
 from jembed._kernel_types import sum_dtype
-from jembed._sparse_grad import SparseGrad, add_up, entries_of, is_sparse, with_entries
+from jembed._sparse_grad import (
+    SparseGrad,
+    add_up,
+    can_add_up,
+    entries_of,
+    is_sparse,
+    stacked_shape,
+    with_entries,
+)
 
 
 def coalesced(grads: Any) -> Any:
@@ -76,7 +84,7 @@ def _add_separate(trees: Any, mean: bool) -> Any:
         raise ValueError("accumulate needs at least one gradient.")
 
     def add(*grads: Any) -> Any:
-        if all(is_sparse(grad) and grad.shape == grads[0].shape[-2:] for grad in grads):
+        if can_add_up(grads) and not stacked_shape(grads[0]):
             total = add_up(grads)
             return total / len(grads) if mean else total
         total = sum(grad.astype(_wide(grad)) for grad in grads)
@@ -91,7 +99,7 @@ def _wide(grad: Any) -> np.dtype:
 
 def _add_stacked(tree: Any, mean: bool) -> Any:
     leaves = jax.tree.leaves(tree, is_leaf=is_sparse)
-    counts = {leaf.shape[:1] if leaf.ndim > 2 * is_sparse(leaf) else () for leaf in leaves}
+    counts = {(stacked_shape(leaf) if is_sparse(leaf) else leaf.shape)[:1] for leaf in leaves}
     if len(counts) > 1 or () in counts:
         raise ValueError(
             "accumulate got one gradient, whose arrays do not share a first axis to sum over."
@@ -103,7 +111,7 @@ def _add_stacked(tree: Any, mean: bool) -> Any:
             total = grad.sum(axis=0, dtype=_wide(grad))
         else:
             flatten: Any = _flatten
-            for _ in grad.shape[1:-2]:
+            for _ in stacked_shape(grad)[1:]:
                 flatten = jax.vmap(flatten, in_axes=1)
             total = flatten(grad)
         return (total / grad.shape[0] if mean else total).astype(grad.dtype)

@@ -1,0 +1,56 @@
+"""Reads Arrow columns of ids."""
+
+from typing import Any
+
+import numpy as np
+
+
+def read_column(column: Any, weights: Any | None) -> tuple[np.ndarray, np.ndarray, Any]:
+    """The flat ids, each bag's length and the flat weights, without null ids."""
+    values, lengths = _flatten(column, "the ids")
+    present = values.is_valid().to_numpy(zero_copy_only=False)
+    flat_weights = None
+    if weights is not None:
+        weight_values, weight_counts = _flatten(weights, "the weights")
+        if not np.array_equal(lengths, weight_counts):
+            raise ValueError(
+                "the weights' lists are not as long as the ids'. Give one for each id."
+            )
+        weight_values = weight_values.filter(present)
+        if weight_values.null_count:
+            raise ValueError("an id has a null weight. Fill it, or make the id null too.")
+        flat_weights = weight_values.to_numpy(zero_copy_only=False)
+    kept_before = np.concatenate([[0], np.cumsum(present)])
+    lengths = np.diff(kept_before[np.cumsum(lengths)], prepend=0)
+    return values.drop_null().to_numpy(zero_copy_only=False), lengths, flat_weights
+
+
+def _flatten(column: Any, what: str) -> tuple[Any, np.ndarray]:
+    try:
+        import pyarrow as pa
+        import pyarrow.compute as pc
+    except ImportError as error:
+        raise ImportError("Bags.from_arrow needs pyarrow: pip install pyarrow") from error
+
+    if not isinstance(column, pa.Array | pa.ChunkedArray):
+        if isinstance(column, pa.Table | pa.RecordBatch) or not hasattr(
+            column, "__arrow_c_stream__"
+        ):
+            raise TypeError(f"{what} must be one Arrow column, not a {type(column).__name__}.")
+        column = pa.chunked_array(column)
+    if hasattr(column.type, "value_field"):
+        # Both follow a slice's offset, and pass over the values that a null list may hide.
+        lengths = pc.list_value_length(column).fill_null(0).to_numpy(zero_copy_only=False)
+        column = pc.list_flatten(column)
+    else:
+        lengths = np.ones(len(column), np.int64)
+    if pa.types.is_dictionary(column.type):
+        column = column.cast(column.type.value_type)
+    if pa.types.is_null(column.type):
+        column = column.cast(pa.int32())
+    if not (pa.types.is_integer(column.type) or pa.types.is_floating(column.type)):
+        raise TypeError(
+            f"{what} must be numbers, but the column holds {column.type}."
+            " jembed.hash_ids maps strings to ids."
+        )
+    return column, lengths

@@ -1,0 +1,82 @@
+"""Lets a compiled program call Python when, and only when, something is wrong."""
+
+from collections.abc import Callable, Sequence
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jax import Array, lax
+from jax.extend.core import Primitive
+from jax.interpreters import batching, mlir
+
+from jembed._varying import vary_alike
+
+
+def report_if(faulty: Array, report: Callable[..., None], *arrays: Any, fails: bool) -> Array:
+    """Calls `report(*arrays)` on the host if `faulty`. The int32 zero it returns must be used.
+
+    `arrays` is a pytree of integers. `fails` says that `report` raises, and does not just warn.
+    """
+    leaves, tree = jax.tree.flatten(arrays)
+
+    def on_host(*leaves: np.ndarray) -> None:
+        report(*tree.unflatten(leaves))
+
+    return _report.bind(*vary_alike([faulty, *leaves]), report=on_host, fails=fails)
+
+
+def refuse_export() -> None:
+    raise ValueError(
+        'an exported program has no Python to call, so it cannot honour "error" for what is out of'
+        ' range. Export it with "skip", and check the input before the call.'
+    )
+
+
+def _at_once(faulty: Array, *arrays: Array, report: Callable, fails: bool) -> Array:
+    if faulty:
+        report(*map(np.asarray, arrays))
+    return jnp.zeros((), np.int32)
+
+
+def _lower(context: mlir.LoweringRuleContext, *values: Any, report: Callable, fails: bool) -> Any:
+    exporting = context.module_context.lowering_parameters.for_export
+    if exporting and fails:
+        refuse_export()
+
+    def on_host(*arrays: Array) -> np.ndarray:
+        report(*map(np.asarray, arrays))
+        return np.zeros((), np.int32)
+
+    def check(faulty: Array, *arrays: Array) -> Array:
+        zero = vary_alike(jnp.zeros((), np.int32), faulty)
+        if exporting:
+            return zero
+        # Unlike a debug callback, a pure one has no effect, which would leave jit's fast dispatch.
+        result = jax.ShapeDtypeStruct((), np.int32)
+        return lax.cond(
+            faulty, lambda: zero + jax.pure_callback(on_host, result, *arrays), lambda: zero
+        )
+
+    return mlir.lower_fun(check, multiple_results=False)(context, *values)
+
+
+def _batch(operands: Sequence, axes: Sequence, *, report: Callable, fails: bool) -> tuple:
+    """A batched cond would call the host every time."""
+    size = next(a.shape[axis] for a, axis in zip(operands, axes, strict=True) if axis is not None)
+    faulty, *arrays = (
+        batching.bdim_at_front(array, axis, size)
+        for array, axis in zip(operands, axes, strict=True)
+    )
+
+    def report_first(faulty: np.ndarray, *arrays: np.ndarray) -> None:
+        report(*(array[faulty.argmax()] for array in arrays))
+
+    return _report.bind(faulty.any(), faulty, *arrays, report=report_first, fails=fails), None
+
+
+_report = Primitive("jembed_report")
+_report.def_impl(_at_once)
+_report.def_abstract_eval(lambda faulty, *_, **__: faulty.update(dtype=np.dtype(np.int32)))
+mlir.register_lowering(_report, _lower)
+batching.primitive_batchers[_report] = _batch

@@ -1,0 +1,183 @@
+"""Selects and adds slices of arrays of any rank, as rows of a matrix."""
+
+import dataclasses
+import functools
+import math
+from collections.abc import Sequence
+from typing import Any, NamedTuple
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jax import Array
+from jax.custom_derivatives import SymbolicZero
+from jax.typing import ArrayLike
+from numpy.lib.array_utils import normalize_axis_index
+
+from jembed import _implementations, _lookups, _xla_kernels
+from jembed._bags import Numbers
+from jembed._entries import one_entry_each, stack_indices
+from jembed._implementations import Implementation
+from jembed._kernel_types import IdPolicy, OutOfRange, RowRule, Window, sum_dtype
+from jembed._lookup_primitives import gather_each, locate, scatter
+from jembed._update_primitives import update
+
+_ADD = RowRule(lambda row, grad, slots, *_: (row + grad, slots), fused_name="sgd")
+
+
+class _Selection(NamedTuple):
+    """Slices of an array as rows of a matrix, which is the array reshaped and so is no copy."""
+
+    matrix: Array
+    ids: Any
+    policy: IdPolicy
+    shape: tuple[int, ...]
+    """Of the slices, laid out as `jnp.take` does."""
+
+
+def _select(
+    x: Any,
+    ids: Any,
+    axis: int,
+    out_of_range: OutOfRange,
+    implementation: Implementation | None,
+    name: str,
+) -> _Selection:
+    _implementations.check_name(implementation)
+    x = jnp.asarray(x)
+    axis = normalize_axis_index(axis, x.ndim)
+    before, size, after = x.shape[:axis], x.shape[axis], x.shape[axis + 1 :]
+    policy = dataclasses.replace(
+        _lookups.id_policy(size, None, out_of_range, None),
+        table_name=name if axis == 0 else f"axis {axis} of {name}",
+    )
+    ids, policy = _lookups.as_ids(ids, policy)
+    policy = _lookups.check_if_concrete(ids, None, policy)
+    shape, ids, repeats = (*before, *ids.shape, *after), ids.reshape(-1), math.prod(before)
+    if math.prod(shape) and size == 0:
+        raise ValueError(f"{policy.table_name} is empty, so no id can be in range.")
+    if math.prod(shape) and repeats > 1:
+        rows, _ = locate(ids, None, policy=policy, implementation=implementation)
+        ids = stack_indices(jnp.broadcast_to(rows, (repeats, rows.size)), size).reshape(-1)
+        policy = IdPolicy(repeats * size)
+    return _Selection(x.reshape(repeats * size, math.prod(after)), ids, policy, shape)
+
+
+def _has_kernels(selection: _Selection) -> bool:
+    return math.prod(selection.shape) != 0 and jnp.issubdtype(selection.matrix.dtype, jnp.floating)
+
+
+def _take(selection: _Selection, implementation: Implementation | None) -> Array:
+    matrix, ids, policy, shape = selection
+    if _has_kernels(selection):
+        return _lookups.look_up(matrix, ids, policy, None, implementation).reshape(shape)
+    if math.prod(shape) == 0:
+        return jnp.zeros(shape, matrix.dtype)
+    rows, _ = locate(ids, None, policy=policy, implementation=implementation)
+    return _xla_kernels.take(matrix, rows).reshape(shape)
+
+
+def index_select(
+    x: ArrayLike,
+    ids: Numbers,
+    *,
+    axis: int = 0,
+    out_of_range: OutOfRange = "warn",
+    implementation: Implementation | None = None,
+) -> Array:
+    """`jnp.take(x, ids, axis)`, with a gradient that is sparse under `jembed.grad`.
+
+    Bad ids, negative ones too, are treated as in `embedding`, and give zeros.
+    """
+    return _take(_select(x, ids, axis, out_of_range, implementation, "x"), implementation)
+
+
+def batch_index_select(
+    tables: Sequence[ArrayLike],
+    ids: Sequence[Numbers],
+    *,
+    out_of_range: OutOfRange = "warn",
+    implementation: Implementation | None = None,
+) -> list[Array]:
+    """`[index_select(t, i) for t, i in zip(tables, ids)]`, in one call of the native kernel.
+
+    The tables may differ in size, width and dtype, and none of them is copied.
+    """
+    if len(tables) != len(ids):
+        raise ValueError(
+            f"there are {len(tables)} tables but {len(ids)} arrays of ids. Give one for each table."
+        )
+    selections = [
+        _select(table, own, 0, out_of_range, implementation, f"tables[{index}]")
+        for index, (table, own) in enumerate(zip(tables, ids, strict=True))
+    ]
+    together = [selection for selection in selections if _has_kernels(selection)]
+    gathered = iter(())
+    if together:
+        matrices, flat_ids, policies, _ = zip(*together, strict=True)
+        gathered = iter(
+            gather_each(matrices, flat_ids, policies=policies, implementation=implementation)
+        )
+    return [
+        next(gathered).reshape(each.shape) if _has_kernels(each) else _take(each, implementation)
+        for each in selections
+    ]
+
+
+def index_add(
+    x: ArrayLike,
+    ids: Numbers,
+    rows: ArrayLike,
+    *,
+    axis: int = 0,
+    out_of_range: OutOfRange = "warn",
+    implementation: Implementation | None = None,
+) -> Array:
+    """`x` with `rows` added to its slices `ids` along `axis`; in place if `x` is donated.
+
+    `rows` has the shape of `index_select(x, ids, axis=axis)`. Those of one id are summed in float32
+    and in a fixed order, and the result is rounded once. A bad id adds nothing.
+    """
+    x, rows = jnp.asarray(x), jnp.asarray(rows)
+    selection = _select(x, ids, axis, out_of_range, implementation, "x")
+    matrix, ids, policy, shape = selection
+    if rows.shape != shape:
+        raise ValueError(f"rows has the shape {rows.shape}, but these ids need {shape}.")
+    kinds = [(jnp.issubdtype(a.dtype, jnp.inexact), jnp.iscomplexobj(a)) for a in (rows, x)]
+    if kinds[0] > kinds[1]:
+        raise TypeError(f"rows of {rows.dtype} cannot be added to an x of {x.dtype}. Cast one.")
+    if math.prod(shape) == 0:
+        return x
+    targets, _ = locate(ids, None, policy=policy, implementation=implementation)
+    values = rows.reshape(targets.size, matrix.shape[1])
+    if not _has_kernels(selection):
+        at = matrix.at[targets]
+        added = at.add(values.astype(x.dtype), mode="drop", wrap_negative_indices=False)
+        return added.reshape(x.shape)
+    if values.dtype != x.dtype:
+        values = values.astype(sum_dtype(x.dtype))
+    return _add_rows(implementation, matrix, targets, values).reshape(x.shape)
+
+
+@functools.partial(jax.custom_jvp, nondiff_argnums=(0,))
+def _add_rows(
+    implementation: Implementation | None, matrix: Array, targets: Array, values: Array
+) -> Array:
+    matrix, _ = update(
+        matrix, (), one_entry_each(targets, values), {"learning_rate": np.float32(-1)}, None,
+        rule=_ADD, window=Window(0, matrix.shape[0]), implementation=implementation, trains=False,
+    )  # fmt: skip
+    return matrix
+
+
+@functools.partial(_add_rows.defjvp, symbolic_zeros=True)
+def _(implementation: Implementation | None, primals: Any, tangents: Any) -> tuple[Array, Array]:
+    (matrix, targets, _), (tangent, _, values_tangent) = primals, tangents
+    if not isinstance(values_tangent, SymbolicZero):
+        added = scatter(
+            one_entry_each(targets, values_tangent),
+            num_rows=matrix.shape[0], dtype=matrix.dtype, implementation=implementation,
+            into="rows", of_table=False,
+        )  # fmt: skip
+        tangent = added if isinstance(tangent, SymbolicZero) else tangent + added
+    return _add_rows(implementation, *primals), tangent

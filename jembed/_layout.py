@@ -1,0 +1,129 @@
+"""How a collection's tables are stacked, so that one kernel call serves many of them."""
+
+import dataclasses
+import functools
+from collections.abc import Callable, Mapping
+from typing import Any, NamedTuple
+
+import jax
+import numpy as np
+from jax import Array
+
+from jembed import _lookups
+from jembed._first_values import Part, make_array
+from jembed._kernel_types import MAX_ROWS, IdPolicy, Window
+from jembed._lookups import Mode
+from jembed._placement import Placement, device_for
+from jembed._table import Table, check_mode
+
+
+class Stack(NamedTuple):
+    """One array, which holds tables of one width, dtype and placement."""
+
+    width: int
+    dtype: np.dtype
+    placement: Placement | None
+    tables: tuple[tuple[str, int], ...]
+    """Each table's name and number of rows, in order."""
+
+    @property
+    def shape(self) -> tuple[int, int]:
+        return sum(num_rows for _, num_rows in self.tables), self.width
+
+
+class StackedTable(NamedTuple):
+    stack: int
+    window: Window
+    policy: IdPolicy
+    result_dtype: np.dtype
+
+
+class Feature(NamedTuple):
+    table: StackedTable
+    mode: Mode | None
+
+
+@dataclasses.dataclass(frozen=True)
+class Layout:
+    """All that is static about a collection. It holds no arrays."""
+
+    stacks: tuple[Stack, ...]
+    named_tables: tuple[tuple[str, StackedTable], ...]
+    named_features: tuple[tuple[str, Feature], ...]
+
+    @functools.cached_property
+    def tables(self) -> Mapping[str, StackedTable]:
+        return dict(self.named_tables)
+
+    @functools.cached_property
+    def features(self) -> Mapping[str, Feature]:
+        """In the order in which results are returned and concatenated."""
+        return dict(self.named_features)
+
+    @functools.cached_property
+    def _hash(self) -> int:
+        return hash(tuple(stack.shape for stack in self.stacks))
+
+    def __hash__(self) -> int:  # jit hashes this on every call.
+        return self._hash
+
+    def __repr__(self) -> str:
+        return f"Layout(tables={list(self.tables)}, features={list(self.features)})"
+
+
+def lay_out(
+    tables: Mapping[str, Table],
+    feature_tables: Mapping[str, str] | None,
+    feature_modes: Mapping[str, Mode | None] | None,
+) -> Layout:
+    if not isinstance(tables, Mapping) or not tables:
+        raise ValueError("tables must be a mapping from names to jembed.Table, with at least one.")
+    stacks: list[Stack] = []
+    open_stacks: dict[tuple, tuple[int, int]] = {}
+    stacked = {}
+    for name, table in tables.items():
+        if not isinstance(name, str) or not isinstance(table, Table):
+            raise TypeError(
+                f"tables maps {name!r} to a {type(table).__name__}, but must map strings to"
+                " jembed.Table."
+            )
+        dtype = jax.dtypes.canonicalize_dtype(table.param_dtype)
+        kind = (table.features, dtype, table.placement)
+        index, first_row = open_stacks.get(kind, (None, 0))
+        if index is None or first_row + table.num_embeddings > MAX_ROWS:
+            index, first_row = len(stacks), 0
+            stacks.append(Stack(*kind, ()))
+        own = (name, table.num_embeddings)
+        stacks[index] = stacks[index]._replace(tables=(*stacks[index].tables, own))
+        open_stacks[kind] = index, first_row + table.num_embeddings
+        stacked[name] = StackedTable(
+            index,
+            Window(first_row, table.num_embeddings),
+            _lookups.id_policy(table.num_embeddings, table.padding_id, table.out_of_range, name),
+            dtype if table.dtype is None else jax.dtypes.canonicalize_dtype(table.dtype),
+        )
+
+    table_of = dict(feature_tables or {})
+    table_of |= {name: name for name in tables if name not in table_of}
+    modes = dict(feature_modes or {})
+    for name in modes:
+        check_known("feature", name, table_of, "feature_modes")
+        check_mode(modes[name])
+    features = {}
+    for name, table_name in table_of.items():
+        check_known("table", table_name, tables, f"feature {name!r}")
+        features[name] = Feature(stacked[table_name], modes.get(name, tables[table_name].mode))
+    return Layout(tuple(stacks), tuple(stacked.items()), tuple(features.items()))
+
+
+def check_known(kind: str, name: Any, known: Mapping[str, Any], who: str) -> None:
+    if name not in known:
+        some = ", ".join(map(repr, list(known)[:20])) + ", ..." * (len(known) > 20)
+        raise KeyError(f"{who} names the {kind} {name!r}, but the collection has only: {some}.")
+
+
+def make_stack(stack: Stack, tables: Mapping[str, Table], key_of: Callable[[str], Array]) -> Array:
+    parts = [
+        Part(num_rows, tables[name].embedding_init, key_of(name)) for name, num_rows in stack.tables
+    ]
+    return make_array(parts, stack.width, stack.dtype, device_for(stack.placement))

@@ -1,0 +1,165 @@
+"""Joins a batch's features into a few `Bags` of stack rows."""
+
+import dataclasses
+import functools
+import math
+from collections.abc import Mapping, Sequence
+from typing import Any, NamedTuple
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jax import Array
+
+from jembed import _bad_ids, _lookups
+from jembed._bags import Bags, rounded_up
+from jembed._host_reports import report_if
+from jembed._inputs import is_traced, namespace
+from jembed._kernel_types import MAX_ROWS, NO_ROW, IdPolicy
+from jembed._layout import Feature, Layout, check_known
+from jembed._lookups import Mode
+
+
+class Group(NamedTuple):
+    """Features that one kernel call serves."""
+
+    stack: int
+    mode: Mode
+    dtype: np.dtype
+    shapes: tuple[tuple[str, tuple[int, ...]], ...]
+    """Each feature's name and the shape of its result, without the last axis."""
+
+
+@jax.tree_util.register_dataclass
+@dataclasses.dataclass(frozen=True, eq=False)
+class PackedFeatures:
+    """A batch as `EmbeddingCollection.pack` returns it: a pytree of a few arrays."""
+
+    bags: tuple[Bags, ...]
+    groups: tuple[Group, ...] = dataclasses.field(metadata={"static": True})
+    layout: Layout = dataclasses.field(metadata={"static": True}, repr=False)
+
+
+class _Input(NamedTuple):
+    """One feature's flat ids. Without offsets, its bags are all as long."""
+
+    ids: Any
+    offsets: Any
+    weights: Any
+    shape: tuple[int, ...]
+    policy: IdPolicy
+    feature: Feature
+
+
+def pack(layout: Layout, features: Mapping[str, Any], round_capacity: bool) -> PackedFeatures:
+    if not isinstance(features, Mapping):
+        raise TypeError(f"features is a {type(features).__name__}, but must map names to ids.")
+    for name in features:
+        check_known("feature", name, layout.features, "the batch")
+    # jit sorts a dict's keys, so the order has to be the collection's own.
+    inputs = {
+        name: _read(name, features[name], feature)
+        for name, feature in layout.features.items()
+        if name in features
+    }
+    screened = dict(zip(inputs, _screen(list(inputs.values())), strict=True))
+
+    members: dict[tuple, list[str]] = {}
+    for name, given in inputs.items():
+        table, mode = given.feature
+        members.setdefault((table.stack, mode or "sum", table.result_dtype), []).append(name)
+    return PackedFeatures(
+        tuple(_join([screened[n] for n in names], round_capacity) for names in members.values()),
+        tuple(
+            Group(*kind, tuple((name, inputs[name].shape) for name in names))
+            for kind, names in members.items()
+        ),
+        layout,
+    )
+
+
+def _read(name: str, value: Any, feature: Feature) -> _Input:
+    policy = feature.table.policy
+    if policy.table_name != f"table {name!r}":
+        policy = dataclasses.replace(policy, table_name=f"{policy.table_name} (feature {name!r})")
+    try:
+        ids, policy = _lookups.as_ids(value.ids if isinstance(value, Bags) else value, policy)
+        bags = Bags(ids, value.offsets, value.weights) if isinstance(value, Bags) else None
+    except (TypeError, ValueError) as error:
+        raise type(error)(f"in feature {name!r}, {error}") from None
+    if bags is not None:
+        shape = (bags.capacity if feature.mode is None else bags.num_bags,)
+        policy = _lookups.check_if_concrete(ids, bags.offsets, policy)
+        return _Input(ids, bags.offsets, bags.weights, shape, policy, feature)
+    shape = ids.shape if feature.mode is None or ids.ndim < 2 else ids.shape[:-1]
+    policy = _lookups.check_if_concrete(ids, None, policy)
+    return _Input(ids.reshape(-1), None, None, shape, policy, feature)
+
+
+def _screen(inputs: Sequence[_Input]) -> list[_Input]:
+    """The same features with ids that are rows of their stacks or NO_ROW, and safe offsets.
+
+    All of a stack's rows are valid for the kernels, so each table's own range is enforced here.
+    """
+    screened, faults, reported = [], [], []
+    for given in inputs:
+        xp = namespace(given.ids, given.offsets)
+        offsets = None if given.offsets is None else xp.asarray(given.offsets)
+        rows, offsets, faulty = _bad_ids.sift(xp, xp.asarray(given.ids), offsets, given.policy)
+        rows = xp.where(rows == NO_ROW, rows, rows + given.feature.table.window.first_row)
+        screened.append(given._replace(ids=rows, offsets=offsets))
+        if given.policy.out_of_range != "skip":
+            faults.append(faulty)
+            reported.append(given)
+    if not reported:
+        return screened
+
+    policies = [given.policy for given in reported]
+
+    def report(arrays: list) -> None:
+        for policy, (ids, offsets) in zip(policies, arrays, strict=True):
+            _bad_ids.report_first_fault(policy, ids, offsets)
+
+    zero = report_if(
+        functools.reduce(jnp.logical_or, faults),
+        report,
+        [(given.ids, given.offsets) for given in reported],
+        fails=any(policy.out_of_range == "error" for policy in policies),
+    )
+    return [s._replace(ids=s.ids + zero) if is_traced(s.ids) else s for s in screened]
+
+
+def _join(inputs: Sequence[_Input], round_capacity: bool) -> Bags:
+    """A feature's spare ids are NO_ROW by now, so they can be part of its last bag."""
+    ids, starts, weights, size = [], [], [], 0
+    for given in inputs:
+        num_bags, used = math.prod(given.shape), given.ids.size
+        if given.offsets is None or given.feature.mode is None:
+            own_starts: Any = np.arange(num_bags, dtype=np.int32) * (used // max(num_bags, 1))
+        else:
+            own_starts = given.offsets[:-1]
+            if round_capacity and not is_traced(given.offsets):
+                used = int(given.offsets[-1])
+        ids.append(given.ids[:used])
+        starts.append(own_starts + size)
+        weights.append(None if given.weights is None else given.weights[:used])
+        size += used
+        if size > MAX_ROWS:
+            raise ValueError(f"the features have over {MAX_ROWS:,} ids. Use a smaller batch.")
+
+    joined_weights = None
+    if given_dtypes := [each.dtype for each in weights if each is not None]:
+        dtype = np.float64 if np.dtype(np.float64) in given_dtypes else np.float32
+        joined_weights = _concatenate(
+            [
+                np.ones(own.size, dtype) if each is None else each.astype(dtype)
+                for each, own in zip(weights, ids, strict=True)
+            ]
+        )
+    offsets = _concatenate([*starts, np.array([size], np.int32)])
+    bags = Bags(_concatenate(ids), offsets, joined_weights)
+    return bags.with_capacity(rounded_up(size)) if round_capacity else bags
+
+
+def _concatenate(arrays: Sequence[Any]) -> Array:
+    return namespace(*arrays).concatenate(arrays)

@@ -1,0 +1,78 @@
+"""Turns one row for each id into padded sequences."""
+
+import math
+import warnings
+from typing import Literal
+
+import jax.numpy as jnp
+import numpy as np
+from jax import Array
+from jax.typing import ArrayLike
+
+from jembed import _bad_ids, _lookups
+from jembed._bags import Bags
+from jembed._host_reports import report_if
+from jembed._implementations import Implementation
+from jembed._inputs import is_traced
+from jembed._kernel_types import NO_ROW, IdPolicy
+
+
+def pad_sequences(
+    rows: ArrayLike,
+    bags: Bags,
+    max_length: int,
+    *,
+    keep: Literal["first", "last"] | None = None,
+    implementation: Implementation | None = None,
+) -> tuple[Array, Array]:
+    """Lays out what an unpooled lookup of `bags` gave as one sequence for each bag.
+
+    Args:
+        rows: [bags.capacity, ...].
+        max_length: the length to pad to, at the end.
+        keep: which end of a longer bag to keep. Without it such a bag is an error, or under `jit`
+            a warning, and its first rows are kept.
+
+    Returns:
+        The rows as [bags, max_length, ...], padded with zeros, and a mask of [bags, max_length]
+        that is true for the places that a bag fills.
+    """
+    _lookups.check_choice("keep", keep, ("first", "last", None))
+    rows = jnp.asarray(rows)
+    if rows.shape[:1] != (bags.capacity,):
+        raise ValueError(
+            f"rows has the shape {rows.shape}, but needs one row for each of the bags'"
+            f" {bags.capacity:,} ids. Look the bags up with embedding, not embedding_bag."
+        )
+    if max_length < 0:
+        raise ValueError(f"max_length is {max_length}, but cannot be negative.")
+    offsets = _bad_ids.screen_offsets(jnp.asarray(bags.offsets), bags.capacity)
+    lengths = jnp.diff(offsets)
+
+    def too_long(lengths: np.ndarray) -> str:
+        bag = int((lengths > max_length).argmax())
+        return (
+            f"bag {bag} has {lengths[bag]:,} ids, but max_length is {max_length:,}."
+            ' Raise it, or pass keep="first" or keep="last".'
+        )
+
+    if keep is None and not is_traced(bags.offsets):
+        if (known := np.diff(np.asarray(bags.offsets))).max(initial=0) > max_length:
+            raise ValueError(too_long(known))
+    elif keep is None:
+
+        def warn(lengths: np.ndarray) -> None:
+            warnings.warn(too_long(lengths), RuntimeWarning, stacklevel=1)
+
+        lengths += report_if(jnp.any(lengths > max_length), warn, lengths, fails=False)
+
+    places = jnp.arange(max_length, dtype=np.int32)[None, :]
+    mask = places < lengths[:, None]
+    starts = offsets[:-1] + (jnp.maximum(lengths - max_length, 0) if keep == "last" else 0)
+    positions = jnp.where(mask, starts[:, None] + places, NO_ROW)
+    if bags.capacity == 0:
+        return jnp.zeros((*mask.shape, *rows.shape[1:]), rows.dtype), mask
+    matrix = _lookups.as_table(rows.reshape(bags.capacity, math.prod(rows.shape[1:])), "rows")
+    policy = IdPolicy(bags.capacity)
+    padded = _lookups.look_up(matrix, positions, policy, None, implementation, role="rows")
+    return padded.reshape(*mask.shape, *rows.shape[1:]), mask

@@ -1,0 +1,81 @@
+"""What the NNX and Linen modules of one table both do."""
+
+import dataclasses
+from collections.abc import Callable
+from typing import Any, Protocol
+
+import jax
+import jax.numpy as jnp
+from flax.core.meta import AxisMetadata
+from flax.nnx.nn.dtypes import promote_dtype
+from flax.nnx.variablelib import VariableMetadata
+from jax import Array
+
+from jembed import _lookups
+from jembed._first_values import Part, make_array
+from jembed._kernel_types import IdPolicy, OutOfRange
+from jembed._placement import Placement, device_for, implementation_for
+from jembed._table import Table
+
+
+class Settings(Protocol):
+    """The attributes that such a module has."""
+
+    num_embeddings: int
+    features: int
+    dtype: Any
+    padding_id: int | None
+    out_of_range: OutOfRange
+    placement: Placement | None
+    name: str | None
+
+
+def first_value(table: Table, key: Array) -> Any:
+    """The table's array, inside the box that an initializer `with_partitioning` puts it in."""
+    boxes = []
+
+    def unboxed(*arguments: Any) -> Any:
+        value = table.embedding_init(*arguments)
+        if not isinstance(value, AxisMetadata | VariableMetadata):
+            return value
+        boxes.append(value)
+        return value.raw_value if isinstance(value, VariableMetadata) else jax.tree.leaves(value)[0]
+
+    source = unboxed if callable(table.embedding_init) else table.embedding_init
+    part = Part(table.num_embeddings, source, key)
+    array = make_array([part], table.features, table.param_dtype, device_for(table.placement))
+    if not boxes:
+        return array
+    if isinstance(boxes[-1], VariableMetadata):
+        return dataclasses.replace(boxes[-1], raw_value=array)
+    return boxes[-1].replace_boxed(array)
+
+
+def policy_of(module: Settings, table: Array) -> IdPolicy:
+    policy = _lookups.id_policy(table.shape[0], module.padding_id, module.out_of_range, module.name)
+    if module.name is not None:
+        return policy
+    described = f"the table of {type(module).__name__}({module.num_embeddings}, {module.features})"
+    return dataclasses.replace(policy, table_name=described)
+
+
+def embed(module: Settings, table: Array, ids: Any, promote: Callable | None) -> Array:
+    """Flax casts the table. Casting the rows gives the same for much less."""
+    table = _lookups.as_table(table)
+    dtype = module.dtype if promote is None else None
+    implementation = implementation_for(module.placement)
+    rows = _lookups.look_up(table, ids, policy_of(module, table), dtype, implementation)
+    return rows if promote is None else promote((rows,), dtype=module.dtype, inexact=False)[0]
+
+
+def embed_bags(module: Settings, table: Array, bags: Any, weights: Any, mode: Any) -> Array:
+    table = _lookups.as_table(table)
+    policy, implementation = policy_of(module, table), implementation_for(module.placement)
+    return _lookups.look_up_bags(table, bags, weights, mode, policy, module.dtype, implementation)
+
+
+def attend(
+    module: Settings, table: Array, query: Array, promote: Callable | None, out_sharding: Any = None
+) -> Array:
+    query, table = (promote or promote_dtype)((query, table), dtype=module.dtype)
+    return jnp.dot(query, table.T, out_sharding=out_sharding)
