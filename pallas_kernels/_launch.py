@@ -9,6 +9,7 @@ import numpy as np
 from jax import Array, lax
 from jax.experimental import pallas as pl
 from jax.experimental.pallas import mosaic_gpu as plgpu
+from jax.tree import unflatten
 
 from jembed.pallas_kernels._cuda_team import CudaTeam
 from jembed.pallas_kernels._jax_compat import call_in_place, ignore_varying_axes
@@ -43,7 +44,7 @@ def launch(
 
     def run_team(team: Team, index: Array, refs: Sequence[Any]) -> None:
         input_refs, output_refs = refs[: len(flat_inputs)], refs[len(flat_inputs) :]
-        kernel(team, index, input_tree.unflatten(input_refs), output_tree.unflatten(output_refs))
+        kernel(team, index, unflatten(input_tree, input_refs), unflatten(output_tree, output_refs))
 
     def on_gpu(*refs: Any) -> None:
         team = CudaTeam(tiling, lax.axis_index("block"))
@@ -81,7 +82,7 @@ def launch(
                     reduction_scratch_bytes=0,
                 ),
             )
-    return output_tree.unflatten(results)
+    return unflatten(output_tree, results)
 
 
 def _in_place(outputs: Sequence[Any]) -> bool:

@@ -1,6 +1,7 @@
 """The PTX instructions that Pallas does not offer, as MLIR for one thread."""
 
 from collections.abc import Sequence
+from typing import Any
 
 from jax.experimental.mosaic.gpu import utils
 from jaxlib.mlir import ir
@@ -15,7 +16,7 @@ def _integer(bits: int) -> ir.Type:
     return ir.IntegerType.get_signless(bits)
 
 
-def _asm(result: ir.Type | None, operands: Sequence[ir.Value], text: str, kinds: str) -> ir.Value:
+def _asm(result: ir.Type | None, operands: Sequence[ir.Value], text: str, kinds: str) -> Any:
     # As side effects, accesses stay in program order: loads are not moved down to their uses.
     result = ir.Type.parse("!llvm.void") if result is None else result
     return llvm.inline_asm(result, operands, text, kinds, has_side_effects=True)

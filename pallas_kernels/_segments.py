@@ -167,7 +167,7 @@ def _accumulate(
     in_flight = team.tiling.rows_in_flight
     combine = _add if segments.reduction == "sum" else _keep_larger
 
-    def take_several(state: tuple[Array, Reduced]) -> tuple[Array, Reduced]:
+    def take_several(state: tuple[Scalar, Reduced]) -> tuple[Scalar, Reduced]:
         done, reduced = state
         places = [(first + done + i, done + i < count) for i in range(in_flight)]
         if level == 0:

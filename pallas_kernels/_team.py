@@ -11,10 +11,11 @@ from jembed.pallas_kernels._tiling import Tiling
 
 Ref = Any
 """An array in the GPU's global memory."""
-Scalar = Array | np.generic
+Scalar = Any
+"""A traced scalar or a NumPy one; never a Python number, whose width would depend on x64."""
 
-ALWAYS = np.True_
-FIRST_TILE = np.int32(0)
+ALWAYS: Scalar = np.True_
+FIRST_TILE: Scalar = np.int32(0)
 
 
 class Team(Protocol):
@@ -68,7 +69,7 @@ class InterpretedTeam:
         filler = np.array(np.nan if jnp.issubdtype(ref.dtype, jnp.floating) else -1, ref.dtype)
 
         def load_columns(columns: pl.Slice) -> Array:
-            padding = self.tiling.tile_width - columns.size
+            padding = self.tiling.tile_width - int(columns.size)
             return lax.pad(ref[row, columns], filler, [(0, padding, 0)])
 
         if where is ALWAYS:

@@ -133,7 +133,8 @@ def _count_means(rule: RowRule, slots: tuple[Ref, ...], scalars: Scalars) -> int
     arguments: list[Array] = []
     row = jax.ShapeDtypeStruct((1,), np.float32)
     state = tuple(jax.ShapeDtypeStruct((1,) * (slot.ndim - 1), slot.dtype) for slot in slots)
-    jax.eval_shape(lambda *args: rule.step(*args, _replay([], arguments)), row, row, state, scalars)
+    row_mean = _replay([], arguments)
+    jax.eval_shape(lambda row, state: rule.step(row, row, state, scalars, row_mean), row, state)
     return len(arguments)
 
 

@@ -18,7 +18,7 @@ from pathlib import Path
 import jax
 import pytest
 from jax.experimental import topologies
-from jax.sharding import AbstractDevice, AbstractMesh, SingleDeviceSharding
+from jax.sharding import AbstractDevice, AbstractMesh
 
 _NAME = "NVIDIA H100 80GB HBM3"
 _KIB = 1024
@@ -85,7 +85,7 @@ def compile_for_h100(function, *args, donate_argnums=()):
         platform="cuda", target_config=_TARGET, topology="1x1x1"
     )
     device = topology.devices[0]
-    sharding = SingleDeviceSharding(device)
+    sharding = jax.sharding.make_single_device_sharding(device)
     args = jax.tree.map(lambda x: jax.ShapeDtypeStruct(x.shape, x.dtype, sharding=sharding), args)
     gpu = AbstractDevice(device_kind=device.device_kind, num_cores=None, platform="gpu")
     with (

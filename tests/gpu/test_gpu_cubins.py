@@ -1,0 +1,164 @@
+"""Compiles every kernel for the H100, and reads the PTX and ptxas's report.
+
+The tests run this file as a script, which does the compiling.
+"""
+
+import functools
+import re
+
+import absent_h100
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jax import ShapeDtypeStruct as Spec
+
+from jembed import optim
+from jembed._kernel_types import Entries, IdPolicy, Window
+from jembed.pallas_kernels import PallasKernels
+
+KERNELS = PallasKernels(interpret=False)
+F32, BF16, F16 = map(np.dtype, (jnp.float32, jnp.bfloat16, jnp.float16))
+TABLE_ELEMENTS = 40_000_000 * 128
+NUM_IDS, NUM_BAGS = 1000, 50
+IDS, WEIGHTS = Spec((NUM_IDS,), np.int32), Spec((NUM_IDS,), F32)
+
+# (operation or rule, width, the table's dtype, the dtype of the output or of the gradient)
+CASES = [
+    ("sum", 1, F16, F32),
+    ("sum", 16, F32, F32),
+    ("sum", 128, F32, BF16),
+    ("sum", 4100, BF16, F16),
+    ("max", 3, F32, F16),
+    ("max", 67, BF16, BF16),
+    ("max", 1024, F16, F32),
+    ("copy", 64, BF16, F16),
+    ("copy", 100, F32, F32),
+    ("coalesce", 64, F32, F16),
+    ("scatter", 67, F16, F32),
+    ("scatter", 128, F32, BF16),
+    ("sgd", 1, BF16, F32),
+    ("momentum", 3, F16, BF16),
+    ("adagrad", 16, F32, F16),
+    ("rowwise_adagrad", 128, F32, F32),
+    ("rowwise_adagrad", 4100, F16, F32),
+    ("adam", 1024, BF16, BF16),
+    ("partial_rowwise_adam", 100, F32, F32),
+    ("lamb", 4100, F32, F32),
+    ("lars", 67, BF16, F16),
+    ("ftrl", 64, F16, F32),
+]
+MAIN_KERNELS = {
+    "sum": "jembed_segment_sum",
+    "max": "jembed_segment_max",
+    "copy": "jembed_copy",
+    "coalesce": "jembed_segment_sum",
+    "scatter": "jembed_scatter",
+}
+
+
+def name_of(case):
+    return "-".join(map(str, case))
+
+
+def rows_of(width):
+    return min(TABLE_ELEMENTS // width, 2**31 - 1)
+
+
+def compile_case(operation, width, dtype, other_dtype):
+    num_rows = rows_of(width)
+    table = Spec((num_rows, width), dtype)
+    if operation in ("sum", "max", "copy"):
+        reduction = "max" if operation == "max" else "sum"
+        pool = functools.partial(
+            KERNELS.pool, policy=IdPolicy(num_rows), reduction=reduction, dtype=other_dtype
+        )
+        bags = (None, None) if operation == "copy" else (Spec((NUM_BAGS + 1,), np.int32), WEIGHTS)
+        return absent_h100.compile_for_h100(pool, table, IDS, *bags)
+
+    # Winners take the most registers.
+    winners = Spec((NUM_BAGS, width), np.int32)
+    entries = Entries(IDS, IDS, Spec((NUM_BAGS, width), other_dtype), WEIGHTS, winners)
+    if operation == "coalesce":
+        coalesce = functools.partial(KERNELS.coalesce, num_rows=num_rows)
+        return absent_h100.compile_for_h100(coalesce, entries)
+    if operation == "scatter":
+        scatter = functools.partial(KERNELS.scatter, num_rows=num_rows, dtype=dtype)
+        return absent_h100.compile_for_h100(scatter, entries)
+
+    rule = getattr(optim, operation)(0.1)
+    slots = tuple(Spec(table.shape[: 1 if slot.is_one_per_row else 2], F32) for slot in rule.slots)
+    scalars = {name: Spec((), F32) for name in rule.scalars(jnp.int32(0))}
+    seed = None if dtype == F32 else Spec((), np.uint32)
+    update = functools.partial(KERNELS.update, rule=rule.formula, window=Window(0, num_rows))
+    return absent_h100.compile_for_h100(
+        update, table, slots, entries, scalars, seed, donate_argnums=(0, 1)
+    )
+
+
+def compile_all():
+    programs = {}
+    for turn, case in enumerate(CASES):
+        with (
+            jax.enable_x64(turn % 2 == 1),
+            jax.numpy_dtype_promotion("strict"),
+            jax.numpy_rank_promotion("raise"),
+        ):
+            programs[name_of(case)] = compile_case(*case)
+    return programs
+
+
+def each_main_kernel(programs):
+    for case in CASES:
+        name = MAIN_KERNELS.get(case[0], "jembed_update")
+        (kernel,) = (k for k in programs[name_of(case)].kernels if k.name.startswith(name))
+        yield case, kernel
+
+
+def check_no_spills_or_atomics(programs):
+    kernels = [kernel for program in programs.values() for kernel in program.kernels]
+    for chunk_kernel in ("jembed_chunk_sum", "jembed_chunk_max"):
+        assert any(kernel.name.startswith(chunk_kernel) for kernel in kernels)
+    for kernel in kernels:
+        assert ".target sm_90" in kernel.ptx
+        assert kernel.spilled_bytes == kernel.stack_bytes == 0, kernel.name
+        assert not re.search(r"\s(atom|red)\.", kernel.ptx), kernel.name
+        # Teams branch apart, so only the barrier in Mosaic's prologue is safe.
+        assert kernel.ptx.count("bar.sync") <= 1, kernel.name
+
+
+def check_row_offsets_have_64_bits(programs):
+    for (operation, width, dtype, _), kernel in each_main_kernel(programs):
+        row_bytes = width * dtype.itemsize
+        forms = [rf"(mul|mad)\.(wide\.u32|lo\.s64)\s+%rd\d+, %\w+, {row_bytes}\b"]
+        if row_bytes.bit_count() == 1:
+            forms.append(rf"shl\.b64\s+%rd\d+, %rd\d+, {row_bytes.bit_length() - 1};")
+        assert re.search("|".join(forms), kernel.ptx), (operation, width)
+
+
+def check_wide_loads_are_in_flight_together(programs):
+    for (operation, width, dtype, _), kernel in each_main_kernel(programs):
+        if operation in ("sum", "max", "copy") and width * dtype.itemsize % 16 == 0:
+            between_uses = re.split(r"(?:add|fma|mul)\S*\.f32|st\.global", kernel.ptx)
+            assert max(part.count("ld.global.v4.b32") for part in between_uses) >= 4, operation
+
+
+def check_tables_are_never_copied(programs):
+    for case in CASES:
+        operation, width, dtype, _ = case
+        program = programs[name_of(case)]
+        assert program.temporary_bytes < 4 * 2**20, case
+        if operation not in MAIN_KERNELS:
+            assert program.aliased_bytes >= rows_of(width) * width * dtype.itemsize, case
+
+
+def test_every_kernel_compiles_well():
+    """One test, so that parallel workers do not each compile everything."""
+    programs = absent_h100.run_compiler_script(__file__)
+    check_no_spills_or_atomics(programs)
+    check_row_offsets_have_64_bits(programs)
+    check_wide_loads_are_in_flight_together(programs)
+    check_tables_are_never_copied(programs)
+
+
+if __name__ == "__main__":
+    absent_h100.report(compile_all())
