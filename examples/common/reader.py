@@ -123,7 +123,7 @@ def _read_delimited(path: Path, text: str, names: list[str]) -> pd.DataFrame:
         width = int((table.iloc[0] != "").to_numpy().nonzero()[0][-1]) + 1
     is_ragged = (widths < width) | (table.iloc[:, width:] != "").any(axis=1)
     if is_ragged.any():
-        row = int(is_ragged.idxmax())
+        row = widths.index[is_ragged][0]
         expected = f"the header has {width}" if has_header else f"{_describe(names)} make {width}"
         raise DataError(
             f"{path}, row {row}: found {widths[row]} cells separated by {separator!r}, but"
