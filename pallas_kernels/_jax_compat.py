@@ -56,7 +56,8 @@ def call_in_place(
             pl.core_map(plgpu.Mesh(**mesh), **options)(lambda: body(*refs))  # type: ignore
 
         return pl.run_state(on_refs)(inputs + outputs)[len(inputs) :]
-    refs = [jax.new_ref(output) for output in outputs]
+    # A ref may not vary over a mesh axis. These free reshapes drop that from the type.
+    refs = [jax.new_ref(output[None].squeeze(0)) for output in outputs]
     plgpu.kernel(lambda *inputs: body(*inputs, *refs), out_type=(), **mesh, **options)(*inputs)
     return [jax.freeze(ref) for ref in refs]
 

@@ -140,12 +140,14 @@ def _reduce_chunk(team: Team, index: Array, inputs: tuple[Segments, Array], out:
     level, chunk = len(segments.partials), np.int32(team.tiling.chunk)
     window, tile = item_and_tile(team, index)
     start, length = _on_level(team, extent(team, segments, team.read(owners, window)), level)
-    nth_chunk = window - lax.div(start, chunk)
+    skipped = (window - lax.div(start, chunk)) * chunk
 
-    @pl.when(nth_chunk < lax.div(length, chunk))
+    @pl.when(length - skipped >= chunk)
     def _() -> None:
+        # This is `chunk`. Given a constant, LLVM unrolls the whole loop and takes every register.
+        count = chunk + jnp.minimum(start, np.int32(0))
         empty = _empty(team, segments.reduction)
-        reduced = _accumulate(team, segments, level, start + nth_chunk * chunk, chunk, tile, empty)
+        reduced = _accumulate(team, segments, level, start + skipped, count, tile, empty)
         _store(team, out, window, tile, reduced)
 
 

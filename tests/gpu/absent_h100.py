@@ -138,18 +138,29 @@ def run_compiler_script(script, *args):
     if missing := _missing_requirement():
         give_up = pytest.fail if os.environ.get("JEMBED_REQUIRE_CUBIN") == "1" else pytest.skip
         give_up(f"compiling for the H100 needs {missing}")
-    path = os.pathsep.join(filter(None, [str(Path(__file__).parent), os.getenv("PYTHONPATH")]))
     result = subprocess.run(
-        [sys.executable, script, *args],
-        env={**os.environ, "JAX_PLATFORMS": "cpu", "PYTHONPATH": path},
-        capture_output=True,
-        text=True,
+        [sys.executable, script, *args], env=_script_environment(), capture_output=True, text=True
     )
     assert result.returncode == 0, result.stderr[-8000:]
     return {
         name: Program(**{**fields, "kernels": [Kernel(**kernel) for kernel in fields["kernels"]]})
         for name, fields in json.loads(result.stdout.splitlines()[-1]).items()
     }
+
+
+def _script_environment():
+    environment = {**os.environ, "JAX_PLATFORMS": "cpu"}
+
+    def prepend(name, value, separator=os.pathsep):
+        environment[name] = separator.join(filter(None, [str(value), environment.get(name)]))
+
+    prepend("PYTHONPATH", Path(__file__).parent)
+    # Otherwise XLA looks for ptxas and libdevice in a system-wide toolkit.
+    with contextlib.suppress(importlib.metadata.PackageNotFoundError):
+        toolkit = importlib.metadata.distribution("nvidia-cuda-nvcc").locate_file("nvidia/cu13")
+        prepend("PATH", toolkit / "bin")
+        prepend("XLA_FLAGS", f"--xla_gpu_cuda_data_dir={toolkit}", separator=" ")
+    return environment
 
 
 def _missing_requirement():

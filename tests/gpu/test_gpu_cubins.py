@@ -19,7 +19,8 @@ from jembed.pallas_kernels import PallasKernels
 KERNELS = PallasKernels(interpret=False)
 F32, BF16, F16 = map(np.dtype, (jnp.float32, jnp.bfloat16, jnp.float16))
 TABLE_ELEMENTS = 40_000_000 * 128
-NUM_IDS, NUM_BAGS = 1000, 50
+# Enough ids for two levels of chunks.
+NUM_IDS, NUM_BAGS = 5000, 50
 IDS, WEIGHTS = Spec((NUM_IDS,), np.int32), Spec((NUM_IDS,), F32)
 
 # (operation or rule, width, the table's dtype, the dtype of the output or of the gradient)
@@ -114,13 +115,15 @@ def each_main_kernel(programs):
         yield case, kernel
 
 
-def check_no_spills_or_atomics(programs):
+def check_resources(programs):
     kernels = [kernel for program in programs.values() for kernel in program.kernels]
     for chunk_kernel in ("jembed_chunk_sum", "jembed_chunk_max"):
         assert any(kernel.name.startswith(chunk_kernel) for kernel in kernels)
     for kernel in kernels:
         assert ".target sm_90" in kernel.ptx
         assert kernel.spilled_bytes == kernel.stack_bytes == 0, kernel.name
+        # With more, under three blocks would fit on a multiprocessor.
+        assert kernel.registers <= 168, kernel.name
         assert not re.search(r"\s(atom|red)\.", kernel.ptx), kernel.name
         # Teams branch apart, so only the barrier in Mosaic's prologue is safe.
         assert kernel.ptx.count("bar.sync") <= 1, kernel.name
@@ -154,7 +157,7 @@ def check_tables_are_never_copied(programs):
 def test_every_kernel_compiles_well():
     """One test, so that parallel workers do not each compile everything."""
     programs = absent_h100.run_compiler_script(__file__)
-    check_no_spills_or_atomics(programs)
+    check_resources(programs)
     check_row_offsets_have_64_bits(programs)
     check_wide_loads_are_in_flight_together(programs)
     check_tables_are_never_copied(programs)

@@ -309,6 +309,20 @@ def test_in_a_lowering_rule_under_scan_and_shard_map():
     np.testing.assert_array_equal(trained[:, 0], [0.25, 1.25, 1, 5] * len(devices))
 
 
+def test_gpu_kernels_trace_on_a_table_that_varies_over_a_mesh():
+    if reason := unsupported_reason(None, None):
+        pytest.skip(reason)
+    entries, _, dense = random_entries(4, F32)
+    rule, window = gpu_rules.as_row_rule(gpu_rules.sgd), Window(0, len(dense))
+
+    @jax.shard_map(mesh=Mesh(jax.devices()[:1], "x"), in_specs=P("x"), out_specs=P("x"))
+    def update(table):
+        arguments = jax.tree.map(jnp.asarray, (entries, SCALARS))
+        return PallasKernels(False).update(table, (), *arguments, None, rule=rule, window=window)[0]
+
+    assert "jembed_update" in str(jax.make_jaxpr(update)(dense.astype(F32)))
+
+
 def test_unsupported_reason(monkeypatch):
     monkeypatch.setattr(jax, "__version_info__", (0, 11, 2))
     assert unsupported_reason("NVIDIA H100", "9.0") is None
