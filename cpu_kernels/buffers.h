@@ -34,17 +34,23 @@ auto* DataOrNull(const Buffer& buffer, int64_t size) {
   return SizeOf(buffer) == 0 ? nullptr : buffer.typed_data();
 }
 
-inline Matrix AsMatrix(const ffi::AnyBuffer& buffer) {
-  const auto shape = buffer.dimensions();
-  Require(shape.size() == 2 && SizeOf(buffer) > 0 && shape[0] <= INT32_MAX,
-          "matrices of 1 to 2^31 - 1 rows");
+// A buffer of any rank, as rows of `width`.
+inline Matrix AsMatrix(const ffi::AnyBuffer& buffer, int64_t width) {
+  const int64_t rows = width > 0 ? SizeOf(buffer) / width : 0;
+  Require(rows > 0 && rows <= INT32_MAX && rows * width == SizeOf(buffer),
+          "matrices of 1 to 2^31 - 1 whole rows");
   const auto type = buffer.element_type();
   Require(type == ffi::F32 || type == ffi::BF16 || type == ffi::F16,
           "float32, bfloat16 or float16 rows");
   const Dtype dtype = type == ffi::F32    ? Dtype::kFloat32
                       : type == ffi::BF16 ? Dtype::kBfloat16
                                           : Dtype::kFloat16;
-  return {buffer.untyped_data(), dtype, shape[0], shape[1]};
+  return {buffer.untyped_data(), dtype, rows, width};
+}
+
+inline Matrix AsMatrix(const ffi::AnyBuffer& buffer) {
+  Require(buffer.dimensions().size() == 2, "matrices");
+  return AsMatrix(buffer, buffer.dimensions()[1]);
 }
 
 inline int64_t RowBytes(const Matrix& matrix) {

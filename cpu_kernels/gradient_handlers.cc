@@ -103,7 +103,7 @@ ffi::Error Update(ffi::ThreadPool pool, Int32s targets, Int32s sources, ffi::Any
     std::memcpy(&job.settings, settings.typed_data(), sizeof job.settings);
     job.stochastic = SizeOf(seed) > 0;
     job.seed = job.stochastic ? *seed.typed_data() : 0;
-    job.table = AsMatrix(in_place(0));
+    job.table = AsMatrix(in_place(0), AsMatrix(values).width);
     Require(first_row >= 0 && num_rows > 0 && num_rows <= job.table.rows - first_row,
             "a window inside the table");
     job.table.data = static_cast<char*>(job.table.data) + first_row * RowBytes(job.table);

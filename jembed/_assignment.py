@@ -71,7 +71,7 @@ def _check(rules: Mapping[Any, Any], tables: Sequence[NamedTable], is_mapping: b
             )
         if key is not ... and key not in known:
             listed = ", ".join(repr(table.names[0]) for table in tables) or "none"
-            name = repr(key) if isinstance(key, str) else f"a {type(key).__name__}"
+            name = repr(key) if isinstance(key, str) else "something else"
             raise ValueError(f"sparse has a rule for {name}, but the trained tables are: {listed}.")
     if not tables and not is_mapping and rules[...] is not None:
         raise ValueError(

@@ -13,6 +13,8 @@ from jembed._grad_arguments import Arguments
 from jembed._inputs import is_traced
 from jembed._sparse_eval import Evaluator
 from jembed._sparse_grad import from_entries
+from jembed._varying import varying_axes
+from jembed.sharding._gradients import varying_at_most
 
 Argnums = int | nnx.DiffState | Sequence[int | nnx.DiffState]
 
@@ -107,7 +109,8 @@ def _differentiate(
         if not isinstance(value, Factored) or not (value.terms or table):
             return evaluator.dense(value, None, aval)
         entries = value.entries()
-        entries = entries._replace(targets=entries.targets + zero)
+        after_lookups = varying_at_most(zero, varying_axes(entries.targets))
+        entries = entries._replace(targets=entries.targets + after_lookups)
         return from_entries(
             entries, value.shape, value.matrix_shape[0], value.dtype, value.implementation
         )

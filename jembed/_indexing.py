@@ -156,28 +156,32 @@ def index_add(
         return added.reshape(x.shape)
     if values.dtype != x.dtype:
         values = values.astype(sum_dtype(x.dtype))
-    return _add_rows(implementation, matrix, targets, values).reshape(x.shape)
+    return _add_rows(implementation, x, targets, values)
 
 
 @functools.partial(jax.custom_jvp, nondiff_argnums=(0,))
-def _add_rows(
-    implementation: Implementation | None, matrix: Array, targets: Array, values: Array
+def _add_in_place(
+    implementation: Implementation | None, x: Array, targets: Array, values: Array
 ) -> Array:
-    matrix, _ = update(
-        matrix, (), one_entry_each(targets, values), {"learning_rate": np.float32(-1)}, None,
-        rule=_ADD, window=Window(0, matrix.shape[0]), implementation=implementation, trains=False,
+    window = Window(0, x.size // values.shape[1])
+    x, _ = update(
+        x, (), one_entry_each(targets, values), {"learning_rate": np.float32(-1)}, None,
+        rule=_ADD, window=window, implementation=implementation, trains=False,
     )  # fmt: skip
-    return matrix
+    return x
 
 
-@functools.partial(_add_rows.defjvp, symbolic_zeros=True)
+@functools.partial(_add_in_place.defjvp, symbolic_zeros=True)
 def _(implementation: Implementation | None, primals: Any, tangents: Any) -> tuple[Array, Array]:
-    (matrix, targets, _), (tangent, _, values_tangent) = primals, tangents
+    (x, targets, values), (tangent, _, values_tangent) = primals, tangents
     if not isinstance(values_tangent, SymbolicZero):
         added = scatter(
             one_entry_each(targets, values_tangent),
-            num_rows=matrix.shape[0], dtype=matrix.dtype, implementation=implementation,
+            num_rows=x.size // values.shape[1], dtype=x.dtype, implementation=implementation,
             into="rows", of_table=False,
-        )  # fmt: skip
+        ).reshape(x.shape)  # fmt: skip
         tangent = added if isinstance(tangent, SymbolicZero) else tangent + added
-    return _add_rows(implementation, *primals), tangent
+    return _add_in_place(implementation, *primals), tangent
+
+
+_add_rows = jax.jit(_add_in_place, static_argnums=0)

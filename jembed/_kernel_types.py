@@ -136,5 +136,6 @@ class Kernels(Protocol):
         """Applies `rule` once to each distinct target, in place.
 
         The targets and the slots count from the first row of the table's `window`, and end with it.
+        The table may have any rank, and is seen as rows of the entries' width.
         With a uint32 `seed`, the rows of a 16-bit table are rounded stochastically.
         """

@@ -306,28 +306,32 @@ def reduce_bags(
     if weights is None:
         totals = pooled.counts.astype(wide)
     else:
-        each = weights if mode == "mean" else weights * weights
-        totals = _sum_over_real_ids(each, bags, policy, implementation)
-    return divide(pooled.values, totals, mode == "sqrtn").astype(dtype)
+        totals = _total_weights(weights, mode == "sqrtn", bags, policy, implementation)
+    return _divide(pooled.values, totals, mode == "sqrtn").astype(dtype)
 
 
-def divide(sums: Array, totals: Array, take_root: Array | bool) -> Array:
+def _divide(sums: Array, totals: Array, take_root: bool) -> Array:
     """Divides each row by its total or its root. A total of 0 gives zeros and a finite gradient."""
     nonzero = totals != 0
     totals = jnp.where(nonzero, totals, 1)
-    divisors = jnp.where(take_root, jnp.sqrt(jnp.where(take_root, totals, 1)), totals)
+    divisors = jnp.sqrt(totals) if take_root else totals
     return jnp.where(nonzero[:, None], sums / divisors[:, None], 0)
 
 
-def _sum_over_real_ids(
-    values: Array, bags: Bags, policy: IdPolicy, implementation: Implementation | None
+def _total_weights(
+    weights: Array,
+    squared: bool,
+    bags: Bags,
+    policy: IdPolicy,
+    implementation: Implementation | None,
 ) -> Array:
+    """Each bag's Σw or Σw², over the ids that take part."""
     quiet = dataclasses.replace(policy, out_of_range="skip")
     rows, _ = locate(bags.ids, bags.offsets, policy=quiet, implementation=implementation)
     positions = jnp.where(rows == NO_ROW, NO_ROW, lax.iota(np.int32, rows.size))
     pooled = pool(
-        values[:, None], positions, bags.offsets, None,
-        policy=IdPolicy(rows.size), reduction="sum", dtype=values.dtype,
+        weights[:, None], positions, bags.offsets, weights if squared else None,
+        policy=IdPolicy(rows.size), reduction="sum", dtype=weights.dtype,
         implementation=implementation, role="rows",
     )  # fmt: skip
     return pooled.values[:, 0]

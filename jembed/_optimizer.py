@@ -125,20 +125,16 @@ class _PathIn:
 
 def _key_of(table: Any) -> Any:
     """A collection's table is known by its rows, since each access makes a new handle for it."""
-    if isinstance(table, nnx.Module) or not hasattr(table, "_location"):
+    if isinstance(table, nnx.Module):
+        return id(table)
+    if not hasattr(table, "_location"):
         return table
     param, window, *_ = table._location()
     return id(param), window
 
 
 def _tables_of(model: Any, trained: dict[tuple, Any]) -> list[NamedTable]:
-    holders: dict[int, tuple[tuple, Any]] = {}
-    for path, node in nnx.iter_graph(model):
-        for value in vars(node).values() if isinstance(node, nnx.Module) else ():
-            for param in value if isinstance(value, nnx.List) else (value,):
-                if isinstance(param, TableParam):
-                    holders.setdefault(id(param), (path, node))
-
+    modules = dict(nnx.iter_graph(model))
     tables = []
     for path, param in trained.items():
         if not isinstance(param, TableParam):
@@ -148,11 +144,13 @@ def _tables_of(model: Any, trained: dict[tuple, Any]) -> list[NamedTable]:
                 f"the table at {path} has the shape {param.shape}. For a stack of models, make and"
                 " use the optimizer inside the same vmap as the model."
             )
-        module_path, module = holders.get(id(param), (path, None))
-        for name, window in windows_of(param, param.get_metadata().get("tables")).items():
-            own = path if name is None else (*module_path, name)
-            if name is None and path[-1:] == ("embedding",):
-                own, name = path[:-1] or path, getattr(module, "name", None)
-            names = (*path_names(own), (id(param), window), name, module, *path_names(module_path))
-            tables.append(NamedTable(path, window, tuple(n for n in names if n is not None)))
+        stacked = param.get_metadata().get("tables")
+        # Users know a table by its module, and not by its parameter.
+        holder = path[:-2] if stacked else path[:-1] if path[-1:] == ("embedding",) else path
+        module = modules.get(holder)
+        for name, window in windows_of(param, stacked).items():
+            own = (*holder, name) if stacked else holder or path
+            name = name or (getattr(module, "name", None) if holder != path else None)
+            names = (*path_names(own), (id(param), window), name, id(module), *path_names(holder))
+            tables.append(NamedTable(path, window, tuple(filter(None, names))))
     return tables

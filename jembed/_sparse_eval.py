@@ -196,7 +196,7 @@ def _add(evaluator: Evaluator, eqn: JaxprEqn, inputs: list[Any]) -> list | None:
         return None
     if all(map(_is_factored, inputs)) and inputs[0].can_add(inputs[1]):
         return [inputs[0] + inputs[1]]
-    reason = "the loss also uses the table without a lookup, as a penalty on all its rows would"
+    reason = "the loss also uses the table without a lookup (in a penalty on all its rows, say)"
     if any(map(evaluator.is_product, inputs)):
         reason = ""  # Tied output weights cost as much as the table anyway, and are no accident.
     return [lax.add(*inputs_as_arrays(evaluator, eqn, inputs, reason))]
@@ -360,7 +360,7 @@ def _shard_map(evaluator: Evaluator, eqn: JaxprEqn, inputs: list[Any]) -> list |
             for index, (result, atom) in enumerate(zip(results, body.outvars, strict=True))
         ]
         terms = {index: value.entries() for index, value in kept.items()}
-        return arrays, (terms, sharded.on_all_shards(inner.zero_after_lookups()))
+        return arrays, (terms, sharded.varying_at_most(inner.zero_after_lookups()))
 
     arrays, (terms, zero) = sharded.map_like(eqn, on_each_shard)(
         *inputs_as_arrays(evaluator, eqn, inputs, reason)

@@ -1,6 +1,7 @@
 """A table's gradient, in a form whose size follows the batch."""
 
 import dataclasses
+import sys
 from collections.abc import Callable, Sequence
 from typing import Any, NoReturn, Self
 
@@ -18,11 +19,10 @@ from jembed._lookup_primitives import scatter
 from jembed._sealed import seal, unseal
 from jembed._update_primitives import coalesce
 
+_LEAVES = ("_targets", "_sources", "_values", "_weights", "_winners")
 
-_STATIC = {"static": True}
 
-
-@jax.tree_util.register_dataclass
+@jax.tree_util.register_pytree_with_keys_class
 @dataclasses.dataclass(frozen=True, eq=False, repr=False)
 class SparseGrad:
     """The gradient of a table, as `jembed.grad` returns it: the ids, and a row for each bag.
@@ -37,11 +37,11 @@ class SparseGrad:
     _values: Array
     _weights: Array | None
     _winners: Array | None
-    _table_shape: tuple[int, ...] = dataclasses.field(metadata=_STATIC)
-    _num_rows: int = dataclasses.field(metadata=_STATIC)
-    _dtype: np.dtype = dataclasses.field(metadata=_STATIC)
-    _implementation: Implementation | None = dataclasses.field(metadata=_STATIC)
-    _is_coalesced: bool = dataclasses.field(metadata=_STATIC)
+    _table_shape: tuple[int, ...]
+    _num_rows: int
+    _dtype: np.dtype
+    _implementation: Implementation | None
+    _is_coalesced: bool
 
     # Makes `array + grad` and `scalar * grad` come here.
     __array_ufunc__ = None
@@ -127,6 +127,16 @@ class SparseGrad:
     def __repr__(self) -> str:
         return f"SparseGrad(shape={self._table_shape}, dtype={self.dtype})"
 
+    def tree_flatten_with_keys(self) -> tuple[list, tuple]:
+        _refuse_optax()
+        leaves = [(jax.tree_util.GetAttrKey(name), getattr(self, name)) for name in _LEAVES]
+        static = self._table_shape, self._num_rows, self._dtype
+        return leaves, (*static, self._implementation, self._is_coalesced)
+
+    @classmethod
+    def tree_unflatten(cls, static: tuple, leaves: Sequence[Any]) -> Self:
+        return cls(*leaves, *static)
+
     def _scaled(self, operation: Callable[[Array, Array], Array], by: Any) -> Self:
         if isinstance(by, SparseGrad) or jnp.ndim(by) != 0:
             raise TypeError("a SparseGrad can only be scaled by a scalar. Call .to_dense() first.")
@@ -139,6 +149,18 @@ class SparseGrad:
         for _ in stacked_shape(self):
             function = jax.vmap(function)
         return function(self, *others)
+
+
+def _refuse_optax() -> None:
+    """optax would fail on the opaque ids anyway, but with a message that gives no hint why."""
+    frame: Any = sys._getframe(2)
+    while frame and frame.f_globals.get("__name__", "").startswith(("jax._src.tree", "jax.tree")):
+        frame = frame.f_back
+    if frame and frame.f_globals.get("__name__", "").startswith("optax."):
+        raise TypeError(
+            "optax cannot take a SparseGrad. Train with jembed.Optimizer, which takes the place of"
+            " nnx.Optimizer; use the norm and the clipping of jembed.optim; or call .to_dense()."
+        )
 
 
 def from_entries(

@@ -50,7 +50,10 @@ class _Update(RowPrimitive):
 
     def batch(self, size: int, operands: tuple, batched: tuple, **params: Any) -> Any:
         table, slots, entries, scalars, seed = with_batch_axis(size, operands, batched)
-        if params["window"] != Window(0, table.shape[1]):
+        if (
+            params["window"] != Window(0, table.shape[1])
+            or table.shape[2:] != entries.values.shape[2:]
+        ):
             return lax.map(lambda one: self(*one, **params), (table, slots, entries, scalars, seed))
         entries = entries._replace(targets=stack_indices(entries.targets, table.shape[1]))
         params["window"] = Window(0, size * table.shape[1])

@@ -1,7 +1,10 @@
 """The "xla" implementation: the readable statement of what the other kernels compute."""
 
+import math
 from collections.abc import Callable, Sequence
+from typing import Any
 
+import jax
 import jax.numpy as jnp
 import numpy as np
 from jax import Array, lax
@@ -22,14 +25,52 @@ from jembed._kernel_types import (
 from jembed._rounding import round_stochastically
 
 
-def take(array: Array, rows: Array) -> Array:
+def take(array: Array, rows: Any) -> Array:
     """`array[rows]`, with zeros for NO_ROW."""
     return array.at[rows].get(mode="fill", fill_value=0, wrap_negative_indices=False)
 
 
-def put(array: Array, rows: Array, values: Array) -> Array:
+def put(array: Array, rows: Any, values: Array) -> Array:
     """Sets the distinct `rows` of `array`, and passes over NO_ROW."""
-    return array.at[rows].set(values.astype(array.dtype), mode="drop", wrap_negative_indices=False)
+    values = values.astype(array.dtype)
+
+    def at_once() -> Array:
+        return array.at[rows].set(values, mode="drop", wrap_negative_indices=False)
+
+    if array.dtype != jnp.bfloat16 or jax.__version_info__ >= (0, 11, 2):
+        return at_once()
+
+    def set_one(array: Array, one: tuple[list[Array], Array]) -> tuple[Array, None]:
+        index, value = one
+        start = (*index, *[np.int32(0)] * value.ndim)
+        value = lax.expand_dims(value, range(len(index)))
+        kept = lax.dynamic_slice(array, start, value.shape)
+        return lax.dynamic_update_slice(array, jnp.where(index[0] < 0, kept, value), start), None
+
+    # This XLA casts a whole bfloat16 array to float32 to scatter into it on a CPU.
+    return lax.platform_dependent(
+        cpu=lambda: lax.scan(set_one, array, (jax.tree.leaves(rows), values))[0], default=at_once
+    )
+
+
+def _index_of_rows(table: Array, rows: Array, width: int) -> tuple[Array, ...]:
+    """The index of `table.reshape(-1, width)[rows]`. XLA would copy a table that is reshaped."""
+    index, axis = [rows], 1
+    while math.prod(table.shape[axis:]) != width:
+        axis += 1
+    for size in reversed(table.shape[1:axis]):
+        index[:1] = jnp.divmod(index[0], size)
+    return tuple(index)
+
+
+def take_rows(table: Array, rows: Array, width: int) -> Array:
+    """`take` from a table of any rank, seen as rows of `width`."""
+    return take(table, _index_of_rows(table, rows, width)).reshape(rows.size, width)
+
+
+def put_rows(table: Array, rows: Array, values: Array) -> Array:
+    index = _index_of_rows(table, rows, values.shape[1])
+    return put(table, index, values.reshape(rows.size, *table.shape[len(index) :]))
 
 
 def bag_of_each_id(offsets: Array, num_ids: int) -> Array:
@@ -183,8 +224,9 @@ def update(
     """Another implementation may bring its own `coalesce`, for a rule that it cannot fuse."""
     rows, grads = coalesce(entries, num_rows=window.num_rows)
     table_rows = jnp.where(rows == NO_ROW, NO_ROW, rows + window.first_row)
-    values, row_slots = take(table, table_rows), tuple(take(slot, rows) for slot in slots)
+    values = take_rows(table, table_rows, grads.shape[1])
+    row_slots = tuple(take(slot, rows) for slot in slots)
     values, row_slots = step_rows(values, row_slots, grads, rows, scalars, seed, rule)
-    return put(table, table_rows, values), tuple(
+    return put_rows(table, table_rows, values), tuple(
         put(slot, rows, new) for slot, new in zip(slots, row_slots, strict=True)
     )

@@ -1,6 +1,7 @@
 """The "pallas" implementation: Mosaic GPU kernels for the rows, and XLA for the ids."""
 
 import dataclasses
+from collections.abc import Sequence
 
 import numpy as np
 from jax import Array
@@ -55,6 +56,11 @@ class PallasKernels:
         values, winners = pool_rows(table, rows, offsets, weights, reduction, dtype, self.interpret)
         return Pooled(values, counts, winners)
 
+    def gather_each(
+        self, tables: Sequence[Array], ids: Sequence[Array], *, policies: Sequence[IdPolicy]
+    ) -> list[Array]:
+        return _xla_kernels.gather_each(tables, ids, policies=policies, pool=self.pool)
+
     def locate(self, ids: Array, offsets: Array | None, *, policy: IdPolicy) -> tuple[Array, Array]:
         return _xla_kernels.locate(ids, offsets, policy=policy)
 
@@ -75,4 +81,15 @@ class PallasKernels:
         rule: RowRule,
         window: Window,
     ) -> tuple[Array, Slots]:
+        if table.shape[1:] != entries.values.shape[1:]:  # XLA would copy it to reshape it.
+            return _xla_kernels.update(
+                table,
+                slots,
+                entries,
+                scalars,
+                seed,
+                rule=rule,
+                window=window,
+                coalesce=self.coalesce,
+            )
         return update_rows(table, slots, entries, scalars, seed, rule, window, self.interpret)

@@ -26,9 +26,9 @@ def is_replicated(spec: PartitionSpec) -> bool:
     return not any(spec) and not spec.unreduced and not spec.reduced
 
 
-def on_all_shards(zero: Array) -> Array:
-    """The same zero, typed as equal on all shards."""
-    axes = tuple(varying_axes(zero))
+def varying_at_most(zero: Array, allowed: frozenset = frozenset()) -> Array:
+    """The same zero, typed as equal on all shards along the other axes."""
+    axes = tuple(sorted(varying_axes(zero) - allowed, key=str))
     return lax.pmin(zero, axes) if axes else zero
 
 

@@ -51,7 +51,7 @@ class Rule:
                 f"a rule updates rows of floats, not {array.dtype}{list(array.shape)}."
                 " Use optax for other parameters."
             )
-        state = RuleState(jnp.zeros((), np.int32), self._first_slots(_as_matrix(array), window))
+        state = RuleState(jnp.zeros((), np.int32), self._first_slots(array, window))
         for large in jax.tree.leaves((array, state.slots)):
             prepare_for_random_access(large)
         return state
@@ -65,20 +65,18 @@ class Rule:
             raise ValueError(
                 f"the gradient has the shape {grad.shape}, but the table has {array.shape}.{hint}"
             )
-        shape, array = array.shape, _as_matrix(array)
         if isinstance(grad, SparseGrad) and not has_whole_rows(grad):
             warn_slow("a gradient that was selected along a later axis is applied to every row.")
             grad = grad.to_dense()
-        grad = grad if isinstance(grad, SparseGrad) else _as_matrix(grad)
         expected = jax.eval_shape(lambda a: self._first_slots(a, window), array)
         if not isinstance(state, RuleState) or _types(state.slots) != _types(expected):
             raise ValueError(
-                f"this state was not made by this rule for a table of {shape}."
+                f"this state was not made by this rule for a table of {array.shape}."
                 " Make it with rule.init(table)."
             )
         array, slots = self._step(array, state, grad, window, enabled)
         count = unless_disabled(enabled, optax.safe_increment(state.count), state.count)
-        return array.reshape(shape), RuleState(count, slots)
+        return array, RuleState(count, slots)
 
     def _first_slots(self, array: Array, window: Window) -> Any:
         raise NotImplementedError
@@ -89,8 +87,14 @@ class Rule:
         raise NotImplementedError
 
 
-def _as_matrix(array: Array) -> Array:
-    return array if array.ndim == 2 else array.reshape(array.shape[0], math.prod(array.shape[1:]))
+def width_of(array: Array) -> int:
+    return math.prod(array.shape[1:])
+
+
+def rows_in(array: Array, window: Window) -> Array:
+    """The window's rows, as a matrix."""
+    rows = lax.slice_in_dim(array, window.first_row, window.first_row + window.num_rows)
+    return rows.reshape(window.num_rows, width_of(array))
 
 
 def _types(tree: Any) -> Any:
@@ -145,7 +149,9 @@ class FormulaRule(Rule):
     def _first_slots(self, array: Array, window: Window) -> dict[str, Array]:
         rows, dtype = window.num_rows, sum_dtype(array.dtype)
         return {
-            name: jnp.full_like(array, value, dtype, (rows,) if per_row else (rows, array.shape[1]))
+            name: jnp.full_like(
+                array, value, dtype, (rows,) if per_row else (rows, width_of(array))
+            )
             for name, per_row, value in self.slots
         }
 
@@ -166,11 +172,12 @@ class FormulaRule(Rule):
                 trains=True,
             )  # fmt: skip
         else:
-            part = slice(window.first_row, window.first_row + window.num_rows)
+            values, grads = rows_in(array, window), rows_in(grad, window)
             rows = lax.iota(np.int32, window.num_rows)
             stepped = _xla_kernels.step_rows(
-                array[part], slots, grad[part], rows, scalars, seed, self.formula
+                values, slots, grads, rows, scalars, seed, self.formula
             )
-            values, slots = unless_disabled(enabled, stepped, (array[part], slots))
+            values, slots = unless_disabled(enabled, stepped, (values, slots))
+            values = values.reshape(window.num_rows, *array.shape[1:])
             array = lax.dynamic_update_slice_in_dim(array, values, window.first_row, 0)
         return array, dict(zip(names, slots, strict=True))

@@ -13,8 +13,16 @@ from jembed._jaxprs import equations
 from jembed._kernel_types import NO_ROW, Window, sum_dtype
 from jembed._sparse_grad import SparseGrad, implementation_of
 from jembed._update_primitives import coalesce, in_place
-from jembed._xla_kernels import narrow, put, take
-from jembed.optim._base import Rule, RuleState, entries_in, rounding_seed, unless_disabled
+from jembed._xla_kernels import narrow, put, put_rows, take, take_rows
+from jembed.optim._base import (
+    Rule,
+    RuleState,
+    entries_in,
+    rounding_seed,
+    rows_in,
+    unless_disabled,
+    width_of,
+)
 
 _MIXING_PRIMITIVES = ("reduce_", "arg", "cum", "dot_general", "sort", "top_k", "conv_general")
 
@@ -73,13 +81,9 @@ class _OptaxRule(Rule):
         return "jembed.optim.from_optax(...)"
 
     def _first_slots(self, array: Array, window: Window) -> Any:
-        def first_state(array: Array) -> Any:
-            rows = array[window.first_row :][: window.num_rows]
-            return self.tx.init(rows.astype(sum_dtype(array.dtype)))
-
-        return jax.jit(first_state)(
-            array
-        )  # Under jit, a slice or a cast that is unused is not made.
+        # Under jit, a slice or a cast whose values are not used is not made.
+        dtype = sum_dtype(array.dtype)
+        return jax.jit(lambda array: self.tx.init(rows_in(array, window).astype(dtype)))(array)
 
     def _step(
         self, array: Array, state: RuleState, grad: Any, window: Window, enabled: Array | None
@@ -94,24 +98,23 @@ class _OptaxRule(Rule):
             rows = unless_disabled(
                 enabled, lax.iota(np.int32, num_rows), jnp.full(num_rows, NO_ROW)
             )
-            grads = grad[first_row : first_row + num_rows]
+            grads = rows_in(grad, window)
         table_rows = jnp.where(rows == NO_ROW, NO_ROW, rows + first_row)
 
         def has_rows(leaf: Array) -> bool:
-            return leaf.shape == (num_rows, array.shape[1])
+            return leaf.shape == (num_rows, width_of(array))
 
         dtype = sum_dtype(array.dtype)
-        values = take(array, table_rows).astype(dtype)
+        values = take_rows(array, table_rows, width_of(array)).astype(dtype)
         touched = jax.tree.map(lambda s: take(s, rows) if has_rows(s) else s, state.slots)
         changes, touched = self.tx.update(grads.astype(dtype), touched, values)
         seed = rounding_seed(array, state.count, self.stochastic_rounding)
         values = narrow(optax.apply_updates(values, changes), array.dtype, rows, seed)
 
         def write(old: Array, new: Array) -> Array:
-            return (
-                put(in_place(old), rows, new)
-                if has_rows(old)
-                else unless_disabled(enabled, new, old)
-            )
+            if has_rows(old):
+                return put(in_place(old), rows, new)
+            return unless_disabled(enabled, new, old)
 
-        return put(in_place(array), table_rows, values), jax.tree.map(write, state.slots, touched)
+        slots = jax.tree.map(write, state.slots, touched)
+        return put_rows(in_place(array), table_rows, values), slots

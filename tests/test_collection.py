@@ -1,0 +1,275 @@
+import jax
+import jax.numpy as jnp
+import numpy as np
+import optax
+import pytest
+from flax import nnx
+
+import jembed
+from jembed import Bags, Table, optim
+
+import reference
+from support import (
+    assert_close,
+    assert_equal,
+    f64,
+    kernel_calls,
+    normal,
+    on_cpu_only,
+    random_bags,
+    snapshot,
+)
+
+FEATURE_TABLES = {"items": "movie", "b": "genre", "a": "movie", "recent": "movie"}
+
+
+def make(placement=None, **options):
+    tables = {
+        "movie": Table(9, 4, mode="mean", placement=placement, **options),
+        "genre": Table(5, 3, mode="max", placement=placement, padding_id=0),
+        "tag": Table(6, 4, mode="sqrtn", placement=placement, padding_id=-1),
+        "word": Table(7, 4, mode=None, placement=placement),
+        "city": Table(4, 4, placement=placement),
+        "half": Table(3, 4, placement=placement, param_dtype=jnp.bfloat16, dtype=jnp.float32),
+    }
+    return jembed.EmbeddingCollection(
+        tables, FEATURE_TABLES, feature_modes={"recent": None}, rngs=nnx.Rngs(0)
+    )
+
+
+BATCH = {
+    "word": np.array([[6, 0, 1], [2, 2, 5]]),
+    "items": random_bags(9, weighted=True),
+    "b": random_bags(5, (2, 4, 0)),
+    "a": np.array([[8, 0], [3, 3], [1, 2], [4, 5]]),
+    "recent": random_bags(9, (2, 1), weighted=True),
+    "tag": np.array([[[5, -1, 2]], [[-1, -1, -1]]]),
+    "city": np.array([3, 0, 3]),
+    "half": Bags.from_lists([[0, 2]]),
+}
+
+
+def separately(tables, batch, implementation="xla"):
+    """The functions have been held against NumPy."""
+
+    def pool(table, feature, **options):
+        return jembed.embedding_bag(
+            tables[table], feature, implementation=implementation, **options
+        )
+
+    return {
+        "items": pool("movie", batch["items"], mode="mean"),
+        "b": pool("genre", batch["b"], mode="max", padding_id=0),
+        "a": pool("movie", batch["a"], mode="mean"),
+        "recent": jembed.embedding(tables["movie"], batch["recent"]),
+        "tag": pool("tag", batch["tag"], mode="sqrtn", padding_id=-1),
+        "word": jnp.asarray(tables["word"])[batch["word"]],
+        "city": jnp.asarray(tables["city"])[batch["city"]],
+        "half": pool("half", batch["half"], dtype=jnp.float32),
+    }
+
+
+def arrays_of(collection):
+    return {name: table.embedding for name, table in collection.tables.items()}
+
+
+call = nnx.jit(
+    lambda collection, batch, concat=False: collection(batch, concat=concat), static_argnums=2
+)
+
+
+def test_features_of_every_kind(placement):
+    collection = make(placement)
+    expected = separately(arrays_of(collection), BATCH)
+    assert list(collection(BATCH)) == list(expected)
+    for results in (
+        collection(BATCH),
+        call(collection, BATCH),
+        call(collection, collection.pack(BATCH)),
+        call(collection, collection.pack(BATCH, round_capacity=True)),
+    ):
+        assert results.keys() == expected.keys()
+        for name, result in results.items():
+            assert result.dtype == jnp.float32
+            assert_close(result, expected[name])
+    assert list(collection({"b": BATCH["b"]})) == ["b"]
+    assert collection({}) == {}
+
+
+def test_empty_features(placement):
+    collection = make(placement)
+    batch = {
+        "items": Bags.from_lists([[], []]),
+        "a": np.zeros((0, 3), int),
+        "tag": np.zeros((2, 0), int),
+    }
+    for results in (collection(batch), call(collection, batch)):
+        assert [results[name].shape for name in batch] == [(2, 4), (0, 4), (2, 4)]
+        assert not any(result.any() for result in results.values())
+
+
+def test_concat_has_one_order_inside_and_outside_jit(placement):
+    collection = make(placement)
+    batch = {
+        name: np.array([[1, 2], [2, 0]]) for name in ("half", "a", "city", "b", "items", "tag")
+    }
+    each = collection(batch)
+    expected = np.concatenate([each[n] for n in ("items", "b", "a", "tag", "city", "half")], axis=1)
+    assert_equal(collection(batch, concat=True), expected)
+    assert_close(call(collection, batch, True), expected)
+    assert_close(call(collection, collection.pack(batch), True), expected)
+    with pytest.raises(ValueError, match=r"feature 'items' has \(6,\) and 'b' has \(3,\)"):
+        collection(BATCH, concat=True)
+
+
+def test_first_values_are_those_of_separate_modules():
+    rngs = nnx.Rngs(0)
+    for table in make().tables.values():
+        options = {"param_dtype": table.embedding.dtype, "rngs": rngs}
+        expected = nnx.Embed(table.num_embeddings, table.features, **options)
+        assert_equal(table.embedding, expected.embedding[...])
+
+
+def loss_of(results):
+    return sum(jnp.sin(result).sum() for result in results.values())
+
+
+@pytest.mark.parametrize("clip_norm", [None, 0.5])
+def test_a_rule_for_each_table_of_a_stack(placement, clip_norm):
+    model = nnx.Dict(features=make(placement))
+    rules = {
+        "movie": optim.rowwise_adagrad(0.1, eps=1),
+        "genre": optim.sgd(0.2),
+        "tag": optim.frozen(),
+        "word": optim.from_optax(optax.sgd(0.3, 0.5)),
+        "city": optim.adam(0.1, eps=1),
+        "half": optim.sgd(0.2, stochastic_rounding=False),
+    }
+    sparse = {**rules}
+    sparse["features.word"] = sparse.pop("word")
+    sparse[model.features.tables["city"]] = sparse.pop("city")
+    optimizer = jembed.Optimizer(model, optax.sgd(1), sparse=sparse, clip_norm=clip_norm)
+    slots = jax.tree.leaves(optimizer.table_states["features.city"].slots)
+    assert [slot.shape for slot in slots] == [(4, 4)] * 2
+
+    @nnx.jit(donate_argnums=(0, 1))
+    def step(model, optimizer, batch):
+        optimizer.update(model, jembed.grad(lambda m: loss_of(m.features(batch)))(model))
+
+    @jax.jit
+    def expected_step(tables, states):
+        grads = jembed.grad(lambda t: loss_of(separately({**t, "word": tables["word"]}, BATCH)))(
+            tables
+        )
+        grads["word"] = jembed.grad(lambda t: jnp.sin(jembed.embedding(t, BATCH["word"])).sum())(
+            tables["word"]
+        )
+        grads["tag"] *= 0
+        grads = optim.clip_by_global_norm(grads, clip_norm or np.inf)
+        stepped = {
+            name: rules[name].apply(tables[name], states[name], grads[name]) for name in rules
+        }
+        return [{name: pair[i] for name, pair in stepped.items()} for i in (0, 1)]
+
+    tables = arrays_of(make())
+    states = {name: rules[name].init(table) for name, table in tables.items()}
+    for batch in (BATCH, model.features.pack(BATCH)):
+        step(model, optimizer, batch)
+        tables, states = expected_step(tables, states)
+    for name, table in arrays_of(model.features).items():
+        assert_close(table, tables[name])
+
+
+def test_features_that_share_a_table_make_one_step(placement):
+    tables = {"other": Table(2, 3, placement=placement), "shared": Table(6, 3, placement=placement)}
+    model = jembed.EmbeddingCollection(tables, {"x": "shared", "y": "shared"}, rngs=nnx.Rngs(0))
+    before, cotangent = f64(model.tables["shared"].embedding), normal(3, 3)
+    optimizer = jembed.Optimizer(model, optax.sgd(1), sparse=optim.adagrad(0.1, eps=1))
+
+    def loss(model):
+        results = model({"x": [[1, 2], [2, 2]], "y": [[2, 4, 1]]})
+        return (jnp.concatenate([results["x"], results["y"]]) * cotangent).sum()
+
+    optimizer.update(model, jembed.grad(loss)(model))
+    batch = Bags.from_lists([[1, 2], [2, 2], [2, 4, 1]]), cotangent
+    expected = reference.train(reference.adagrad, before, [batch], 0.1, eps=1)
+    assert_close(model.tables["shared"].embedding, expected)
+
+
+def test_a_bad_id_never_reaches_the_next_table(placement):
+    collection, batch = make(placement), {"a": np.array([[9, 1]]), "word": np.array([-1])}
+    message = r"table 'movie' \(feature 'a'\) has 9 rows, but ids\[(0|0, 0)\] is 9"
+    for eager in (collection, collection.pack):
+        with pytest.raises(IndexError, match=message):
+            eager(batch)
+    with pytest.warns(jembed.BadIdWarning) as caught:
+        results = jax.block_until_ready(call(collection, batch))
+    assert ["ids[0] is 9" in str(warning.message) for warning in caught] == [True, False]
+    assert_equal(results["a"], collection.tables["movie"].read([1]))
+    assert not results["word"].any()
+
+    skipping = make(placement, out_of_range="skip")
+    assert_equal(call(skipping, skipping.pack({"a": batch["a"]}))["a"], results["a"])
+    with pytest.raises(jax.errors.JaxRuntimeError, match=message):
+        jax.block_until_ready(call(make(placement, out_of_range="error"), batch))
+
+
+def test_bad_offsets_stay_within_their_feature(placement):
+    collection = make(placement)
+    with pytest.warns(jembed.BadIdWarning, match=r"feature 'items'.*offsets\[2\] is 4"):
+        results = call(collection, {"items": Bags([1, 2], [0, 1, 4]), "a": np.array([[3], [4]])})
+        jax.block_until_ready(results)
+    rows = collection.tables["movie"].embedding
+    assert_equal(results["items"], [rows[1], 0 * rows[1]])
+    assert_equal(results["a"], rows[3:5])
+
+
+def test_packing_stays_on_the_host_and_can_share_a_compilation():
+    collection = make()
+    batches = [
+        {"items": Bags.from_lists([[1] * n, [2]]), "a": np.ones((2, n), int)} for n in (1, 9)
+    ]
+    packed = [collection.pack(batch, round_capacity=True) for batch in batches]
+    assert jax.tree.structure(packed[0]) == jax.tree.structure(packed[1])
+    for first, second in zip(*map(jax.tree.leaves, packed), strict=True):
+        assert isinstance(first, np.ndarray)
+        assert first.shape == second.shape
+
+
+@on_cpu_only
+@pytest.mark.parametrize("packed", [False, True])
+def test_kernel_calls_do_not_grow_with_the_tables(packed):
+    def step(model, optimizer, batch):
+        loss = lambda model: jnp.sin(model(batch, concat=True)).sum()  # noqa: E731
+        optimizer.update(model, jembed.grad(loss)(model))
+
+    def lower(count):
+        tables = {f"t{i}": Table(5 + i % 2, 4, mode=("sum", "mean")[i < 3]) for i in range(count)}
+        model = jembed.EmbeddingCollection(tables, rngs=nnx.Rngs(0))
+        optimizer = jembed.Optimizer(model, optax.sgd(1), sparse=optim.adagrad(0.1))
+        batch = dict.fromkeys(tables, np.ones((2, 3), np.int32))
+        return nnx.jit(step).lower(model, optimizer, model.pack(batch) if packed else batch)
+
+    few, many = lower(10), lower(200)
+    assert kernel_calls(few) == kernel_calls(many) == 5
+    if packed:
+        assert len(few.as_text().splitlines()) == len(many.as_text().splitlines())
+
+
+def test_mistakes_are_named():
+    collection, rngs = make(), nnx.Rngs(0)
+    before = snapshot(collection)
+    with pytest.raises(KeyError, match=r"feature 'itms', but .* 'items', 'b'"):
+        collection({"itms": [1]})
+    with pytest.raises(TypeError, match="in feature 'a', ids must be integers"):
+        collection({"a": [0.5]})
+    with pytest.raises(KeyError, match="feature 'x' names the table 'y'"):
+        jembed.EmbeddingCollection({"z": Table(2, 2)}, {"x": "y"}, rngs=rngs)
+    with pytest.raises(TypeError, match=r"must map strings to jembed\.Table"):
+        jembed.EmbeddingCollection({"z": (2, 2)}, rngs=rngs)
+    other = jembed.EmbeddingCollection({"a": Table(2, 2)}, rngs=rngs)
+    with pytest.raises(ValueError, match="packed by a collection with other tables"):
+        collection(other.pack({"a": [1]}))
+    with pytest.raises(ValueError, match="stored together"):
+        jembed.Optimizer(collection, optax.sgd(1), sparse={"tag": None, ...: optim.sgd(1)})
+    assert snapshot(collection) == before

@@ -1,0 +1,142 @@
+"""Each build of the C++ loops, at sizes that reach every path and the threads."""
+
+import functools
+import os
+import subprocess
+import sys
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+import pytest
+
+import jembed
+from jembed import Bags, cpu_kernels, optim
+
+import reference
+from support import DTYPES, assert_close, assert_equal, f64, normal, on_cpu_only, random_bags, train
+
+pytestmark = on_cpu_only
+pool = functools.partial(jembed.embedding_bag, implementation="native")
+
+
+def test_the_library_was_built_and_is_the_default():
+    assert cpu_kernels.unavailable_reason() is None
+    assert "jembed_pool" in jax.jit(jembed.embedding).lower(normal(2, 2), np.array([1])).as_text()
+
+
+@pytest.fixture(params=["generic", "avx2", "avx512"])
+def instruction_set(request):
+    widest = cpu_kernels.instruction_set()
+    if not cpu_kernels.use_instruction_set(request.param):
+        pytest.skip(f"this processor lacks {request.param}")
+    assert cpu_kernels.instruction_set() == request.param
+    yield
+    cpu_kernels.use_instruction_set(widest)
+
+
+@pytest.mark.parametrize("dtype", DTYPES)
+def test_every_count_of_vectors(instruction_set, dtype):
+    bags = random_bags(9, weighted=True)
+    for width in [*range(1, 10), *range(12, 137, 4), 31, 127, 129]:
+        table = normal(9, width, dtype=dtype)
+        assert_close(pool(table, bags), reference.embedding_bag(table, bags))
+
+
+@pytest.mark.parametrize("width", [3, 16, 37])
+def test_max_and_its_gradient(instruction_set, width):
+    table, bags = normal(9, width), random_bags(9, weighted=True)
+    results = [
+        jax.vjp(lambda t, f=f: f(t, bags, mode="max"), table)
+        for f in (pool, reference.dense_embedding_bag)
+    ]
+    assert_close(results[0][0], results[1][0])
+    assert_close(*(backward(values)[0] for values, backward in results))
+
+
+@pytest.mark.parametrize("dtype", [jnp.bfloat16, jnp.float16])
+def test_conversions_of_every_16_bit_value_and_of_every_tie(instruction_set, dtype):
+    def convert(values, dtype):
+        return np.asarray(
+            jembed.embedding(values[None], [0], dtype=dtype, implementation="native")
+        )[0]
+
+    with np.errstate(all="ignore"):
+        narrow = np.arange(2**16, dtype=np.uint16).view(dtype)
+        wide = narrow.astype(np.float32)
+        np.testing.assert_array_equal(convert(narrow, jnp.float32), wide)
+        ties = ((f64(wide[:-1]) + f64(wide[1:])) / 2).astype(np.float32)
+        near = [np.nextafter(ties, np.float32(way)) for way in (-np.inf, np.inf)]
+        values = np.concatenate([wide, ties, *near, [65519.99, 65520, 3.4e38]], dtype=np.float32)
+        assert_equal(convert(values, dtype), values.astype(dtype))
+
+
+@pytest.mark.parametrize("dtype", DTYPES)
+@pytest.mark.parametrize(
+    "name", ["sgd", "adagrad", "rowwise_adagrad", "adam", "partial_rowwise_adam"]
+)
+def test_fused_rules(instruction_set, name, dtype):
+    table, settings = normal(9, 37, dtype=dtype), {"l2": 0.1, "weight_decay": 0.2}
+    batches = [(random_bags(9, weighted=True), normal(6, 37, dtype=dtype))]
+    trained, _ = train(getattr(optim, name)(0.1, **settings), table, batches, "native")
+    assert_close(
+        trained, reference.train(getattr(reference, name), table, batches, 0.1, **settings)
+    )
+
+
+@pytest.mark.parametrize("dtype", [jnp.bfloat16, jnp.float16])
+def test_stochastic_rounding_draws_xla_s_bits(instruction_set, dtype):
+    table = (normal(40, 37) * 2.0 ** -np.arange(37)).astype(dtype)
+    table[0, :3] = np.inf, -np.inf, np.nan
+    batches = [(Bags(np.arange(40), np.arange(41)), table[::-1, ::-1] * 0 + table[1])]
+    batches = [(batches[0][0], np.nan_to_num(f64(batches[0][1])).astype(dtype))]
+    ours, theirs = (
+        train(optim.sgd(2.0**-5), table, batches, each)[0] for each in ("native", "xla")
+    )
+    assert_equal(ours[1:], theirs[1:])
+    assert not np.isfinite(f64(ours[0, :3])).any()
+
+
+@pytest.mark.parametrize("num_rows", [1, 300, 70_000, 5_000_000])
+@pytest.mark.parametrize("order", ["uniform", "skewed", "sorted"])
+def test_large_batches(num_rows, order):
+    rng = np.random.default_rng(0)
+    lengths = rng.integers(0, 60, 5000)
+    lengths[7] = 30_000
+    ids = (
+        rng.zipf(1.2, lengths.sum()) if order == "skewed" else rng.integers(0, 2**31, lengths.sum())
+    )
+    ids = np.sort(ids % num_rows) if order == "sorted" else ids % num_rows
+    # Small integers add up exactly, in any order.
+    table, cotangent = (rng.integers(-3, 4, (n, 2)).astype(np.float32) for n in (num_rows, 5000))
+    bags, bag_of = Bags.from_lengths(ids, lengths), np.repeat(np.arange(5000), lengths)
+
+    def sums(index, rows, size):
+        return np.stack([np.bincount(index, column, size) for column in rows.T], axis=1)
+
+    assert_equal(pool(table, bags), sums(bag_of, table[ids], 5000))
+    grad = jembed.grad(lambda t: (pool(t, bags) * cotangent).sum())(table)
+    expected, distinct = sums(ids, cotangent[bag_of], num_rows), np.unique(ids)
+    assert_equal(grad.to_dense(), expected)
+    assert_equal(grad.ids, np.pad(distinct, (0, grad.ids.size - distinct.size), constant_values=-1))
+    assert_equal(grad.rows[: distinct.size], expected[distinct])
+    assert not grad.rows[distinct.size :].any()
+
+
+@pytest.mark.skipif(not hasattr(os, "sched_setaffinity"), reason="sets the number of cores")
+def test_the_number_of_threads_changes_no_bit():
+    program = """
+import hashlib, os, sys
+if sys.argv[1] == "1":
+    os.sched_setaffinity(0, [min(os.sched_getaffinity(0))])
+import jax, jax.numpy as jnp, numpy as np, jembed
+jax.config.update("jax_num_cpu_devices", int(sys.argv[1]))  # XLA has a thread for each at least.
+rng = np.random.default_rng(0)
+table, cotangent = (rng.normal(size=(n, 24)).astype(np.float32) for n in (5000, 8000))
+ids, rule = rng.zipf(1.1, (8000, 20)) % 5000, jembed.optim.rowwise_adagrad(0.1)
+grad = jembed.grad(lambda t: (jembed.embedding_bag(t, ids) * cotangent).sum())(table)
+results = jembed.embedding_bag(table, ids), grad.to_dense(), rule.apply(table, rule.init(table), grad)
+print(hashlib.sha256(b"".join(np.asarray(a).tobytes() for a in jax.tree.leaves(results))).hexdigest())
+"""
+    digests = {subprocess.check_output([sys.executable, "-c", program, n]) for n in ("1", "7")}
+    assert len(digests) == 1

@@ -1,0 +1,174 @@
+"""SparseGrad itself, and what people do with gradients between grad and the step."""
+
+import operator
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+import optax
+import pytest
+
+import jembed
+from jembed import SparseGrad, optim
+
+import reference
+from support import assert_close, assert_equal, assert_trees_close, dense, f64, normal, random_bags
+
+PARAMS = {"table": normal(7, 3), "scale": normal(3)}
+
+
+def loss(params, bags, mode="sum", implementation=None):
+    pooled = jembed.embedding_bag(params["table"], bags, mode=mode, implementation=implementation)
+    return jnp.sin(pooled * params["scale"][None]).sum()
+
+
+def dense_grads(bags, mode="sum"):
+    def dense_loss(params):
+        pooled = reference.dense_embedding_bag(params["table"], bags, mode)
+        return jnp.sin(pooled * params["scale"][None]).sum()
+
+    return jax.tree.map(f64, jax.jit(jax.grad(dense_loss))(PARAMS))
+
+
+@pytest.fixture(scope="module")
+def grads():
+    return jembed.grad(loss)(PARAMS, random_bags(7, weighted=True))
+
+
+def test_ids_and_rows(implementation):
+    def total(table):
+        ids = [[5, 2], [5, -1], [5, 5]]
+        return jembed.embedding_bag(table, ids, padding_id=-1, implementation=implementation).sum()
+
+    grad = jembed.grad(total)(PARAMS["table"])
+    assert (grad.shape, grad.dtype, grad.ndim) == ((7, 3), jnp.float32, 2)
+    for each in (grad, grad.coalesce(), jax.jit(lambda g: g.coalesce())(grad)):
+        assert_equal(each.ids, [2, 5, -1, -1, -1, -1])
+        assert_equal(each.rows[:, 0], [1, 4, 0, 0, 0, 0])
+        assert_equal(each.to_dense()[:, 0], [0, 0, 1, 0, 0, 4, 0])
+
+
+def test_it_holds_a_row_for_each_bag_and_not_for_each_id():
+    table, ids = jax.ShapeDtypeStruct((10**6, 64), jnp.float32), np.zeros((10, 100), int)
+    grad = jax.eval_shape(jembed.grad(lambda t: jembed.embedding_bag(t, ids).sum()), table)
+    assert sum(leaf.size for leaf in jax.tree.leaves(grad)) == 10 * 64 + 2 * ids.size
+
+
+@pytest.mark.parametrize(
+    "expression",
+    [
+        lambda a, b: a + b,
+        lambda a, b: 2 * a - b / jnp.float32(4),
+        lambda a, b: np.float32(3) * -a + jnp.array(0.5) * b,
+        lambda a, b: sum([a, b, a]),
+    ],
+)
+def test_arithmetic(grads, expression):
+    a, b = grads["table"], jembed.grad(loss)(PARAMS, random_bags(7, seed=1), "max")["table"]
+    result = expression(a, b)
+    assert isinstance(result, SparseGrad)
+    assert_close(result.to_dense(), expression(a.to_dense(), b.to_dense()))
+
+
+@pytest.mark.parametrize("as_array", [np.asarray, jnp.asarray])
+def test_arithmetic_with_an_array(grads, as_array):
+    grad, array = grads["table"], as_array(PARAMS["table"])
+    assert_close(grad + array, grad.to_dense() + array)
+    assert_close(array - grad, array - grad.to_dense())
+    with pytest.raises(TypeError, match="only be scaled by a scalar"):
+        grad * array
+    with pytest.raises(ValueError, match="only be added to a gradient of that shape"):
+        grad + 1.0
+
+
+@pytest.mark.parametrize(
+    "misuse",
+    [
+        lambda g: jax.tree.map(jnp.add, g, g),
+        lambda g: jax.tree.map(operator.add, g, g),
+        lambda g: jax.tree.map(lambda x: x * 0.5, g),
+        lambda g: jax.tree.map(lambda x: x.astype(jnp.bfloat16), g),
+        lambda g: jax.tree.map(lambda x: jnp.clip(x, -1, 1), g),
+        lambda g: jax.tree.map(jnp.negative, g),
+        lambda g: jax.tree.map(lambda x: x.mean(axis=0), g),
+        lambda g: jax.tree.map(jnp.linalg.norm, g),
+        lambda g: jax.tree.map(jnp.subtract, PARAMS, g),
+        lambda g: np.asarray(g["table"]),
+        lambda g: optax.tree.norm(g),
+        lambda g: optax.clip_by_global_norm(1.0).update(g, optax.EmptyState()),
+        lambda g: optax.sgd(1.0).update(g, optax.sgd(1.0).init(PARAMS)),
+        lambda g: optax.adam(1.0).update(g, optax.adam(1.0).init(PARAMS)),
+    ],
+)
+def test_code_that_takes_it_for_arrays_fails_and_names_it(grads, misuse):
+    with pytest.raises((TypeError, ValueError, NotImplementedError), match="SparseGrad"):
+        jax.jit(misuse)(grads)
+    with pytest.raises((TypeError, ValueError, NotImplementedError)):
+        misuse(grads)
+
+
+def test_optax_is_told_from_other_callers(grads):
+    with pytest.raises(TypeError, match=r"optax cannot take a SparseGrad.*jembed\.Optimizer"):
+        optax.tree.norm(grads)
+    assert_trees_close(
+        optax.apply_updates(PARAMS, grads), optax.apply_updates(PARAMS, dense(grads))
+    )
+
+
+def test_linear_maps_of_the_float_leaves_are_right(grads):
+    def halve(leaf):
+        return leaf / 2 if jnp.issubdtype(leaf.dtype, jnp.floating) else leaf
+
+    assert_trees_close(jax.tree.map(halve, grads), jax.tree.map(halve, dense(grads)))
+    assert not dense(jax.tree.map(jnp.zeros_like, grads))["table"].any()
+
+
+def test_norm_and_clipping(implementation):
+    bags = random_bags(7, weighted=True)
+    grads, expected = jembed.grad(loss)(PARAMS, bags, "sum", implementation), dense_grads(bags)
+    norm = np.sqrt(sum((leaf**2).sum() for leaf in expected.values()))
+    assert_close(optim.global_norm(grads), norm)
+    clipped = optim.clip_by_global_norm(grads, 0.5)
+    assert isinstance(clipped["table"], SparseGrad)
+    assert_trees_close(clipped, jax.tree.map(lambda g: g * 0.5 / norm, expected))
+    assert_trees_close(optim.clip_by_global_norm(grads, 2 * norm), expected)
+    assert_trees_close(optim.clip_by_global_norm(optim.scale(grads, 0), 1), optim.scale(grads, 0))
+
+
+def test_the_norm_of_16_bit_gradients_does_not_overflow():
+    assert optim.global_norm({"a": jnp.full(4, 300, jnp.float16), "b": jnp.zeros(2)}) == 600
+
+
+@pytest.mark.parametrize("mode", ["sum", "max"])
+@pytest.mark.parametrize("mean", [False, True])
+def test_accumulation(implementation, mode, mean):
+    batches = [random_bags(7, seed=i, weighted=True) for i in range(3)]
+    each = [dense_grads(bags, mode) for bags in batches]
+    expected = jax.tree.map(lambda *g: sum(g) / (3 if mean else 1), *each)
+    grad = jax.jit(lambda bags: jembed.grad(loss)(PARAMS, bags, mode, implementation))
+    stacked = jax.tree.map(lambda *arrays: np.stack(arrays), *batches)
+    separate = [grad(bags) for bags in batches]
+    for total in (
+        optim.accumulate(*separate, mean=mean),
+        optim.accumulate(separate, mean=mean),
+        optim.accumulate(jax.lax.scan(lambda _, b: (None, grad(b)), None, stacked)[1], mean=mean),
+    ):
+        assert isinstance(total["table"], SparseGrad)
+        assert_trees_close(total, expected)
+
+
+def test_accumulating_one_gradient_that_is_not_stacked_is_refused(grads):
+    with pytest.raises(ValueError, match="first axis"):
+        optim.accumulate(grads)
+
+
+def test_loss_scaling(implementation):
+    def scaled_loss(table, loss_scale):
+        rows = jembed.embedding(table, [1], dtype=jnp.float16, implementation=implementation)
+        return rows.astype(jnp.float32).sum() * 2.0**-30 * loss_scale
+
+    grad = jax.jit(lambda s: optim.scale(jembed.grad(scaled_loss)(PARAMS["table"], s), 1 / s))
+    assert_equal(grad(1.0).to_dense()[1], [0] * 3)
+    assert_equal(grad(2.0**20).to_dense()[1], [2.0**-30] * 3)
+    assert optim.all_finite(grad(2.0**20))
+    assert not optim.all_finite(grad(2.0**50))
