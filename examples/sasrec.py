@@ -29,7 +29,7 @@ NEGATIVES = 1024
 DROPOUT = 0.5
 LEARNING_RATE = 2e-3
 EPOCHS = 30
-PATIENCE = 3
+PATIENCE = 8  # The validation figure is noisy when there are few users.
 
 
 class Batch(NamedTuple):

@@ -1,5 +1,7 @@
 """What the examples share: reading data, holding rows out, and measuring."""
 
+import io
+import sys
 from importlib.util import find_spec
 
 
@@ -16,3 +18,7 @@ def require(package: str) -> None:
 
 
 require("pandas")
+
+# A film's title may have letters that the terminal's encoding lacks.
+if isinstance(sys.stdout, io.TextIOWrapper):
+    sys.stdout.reconfigure(errors="replace")

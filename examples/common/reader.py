@@ -105,8 +105,13 @@ def _as_text(column: pd.Series) -> pd.Series:
 
 
 def _read_delimited(path: Path, text: str, names: list[str]) -> pd.DataFrame:
+    def without_comment(line: re.Match[str]) -> str:
+        # NumPy writes its header as a comment.
+        is_header = _count_names(re.split(r"[\s,;|]+", line[0]), names) == len(names)
+        return line[0].removeprefix("# ") if is_header else ""
+
     # Comments and Excel's "sep=" line become empty rows, which keeps the row numbers right.
-    text = re.sub(r"(?m)^(# .*|sep=.)$", "", text)
+    text = re.sub(r"(?m)^(# .*|sep=.)$", without_comment, text)
     sample = [line for line in text[:1_000_000].split("\n") if line.strip()][:_SAMPLE_LINES]
     if not sample:
         raise DataError(f"{path} is empty. Check the path.")
@@ -126,7 +131,7 @@ def _read_delimited(path: Path, text: str, names: list[str]) -> pd.DataFrame:
         row = widths.index[is_ragged][0]
         expected = f"the header has {width}" if has_header else f"{_describe(names)} make {width}"
         raise DataError(
-            f"{path}, row {row}: found {widths[row]} cells separated by {separator!r}, but"
+            f"{path}, row {row}: splitting at {separator!r} gives a width of {widths[row]}, but"
             f" {expected}. Mend or delete the row, quote any cell that holds the separator, or"
             " name the columns in a header."
         )
