@@ -9,7 +9,9 @@ import numpy as np
 from jax import Array, ShapeDtypeStruct
 
 from jembed import _xla_kernels
+from jembed._entries import one_entry_each
 from jembed._kernel_types import (
+    ASSIGN,
     Entries,
     IdPolicy,
     Pooled,
@@ -131,7 +133,16 @@ def update(
 ) -> tuple[Array, Slots]:
     if rule.fused_name is None:
         return _xla_kernels.update(
-            table, slots, entries, scalars, seed, rule=rule, window=window, coalesce=coalesce
+            table,
+            slots,
+            entries,
+            scalars,
+            seed,
+            rule=rule,
+            window=window,
+            coalesce=coalesce,
+            take_rows=_take_rows,
+            put_rows=_put_rows,
         )
     settings = jnp.stack([scalars.get(name, np.float32(0)) for name in _SETTINGS])
     inputs = (*_operands(entries), settings, _or_empty(seed, np.uint32))
@@ -148,3 +159,18 @@ def update(
         num_rows=np.int64(window.num_rows),
     )
     return table, tuple(new_slots)
+
+
+def _take_rows(table: Array, rows: Array, width: int) -> Array:
+    results = (
+        ShapeDtypeStruct((rows.size, width), table.dtype),
+        *[ShapeDtypeStruct((0,), np.int32)] * 2,
+    )
+    unused = jnp.zeros(0, np.int32), jnp.zeros(0, np.float32)
+    attributes = _policy_attributes(IdPolicy(table.size // width))
+    return jax.ffi.ffi_call("jembed_pool", results)(table, rows, *unused, **attributes)[0]
+
+
+def _put_rows(table: Array, rows: Array, values: Array) -> Array:
+    window = Window(0, table.size // values.shape[1])
+    return update(table, (), one_entry_each(rows, values), {}, None, rule=ASSIGN, window=window)[0]

@@ -68,14 +68,13 @@ int64_t FirstBag(const Lookup& lookup, int64_t task, int64_t tasks) {
 struct Pooling {
   Pooling(const ffi::AnyBuffer& table, Lookup screened, IdPolicy policy, const ffi::AnyBuffer& out)
       : lookup(std::move(screened)), policy(policy) {
-    job.table = AsMatrix(table);
+    job.out = AsMatrix(out);
+    job.table = AsMatrix(table, job.out.width);
     job.ids = lookup.ids();
     job.num_ids = lookup.num_ids_in_bags();
     job.padding_id = lookup.padding_id();
     job.offsets = lookup.offsets();
-    job.out = AsMatrix(out);
-    Require(job.table.rows == policy.num_rows && job.out.rows == lookup.num_bags() &&
-                job.out.width == job.table.width,
+    Require(job.table.rows == policy.num_rows && job.out.rows == lookup.num_bags(),
             "one output row for each bag");
   }
 

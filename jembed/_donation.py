@@ -1,4 +1,4 @@
-"""Tells users when a program copies a whole table because it was not donated.
+"""Tells users when a program copies a whole table mostly because it was not donated.
 
 A traced function cannot see what its caller donates, but the module being lowered says so.
 """
@@ -65,6 +65,14 @@ def check_update(context: mlir.LoweringRuleContext, arrays: Sequence[ShapedArray
                 " nnx.jit(step, donate_argnums=(0, 1)) for step(model, optimizer, batch)."
             )
             return
+
+
+def warn_of_cast(table: ShapedArray) -> None:
+    if _is_large(table):
+        warn_slow(
+            f"this version of XLA copies a whole table ({_describe(table)}) to write its rows."
+            " Use jembed's native kernels, or jax 0.11.2 or later."
+        )
 
 
 def check_lookup(context: mlir.LoweringRuleContext, table: ShapedArray) -> None:

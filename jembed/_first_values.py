@@ -13,6 +13,7 @@ from jax.extend.core import jaxpr_as_fun
 from jembed import _implementations
 from jembed._inputs import is_traced
 from jembed._threefry import fusable
+from jembed._update_primitives import set_rows
 
 Initializer = Callable[..., Array]
 
@@ -51,6 +52,9 @@ def make_array(parts: Sequence[Part], width: int, dtype: Any, device: Any) -> Ar
 def _place(array: Array | None, rows: Array, first_row: Any) -> Array:
     if array is None:
         return rows
+    if _implementations.xla_copies_to_write(array.dtype):
+        places = first_row + lax.iota(np.int32, rows.shape[0])
+        return set_rows(array, places.astype(np.int32), rows.astype(array.dtype), None)
     return lax.dynamic_update_slice_in_dim(array, rows.astype(array.dtype), first_row, 0)
 
 

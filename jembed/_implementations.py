@@ -53,6 +53,12 @@ def options_for_unchanged_arithmetic() -> dict[str, str] | None:
     return {"xla_disable_hlo_passes": "algsimp"} if jax.default_backend() == "cpu" else None
 
 
+def xla_copies_to_write(dtype: np.dtype) -> bool:
+    """Before jax 0.11.2, XLA casts a whole bfloat16 array on a CPU to write any part of it."""
+    is_old = jax.__version_info__ < (0, 11, 2)
+    return is_old and dtype == jax.dtypes.bfloat16 and jax.default_backend() == "cpu"
+
+
 def pick(
     asked: Implementation | None, platform: str | None, dtypes: Iterable[np.dtype], exporting: bool
 ) -> Kernels:

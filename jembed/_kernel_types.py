@@ -89,6 +89,9 @@ class RowRule:
     """The name under which the native kernels have the same arithmetic, if they do."""
 
 
+ASSIGN = RowRule(lambda row, grad, slots, *_: (grad, slots), fused_name="assign")
+
+
 class Kernels(Protocol):
     """The row operations. No array that they are given is empty."""
 

@@ -16,7 +16,7 @@ from jembed._implementations import Implementation
 from jembed._kernel_types import NO_ROW, IdPolicy, Window
 from jembed._lookup_primitives import locate
 from jembed._table_param import TableParam
-from jembed._xla_kernels import put
+from jembed._update_primitives import set_rows
 
 _LARGEST_COPIED_TABLE = 4 << 20
 
@@ -61,8 +61,10 @@ class RowAccess:
             )
         if targets.size:
             is_large = table.size * table.dtype.itemsize > _LARGEST_COPIED_TABLE
-            write = _write_in_place if is_large else _write
-            param.set_value(write(table, targets, values.reshape(-1, table.shape[1])))
+            write = _write_in_place if is_large else _write_in_copy
+            param.set_value(
+                write(table, targets, values.reshape(-1, table.shape[1]), implementation)
+            )
 
     def iter_rows(self, batch_size: int = 65536) -> Iterator[tuple[np.ndarray, np.ndarray]]:
         """Yields `(ids, rows)` as NumPy arrays, at most `batch_size` rows at a time, in order."""
@@ -92,11 +94,14 @@ def _stored_rows(
     return jnp.where(rows == NO_ROW, NO_ROW, rows + window.first_row), ids.shape
 
 
-@jax.jit
-def _write(table: Array, rows: Array, values: Array) -> Array:
+def _write(
+    table: Array, rows: Array, values: Array, implementation: Implementation | None
+) -> Array:
     rows, order = lax.sort((rows, lax.iota(np.int32, rows.size)), num_keys=1)
     is_last = jnp.append(rows[:-1] != rows[1:], True)
-    return put(table, jnp.where(is_last, rows, NO_ROW), values[order])
+    rows = jnp.where(is_last, rows, NO_ROW)
+    return set_rows(table, rows, values[order].astype(table.dtype), implementation)
 
 
-_write_in_place = jax.jit(_write, donate_argnums=0)
+_write_in_copy = jax.jit(_write, static_argnums=3)
+_write_in_place = jax.jit(_write, static_argnums=3, donate_argnums=0)

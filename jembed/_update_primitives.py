@@ -8,9 +8,9 @@ from jax.extend.core import Primitive
 from jax.interpreters import ad, batching, mlir
 
 from jembed import _donation
-from jembed._entries import merge_first_axes, stack_indices
-from jembed._inputs import is_traced
-from jembed._kernel_types import Kernels, Window, sum_dtype
+from jembed._entries import merge_first_axes, one_entry_each, stack_indices
+from jembed._implementations import Implementation, xla_copies_to_write
+from jembed._kernel_types import ASSIGN, Kernels, Window, sum_dtype
 from jembed._row_primitive import RowPrimitive, int32s, with_batch_axis
 
 
@@ -46,6 +46,8 @@ class _Update(RowPrimitive):
     def before_lowering(self, context: Any, operands: tuple, params: dict[str, Any]) -> Any:
         if params["trains"]:
             _donation.check_update(context, jax.tree.leaves(operands[:2]))
+        if params["implementation"] == "xla" and xla_copies_to_write(operands[0].dtype):
+            _donation.warn_of_cast(operands[0])
         return params
 
     def batch(self, size: int, operands: tuple, batched: tuple, **params: Any) -> Any:
@@ -66,22 +68,35 @@ class _Update(RowPrimitive):
         return jax.tree.map(lambda new, old: new.reshape(old.shape), joined, (table, slots))
 
 
-def _lower_in_place(context: mlir.LoweringRuleContext, array: Any) -> list:
+def set_rows(
+    table: Array, rows: Array, values: Array, implementation: Implementation | None
+) -> Array:
+    """Sets the distinct `rows`, and passes over NO_ROW."""
+    window = Window(0, table.size // values.shape[1])
+    return update(
+        table, (), one_entry_each(rows, values), {}, None,
+        rule=ASSIGN, window=window, implementation=implementation, trains=False,
+    )[0]  # fmt: skip
+
+
+def _lower_donated(context: mlir.LoweringRuleContext, *arrays: Any) -> tuple:
     _donation.check_update(context, context.avals_in)  # type: ignore[arg-type]
-    return [array]
+    return arrays
 
 
-_in_place = Primitive("jembed_in_place")
-_in_place.def_impl(lambda array: array)
-_in_place.def_abstract_eval(lambda array: array)
-mlir.register_lowering(_in_place, _lower_in_place)
-ad.deflinear2(_in_place, lambda cotangent, _: [cotangent])
-batching.defvectorized(_in_place)
+_donated = Primitive("jembed_expect_donated")
+_donated.multiple_results = True
+_donated.def_impl(lambda *arrays: arrays)
+_donated.def_abstract_eval(lambda *arrays: arrays)
+mlir.register_lowering(_donated, _lower_donated)
+ad.primitive_jvps[_donated] = lambda primals, tangents: (primals, tangents)
+batching.primitive_batchers[_donated] = lambda arrays, axes: (arrays, axes)
 
 
-def in_place(array: Array) -> Array:
-    """`array` itself. Warns, as `update` does, if it is large and the program does not donate it."""
-    return _in_place.bind(array) if is_traced(array) else array
+def expect_donated(tree: Any) -> Any:
+    """`tree` itself. Warns, as `update` does, of a large array that the program does not donate."""
+    leaves, structure = jax.tree.flatten(tree)
+    return structure.unflatten(_donated.bind(*leaves))
 
 
 coalesce = _Coalesce("jembed_coalesce")

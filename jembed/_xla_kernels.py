@@ -4,7 +4,6 @@ import math
 from collections.abc import Callable, Sequence
 from typing import Any
 
-import jax
 import jax.numpy as jnp
 import numpy as np
 from jax import Array, lax
@@ -32,25 +31,7 @@ def take(array: Array, rows: Any) -> Array:
 
 def put(array: Array, rows: Any, values: Array) -> Array:
     """Sets the distinct `rows` of `array`, and passes over NO_ROW."""
-    values = values.astype(array.dtype)
-
-    def at_once() -> Array:
-        return array.at[rows].set(values, mode="drop", wrap_negative_indices=False)
-
-    if array.dtype != jnp.bfloat16 or jax.__version_info__ >= (0, 11, 2):
-        return at_once()
-
-    def set_one(array: Array, one: tuple[list[Array], Array]) -> tuple[Array, None]:
-        index, value = one
-        start = (*index, *[np.int32(0)] * value.ndim)
-        value = lax.expand_dims(value, range(len(index)))
-        kept = lax.dynamic_slice(array, start, value.shape)
-        return lax.dynamic_update_slice(array, jnp.where(index[0] < 0, kept, value), start), None
-
-    # This XLA casts a whole bfloat16 array to float32 to scatter into it on a CPU.
-    return lax.platform_dependent(
-        cpu=lambda: lax.scan(set_one, array, (jax.tree.leaves(rows), values))[0], default=at_once
-    )
+    return array.at[rows].set(values.astype(array.dtype), mode="drop", wrap_negative_indices=False)
 
 
 def _index_of_rows(table: Array, rows: Array, width: int) -> tuple[Array, ...]:
@@ -220,13 +201,15 @@ def update(
     rule: RowRule,
     window: Window,
     coalesce: Callable[..., tuple[Array, Array]] = coalesce,
+    take_rows: Callable[[Array, Array, int], Array] = take_rows,
+    put_rows: Callable[[Array, Array, Array], Array] = put_rows,
 ) -> tuple[Array, Slots]:
-    """Another implementation may bring its own `coalesce`, for a rule that it cannot fuse."""
+    """Another implementation may bring its own parts, for a rule that it cannot fuse."""
     rows, grads = coalesce(entries, num_rows=window.num_rows)
     table_rows = jnp.where(rows == NO_ROW, NO_ROW, rows + window.first_row)
     values = take_rows(table, table_rows, grads.shape[1])
-    row_slots = tuple(take(slot, rows) for slot in slots)
+    row_slots = tuple(take_rows(slot, rows, math.prod(slot.shape[1:])) for slot in slots)
     values, row_slots = step_rows(values, row_slots, grads, rows, scalars, seed, rule)
     return put_rows(table, table_rows, values), tuple(
-        put(slot, rows, new) for slot, new in zip(slots, row_slots, strict=True)
+        put_rows(slot, rows, new) for slot, new in zip(slots, row_slots, strict=True)
     )

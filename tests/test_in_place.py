@@ -94,6 +94,11 @@ def test_no_loss_makes_a_copy(placement, loss):
     ids=repr,
 )
 def test_no_rule_makes_a_copy(placement, rule, options):
+    is_old_xla = placement.implementation == "xla" and jax.__version_info__ < (0, 11, 2)
+    if is_old_xla and options.get("param_dtype") == jnp.bfloat16:
+        with pytest.warns(jembed.PerformanceWarning, match="this version of XLA copies"):
+            assert temporary_bytes(lower(*abstract(rule, placement, **options))) > ROWS
+        return
     assert temporary_bytes(lower(*abstract(rule, placement, **options))) < ROWS
 
 
@@ -180,6 +185,8 @@ def test_a_lookup_that_returns_a_copy_of_the_model_is_reported():
         "jembed.Embed(rows, 64, rngs=nnx.Rngs(0))",
         "jembed.Embed(2 * rows, 64, param_dtype='bfloat16', rngs=nnx.Rngs(0))",
         "jembed.Embed(rows, 64, embedding_init=np.broadcast_to(1.0, (rows, 64)), rngs=nnx.Rngs(0))",
+        "jembed.Embed(rows, 128, embedding_init=np.broadcast_to(1.0, (rows, 128)),"
+        " param_dtype='bfloat16', rngs=nnx.Rngs(0))",
         "jembed.EmbeddingCollection({'a': jembed.Table(9, 64), 'b': jembed.Table(rows, 64)},"
         " rngs=nnx.Rngs(0))",
     ],

@@ -12,8 +12,8 @@ from jax import Array, lax
 from jembed._jaxprs import equations
 from jembed._kernel_types import NO_ROW, Window, sum_dtype
 from jembed._sparse_grad import SparseGrad, implementation_of
-from jembed._update_primitives import coalesce, in_place
-from jembed._xla_kernels import narrow, put, put_rows, take, take_rows
+from jembed._update_primitives import coalesce, expect_donated, set_rows
+from jembed._xla_kernels import narrow, take, take_rows
 from jembed.optim._base import (
     Rule,
     RuleState,
@@ -89,15 +89,14 @@ class _OptaxRule(Rule):
         self, array: Array, state: RuleState, grad: Any, window: Window, enabled: Array | None
     ) -> tuple[Array, Any]:
         first_row, num_rows = window
+        array, slots = expect_donated((array, state.slots))
+        implementation = implementation_of(grad) if isinstance(grad, SparseGrad) else "xla"
         if isinstance(grad, SparseGrad):
             entries = entries_in(grad, window, enabled)
-            rows, grads = coalesce(
-                entries, num_rows=num_rows, implementation=implementation_of(grad)
-            )
+            rows, grads = coalesce(entries, num_rows=num_rows, implementation=implementation)
         else:
-            rows = unless_disabled(
-                enabled, lax.iota(np.int32, num_rows), jnp.full(num_rows, NO_ROW)
-            )
+            every_row = lax.iota(np.int32, num_rows)
+            rows = unless_disabled(enabled, every_row, jnp.full(num_rows, NO_ROW))
             grads = rows_in(grad, window)
         table_rows = jnp.where(rows == NO_ROW, NO_ROW, rows + first_row)
 
@@ -106,15 +105,15 @@ class _OptaxRule(Rule):
 
         dtype = sum_dtype(array.dtype)
         values = take_rows(array, table_rows, width_of(array)).astype(dtype)
-        touched = jax.tree.map(lambda s: take(s, rows) if has_rows(s) else s, state.slots)
+        touched = jax.tree.map(lambda slot: take(slot, rows) if has_rows(slot) else slot, slots)
         changes, touched = self.tx.update(grads.astype(dtype), touched, values)
         seed = rounding_seed(array, state.count, self.stochastic_rounding)
         values = narrow(optax.apply_updates(values, changes), array.dtype, rows, seed)
 
         def write(old: Array, new: Array) -> Array:
             if has_rows(old):
-                return put(in_place(old), rows, new)
+                return set_rows(old, rows, new, implementation)
             return unless_disabled(enabled, new, old)
 
-        slots = jax.tree.map(write, state.slots, touched)
-        return put_rows(in_place(array), table_rows, values), slots
+        array = set_rows(array, table_rows, values, implementation)
+        return array, jax.tree.map(write, slots, touched)
