@@ -253,7 +253,7 @@ def test_each_shard_keeps_its_own_values(implementation):
     def step(ids):
         loss = lambda t: lax.psum(
             jembed.embedding(t, ids, implementation=implementation).sum(), "x"
-        )  # noqa: E731
+        )
         rule, table = jembed.optim.sgd(1), jnp.asarray(TABLE)
         return rule.apply(table, rule.init(table), jembed.grad(loss)(table))[0]
 

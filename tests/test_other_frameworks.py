@@ -123,7 +123,7 @@ def test_a_linen_collection(placement):
     for ids in IDS:
         expected["b"] -= 0.1 * jax.grad(lambda t: jnp.sin(t[ids[:, :2]].sum(1)).sum())(
             expected["b"]
-        )  # noqa: B023
+        )
     every_row = {name: np.arange(len(rows)) for name, rows in first.items()}
     for params in (state.params, serialization.to_state_dict(state.params)):
         assert_trees_close(collection.apply({"params": params}, every_row), expected)

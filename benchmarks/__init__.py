@@ -1,0 +1,1 @@
+"""Benchmarks of jembed against its peers. Run `python -m benchmarks --help`."""

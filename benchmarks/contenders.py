@@ -1,0 +1,50 @@
+"""Who takes part. Each does a sum lookup, and a step of row-wise Adagrad with its lookup."""
+
+import dataclasses
+from collections.abc import Mapping
+from typing import Any, Protocol
+
+import numpy as np
+
+
+class Contender(Protocol):
+    """Made from a `Workload` and a device: "cpu" or "gpu"."""
+
+    def load(self, ids: np.ndarray) -> Any:
+        """A batch in the contender's own form, on the device."""
+
+    def lookup(self, batch: Any) -> Any: ...
+
+    def step(self, batch: Any) -> Any: ...
+
+    def wait(self, result: Any) -> None: ...
+
+    def to_numpy(self, result: Any) -> np.ndarray: ...
+
+    def peak_gpu_bytes(self) -> int: ...
+
+
+@dataclasses.dataclass(frozen=True)
+class Entry:
+    module: str
+    factory: str
+    packages: tuple[str, ...]
+    environment: Mapping[str, str]
+
+
+# jembed asks for huge pages by itself. The peers get them too, which makes them faster.
+_HUGE_PAGES = {"GLIBC_TUNABLES": "glibc.malloc.hugetlb=1", "THP_MEM_ALLOC_ENABLE": "1"}
+
+ENTRIES = {
+    "jembed": Entry("jax_contenders", "Jembed", (), {}),
+    "jembed-skip": Entry("jax_contenders", "JembedUnchecked", (), {}),
+    "jembed-xla": Entry("jax_contenders", "JembedOnXla", (), {}),
+    "fbgemm": Entry("torch_contenders", "Fbgemm", ("torch", "fbgemm_gpu"), _HUGE_PAGES),
+    "torch": Entry("torch_contenders", "TorchEmbeddingBag", ("torch",), _HUGE_PAGES),
+    "sparse-jax": Entry("jax_contenders", "SparseJax", (), _HUGE_PAGES),
+    "nnx-optax": Entry("jax_contenders", "FlaxEmbed", (), _HUGE_PAGES),
+}
+DEFAULT_NAMES = {
+    "cpu": ("jembed", "fbgemm", "torch", "sparse-jax", "nnx-optax"),
+    "gpu": tuple(ENTRIES),
+}
