@@ -63,7 +63,7 @@ def main() -> None:
     if options.json:
         print(json.dumps(results))
         return
-    for row in (results[0].keys(), *(result.values() for result in results)):
+    for row in [list(results[0])] + [list(result.values()) for result in results]:
         print("".join(f"{cell:>17}" for cell in row))
 
 

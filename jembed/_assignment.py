@@ -86,7 +86,7 @@ def _rule_of(table: NamedTable, rules: Mapping[Any, Rule | None]) -> Rule | None
             return rules[name]
     raise ValueError(
         f"sparse has no rule for table {table.names[0]!r}. Give it one, or give all the other"
-        " tables one under the key `...`. None stands for tx, and jembed.optim.frozen() for no step."
+        " tables one under the key `...`. None stands for tx, jembed.optim.frozen() for no step."
     )
 
 

@@ -122,8 +122,8 @@ class Bags:
     ) -> Self:
         """One bag for each entry of an Arrow column of lists, which may be sliced or chunked.
 
-        A null list is an empty bag, and a null id is left out. A column of plain integers gives bags
-        of one id. `weights` is a column of the same form.
+        A null list is an empty bag, and a null id is left out. A column of plain integers gives
+        bags of one id. `weights` is a column of the same form.
         """
         return cls.from_lengths(*_arrow.read_column(list_array, weights), capacity)
 
@@ -180,7 +180,7 @@ class Bags:
 
     @classmethod
     def tree_unflatten(cls, _: None, leaves: Sequence[Any]) -> Self:
-        # JAX also builds trees of axes, shardings and stacked arrays, which the checks would refuse.
+        # JAX also builds trees of axes, shardings and stacked arrays, which __init__ would refuse.
         bags = object.__new__(cls)
         bags.ids, bags.offsets, bags.weights = leaves
         return bags

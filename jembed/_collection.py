@@ -66,8 +66,8 @@ class EmbeddingCollection(nnx.Module):
     def pack(self, features: Mapping[str, Any], *, round_capacity: bool = False) -> PackedFeatures:
         """Joins the features into a few arrays, which are cheaper to pass to `jit` and to compile.
 
-        Call it outside `jit`: it then runs in NumPy, and raises for a bad id. With `round_capacity`,
-        batches with different numbers of ids share a few compilations.
+        Call it outside `jit`: it then runs in NumPy, and raises for a bad id. With
+        `round_capacity`, batches with different numbers of ids share a few compilations.
         """
         return _packing.pack(self._layout, features, round_capacity)
 

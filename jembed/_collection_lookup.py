@@ -34,7 +34,8 @@ def look_up_features(
             "these features were packed by a collection with other tables or features."
             " Pack them with this one."
         )
-    pooled, pieces = [], {}
+    pooled = []
+    pieces: dict[str, _Piece] = {}
     for index, (group, bags) in enumerate(zip(packed.groups, packed.bags, strict=True)):
         stack, array = layout.stacks[group.stack], stacks[group.stack]
         if array.shape != stack.shape:

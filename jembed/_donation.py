@@ -5,13 +5,13 @@ A traced function cannot see what its caller donates, but the module being lower
 
 import collections
 from collections.abc import Sequence
+from typing import Any
 
 from jax.core import ShapedArray
 from jax.interpreters import mlir
 
-from jembed._warnings import warn_slow
+from jembed._warnings import LARGE_TABLE_BYTES, warn_slow
 
-_SMALLEST_COSTLY_COPY = 4 << 20
 _DONATION_MARKS = ("tf.aliasing_output", "jax.buffer_donor")
 
 
@@ -31,7 +31,8 @@ class _Program:
         self.kept: collections.Counter = collections.Counter()
         self.donated: collections.Counter = collections.Counter()
         self.results: collections.Counter = collections.Counter()
-        for function in context.module_context.module.body.operations:
+        module: Any = context.module_context.module
+        for function in module.body.operations:
             attributes = function.attributes
             if "sym_name" not in attributes or attributes["sym_name"].value != "main":
                 continue
@@ -47,7 +48,7 @@ def _type(aval: ShapedArray) -> str:
 
 
 def _is_large(aval: ShapedArray) -> bool:
-    return isinstance(aval.size, int) and _size(aval) >= _SMALLEST_COSTLY_COPY
+    return isinstance(aval.size, int) and _size(aval) >= LARGE_TABLE_BYTES
 
 
 def check_update(context: mlir.LoweringRuleContext, arrays: Sequence[ShapedArray]) -> None:

@@ -13,6 +13,7 @@ from jembed._grad_arguments import Arguments
 from jembed._inputs import is_traced
 from jembed._sparse_eval import Evaluator
 from jembed._sparse_grad import from_entries
+from jembed._sparse_rules import RULES
 from jembed._varying import varying_axes
 from jembed.sharding._gradients import varying_at_most
 
@@ -88,7 +89,7 @@ def _differentiate(
     for aval in avals:
         if not jnp.issubdtype(aval.dtype, jnp.inexact):
             raise TypeError(f"only floats have a gradient, but an input is {aval.str_short()}.")
-    evaluator = Evaluator({aval.shape for aval in avals if aval.ndim > 0})
+    evaluator = Evaluator(RULES, {aval.shape for aval in avals if aval.ndim > 0})
 
     def whole(*leaves: Any) -> tuple:
         loss, backward, aux = jax.vjp(loss_of, *leaves, has_aux=True)

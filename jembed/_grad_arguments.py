@@ -47,7 +47,8 @@ class Arguments:
             key=lambda place: place[0] not in self._filters,
         )
         self._nodes = [self._parts[place] for place in self._places]
-        self._graph, chosen, self._rest = nnx.split(self._nodes, self._is_chosen, ...)
+        split: Any = nnx.split(self._nodes, self._is_chosen, ...)
+        self._graph, chosen, self._rest = split
         arrays = {
             place: part
             for place, part in self._parts.items()

@@ -14,8 +14,8 @@ def hash_ids(keys: Any, num_embeddings: int, *, seed: int = 0) -> np.ndarray:
     """Hashes 64-bit integers, strings or bytes to int32 ids in [0, num_embeddings), on the host.
 
     The result is the same in every process, on every machine and in every release. A key's 64 bits
-    are an integer's two's complement, or the little-endian 8-byte BLAKE2b digest of a string's UTF-8.
-    The id is SplitMix64's output number `seed + 1` from that state, modulo `num_embeddings`.
+    are an integer's two's complement, or the little-endian 8-byte BLAKE2b digest of a string's
+    UTF-8. The id is SplitMix64's output number `seed + 1` from that state, modulo the size.
 
     Different keys may share an id, and 7 and "7" are different keys.
     """

@@ -59,7 +59,7 @@ class _Pool(RowPrimitive):
         table, ids, offsets, _ = operands
         shape = (ids.shape[0] if offsets is None else offsets.shape[0] - 1, table.shape[1])
         winners = int32s(*shape) if params["reduction"] == "max" else None
-        return Pooled(ShapeDtypeStruct(shape, params["dtype"]), int32s(shape[0]), winners)
+        return Pooled._make((ShapeDtypeStruct(shape, params["dtype"]), int32s(shape[0]), winners))
 
     def run(self, kernels: Kernels, *operands: Any, **params: Any) -> Any:
         del params["role"]
@@ -174,13 +174,14 @@ class _GatherEach(RowPrimitive):
         ]  # fmt: skip
 
     def batch(self, size: int, operands: tuple, batched: tuple, **params: Any) -> Any:
+        each = zip(*operands, params["policies"], *batched, strict=True)
         return [
             pool.batch(
                 size, (table, ids, None, None), (*has_axis, None, None),
                 policy=policy, reduction="sum", dtype=table.dtype,
                 implementation=params["implementation"], role="table",
             ).values
-            for table, ids, policy, *has_axis in zip(*operands, params["policies"], *batched, strict=True)
+            for table, ids, policy, *has_axis in each
         ]  # fmt: skip
 
 

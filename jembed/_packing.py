@@ -71,7 +71,7 @@ def pack(layout: Layout, features: Mapping[str, Any], round_capacity: bool) -> P
     return PackedFeatures(
         tuple(_join([screened[n] for n in names], round_capacity) for names in members.values()),
         tuple(
-            Group(*kind, tuple((name, inputs[name].shape) for name in names))
+            Group._make((*kind, tuple((name, inputs[name].shape) for name in names)))
             for kind, names in members.items()
         ),
         layout,
@@ -87,6 +87,7 @@ def _read(name: str, value: Any, feature: Feature) -> _Input:
         bags = Bags(ids, value.offsets, value.weights) if isinstance(value, Bags) else None
     except (TypeError, ValueError) as error:
         raise type(error)(f"in feature {name!r}, {error}") from None
+    shape: tuple[int, ...]
     if bags is not None:
         shape = (bags.capacity if feature.mode is None else bags.num_bags,)
         policy = _lookups.check_if_concrete(ids, bags.offsets, policy)

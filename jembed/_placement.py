@@ -60,7 +60,7 @@ class Placement:
             return self.device
         name = self.device
         if name is None:
-            default = jax.config.jax_default_device
+            default = jax.default_device.value
             if not isinstance(default, jax.Device):
                 default = jax.local_devices(backend=default)[0]
             if self._runs_on(_implementations.platform_of(default)):

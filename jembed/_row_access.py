@@ -17,8 +17,7 @@ from jembed._kernel_types import NO_ROW, IdPolicy, Window
 from jembed._lookup_primitives import locate
 from jembed._table_param import TableParam
 from jembed._update_primitives import set_rows
-
-_LARGEST_COPIED_TABLE = 4 << 20
+from jembed._warnings import LARGE_TABLE_BYTES
 
 
 class Location(NamedTuple):
@@ -48,7 +47,7 @@ class RowAccess:
     def write(self, ids: Numbers, rows: ArrayLike) -> None:
         """Sets the rows of `ids`; of equal ids the last one counts. Optimizer state is not changed.
 
-        A table of over 4 MiB is written in place, as by a donated step: an array that was taken
+        A table of 4 MiB or more is written in place, as by a donated step: an array that was taken
         from `.embedding[...]` before is then no longer valid.
         """
         param, window, policy, implementation = self._location()
@@ -60,7 +59,7 @@ class RowAccess:
                 f" {policy.table_name} need {(*shape, table.shape[1])}."
             )
         if targets.size:
-            is_large = table.size * table.dtype.itemsize > _LARGEST_COPIED_TABLE
+            is_large = table.size * table.dtype.itemsize >= LARGE_TABLE_BYTES
             write = _write_in_place if is_large else _write_in_copy
             param.set_value(
                 write(table, targets, values.reshape(-1, table.shape[1]), implementation)

@@ -28,7 +28,7 @@ class SparseGrad:
     """The gradient of a table, as `jembed.grad` returns it: the ids, and a row for each bag.
 
     It can be added to another one or to an array, and multiplied or divided by a scalar. It is a
-    pytree, so it passes through `jit`, `vmap` and the outputs of `scan`. Its ids are opaque, so that
+    pytree, so it passes through `jit`, `vmap` and the outputs of `scan`. Its ids are opaque, so
     `jax.tree.map` and plain optax fail on it, and do not compute a wrong number.
     """
 
@@ -79,7 +79,7 @@ class SparseGrad:
         if self._is_coalesced:
             return self
 
-        def one(grad: Self) -> Self:
+        def one(grad: SparseGrad) -> SparseGrad:
             entries = _coalesced(entries_of(grad), grad._num_rows, grad._implementation)
             return dataclasses.replace(with_entries(grad, entries), _is_coalesced=True)
 

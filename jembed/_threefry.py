@@ -49,6 +49,7 @@ def fusable(key: Array) -> Array:
     """A key that draws what `key` does, with no temporary arrays."""
     is_typed = jnp.issubdtype(key.dtype, jax.dtypes.prng_key)
     typed = key if is_typed else jax.random.wrap_key_data(key)
-    if jax.random.key_impl(typed) != "threefry2x32" or not jax.config.jax_threefry_partitionable:
+    partitionable = jax.config.values["jax_threefry_partitionable"]
+    if jax.random.key_impl(typed) != "threefry2x32" or not partitionable:
         return key
     return jax.random.wrap_key_data(jax.random.key_data(typed), impl=_UNROLLED)  # type: ignore[arg-type]

@@ -34,9 +34,9 @@ def unique(
         size: how many to return, which `jit` needs to know. Spare places hold `fill_value`, or the
             smallest value if there is none; their count is 0, and their index the first one's.
         return_size: also returns, last, how many distinct values there are.
-        on_overflow: what a `size` that is too small does. Outside `jit` it raises a ValueError; under
-            `jit`, "warn" gives a RuntimeWarning and "error" fails the call. With "skip" the smallest
-            values are returned silently. The inverse of a value that was cut is `size` or more.
+        on_overflow: what a `size` that is too small does. Outside `jit` it raises a ValueError;
+            under `jit`, "warn" gives a RuntimeWarning and "error" fails the call. With "skip" the
+            smallest values are returned silently. A cut value's inverse is `size` or more.
 
     Returns:
         The values, or a tuple of them and of what else was asked for, in the arguments' order.
@@ -76,7 +76,7 @@ def _find_concrete(items: Any, axis: int | None, size: int | None, on_overflow: 
     return [jnp.asarray(values, items.dtype), *(jnp.asarray(o, int) for o in (*others, found))]
 
 
-def _find_traced(items: Array, axis: int | None, size: int | None, on_overflow: str) -> list:
+def _find_traced(items: Any, axis: int | None, size: int | None, on_overflow: str) -> list:
     if size is None:
         raise ValueError("under jit, unique needs a static size. x.size is always enough.")
     length = items.shape[axis or 0]
@@ -89,7 +89,7 @@ def _find_traced(items: Array, axis: int | None, size: int | None, on_overflow: 
         def report(found: np.ndarray) -> None:
             if on_overflow == "error":
                 raise ValueError(_too_small(found, size))
-            text = f"unique found more than size={size:,} distinct values, and cut the rest. Raise size."
+            text = f"unique found more than size={size:,} values, and cut the rest. Raise size."
             warnings.warn(text, RuntimeWarning, stacklevel=1)
 
         # Every result that could be cut depends on `found`, and so on the report.

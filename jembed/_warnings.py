@@ -3,6 +3,9 @@
 import sys
 import warnings
 
+LARGE_TABLE_BYTES = 4 << 20
+"""Copying a smaller table costs too little to be worth a warning."""
+
 _LIBRARIES = ("jembed", "jax", "flax", "optax", "contextlib", "functools")
 
 

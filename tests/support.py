@@ -21,7 +21,7 @@ def normal(*shape, seed=0, dtype=np.float32):
 
 
 def random_bags(num_rows, lengths=(3, 0, 1, 9, 4, 0), *, seed=0, weighted=False, spare=3):
-    """Bags with repeated ids, empty bags, and spare capacity that would be noticed if it were read."""
+    """With repeated ids, empty bags, and spare capacity that would be noticed if it were read."""
     rng = np.random.default_rng(seed)
     size = sum(lengths)
     ids = np.append(rng.integers(0, num_rows, size), [0, 10**9, -5][:spare]).astype(np.int32)
@@ -47,7 +47,7 @@ def assert_equal(actual, expected):
 
 
 def dense(grads):
-    is_sparse = lambda leaf: isinstance(leaf, jembed.SparseGrad)  # noqa: E731
+    is_sparse = lambda leaf: isinstance(leaf, jembed.SparseGrad)
     return jax.tree.map(lambda g: g.to_dense() if is_sparse(g) else g, grads, is_leaf=is_sparse)
 
 

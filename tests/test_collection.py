@@ -240,7 +240,7 @@ def test_packing_stays_on_the_host_and_can_share_a_compilation():
 @pytest.mark.parametrize("packed", [False, True])
 def test_kernel_calls_do_not_grow_with_the_tables(packed):
     def step(model, optimizer, batch):
-        loss = lambda model: jnp.sin(model(batch, concat=True)).sum()  # noqa: E731
+        loss = lambda model: jnp.sin(model(batch, concat=True)).sum()
         optimizer.update(model, jembed.grad(loss)(model))
 
     def lower(count):

@@ -58,7 +58,7 @@ def test_jvp_and_second_derivatives(implementation, mode):
     @functools.partial(jax.jit, static_argnums=0)
     def derivatives(lookup):
         gradient = jax.grad(loss_of(lookup), (0, 1))
-        along = lambda *p: sum(jnp.vdot(g, t) for g, t in zip(gradient(*p), tangents, strict=True))  # noqa: E731
+        along = lambda *p: sum(jnp.vdot(g, t) for g, t in zip(gradient(*p), tangents, strict=True))
         return (
             jax.jvp(lookup, primals, tangents),
             jax.jvp(gradient, primals, tangents),
@@ -87,7 +87,7 @@ def test_a_sparse_gradient_can_be_differentiated(implementation):
 
 def test_differentiating_a_sparse_gradient_by_its_weights_is_refused():
     def norm(weights):
-        loss = lambda t: jembed.embedding_bag(t, IDS, weights=weights).sum()  # noqa: E731
+        loss = lambda t: jembed.embedding_bag(t, IDS, weights=weights).sum()
         return jembed.optim.global_norm(jembed.grad(loss)(TABLE))
 
     with pytest.raises(NotImplementedError, match=r"jax\.grad"):
@@ -264,7 +264,7 @@ LARGE = jax.ShapeDtypeStruct((1 << 18, 4), jnp.float32)
 
 
 def trace_gradient(program):
-    pool = lambda table, ids, mode: jembed.embedding_bag(table, ids, mode=mode)  # noqa: E731
+    pool = lambda table, ids, mode: jembed.embedding_bag(table, ids, mode=mode)
     return jax.eval_shape(jembed.grad(functools.partial(program, pool)), LARGE)
 
 
@@ -292,7 +292,7 @@ def test_an_export_runs_on_xla():
         return jembed.embedding_bag(table, bags, mode="mean", **options)
 
     bags = random_bags(11)
-    flat = lambda table, ids, offsets, **options: pool(table, Bags(ids, offsets), **options)  # noqa: E731
+    flat = lambda table, ids, offsets, **options: pool(table, Bags(ids, offsets), **options)
     exported = jax.export.export(jax.jit(flat))(TABLE, bags.ids, bags.offsets)
     assert "custom_call" not in exported.mlir_module()
     assert_close(exported.call(TABLE, bags.ids, bags.offsets), pool(TABLE, bags))

@@ -43,8 +43,8 @@ def test_index_add(implementation, shape, axis):
         grads = jax.grad(lambda *inputs: jnp.sin(add(*inputs)).sum(), (0, 1))(x, rows)
         return grads, jax.jvp(add, (x, rows), (x, -rows)), jax.vmap(add, (None, 0))(x, rows[None])
 
-    ours = lambda x, rows: jembed.index_add(x, IDS, rows, axis=axis, implementation=implementation)  # noqa: E731
-    theirs = lambda x, rows: jnp.asarray(x).at[at].add(rows)  # noqa: E731
+    ours = lambda x, rows: jembed.index_add(x, IDS, rows, axis=axis, implementation=implementation)
+    theirs = lambda x, rows: jnp.asarray(x).at[at].add(rows)
     assert_trees_close(*(jax.jit(functools.partial(derivatives, add))() for add in (ours, theirs)))
 
 
@@ -100,7 +100,7 @@ def test_batch_index_select(implementation, x64, dtype):
 
     grads = jembed.grad(functools.partial(loss, select))(TABLES[:3])
     assert all(isinstance(grad, SparseGrad) for grad in grads)
-    dense_select = lambda tables, ids: [t[i] for t, i in zip(tables, ids, strict=True)]  # noqa: E731
+    dense_select = lambda tables, ids: [t[i] for t, i in zip(tables, ids, strict=True)]
     expected = jax.grad(functools.partial(loss, dense_select))(list(map(jnp.asarray, TABLES[:3])))
     assert_trees_close(grads, expected)
     mapped = jax.vmap(lambda own: select(TABLES[:2], [own, ids[1]]))(ids[0])

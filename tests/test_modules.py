@@ -75,7 +75,7 @@ def test_a_large_float64_table_and_other_kinds_of_key(x64):
         (jax.random.key(1), jnp.float64),
         (jax.random.key(1, impl="rbg"), jnp.float32),
     ]:
-        make = lambda m: m(50_000, 48, param_dtype=dtype, rngs=nnx.Rngs(key))  # noqa: B023, E731
+        make = lambda m: m(50_000, 48, param_dtype=dtype, rngs=nnx.Rngs(key))  # noqa: B023
         assert snapshot(make(jembed.Embed)) == snapshot(make(nnx.Embed))
 
 
@@ -107,7 +107,7 @@ def test_read_write_and_iter_rows(placement, kind):
         owner = jembed.EmbeddingCollection(
             {n: jembed.Table(5, 2, **options) for n in "abc"}, rngs=rngs
         )
-    table_of = lambda owner: owner if kind == "module" else owner.tables["b"]  # noqa: E731
+    table_of = lambda owner: owner if kind == "module" else owner.tables["b"]
     table = table_of(owner)
     assert_equal(table.read([[0, 4]]), rows[None, [0, 4]])
     table.write([3, 0, 3], [[1, 1], [2, 2], [3, 3]])

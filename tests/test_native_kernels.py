@@ -135,8 +135,9 @@ rng = np.random.default_rng(0)
 table, cotangent = (rng.normal(size=(n, 24)).astype(np.float32) for n in (5000, 8000))
 ids, rule = rng.zipf(1.1, (8000, 20)) % 5000, jembed.optim.rowwise_adagrad(0.1)
 grad = jembed.grad(lambda t: (jembed.embedding_bag(t, ids) * cotangent).sum())(table)
-results = jembed.embedding_bag(table, ids), grad.to_dense(), rule.apply(table, rule.init(table), grad)
-print(hashlib.sha256(b"".join(np.asarray(a).tobytes() for a in jax.tree.leaves(results))).hexdigest())
+stepped = rule.apply(table, rule.init(table), grad)
+results = jax.tree.leaves((jembed.embedding_bag(table, ids), grad.to_dense(), stepped))
+print(hashlib.sha256(b"".join(np.asarray(array).tobytes() for array in results)).hexdigest())
 """
     digests = {subprocess.check_output([sys.executable, "-c", program, n]) for n in ("1", "7")}
     assert len(digests) == 1

@@ -46,7 +46,7 @@ def fit(model, optimizer, grad=jembed.grad, loss=loss_fn, scales=(1.0,) * 5):
 
 def fit_flax(tx, loss=loss_fn, wrt=nnx.Param):
     model = Model(nnx.Embed)
-    grad = lambda f: nnx.grad(f, argnums=nnx.DiffState(0, wrt))  # noqa: E731
+    grad = lambda f: nnx.grad(f, argnums=nnx.DiffState(0, wrt))
     return fit(model, nnx.Optimizer(model, tx, wrt=wrt), grad, loss)
 
 
@@ -85,8 +85,8 @@ def test_a_rule_for_each_table(key):
     model = Model()
     key = model.tower.item if key == "module" else key
     optimizer = jembed.Optimizer(model, optax.adam(0.1), sparse={key: optim.sgd(0.5), "user": None})
-    is_item = lambda path, _: "sgd" if "item" in jax.tree_util.keystr(path) else "adam"  # noqa: E731
-    labels = lambda params: jax.tree.map_with_path(is_item, params)  # noqa: E731
+    is_item = lambda path, _: "sgd" if "item" in jax.tree_util.keystr(path) else "adam"
+    labels = lambda params: jax.tree.map_with_path(is_item, params)
     tx = optax.partition({"sgd": optax.sgd(0.5), "adam": optax.adam(0.1)}, labels)
     assert_trees_close(fit(model, optimizer), fit_flax(tx), slack=5)
     assert list(optimizer.table_states) == ["tower.item"]

@@ -46,7 +46,7 @@ class Model(nn.Module):
 def fit(state, grad, batches=IDS):
     @functools.partial(jax.jit, donate_argnums=0)
     def step(state, batch):
-        loss = lambda params: jnp.sin(state.apply_fn({"params": params}, batch)).sum()  # noqa: E731
+        loss = lambda params: jnp.sin(state.apply_fn({"params": params}, batch)).sum()
         return state.apply_gradients(grads=grad(loss)(state.params))
 
     return functools.reduce(step, batches, state)
@@ -120,10 +120,9 @@ def test_a_linen_collection(placement):
     state = serialization.from_bytes(state, serialization.to_bytes(state))
 
     expected = {**first, "b": jnp.asarray(first["b"])}
+    gradient = jax.grad(lambda table, ids: jnp.sin(table[ids].sum(1)).sum())
     for ids in IDS:
-        expected["b"] -= 0.1 * jax.grad(lambda t: jnp.sin(t[ids[:, :2]].sum(1)).sum())(
-            expected["b"]
-        )
+        expected["b"] -= 0.1 * gradient(expected["b"], ids[:, :2])
     every_row = {name: np.arange(len(rows)) for name, rows in first.items()}
     for params in (state.params, serialization.to_state_dict(state.params)):
         assert_trees_close(collection.apply({"params": params}, every_row), expected)

@@ -85,10 +85,9 @@ def _add_separate(trees: Any, mean: bool) -> Any:
 
     def add(*grads: Any) -> Any:
         if can_add_up(grads) and not stacked_shape(grads[0]):
-            total = add_up(grads)
-            return total / len(grads) if mean else total
-        total = sum(grad.astype(_wide(grad)) for grad in grads)
-        return (total / len(grads) if mean else total).astype(grads[0].dtype)  # type: ignore[union-attr]
+            return add_up(grads) / len(grads) if mean else add_up(grads)
+        total: Any = sum(grad.astype(_wide(grad)) for grad in grads)
+        return (total / len(grads) if mean else total).astype(grads[0].dtype)
 
     return jax.tree.map(add, *trees, is_leaf=is_sparse)
 

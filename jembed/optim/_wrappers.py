@@ -50,8 +50,8 @@ def from_optax(tx: optax.GradientTransformation, *, stochastic_rounding: bool = 
     """Applies an element-wise optax transformation to the touched rows alone.
 
     The other rows keep their values and their state, so the result is the lazy form of `tx`. It is
-    slower than a built-in rule, since it is not fused. A transformation that mixes elements, such as
-    clipping by a norm, or that holds gradients back for a later step, is refused.
+    slower than a built-in rule, since it is not fused. A transformation that mixes elements, such
+    as clipping by a norm, or that holds gradients back for a later step, is refused.
     """
     rows = jax.ShapeDtypeStruct((3, 5), np.float32)
     state = jax.eval_shape(tx.init, rows)
