@@ -26,11 +26,19 @@ def report_if(faulty: Array, report: Callable[..., None], *arrays: Any, fails: b
     return _report.bind(*vary_alike([faulty, *leaves]), report=on_host, fails=fails)
 
 
-def refuse_export() -> None:
-    raise ValueError(
-        'an exported program has no Python to call, so it cannot honour "error" for what is out of'
-        ' range. Export it with "skip", and check the input before the call.'
-    )
+def can_report(context: mlir.LoweringRuleContext, fails: bool) -> bool:
+    """A program for another machine has no Python to call, so it cannot warn, or fail by choice."""
+    is_for_here = not context.module_context.lowering_parameters.for_export
+    try:
+        is_for_here = is_for_here and context.module_context.get_backend() is not None
+    except RuntimeError:  # It is being compiled for a device that is not here.
+        is_for_here = False
+    if fails and not is_for_here:
+        raise ValueError(
+            'an exported program has no Python to call, so it cannot honour "error" for what is out'
+            ' of range. Export it with "skip", and check the input before the call.'
+        )
+    return is_for_here
 
 
 def _at_once(faulty: Array, *arrays: Array, report: Callable, fails: bool) -> Array:
@@ -40,9 +48,7 @@ def _at_once(faulty: Array, *arrays: Array, report: Callable, fails: bool) -> Ar
 
 
 def _lower(context: mlir.LoweringRuleContext, *values: Any, report: Callable, fails: bool) -> Any:
-    exporting = context.module_context.lowering_parameters.for_export
-    if exporting and fails:
-        refuse_export()
+    reports = can_report(context, fails)
 
     def on_host(*arrays: Array) -> np.ndarray:
         report(*map(np.asarray, arrays))
@@ -50,7 +56,7 @@ def _lower(context: mlir.LoweringRuleContext, *values: Any, report: Callable, fa
 
     def check(faulty: Array, *arrays: Array) -> Array:
         zero = vary_alike(jnp.zeros((), np.int32), faulty)
-        if exporting:
+        if not reports:
             return zero
         # Unlike a debug callback, a pure one has no effect, which would leave jit's fast dispatch.
         result = jax.ShapeDtypeStruct((), np.int32)

@@ -17,17 +17,14 @@ from jax.interpreters import ad, mlir
 from jembed import _donation, _xla_kernels
 from jembed._bad_ids import screen_offsets
 from jembed._entries import merge_first_axes, stack_indices
-from jembed._host_reports import refuse_export
+from jembed._host_reports import can_report
 from jembed._kernel_types import NO_ROW, Entries, IdPolicy, Kernels, Pooled, sum_dtype
-from jembed._row_primitive import RowPrimitive, int32s, is_export, with_batch_axis
+from jembed._row_primitive import RowPrimitive, int32s, with_batch_axis
 
 
-def _for_export(context: mlir.LoweringRuleContext, policy: IdPolicy) -> IdPolicy:
-    """An exported program has no Python to call, so it leaves bad ids out silently."""
-    if not is_export(context):
+def _possible_policy(context: mlir.LoweringRuleContext, policy: IdPolicy) -> IdPolicy:
+    if can_report(context, fails=policy.out_of_range == "error"):
         return policy
-    if policy.out_of_range == "error":
-        refuse_export()
     return dataclasses.replace(policy, out_of_range="skip")
 
 
@@ -41,7 +38,7 @@ class _Locate(RowPrimitive):
         return kernels.locate(*operands, **params)
 
     def before_lowering(self, context: Any, operands: tuple, params: dict[str, Any]) -> Any:
-        return {**params, "policy": _for_export(context, params["policy"])}
+        return {**params, "policy": _possible_policy(context, params["policy"])}
 
     def batch(self, size: int, operands: tuple, batched: tuple, **params: Any) -> Any:
         ids, offsets = with_batch_axis(size, operands, batched)
@@ -68,7 +65,7 @@ class _Pool(RowPrimitive):
     def before_lowering(self, context: Any, operands: tuple, params: dict[str, Any]) -> Any:
         if params["role"] == "table":
             _donation.check_lookup(context, operands[0])
-        return {**params, "policy": _for_export(context, params["policy"])}
+        return {**params, "policy": _possible_policy(context, params["policy"])}
 
     def jvp(self, operands: tuple, tangents: tuple, **params: Any) -> tuple[Any, Any]:
         table, ids, offsets, weights = operands
@@ -155,7 +152,10 @@ class _GatherEach(RowPrimitive):
         return kernels.gather_each(*operands, **params)
 
     def before_lowering(self, context: Any, operands: tuple, params: dict[str, Any]) -> Any:
-        return {**params, "policies": [_for_export(context, each) for each in params["policies"]]}
+        return {
+            **params,
+            "policies": [_possible_policy(context, each) for each in params["policies"]],
+        }
 
     def jvp(self, operands: tuple, tangents: tuple, **params: Any) -> tuple[Any, Any]:
         (tables, ids), implementation = operands, params["implementation"]

@@ -106,7 +106,8 @@ class RowPrimitive:
         avals: list[Any] = [*context.avals_in, *context.avals_out]
         dtypes = [aval.dtype for aval in avals if jnp.issubdtype(aval.dtype, jnp.inexact)]
         asked = params.pop("implementation")
-        kernels = _implementations.pick(asked, platform, dtypes, is_export(context))
+        exporting = context.module_context.lowering_parameters.for_export
+        kernels = _implementations.pick(asked, platform, dtypes, exporting)
 
         def flat(*leaves: Array) -> list[Array]:
             return jax.tree.leaves(self.run(kernels, *tree.unflatten(leaves), **params))
@@ -161,10 +162,6 @@ def _compiled(primitive: Primitive, params: tuple) -> Callable:
 
     call.__name__ = primitive.name
     return jax.jit(call)
-
-
-def is_export(context: mlir.LoweringRuleContext) -> bool:
-    return context.module_context.lowering_parameters.for_export
 
 
 def with_batch_axis(size: int, tree: Any, batched: Any) -> Any:

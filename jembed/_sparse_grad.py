@@ -121,6 +121,12 @@ class SparseGrad:
     __radd__ = __add__
     __rmul__ = __mul__
 
+    def __getitem__(self, index: Any) -> Self:
+        """Only `[...]`, which is how NNX reads a variable."""
+        if index is not ...:
+            raise TypeError("a SparseGrad cannot be indexed. Use .ids and .rows, or .to_dense().")
+        return self
+
     def __array__(self, *_: Any, **__: Any) -> NoReturn:
         raise TypeError("a SparseGrad is not an array. Call .to_dense() for one.")
 

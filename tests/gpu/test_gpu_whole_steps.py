@@ -1,0 +1,66 @@
+"""Compiles training steps, as users write them, for the H100.
+
+The test runs this file as a script, which does the compiling.
+"""
+
+import functools
+
+import absent_h100
+import jax
+import jax.numpy as jnp
+import numpy as np
+import optax
+from flax import nnx
+
+import jembed
+from jembed import optim
+
+ROWS, WIDTH = 40_000_000, 128
+TABLE_BYTES = ROWS * WIDTH * 4
+IDS = np.zeros((64, 5), np.int32)
+
+
+def step(loss_fn, model, optimizer, ids):
+    values, grads = jembed.value_and_grad(loss_fn, has_aux=True)(model, ids)
+    optimizer.update(model, grads)
+    return model, optimizer, values
+
+
+def compile_step(make_model, loss_fn, **options):
+    def make():
+        model = make_model(rngs=nnx.Rngs(0))
+        return model, jembed.Optimizer(model, optax.sgd(0.1), **options)
+
+    function = functools.partial(step, loss_fn)
+    return absent_h100.compile_for_h100(function, *jax.eval_shape(make), IDS, donate_argnums=(0, 1))
+
+
+def compile_all():
+    tables = {name: jembed.Table(ROWS // 2, WIDTH, mode="mean") for name in "ab"}
+    return {
+        "a linear loss and a metric": compile_step(
+            functools.partial(jembed.EmbeddingBag, ROWS, WIDTH),
+            lambda model, ids: (model(ids).sum(), model(ids + 1)),
+            sparse=optim.rowwise_adagrad(0.1),
+        ),
+        "a collection with two rules": compile_step(
+            functools.partial(jembed.EmbeddingCollection, tables),
+            lambda model, ids: (jnp.sin(model({"a": ids, "b": ids}, concat=True)).sum(), None),
+            sparse={"a": optim.adam(0.1), "b": optim.from_optax(optax.lion(0.1))},
+            clip_norm=1.0,
+            skip_nonfinite=True,
+        ),
+    }
+
+
+def test_steps_use_the_kernels_in_place():
+    for name, program in absent_h100.run_compiler_script(__file__).items():
+        for expected in ("jembed_segment_sum", "jembed_update"):
+            assert any(kernel.name.startswith(expected) for kernel in program.kernels), name
+        assert not any(kernel.spilled_bytes for kernel in program.kernels), name
+        assert program.aliased_bytes >= TABLE_BYTES, name
+        assert program.temporary_bytes < 4 * 2**20, name
+
+
+if __name__ == "__main__":
+    absent_h100.report(compile_all())
