@@ -88,7 +88,9 @@ class Bags:
         xp = namespace(lengths)
         if not is_traced(lengths):
             _check_lengths(np.asarray(lengths), ids.size)
-        offsets = xp.pad(xp.cumsum(xp.asarray(lengths), dtype=np.int32), (1, 0))
+        # A traced length that is too large must not wrap around to one that looks right.
+        lengths = xp.minimum(xp.maximum(xp.asarray(lengths), -1), ids.size + 1)
+        offsets = xp.pad(xp.cumsum(lengths, dtype=np.int32), (1, 0))
         bags = cls(ids, offsets, weights)
         return bags if capacity is None else bags.with_capacity(capacity)
 

@@ -15,6 +15,7 @@ from jembed._sparse_eval import Evaluator
 from jembed._sparse_grad import from_entries
 from jembed._sparse_rules import RULES
 from jembed._varying import varying_axes
+from jembed._warnings import shapes_judged_dense
 from jembed.sharding._gradients import varying_at_most
 
 Argnums = int | nnx.DiffState | Sequence[int | nnx.DiffState]
@@ -108,6 +109,7 @@ def _differentiate(
 
     def finish(value: Any, aval: Any, table: bool) -> Any:
         if not isinstance(value, Factored) or not (value.terms or table):
+            shapes_judged_dense.add(aval.shape)
             return evaluator.dense(value, None, aval)
         entries = value.entries()
         after_lookups = varying_at_most(zero, varying_axes(entries.targets))

@@ -10,6 +10,7 @@ from jax import Array
 
 from jembed._assignment import Assignment, without_frozen_rows
 from jembed._sparse_grad import is_sparse
+from jembed._warnings import LARGE_TABLE_BYTES, shapes_judged_dense, warn_slow
 from jembed.optim import _gradients
 from jembed.optim._base import RuleState, unless_disabled
 
@@ -78,9 +79,19 @@ def update_tables(
 ) -> tuple[dict[tuple, Array], list[RuleState]]:
     """The new parameters, and each assignment's new state."""
     arrays, states = dict(arrays), list(states)
-    for index, (path, window, rule, _) in enumerate(assignments):
+    for index, (path, window, rule, label) in enumerate(assignments):
         if (grad := grads.tables[path]) is not None:
+            _warn_if_dense_by_mistake(grad, label)
             arrays[path], states[index] = rule._apply(
                 arrays[path], states[index], grad, window, grads.enabled
             )
     return arrays, states
+
+
+def _warn_if_dense_by_mistake(grad: Any, label: str) -> None:
+    if is_sparse(grad) or grad.shape in shapes_judged_dense or grad.size * 4 < LARGE_TABLE_BYTES:
+        return
+    warn_slow(
+        f"table {label!r} has a sparse rule but a dense gradient, so every step rewrites all its"
+        " rows. Take the gradient with jembed.grad or jembed.value_and_grad."
+    )

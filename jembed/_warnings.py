@@ -6,6 +6,9 @@ import warnings
 LARGE_TABLE_BYTES = 4 << 20
 """Copying a smaller table costs too little to be worth a warning."""
 
+shapes_judged_dense: set[tuple[int, ...]] = set()
+"""Of the dense gradients that jembed.grad has returned, having warned of them if need be."""
+
 _LIBRARIES = ("jembed", "jax", "flax", "optax", "contextlib", "functools")
 
 

@@ -162,5 +162,5 @@ class TrainState(train_state.TrainState):
     def apply_gradients(self, *, grads: Any, **kwargs: Any) -> Self:
         """Takes one step. `kwargs` replace other fields."""
         params, opt_state = self.tx.apply(self.params, self.opt_state, grads)
-        step = opt_state.step.astype(jnp.int32)
+        step = self.step + (opt_state.step - self.opt_state.step).astype(jnp.int32)
         return self.replace(step=step, params=params, opt_state=opt_state, **kwargs)

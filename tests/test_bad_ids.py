@@ -149,6 +149,9 @@ def test_traced_wide_ids_do_not_wrap(implementation, x64):
         assert_equal(pool(W, np.array([[TOO_LARGE, 3]])), [[8]])
     with pytest.warns(jembed.BadIdWarning, match=r"offsets\[1\] is 4,294,967,297"):
         assert_equal(pool(W, Bags([1, 2], [0, TOO_LARGE])), [[0]])
+    from_lengths = jax.jit(Bags.from_lengths)
+    with pytest.warns(jembed.BadIdWarning, match="past the end"):
+        assert_equal(pool(W, from_lengths(np.array([1, 2]), np.array([TOO_LARGE]))), [[0]])
     padded = jax.jit(pool_with(implementation, padding_id=TOO_LARGE))
     assert_equal(padded(W, np.array([[TOO_LARGE, 1]])), [[2]])
     assert_equal(padded(W, np.array([[1]], np.int32)), [[2]])

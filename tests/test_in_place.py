@@ -153,6 +153,19 @@ def test_forgetting_to_donate_is_reported(implementation, rule, donate):
     assert {warning.filename for warning in caught} == {__file__}
 
 
+def test_forgetting_jembed_s_grad_is_reported_but_tied_weights_are_not():
+    def make():
+        model = nnx.Dict(tokens=jembed.Embed(ROWS + 1, WIDTH, rngs=nnx.Rngs(0)))
+        return model, jembed.Optimizer(model, optax.sgd(1), sparse=optim.adam(0.1))
+
+    def trace(grad, loss):
+        nnx.eval_shape(lambda m, o: o.update(m, grad(loss)(m)), *nnx.eval_shape(make))
+
+    with pytest.warns(jembed.PerformanceWarning, match=r"table 'tokens' .* jembed\.grad"):
+        trace(nnx.grad, lambda m: m.tokens(IDS).sum())
+    trace(jembed.grad, lambda m: m.tokens.attend(m.tokens(IDS)).sum())
+
+
 def test_a_step_outside_jit_is_reported():
     table, rule = jnp.zeros((ROWS, 2)), optim.sgd(0.1)
     grad = jembed.grad(lambda t: jembed.embedding(t, IDS).sum())(table)
