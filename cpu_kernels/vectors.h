@@ -219,18 +219,21 @@ constexpr int64_t kCacheLine = 64;
 // Beyond this much of a row, the hardware's own prefetcher has caught on.
 constexpr int64_t kMostPrefetchedBytes = 1024;
 
+// L2 can wait for far more lines at once than L1, which doubles the rate of random reads.
+constexpr int kIntoL2 = 2;
+
 JEMBED_INLINE void Prefetch(const void* row, int64_t bytes) {
   const char* start = static_cast<const char*>(row);
   if (bytes > kMostPrefetchedBytes) bytes = kMostPrefetchedBytes;
-  for (int64_t at = 0; at < bytes; at += kCacheLine) __builtin_prefetch(start + at);
+  for (int64_t at = 0; at < bytes; at += kCacheLine) __builtin_prefetch(start + at, 0, kIntoL2);
   // Such a row may start in the middle of a line, and so end in one more.
-  if (bytes % kCacheLine != 0) __builtin_prefetch(start + bytes - 1);
+  if (bytes % kCacheLine != 0) __builtin_prefetch(start + bytes - 1, 0, kIntoL2);
 }
 
 // How many rows ahead to prefetch, so that about the same number of lines is always in flight.
 JEMBED_INLINE int64_t RowsAhead(int64_t row_bytes) {
-  const int64_t rows = 4096 / row_bytes;
-  return rows < 4 ? 4 : rows > 32 ? 32 : rows;
+  const int64_t rows = 12288 / row_bytes;
+  return rows < 4 ? 4 : rows > 64 ? 64 : rows;
 }
 
 // Calls visit with a null pointer of the C++ type that stands for `dtype`.
