@@ -12,7 +12,7 @@ from benchmarks.worker import Worker
 from benchmarks.workload import Workload, ids_of
 
 OPERATIONS = ("lookup", "step")
-_CALLS_PER_TURN = 8
+_CALLS_PER_TURN = 32
 # PyTorch's threads spin for a while after their work, and would slow the next contender.
 _PAUSE_SECONDS = 0.05
 

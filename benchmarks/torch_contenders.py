@@ -28,6 +28,9 @@ class _Torch:
         with torch.no_grad():
             return self.module(*batch)
 
+    def loss(self, batch: Any) -> Any:
+        return torch.dot(self.module(*batch).view(-1), self.cotangent.view(-1))
+
     def wait(self, result: Any) -> None:
         if self.device.type == "cuda":
             torch.cuda.synchronize()
@@ -62,7 +65,7 @@ class Fbgemm(_Torch):
         return [tensor.long() for tensor in super().load(ids)]  # It would convert them each time.
 
     def step(self, batch: Any) -> None:
-        self.module(*batch).backward(self.cotangent)
+        self.loss(batch).backward()
 
 
 class TorchEmbeddingBag(_Torch):
@@ -78,7 +81,7 @@ class TorchEmbeddingBag(_Torch):
 
     def step(self, batch: Any) -> None:
         table = self.module.weight
-        (grad,) = torch.autograd.grad(self.module(*batch), table, self.cotangent)
+        (grad,) = torch.autograd.grad(self.loss(batch), table)
         with torch.no_grad():
             grad = grad.coalesce()
             rows, values = grad.indices()[0], grad.values()

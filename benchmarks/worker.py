@@ -18,7 +18,7 @@ import numpy as np
 from benchmarks.contenders import ENTRIES, Contender
 from benchmarks.workload import Workload
 
-_LONGEST_BURST_SECONDS = 0.25
+_LONGEST_TURN_SECONDS = 0.5
 
 
 class _Server:
@@ -42,19 +42,23 @@ class _Server:
         return [before, contender.to_numpy(contender.lookup(batch))]
 
     def time(self, operation: str, distribution: str, calls: int) -> list[float]:
-        """The seconds of each of a burst of calls, after one that wakes the threads."""
+        """Seconds for each call, in bursts, after one call that wakes the threads."""
         call, batches = getattr(self.contender, operation), self.batches[distribution]
-        # A GPU is kept busy, as in training. On a CPU, calls must not overlap.
-        at_once = calls if self.device == "gpu" else 1
-        seconds: list[float] = []
-        while len(seconds) < 2 or (len(seconds) <= calls and sum(seconds) < _LONGEST_BURST_SECONDS):
+
+        def burst(size: int) -> float:
             start = time.perf_counter()
-            for _ in range(at_once):
+            for _ in range(size):
                 self.turn += 1
                 result = call(batches[self.turn % len(batches)])
             self.contender.wait(result)
-            seconds.append((time.perf_counter() - start) / at_once)
-        return seconds[1:]
+            return (time.perf_counter() - start) / size
+
+        calls = int(np.clip(_LONGEST_TURN_SECONDS / burst(1), 1, calls))
+        # Each step needs the one before, so steps are queued as a training loop queues them. A
+        # CPU would run queued lookups side by side, so there each is waited for.
+        if operation == "step" or self.device == "gpu":
+            return [burst(calls)]
+        return [burst(1) for _ in range(calls)]
 
     def peak_bytes(self) -> int:
         if self.device == "gpu":

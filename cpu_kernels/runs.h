@@ -4,6 +4,7 @@
 #include <algorithm>
 #include <cstdint>
 #include <memory>
+#include <tuple>
 #include <utility>
 #include <vector>
 
@@ -120,49 +121,65 @@ class Runs {
 
   // A stable radix sort, from the lowest digit up, of only the bits that rows can have.
   void Sort(int64_t num_rows, Threads& threads) {
-    items_ = Uninitialized<Item>(entries_.size);
-    const bool needs_positions = NeedsPositions();
-    const Entries entries = entries_;
-    Item* items = items_.get();
-    int64_t size = 0;
-    int32_t previous = 0;
-    bool sorted = true;
-    for (int32_t position = 0; position < entries.size; ++position) {
+    // Its first pass reads the entries themselves, and drops those that take no part.
+    const auto read_entry = [entries = entries_, num_rows, positions = NeedsPositions()](
+                                int64_t position, Item& item) {
       const int32_t row = entries.targets[position], source = entries.sources[position];
-      const bool valid = (static_cast<uint32_t>(row) < num_rows) &
-                         (static_cast<uint32_t>(source) < entries.values.rows);
-      items[size] = {row, needs_positions ? position : source};
-      size += valid;
-      sorted &= !valid | (row >= previous);
-      previous = valid ? row : previous;
-    }
-    size_ = size;
-    if (sorted) return;
+      item = {row, positions ? static_cast<int32_t>(position) : source};
+      return static_cast<uint32_t>(row) < num_rows &&
+             static_cast<uint32_t>(source) < entries.values.rows;
+    };
+    items_ = Uninitialized<Item>(entries_.size);
+    if (CopyIfSorted(read_entry)) return;
 
     // A digit with more values than there are items would cost more to count than to move.
     const int bits = BitsFor(num_rows);
-    const int widest_digit = std::clamp(BitsFor(size_), 4, kMostDigitBits);
+    const int widest_digit = std::clamp(BitsFor(entries_.size), 4, kMostDigitBits);
     const int passes = (bits + widest_digit - 1) / widest_digit;
     const int digit_bits = (bits + passes - 1) / passes;
+    size_ = SortByDigit(read_entry, entries_.size, items_.get(), 0, digit_bits, threads);
     auto spare = Uninitialized<Item>(size_);
-    for (int shift = 0; shift < bits; shift += digit_bits) {
-      SortByDigit(items_.get(), spare.get(), shift, digit_bits, threads);
+    for (int shift = digit_bits; shift < bits; shift += digit_bits) {
+      const auto read_item = [from = items_.get()](int64_t position, Item& item) {
+        item = from[position];
+        return true;
+      };
+      SortByDigit(read_item, size_, spare.get(), shift, digit_bits, threads);
       items_.swap(spare);
     }
   }
 
-  void SortByDigit(const Item* from, Item* to, int shift, int bits, Threads& threads) const {
+  // A coalesced gradient is in order already, and any other is soon seen not to be.
+  template <class Read>
+  bool CopyIfSorted(Read read) {
+    Item item, *items = items_.get();
+    int64_t size = 0;
+    for (int64_t position = 0; position < entries_.size; ++position) {
+      if (!read(position, item)) continue;
+      if (size > 0 && item.row < items[size - 1].row) return false;
+      items[size++] = item;
+    }
+    size_ = size;
+    return true;
+  }
+
+  // Returns how many of the `size` items `read` accepted.
+  template <class Read>
+  static int64_t SortByDigit(Read read, int64_t size, Item* to, int shift, int bits,
+                             Threads& threads) {
     const int64_t digits = int64_t{1} << bits;
-    const int64_t tasks = std::clamp<int64_t>(size_ / kSmallestSortTask, 1, threads.count());
+    const int64_t tasks = std::clamp<int64_t>(size / kSmallestSortTask, 1, threads.count());
     std::vector<uint32_t> places(tasks * digits);
     auto for_each_item = [&](auto visit) {
-      threads.Run(tasks, [&, from, shift, digits](int64_t task) {
-        uint32_t* own_places = places.data() + task * digits;
-        const Item* end = from + PartStart(size_, task + 1, tasks);
-        const int own_shift = shift;
+      threads.Run(tasks, [&](int64_t task) {
+        // Local copies stay in registers, since the stores below cannot change them.
+        const auto [own_read, own_visit, own_shift] = std::tuple(read, visit, shift);
         const int32_t mask = digits - 1;
-        for (const Item* item = from + PartStart(size_, task, tasks); item < end; ++item) {
-          visit(*item, own_places[(item->row >> own_shift) & mask]);
+        uint32_t* own_places = places.data() + task * digits;
+        const int64_t end = PartStart(size, task + 1, tasks);
+        for (int64_t position = PartStart(size, task, tasks); position < end; ++position) {
+          Item item;
+          if (own_read(position, item)) own_visit(item, own_places[(item.row >> own_shift) & mask]);
         }
       });
     };
@@ -174,6 +191,7 @@ class Runs {
       }
     }
     for_each_item([to](Item item, uint32_t& place) { to[place++] = item; });
+    return total;
   }
 
   static int BitsFor(int64_t count) {

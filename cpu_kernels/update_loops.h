@@ -78,21 +78,25 @@ JEMBED_INLINE void UpdateRow(const UpdateJob& job, int32_t id, float* grad) {
   });
 }
 
+template <int kInto, class T, Rule kRule>
+JEMBED_INLINE void PrefetchRow(const UpdateJob& job, int64_t id) {
+  const int64_t width = job.table.width;
+  Prefetch<kInto>(static_cast<const T*>(job.table.data) + id * width, width * sizeof(T));
+  for (int slot = 0; slot < 2; ++slot) {
+    const int64_t floats = SlotWidth(kRule, slot, width);
+    if (floats > 0) Prefetch<kInto>(job.slots[slot] + id * floats, floats * sizeof(float));
+  }
+}
+
 template <Rule kRule, class T>
 void UpdateRows(const T*, const UpdateJob& shared_job, const int32_t* rows, int64_t count,
                 int64_t known, float* grads) {
   const UpdateJob job = shared_job;  // A local copy cannot be changed by the stores below.
   const int64_t width = job.table.width;
-  const int64_t ahead = RowsAhead(width * sizeof(T));
+  const int64_t far = RowsAhead(width * sizeof(T)), near = (far + 7) / 8;
   for (int64_t i = 0; i < count; ++i) {
-    if (i + ahead < known) {
-      const int64_t next = rows[i + ahead];
-      Prefetch(static_cast<const T*>(job.table.data) + next * width, width * sizeof(T));
-      for (int slot = 0; slot < 2; ++slot) {
-        const int64_t floats = SlotWidth(kRule, slot, width);
-        if (floats > 0) Prefetch(job.slots[slot] + next * floats, floats * sizeof(float));
-      }
-    }
+    if (i + far < known) PrefetchRow<kIntoL2, T, kRule>(job, rows[i + far]);
+    if (i + near < known) PrefetchRow<kIntoL1, T, kRule>(job, rows[i + near]);
     UpdateRow<T, kRule>(job, rows[i], grads + i * width);
   }
 }

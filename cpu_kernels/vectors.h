@@ -221,18 +221,20 @@ constexpr int64_t kMostPrefetchedBytes = 1024;
 
 // L2 can wait for far more lines at once than L1, which doubles the rate of random reads.
 constexpr int kIntoL2 = 2;
+constexpr int kIntoL1 = 3;
 
+template <int kInto = kIntoL2>
 JEMBED_INLINE void Prefetch(const void* row, int64_t bytes) {
   const char* start = static_cast<const char*>(row);
   if (bytes > kMostPrefetchedBytes) bytes = kMostPrefetchedBytes;
-  for (int64_t at = 0; at < bytes; at += kCacheLine) __builtin_prefetch(start + at, 0, kIntoL2);
+  for (int64_t at = 0; at < bytes; at += kCacheLine) __builtin_prefetch(start + at, 0, kInto);
   // Such a row may start in the middle of a line, and so end in one more.
-  if (bytes % kCacheLine != 0) __builtin_prefetch(start + bytes - 1, 0, kIntoL2);
+  if (bytes % kCacheLine != 0) __builtin_prefetch(start + bytes - 1, 0, kInto);
 }
 
 // How many rows ahead to prefetch, so that about the same number of lines is always in flight.
 JEMBED_INLINE int64_t RowsAhead(int64_t row_bytes) {
-  const int64_t rows = 12288 / row_bytes;
+  const int64_t rows = 8192 / row_bytes;
   return rows < 4 ? 4 : rows > 64 ? 64 : rows;
 }
 

@@ -71,7 +71,7 @@ def train_step(model: Recommender, optimizer: jembed.Optimizer, batch: Batch) ->
 
 def watched_bags(histories: list[np.ndarray]) -> jembed.Bags:
     """Each history's last films. The longer ago a film was watched, the less it weighs."""
-    latest_first = [history[::-1][:BAG_SIZE].tolist() for history in histories]
+    latest_first = [history[::-1][:BAG_SIZE] for history in histories]
     weights = [RECENCY**age for age in range(BAG_SIZE)]
     return jembed.Bags.from_lists(
         latest_first,

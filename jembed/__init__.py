@@ -9,6 +9,7 @@ from jembed._indexing import batch_index_select, index_add, index_select
 from jembed._lookups import embedding, embedding_bag, segment_sum
 from jembed._modules import Embed, EmbeddingBag
 from jembed._optimizer import Optimizer
+from jembed._packing import PackedFeatures
 from jembed._placement import Placement
 from jembed._sequences import pad_sequences
 from jembed._sparse_grad import SparseGrad
@@ -27,6 +28,7 @@ __all__ = [
     "EmbeddingBag",
     "EmbeddingCollection",
     "Optimizer",
+    "PackedFeatures",
     "PerformanceWarning",
     "Placement",
     "SparseGrad",

@@ -61,8 +61,8 @@ class Bags:
     @classmethod
     def from_lists(
         cls,
-        lists: Iterable[Sequence[int]],
-        weights: Iterable[Sequence[float]] | None = None,
+        lists: Iterable[Numbers],
+        weights: Iterable[Numbers] | None = None,
         capacity: int | None = None,
     ) -> Self:
         """One bag for each list or array of ids, with room for `capacity` ids in all."""
