@@ -7,7 +7,7 @@ from Wang et al., "DCN V2" (2020).
 import itertools
 import json
 from collections.abc import Callable
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import jax
 import jax.numpy as jnp
@@ -33,7 +33,7 @@ EPOCHS = 2
 
 class Batch(NamedTuple):
     numbers: np.ndarray
-    packed_ids: Any
+    packed_ids: jembed.PackedFeatures
     labels: np.ndarray
 
 

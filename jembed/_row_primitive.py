@@ -15,7 +15,7 @@ from jax.sharding import NamedSharding, PartitionSpec
 from jax.tree_util import PyTreeDef
 
 from jembed import _implementations, _xla_kernels
-from jembed._varying import vary_alike
+from jembed._varying import vary_alike, without_varying_axes
 
 
 class RowPrimitive:
@@ -112,6 +112,11 @@ class RowPrimitive:
         def flat(*leaves: Array) -> list[Array]:
             return jax.tree.leaves(self.run(kernels, *tree.unflatten(leaves), **params))
 
+        # A kernel sees one shard's arrays, and knows nothing of what they vary along.
+        context = context.replace(
+            avals_in=[*map(without_varying_axes, context.avals_in)],
+            avals_out=[*map(without_varying_axes, context.avals_out)],
+        )
         return mlir.lower_fun(flat, multiple_results=True)(context, *values)
 
     def _flat_jvp(

@@ -11,6 +11,10 @@ def varying_axes(array: Any) -> frozenset:
     return jax.typeof(array).manual_axis_type.varying
 
 
+def without_varying_axes(aval: Any) -> Any:
+    return aval.update(manual_axis_type=aval.manual_axis_type.update(varying=frozenset()))
+
+
 def vary_along(array: Array, axes: Iterable) -> Array:
     missing = tuple(sorted(set(axes) - varying_axes(array), key=str))
     return lax.pcast(array, missing, to="varying") if missing else array

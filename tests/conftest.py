@@ -1,3 +1,5 @@
+import dataclasses
+
 import hypothesis
 import jax
 
@@ -6,6 +8,7 @@ import jax.experimental.pallas.fuser
 import pytest
 
 import jembed
+from jembed.pallas_kernels._tiling import BLOCK_SIZES
 
 jax.config.update("jax_num_cpu_devices", 4)
 jax.config.update("jax_numpy_rank_promotion", "raise")
@@ -17,10 +20,34 @@ hypothesis.settings.register_profile(
 hypothesis.settings.load_profile("seeded")
 
 ON_CPU = jax.default_backend() == "cpu"
+# Nearly all of the suite's time is compilation. This only turns LLVM's passes off, not XLA's.
+jax.config.update("jax_disable_most_optimizations", ON_CPU)
 
 
-@pytest.fixture(params=["native", "xla", "pallas"] if ON_CPU else ["xla", "pallas"])
-def implementation(request):
+def pytest_addoption(parser):
+    parser.addoption(
+        "--every-implementation",
+        action="store_true",
+        help="also run the tests marked above_the_kernels on XLA and in Pallas's interpreter",
+    )
+
+
+def pytest_generate_tests(metafunc):
+    if "implementation" not in metafunc.fixturenames:
+        return
+    names = ["native", "xla", "pallas"] if ON_CPU else ["xla", "pallas"]
+    is_above = metafunc.definition.get_closest_marker("above_the_kernels")
+    if is_above and ON_CPU and not metafunc.config.getoption("every_implementation"):
+        names = ["native"]
+    metafunc.parametrize("implementation", names, indirect=True)
+
+
+@pytest.fixture
+def implementation(request, monkeypatch):
+    if request.param == "pallas" and ON_CPU:
+        # Each row in flight is more to compile. tests/gpu interprets the real block sizes.
+        for kind, sizes in BLOCK_SIZES.items():
+            monkeypatch.setitem(BLOCK_SIZES, kind, dataclasses.replace(sizes, max_rows_in_flight=2))
     return request.param
 
 
@@ -34,6 +61,13 @@ def strict_promotion(request):
 @pytest.fixture
 def placement(implementation):
     return jembed.Placement(implementation=implementation)
+
+
+@pytest.fixture
+def fully_optimized():
+    jax.config.update("jax_disable_most_optimizations", False)
+    yield
+    jax.config.update("jax_disable_most_optimizations", ON_CPU)
 
 
 @pytest.fixture

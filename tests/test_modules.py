@@ -65,12 +65,12 @@ def test_embed_replaces_flax_embed(placement, options):
         {"embedding_init": lambda key, shape, _: normal(*shape, seed=int(jax.random.bits(key)))},
     ],
 )
-def test_a_large_table_has_flax_s_first_values(options):
+def test_a_large_table_has_flax_s_first_values(fully_optimized, options):
     ours, theirs = (m(90_001, 48, rngs=nnx.Rngs(3), **options) for m in (jembed.Embed, nnx.Embed))
     assert snapshot(ours) == snapshot(theirs)
 
 
-def test_a_large_float64_table_and_other_kinds_of_key(x64):
+def test_a_large_float64_table_and_other_kinds_of_key(fully_optimized, x64):
     for key, dtype in [
         (jax.random.key(1), jnp.float64),
         (jax.random.key(1, impl="rbg"), jnp.float32),

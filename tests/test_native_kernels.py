@@ -88,8 +88,8 @@ def test_fused_rules(instruction_set, name, dtype):
 def test_stochastic_rounding_draws_xla_s_bits(instruction_set, dtype):
     table = (normal(40, 37) * 2.0 ** -np.arange(37)).astype(dtype)
     table[0, :3] = np.inf, -np.inf, np.nan
-    batches = [(Bags(np.arange(40), np.arange(41)), table[::-1, ::-1] * 0 + table[1])]
-    batches = [(batches[0][0], np.nan_to_num(f64(batches[0][1])).astype(dtype))]
+    batches = [(Bags(np.arange(40), np.arange(41)), np.roll(table, 1, axis=0).copy())]
+    batches[0][1][1] = 0
     ours, theirs = (
         train(optim.sgd(2.0**-5), table, batches, each)[0] for each in ("native", "xla")
     )
