@@ -1,5 +1,6 @@
 """Works out which rule trains which rows, from what a user passed as `sparse`."""
 
+import collections
 import itertools
 from collections.abc import Iterable, Mapping, Sequence
 from typing import Any, NamedTuple
@@ -62,6 +63,11 @@ def assign(tables: Sequence[NamedTable], sparse: Sparse) -> tuple[Assignment, ..
 
 
 def _check(rules: Mapping[Any, Any], tables: Sequence[NamedTable], is_mapping: bool) -> None:
+    labels = collections.Counter(table.names[0] for table in tables)
+    for label in (label for label, count in labels.items() if count > 1):
+        raise ValueError(
+            f"two tables have the path {label!r}, and would share a state. Rename one."
+        )
     known = {name for table in tables for name in table.names}
     for key, rule in rules.items():
         if rule is not None and not isinstance(rule, Rule):

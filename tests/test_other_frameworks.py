@@ -184,6 +184,13 @@ def test_equinox(implementation):
     )
 
 
+def test_two_tables_never_share_a_state():
+    table = {"embedding": jnp.ones((3, 1))}
+    optimizer = jembed.TreeOptimizer(optax.sgd(1), sparse=optim.adam(1))
+    with pytest.raises(ValueError, match=r"two tables have the path 'a\.b'"):
+        optimizer.init({"a.b": table, "a": {"b": table}})
+
+
 def test_a_plain_dict():
     params = {
         "a": {"embedding": jnp.ones((3, 1))},
