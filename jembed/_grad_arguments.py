@@ -17,10 +17,6 @@ def _is_variable(value: Any) -> bool:
     return isinstance(value, nnx.Variable)
 
 
-def _raw_leaves(variable: Any) -> list:
-    return jax.tree.leaves(variable)
-
-
 def _arrays_of(tree: Any) -> Any:
     return jax.tree.map(lambda part: None if _is_node(part) else part, tree, is_leaf=_is_node)
 
@@ -71,15 +67,16 @@ class Arguments:
         """Calls `function` with these leaves. Returns its result, and the variables it changed."""
         chosen, arrays = self._chosen_tree.unflatten(leaves)
         nodes = nnx.merge(self._graph, chosen, self._rest, copy=True)
-        before = {path: _raw_leaves(value) for path, value in nnx.to_flat_state(nnx.state(nodes))}
+        before = {
+            path: jax.tree.leaves(value) for path, value in nnx.to_flat_state(nnx.state(nodes))
+        }
         parts = {**self._parts, **arrays, **dict(zip(self._places, nodes, strict=True))}
         *args, kwargs = (self._rebuild(index, parts) for index in range(len(self._trees)))
         result = function(*args, **kwargs)
 
         def has_changed(path: tuple, value: Any) -> bool:
-            return path not in before or list(map(id, before[path])) != list(
-                map(id, _raw_leaves(value))
-            )
+            now = jax.tree.leaves(value)
+            return path not in before or [*map(id, before[path])] != [*map(id, now)]
 
         return result, nnx.state(nodes, has_changed)
 

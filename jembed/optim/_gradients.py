@@ -51,7 +51,7 @@ def scale(grads: Any, factor: ArrayLike) -> Any:
     def one(grad: Any) -> Any:
         if is_sparse(grad):
             return grad * factor
-        wide = jnp.promote_types(grad.dtype, np.float32) if grad.dtype.itemsize > 2 else np.float32
+        wide = _wide(grad)
         return (grad.astype(wide) * jnp.asarray(factor).astype(wide)).astype(grad.dtype)
 
     return jax.tree.map(one, grads, is_leaf=is_sparse)
@@ -60,11 +60,8 @@ def scale(grads: Any, factor: ArrayLike) -> Any:
 def clip_by_global_norm(grads: Any, max_norm: ArrayLike) -> Any:
     """Scales the gradients down, if need be, so that their `global_norm` is `max_norm`."""
     grads = coalesced(grads)  # The norm needs that, and the update then has less to do.
-    return scale(grads, clip_factor(global_norm(grads), max_norm))
-
-
-def clip_factor(norm: Array, max_norm: ArrayLike) -> Array:
-    return jnp.where(norm <= max_norm, 1, max_norm / norm)
+    norm = global_norm(grads)
+    return scale(grads, jnp.where(norm <= max_norm, 1, max_norm / norm))
 
 
 def accumulate(*grads: Any, mean: bool = False) -> Any:
