@@ -130,6 +130,7 @@ def update(
     *,
     rule: RowRule,
     window: Window,
+    tags: Array | None = None,
 ) -> tuple[Array, Slots]:
     if rule.fused_name is None:
         return _xla_kernels.update(
@@ -140,12 +141,13 @@ def update(
             seed,
             rule=rule,
             window=window,
+            tags=tags,
             coalesce=coalesce,
             take_rows=_take_rows,
             put_rows=_put_rows,
         )
     settings = jnp.stack([scalars.get(name, np.float32(0)) for name in _SETTINGS])
-    inputs = (*_operands(entries), settings, _or_empty(seed, np.uint32))
+    inputs = (*_operands(entries), settings, _or_empty(seed, np.uint32), _or_empty(tags, np.uint32))
     arrays = (table, *slots)
     table, *new_slots = jax.ffi.ffi_call(
         "jembed_update",

@@ -85,8 +85,8 @@ ffi::Error Scatter(ffi::ThreadPool pool, Int32s targets, Int32s sources, ffi::An
 // `arrays` are the table and the rule's slots, each of which shares its buffer with a result.
 ffi::Error Update(ffi::ThreadPool pool, Int32s targets, Int32s sources, ffi::AnyBuffer values,
                   Float32s weights, Int32s winners, Float32s settings, ffi::Buffer<ffi::U32> seed,
-                  ffi::RemainingArgs arrays, int32_t rule, int64_t first_row, int64_t num_rows,
-                  ffi::RemainingRets results) {
+                  ffi::Buffer<ffi::U32> tags, ffi::RemainingArgs arrays, int32_t rule,
+                  int64_t first_row, int64_t num_rows, ffi::RemainingRets results) {
   return Guarded([&] {
     auto in_place = [&](size_t index) {
       auto array = arrays.get<ffi::AnyBuffer>(index);
@@ -108,6 +108,7 @@ ffi::Error Update(ffi::ThreadPool pool, Int32s targets, Int32s sources, ffi::Any
             "a window inside the table");
     job.table.data = static_cast<char*>(job.table.data) + first_row * RowBytes(job.table);
     job.table.rows = num_rows;
+    job.tags = DataOrNull(tags, num_rows);
     for (int slot = 0; slot < 2; ++slot) {
       const int64_t size = job.table.rows * Loops().slot_width(job.rule, slot, job.table.width);
       if (size == 0) continue;
@@ -142,6 +143,7 @@ XLA_FFI_DEFINE_HANDLER_SYMBOL(jembed_scatter, Scatter, BindEntries().Ret<ffi::An
 XLA_FFI_DEFINE_HANDLER_SYMBOL(jembed_update, Update,
                               BindEntries()
                                   .Arg<Float32s>()
+                                  .Arg<ffi::Buffer<ffi::U32>>()
                                   .Arg<ffi::Buffer<ffi::U32>>()
                                   .RemainingArgs()
                                   .Attr<int32_t>("rule")

@@ -54,6 +54,7 @@ struct UpdateJob {
   float* slots[2];
   bool stochastic;
   uint32_t seed;
+  const uint32_t* tags;  // what each row's rounding follows from; null for the row's number
 };
 
 struct RowLoops {

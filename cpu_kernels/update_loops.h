@@ -50,7 +50,7 @@ JEMBED_INLINE void UpdateRow(const UpdateJob& job, int32_t id, float* grad) {
   }
 
   const float kept = 1 - s.learning_rate * s.weight_decay;
-  const uint32_t row_seed = Mix(job.seed ^ static_cast<uint32_t>(id));
+  const uint32_t row_seed = Mix(job.seed ^ (sizeof(T) == 2 && job.tags ? job.tags[id] : id));
   ForEachVector(width, [&](int64_t column, int lanes) JEMBED_LAMBDA {
     const Floats g = Load(grad + column, lanes);
     Floats direction = g;
@@ -82,6 +82,7 @@ template <int kInto, class T, Rule kRule>
 JEMBED_INLINE void PrefetchRow(const UpdateJob& job, int64_t id) {
   const int64_t width = job.table.width;
   Prefetch<kInto>(static_cast<const T*>(job.table.data) + id * width, width * sizeof(T));
+  if (sizeof(T) == 2 && job.tags) __builtin_prefetch(job.tags + id, 0, kInto);
   for (int slot = 0; slot < 2; ++slot) {
     const int64_t floats = SlotWidth(kRule, slot, width);
     if (floats > 0) Prefetch<kInto>(job.slots[slot] + id * floats, floats * sizeof(float));

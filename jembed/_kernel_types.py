@@ -135,10 +135,13 @@ class Kernels(Protocol):
         *,
         rule: RowRule,
         window: Window,
+        tags: Array | None = None,
     ) -> tuple[Array, Slots]:
         """Applies `rule` once to each distinct target, in place.
 
         The targets and the slots count from the first row of the table's `window`, and end with it.
         The table may have any rank, and is seen as rows of the entries' width.
-        With a uint32 `seed`, the rows of a 16-bit table are rounded stochastically.
+        With a uint32 `seed`, the rows of a 16-bit table are rounded stochastically. A row's noise
+        follows from its number in the window, or else from its entry in the uint32 `tags`, which
+        has one for each row of the window.
         """

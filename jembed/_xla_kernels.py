@@ -200,6 +200,7 @@ def update(
     *,
     rule: RowRule,
     window: Window,
+    tags: Array | None = None,
     coalesce: Callable[..., tuple[Array, Array]] = coalesce,
     take_rows: Callable[[Array, Array, int], Array] = take_rows,
     put_rows: Callable[[Array, Array, Array], Array] = put_rows,
@@ -209,7 +210,8 @@ def update(
     table_rows = jnp.where(rows == NO_ROW, NO_ROW, rows + window.first_row)
     values = take_rows(table, table_rows, grads.shape[1])
     row_slots = tuple(take_rows(slot, rows, math.prod(slot.shape[1:])) for slot in slots)
-    values, row_slots = step_rows(values, row_slots, grads, rows, scalars, seed, rule)
+    row_tags = rows if tags is None else take(tags, rows)
+    values, row_slots = step_rows(values, row_slots, grads, row_tags, scalars, seed, rule)
     return put_rows(table, table_rows, values), tuple(
         put_rows(slot, rows, new) for slot, new in zip(slots, row_slots, strict=True)
     )

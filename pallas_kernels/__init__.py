@@ -80,6 +80,7 @@ class PallasKernels:
         *,
         rule: RowRule,
         window: Window,
+        tags: Array | None = None,
     ) -> tuple[Array, Slots]:
         if table.shape[1:] != entries.values.shape[1:]:  # XLA would copy it to reshape it.
             return _xla_kernels.update(
@@ -90,6 +91,7 @@ class PallasKernels:
                 seed,
                 rule=rule,
                 window=window,
+                tags=tags,
                 coalesce=self.coalesce,
             )
-        return update_rows(table, slots, entries, scalars, seed, rule, window, self.interpret)
+        return update_rows(table, slots, entries, scalars, seed, tags, rule, window, self.interpret)

@@ -28,6 +28,7 @@ def update_rows(
     entries: Entries,
     scalars: Scalars,
     seed: Array | None,
+    tags: Array | None,
     rule: RowRule,
     window: Window,
     interpret: Interpret,
@@ -38,7 +39,7 @@ def update_rows(
     scalars = {name: jnp.reshape(value, 1) for name, value in scalars.items()}
     return launch(
         functools.partial(_update_row, rule, window.first_row),
-        (runs, scalars, None if seed is None else jnp.reshape(seed, 1)),
+        (runs, scalars, *((None, None) if seed is None else (jnp.reshape(seed, 1), tags))),
         (table, tuple(slots)),
         name="jembed_update",
         num_teams=runs.rows.size,
@@ -52,16 +53,17 @@ def _update_row(
     first_row: int,
     team: Team,
     run: Array,
-    inputs: tuple[Runs, dict[str, Ref], Ref | None],
+    inputs: tuple[Runs, dict[str, Ref], Ref | None, Ref | None],
     outputs: tuple[Ref, tuple[Ref, ...]],
 ) -> None:
-    (runs, scalar_refs, seed_ref), (table, slots) = inputs, outputs
+    (runs, scalar_refs, seed_ref, tags), (table, slots) = inputs, outputs
     row, terms = team.read(runs.rows, run), extent(team, runs.segments, run)
 
     @pl.when(row != NO_ROW)
     def _() -> None:
         scalars = {name: team.read(ref, np.int32(0)) for name, ref in scalar_refs.items()}
         seed = None if seed_ref is None else team.read(seed_ref, np.int32(0))
+        tag = row.astype(np.uint32) if tags is None else team.read(tags, row)
         row_slots = {i: team.read(slot, row) for i, slot in enumerate(slots) if slot.ndim == 1}
 
         def step(tile: Scalar, row_mean: RowMean) -> tuple[Array, Slots]:
@@ -77,7 +79,7 @@ def _update_row(
         def update_tile(tile: Scalar, row_mean: RowMean) -> dict[int, Array]:
             values, state = step(tile, row_mean)
             if seed is not None:
-                place = row.astype(np.uint32), team.columns(tile).astype(np.uint32)
+                place = tag, team.columns(tile).astype(np.uint32)
                 values = round_stochastically(team.broadcast(values), table.dtype, seed, *place)
             team.store(table, first_row + row, tile, values)
             for i, slot in enumerate(slots):

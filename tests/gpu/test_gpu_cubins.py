@@ -90,9 +90,14 @@ def compile_case(operation, width, dtype, other_dtype):
     slots = tuple(Spec(table.shape[: 1 if slot.is_one_per_row else 2], F32) for slot in rule.slots)
     scalars = {name: Spec((), F32) for name in rule.scalars(jnp.int32(0))}
     seed = None if dtype == F32 else Spec((), np.uint32)
-    update = functools.partial(KERNELS.update, rule=rule.formula, window=Window(0, num_rows))
+    tags = Spec((num_rows,), np.uint32) if dtype == BF16 else None
+
+    def update(*arguments):
+        window = Window(0, num_rows)
+        return KERNELS.update(*arguments[:-1], rule=rule.formula, window=window, tags=arguments[-1])
+
     return absent_h100.compile_for_h100(
-        update, table, slots, entries, scalars, seed, donate_argnums=(0, 1)
+        update, table, slots, entries, scalars, seed, tags, donate_argnums=(0, 1)
     )
 
 
