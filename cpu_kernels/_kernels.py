@@ -9,9 +9,8 @@ import numpy as np
 from jax import Array, ShapeDtypeStruct
 
 from jembed import _xla_kernels
-from jembed._entries import one_entry_each
 from jembed._kernel_types import (
-    ASSIGN,
+    Codec,
     Entries,
     IdPolicy,
     Pooled,
@@ -66,8 +65,12 @@ def pool(
     policy: IdPolicy,
     reduction: Reduction,
     dtype: np.dtype,
+    codec: Codec | None = None,
 ) -> Pooled:
-    shape = (ids.size if offsets is None else offsets.size - 1, table.shape[1])
+    if codec is not None:
+        codec.check(table)  # The handler tells the codec from the two widths.
+    width = table.shape[1] if codec is None else codec.width
+    shape = (ids.size if offsets is None else offsets.size - 1, width)
     results = (
         ShapeDtypeStruct(shape, dtype),
         ShapeDtypeStruct(shape[:1], np.int32),
@@ -174,5 +177,6 @@ def _take_rows(table: Array, rows: Array, width: int) -> Array:
 
 
 def _put_rows(table: Array, rows: Array, values: Array) -> Array:
-    window = Window(0, table.size // values.shape[1])
-    return update(table, (), one_entry_each(rows, values), {}, None, rule=ASSIGN, window=window)[0]
+    result = ShapeDtypeStruct(table.shape, table.dtype)
+    put = jax.ffi.ffi_call("jembed_put", result, input_output_aliases={0: 0})
+    return put(table, rows, values.astype(table.dtype))

@@ -14,7 +14,7 @@ from jembed import _bad_ids
 from jembed._kernel_types import IdPolicy
 
 _FILE_NAME = "libjembed_cpu.so"
-_HANDLERS = ("pool", "gather_each", "locate", "coalesce", "scatter", "update")
+_HANDLERS = ("pool", "gather_each", "locate", "coalesce", "scatter", "update", "put")
 
 _FaultHook = ctypes.CFUNCTYPE(
     ctypes.c_bool,

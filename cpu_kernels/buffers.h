@@ -54,7 +54,20 @@ inline Matrix AsMatrix(const ffi::AnyBuffer& buffer) {
 }
 
 inline int64_t RowBytes(const Matrix& matrix) {
+  if (matrix.dtype == Dtype::kCode8) return matrix.width + 8;
+  if (matrix.dtype == Dtype::kCode4) return (matrix.width + 1) / 2 + 4;
   return matrix.width * (matrix.dtype == Dtype::kFloat32 ? 4 : 2);
+}
+
+// As AsMatrix, but bytes are quantized rows. At any width, the two codecs' rows differ in size.
+inline Matrix AsTable(const ffi::AnyBuffer& buffer, int64_t width) {
+  if (buffer.element_type() != ffi::U8) return AsMatrix(buffer, width);
+  const auto shape = buffer.dimensions();
+  Require(shape.size() == 2 && shape[0] > 0 && shape[0] <= INT32_MAX, "a matrix of quantized rows");
+  Matrix table = {buffer.untyped_data(), Dtype::kCode8, shape[0], width};
+  if (RowBytes(table) != shape[1]) table.dtype = Dtype::kCode4;
+  Require(RowBytes(table) == shape[1], "quantized rows as wide as the result");
+  return table;
 }
 
 // No exception may cross XLA's C interface.

@@ -1,4 +1,4 @@
-// XLA's handlers for coalesce, scatter and update.
+// XLA's handlers for coalesce, scatter, update and put.
 #include <cstring>
 
 #include "buffers.h"
@@ -121,6 +121,35 @@ ffi::Error Update(ffi::ThreadPool pool, Int32s targets, Int32s sources, ffi::Any
   });
 }
 
+// Copies each row of `values` into the table, of any dtype. The `rows` are distinct.
+ffi::Error Put(ffi::ThreadPool pool, ffi::AnyBuffer table, Int32s rows, ffi::AnyBuffer values,
+               ffi::Result<ffi::AnyBuffer> result) {
+  return Guarded([&] {
+    const int64_t size = SizeOf(rows), row_bytes = size ? values.size_bytes() / size : 0;
+    Require(table.untyped_data() == result->untyped_data(), "the table to be written in place");
+    Require(row_bytes > 0 && table.size_bytes() % row_bytes == 0, "values as wide as the table");
+    const int64_t num_rows = table.size_bytes() / row_bytes;
+    const int32_t* targets = rows.typed_data();
+    const auto row_of = [&](int64_t i) {
+      const bool is_row = targets[i] >= 0 && targets[i] < num_rows;
+      return is_row ? static_cast<char*>(table.untyped_data()) + targets[i] * row_bytes : nullptr;
+    };
+    constexpr int64_t kRowsAhead = 16, kMostPrefetchedBytes = 512;
+    const int64_t prefetched = std::min(row_bytes, kMostPrefetchedBytes);
+    Threads threads(pool);
+    const int64_t tasks = threads.TasksFor(size * std::max<int64_t>(row_bytes, 64));
+    threads.Run(tasks, [&](int64_t task) {
+      const char* from = static_cast<const char*>(values.untyped_data());
+      for (int64_t i = PartStart(size, task, tasks), end = PartStart(size, task + 1, tasks); i < end; ++i) {
+        if (const char* next = row_of(std::min(i + kRowsAhead, end - 1))) {
+          for (int64_t at = 0; at < prefetched; at += 64) __builtin_prefetch(next + at, 1, 2);
+        }
+        if (char* row = row_of(i)) std::memcpy(row, from + i * row_bytes, row_bytes);
+      }
+    });
+  });
+}
+
 auto BindEntries() {
   return ffi::Ffi::Bind()
       .Ctx<ffi::ThreadPool>()
@@ -150,6 +179,14 @@ XLA_FFI_DEFINE_HANDLER_SYMBOL(jembed_update, Update,
                                   .Attr<int64_t>("first_row")
                                   .Attr<int64_t>("num_rows")
                                   .RemainingRets());
+
+XLA_FFI_DEFINE_HANDLER_SYMBOL(jembed_put, Put,
+                              ffi::Ffi::Bind()
+                                  .Ctx<ffi::ThreadPool>()
+                                  .Arg<ffi::AnyBuffer>()
+                                  .Arg<Int32s>()
+                                  .Arg<ffi::AnyBuffer>()
+                                  .Ret<ffi::AnyBuffer>());
 
 #pragma GCC visibility pop
 

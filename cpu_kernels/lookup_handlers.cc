@@ -69,7 +69,7 @@ struct Pooling {
   Pooling(const ffi::AnyBuffer& table, Lookup screened, IdPolicy policy, const ffi::AnyBuffer& out)
       : lookup(std::move(screened)), policy(policy) {
     job.out = AsMatrix(out);
-    job.table = AsMatrix(table, job.out.width);
+    job.table = AsTable(table, job.out.width);
     job.ids = lookup.ids();
     job.num_ids = lookup.num_ids_in_bags();
     job.padding_id = lookup.padding_id();
@@ -78,8 +78,11 @@ struct Pooling {
             "one output row for each bag");
   }
 
+  // A row costs as much as this, however small it is.
+  static constexpr int64_t kLeastRowBytes = 64;
+
   int64_t Bytes() const {
-    return (job.num_ids + job.out.rows) * std::max<int64_t>(RowBytes(job.table), 64);
+    return (job.num_ids + job.out.rows) * std::max<int64_t>(RowBytes(job.table), kLeastRowBytes);
   }
 
   void Run(int64_t task, int64_t tasks) {

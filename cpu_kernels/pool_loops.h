@@ -1,35 +1,38 @@
 // Gathers rows and reduces bags. Only row_loops.cc includes this.
 #pragma once
 
+#include "codes.h"
 #include "vectors.h"
 
 namespace jembed {
 namespace {
 
 // Hands out a job's rows in order, and prefetches ahead of them across bag boundaries.
-template <class T>
+// Given `kAboutBytes`, a row's size rounded up to whole vectors, the prefetches are unrolled.
+template <class T, int64_t kAboutBytes = 0>
 class RowReader {
  public:
-  JEMBED_INLINE RowReader(const PoolJob& job, int64_t width)
+  JEMBED_INLINE explicit RowReader(const PoolJob& job)
       : table_(static_cast<const T*>(job.table.data)),
         ids_(job.ids),
         last_(job.num_ids - 1),
-        width_(width),
-        ahead_(RowsAhead(width * sizeof(T))),
+        stride_(Stride<T>(job.table.width)),
+        ahead_(RowsAhead(stride_ * sizeof(T))),
         num_rows_(static_cast<uint32_t>(job.table.rows)),
         padding_id_(job.padding_id) {}
 
   // The row of ids[position], or null if it has none.
   JEMBED_INLINE const T* Read(int64_t position) {
     const uint32_t next = ids_[position + ahead_ < last_ ? position + ahead_ : last_];
-    Prefetch(table_ + (next < num_rows_ ? next : 0) * width_, width_ * sizeof(T));
+    const int64_t bytes = stride_ * sizeof(T);
+    Prefetch(table_ + (next < num_rows_ ? next : 0) * stride_, bytes, kAboutBytes ? kAboutBytes : bytes);
     const int32_t id = ids_[position];
     if (id == padding_id_) return nullptr;
     if (__builtin_expect(static_cast<uint32_t>(id) >= num_rows_, 0)) {
       met_stray_id_ = true;
       return nullptr;
     }
-    const T* row = table_ + id * width_;
+    const T* row = table_ + id * stride_;
     if (row == nullptr) __builtin_unreachable();
     return row;
   }
@@ -39,7 +42,7 @@ class RowReader {
  private:
   const T* table_;
   const int32_t* ids_;
-  int64_t last_, width_, ahead_;
+  int64_t last_, stride_, ahead_;
   uint32_t num_rows_;
   int64_t padding_id_;
   bool met_stray_id_ = false;
@@ -48,19 +51,24 @@ class RowReader {
 template <class T>
 JEMBED_INLINE void WriteRow(const Matrix& out, int64_t index, const T* row) {
   const int64_t width = out.width;
+  const Affine affine = row ? AffineOf(row, width) : Affine{};
   WithType(out.dtype, [&](auto* type) JEMBED_LAMBDA {
     auto* to = static_cast<decltype(type)>(out.data) + index * width;
     ForEachVector(width, [&](int64_t column, int lanes) JEMBED_LAMBDA {
-      Store(to + column, row ? Load(row + column, lanes) : Floats{}, lanes);
+      Store(to + column, row ? LoadValues(row, affine, column, lanes) : Floats{}, lanes);
     });
   });
+}
+
+__attribute__((noinline)) void WriteSums(const Matrix& out, int64_t index, const float* sums) {
+  WriteRow(out, index, sums);
 }
 
 template <class T>
 bool CopyRows(const PoolJob& job, int64_t first, int64_t last) {
   const Matrix out = job.out;
   const bool same_dtype = out.dtype == job.table.dtype;
-  RowReader<T> reader(job, out.width);
+  RowReader<T> reader(job);
   for (int64_t position = first; position < last; ++position) {
     const T* row = reader.Read(position);
     if (row && same_dtype) {
@@ -73,36 +81,54 @@ bool CopyRows(const PoolJob& job, int64_t first, int64_t last) {
   return reader.met_stray_id();
 }
 
-constexpr int kMostVectorsInRegisters = 8;
+// With 16 registers a few of these sums spill, which still costs less than keeping all in memory.
+constexpr int kMostVectorsInRegisters = 16;
 
-template <class T, int kVectors, bool kLastIsFull>
-bool SumInRegisters(const PoolJob& shared_job, int64_t first, int64_t last) {
+// The biases of quantized rows are summed apart. They and the scaled codes mostly cancel, so a long
+// bag joins the two this often, before either has grown.
+constexpr int kRowsBetweenBiases = 32;
+
+// For rows of `kVectors` vectors. Unless `kNarrow`, a row of floats has at least one full vector,
+// and its last vector overlaps the one before in place of being partial.
+template <class T, int kVectors, bool kNarrow = false>
+bool SumInRegisters(const PoolJob& shared_job, int64_t first, int64_t last, float* scratch) {
   const PoolJob job = shared_job;  // A local copy cannot be changed by the stores below.
-  const int64_t width = kLastIsFull ? kVectors * kLanes : job.table.width;
-  const int last_lanes = static_cast<int>(width - (kVectors - 1) * kLanes);
-  if (!kLastIsFull && (last_lanes < 1 || last_lanes >= kLanes)) __builtin_unreachable();
-  RowReader<T> reader(job, width);
+  const int64_t width = job.table.width;
+  const int64_t last_column = kIsCode<T> || kNarrow ? (kVectors - 1) * kLanes : width - kLanes;
+  const int last_lanes = static_cast<int>(width - last_column);
+  const bool direct = job.out.dtype == Dtype::kFloat32 && last_lanes == kLanes;
+  RowReader<T, Stride<T>(kVectors * kLanes) * sizeof(T)> reader(job);
   for (int64_t bag = first; bag < last; ++bag) {
-    Floats sums[kVectors] = {};
+    Floats sums[kVectors];
+    const auto for_each_sum = [&](auto visit) JEMBED_LAMBDA {
+#pragma GCC unroll 16
+      for (int v = 0; v < kVectors - 1; ++v) visit(sums[v], v * kLanes, kLanes);
+      visit(sums[kVectors - 1], last_column, last_lanes);
+    };
+    for_each_sum([](Floats& sum, int64_t, int) JEMBED_LAMBDA { sum = Floats{}; });
+    float bias = 0;
+    const auto add_bias = [&](Floats& sum, int64_t, int) JEMBED_LAMBDA { sum += bias; };
     int32_t count = 0;
     for (int64_t position = job.offsets[bag], end = job.offsets[bag + 1]; position < end;
          ++position) {
       const T* row = reader.Read(position);
       if (!row) continue;
-      const Floats weight = Splat(job.weights ? job.weights[position] : 1.0f);
-#pragma GCC unroll 8
-      for (int v = 0; v < kVectors; ++v) {
-        sums[v] += weight * Load(row + v * kLanes, v == kVectors - 1 ? last_lanes : kLanes);
-      }
+      Affine affine = AffineOf(row, width);
+      if (job.weights) affine = {affine.scale * job.weights[position], affine.bias * job.weights[position]};
+      const Floats scale = Splat(affine.scale);
+      for_each_sum([&](Floats& sum, int64_t column, int lanes) JEMBED_LAMBDA {
+        sum += scale * LoadStored(row, column, lanes);
+      });
       ++count;
-    }
-    WithType(job.out.dtype, [&](auto* type) JEMBED_LAMBDA {
-      auto* to = static_cast<decltype(type)>(job.out.data) + bag * width;
-#pragma GCC unroll 8
-      for (int v = 0; v < kVectors; ++v) {
-        Store(to + v * kLanes, sums[v], v == kVectors - 1 ? last_lanes : kLanes);
+      if constexpr (kIsCode<T>) {
+        bias += affine.bias;
+        if (__builtin_expect(count % kRowsBetweenBiases == 0, 0)) for_each_sum(add_bias), bias = 0;
       }
-    });
+    }
+    if constexpr (kIsCode<T>) for_each_sum(add_bias);
+    float* to = direct ? static_cast<float*>(job.out.data) + bag * width : scratch;
+    for_each_sum([&](Floats& sum, int64_t column, int) JEMBED_LAMBDA { Store(to + column, sum, kLanes); });
+    if (!direct) WriteSums(shared_job.out, bag, scratch);
     if (job.counts) job.counts[bag] = count;
   }
   return reader.met_stray_id();
@@ -115,7 +141,7 @@ template <class T, Reduction kReduction>
 bool ReduceInScratch(const PoolJob& shared_job, int64_t first, int64_t last, float* scratch) {
   const PoolJob job = shared_job;
   const int64_t width = job.table.width;
-  RowReader<T> reader(job, width);
+  RowReader<T> reader(job);
   for (int64_t bag = first; bag < last; ++bag) {
     int32_t* winners = kReduction == Reduction::kMax ? job.winners + bag * width : nullptr;
     ForEachVector(width, [&](int64_t column, int lanes) JEMBED_LAMBDA {
@@ -127,8 +153,9 @@ bool ReduceInScratch(const PoolJob& shared_job, int64_t first, int64_t last, flo
       const T* row = reader.Read(position);
       if (!row) continue;
       const Floats weight = Splat(job.weights ? job.weights[position] : 1.0f);
+      const Affine affine = AffineOf(row, width);
       ForEachVector(width, [&](int64_t column, int lanes) JEMBED_LAMBDA {
-        const Floats value = weight * Load(row + column, lanes);
+        const Floats value = weight * LoadValues(row, affine, column, lanes);
         Floats result = Load(scratch + column, kLanes);
         if constexpr (kReduction == Reduction::kSum) {
           result += value;
@@ -146,7 +173,7 @@ bool ReduceInScratch(const PoolJob& shared_job, int64_t first, int64_t last, flo
       });
       ++count;
     }
-    WriteRow(job.out, bag, scratch);
+    WriteSums(shared_job.out, bag, scratch);
     if (job.counts) job.counts[bag] = count;
   }
   return reader.met_stray_id();
@@ -157,10 +184,11 @@ bool Sum(const PoolJob& job, int64_t first, int64_t last, float* scratch) {
   if constexpr (kVectors > kMostVectorsInRegisters) {
     return ReduceInScratch<T, Reduction::kSum>(job, first, last, scratch);
   } else {
-    const int64_t width = job.table.width;
-    if (width == kVectors * kLanes) return SumInRegisters<T, kVectors, true>(job, first, last);
-    if (width < kVectors * kLanes) return SumInRegisters<T, kVectors, false>(job, first, last);
-    return Sum<T, kVectors + 1>(job, first, last, scratch);
+    if constexpr (kVectors == 1 && !kIsCode<T>) {
+      if (job.table.width < kLanes) return SumInRegisters<T, 1, true>(job, first, last, scratch);
+    }
+    if (job.table.width > kVectors * kLanes) return Sum<T, kVectors + 1>(job, first, last, scratch);
+    return SumInRegisters<T, kVectors>(job, first, last, scratch);
   }
 }
 
@@ -168,13 +196,15 @@ template <class T>
 bool PoolRowsOf(const T*, const PoolJob& job, int64_t first, int64_t last, float* scratch) {
   if (!job.offsets) return CopyRows<T>(job, first, last);
   if (job.winners) return ReduceInScratch<T, Reduction::kMax>(job, first, last, scratch);
-  if (job.mask) return ReduceInScratch<T, Reduction::kMaskedSum>(job, first, last, scratch);
+  if constexpr (!kIsCode<T>) {
+    if (job.mask) return ReduceInScratch<T, Reduction::kMaskedSum>(job, first, last, scratch);
+  }
   return Sum<T>(job, first, last, scratch);
 }
 
 bool Pool(const PoolJob& job, int64_t first, int64_t last, float* scratch) {
-  return WithType(job.table.dtype,
-                  [&](auto* type) { return PoolRowsOf(type, job, first, last, scratch); });
+  return WithTableType(job.table.dtype,
+                       [&](auto* type) { return PoolRowsOf(type, job, first, last, scratch); });
 }
 
 }  // namespace

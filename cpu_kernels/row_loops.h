@@ -8,7 +8,8 @@
 
 namespace jembed {
 
-enum class Dtype : int32_t { kFloat32, kBfloat16, kFloat16 };
+// Only a table that is pooled can have codes.
+enum class Dtype : int32_t { kFloat32, kBfloat16, kFloat16, kCode8, kCode4 };
 
 constexpr int32_t kNoRow = -1;
 constexpr int64_t kNoPadding = INT64_MIN;  // equal to no int32 id

@@ -223,13 +223,19 @@ constexpr int64_t kMostPrefetchedBytes = 1024;
 constexpr int kIntoL2 = 2;
 constexpr int kIntoL1 = 3;
 
+// `about_bytes` is less than a line more than `bytes`, and may be a constant where that is not.
 template <int kInto = kIntoL2>
-JEMBED_INLINE void Prefetch(const void* row, int64_t bytes) {
+JEMBED_INLINE void Prefetch(const void* row, int64_t bytes, int64_t about_bytes) {
   const char* start = static_cast<const char*>(row);
-  if (bytes > kMostPrefetchedBytes) bytes = kMostPrefetchedBytes;
-  for (int64_t at = 0; at < bytes; at += kCacheLine) __builtin_prefetch(start + at, 0, kInto);
+  if (about_bytes > kMostPrefetchedBytes) bytes = about_bytes = kMostPrefetchedBytes;
+  for (int64_t at = 0; at < about_bytes; at += kCacheLine) __builtin_prefetch(start + at, 0, kInto);
   // Such a row may start in the middle of a line, and so end in one more.
   if (bytes % kCacheLine != 0) __builtin_prefetch(start + bytes - 1, 0, kInto);
+}
+
+template <int kInto = kIntoL2>
+JEMBED_INLINE void Prefetch(const void* row, int64_t bytes) {
+  Prefetch<kInto>(row, bytes, bytes);
 }
 
 // How many rows ahead to prefetch, so that about the same number of lines is always in flight.

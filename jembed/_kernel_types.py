@@ -36,6 +36,41 @@ class IdPolicy:
     table_name: str = "the table"
 
 
+@dataclasses.dataclass(frozen=True)
+class Codec:
+    """PyTorch's fused layout of a quantized row: `width` codes, a scale and a bias, as uint8.
+
+    A value is `scale * code + bias`. With 8 bits, the scale and the bias are float32. With 4 they
+    are float16, an even column is a byte's low half, and an odd width leaves half a byte at zero.
+    """
+
+    bits: int
+    width: int
+
+    def __post_init__(self) -> None:
+        if self.bits not in (4, 8) or self.width < 1:
+            raise ValueError(f"{self} needs 4 or 8 bits, and a width of 1 or more.")
+
+    @property
+    def scale_dtype(self) -> np.dtype:
+        return np.dtype(np.float32 if self.bits == 8 else np.float16)
+
+    @property
+    def code_bytes(self) -> int:
+        return (self.width * self.bits + 7) // 8
+
+    @property
+    def row_bytes(self) -> int:
+        return self.code_bytes + 2 * self.scale_dtype.itemsize
+
+    def check(self, packed: Array | np.ndarray) -> None:
+        if packed.dtype != np.uint8 or packed.shape[-1:] != (self.row_bytes,):
+            raise ValueError(
+                f"{self.bits}-bit rows of width {self.width:,} are uint8 [..., {self.row_bytes}],"
+                f" but these are {packed.dtype} {list(packed.shape)}."
+            )
+
+
 class Pooled(NamedTuple):
     """The result of pooling B bags of rows of width D."""
 
@@ -89,7 +124,8 @@ class RowRule:
     """The name under which the native kernels have the same arithmetic, if they do."""
 
 
-ASSIGN = RowRule(lambda row, grad, slots, *_: (grad, slots), fused_name="assign")
+ASSIGN = RowRule(lambda row, grad, slots, *_: (grad, slots))
+"""Sets distinct targets, each to its own row of the values, bit for bit and in any dtype."""
 
 
 class Kernels(Protocol):
@@ -105,8 +141,13 @@ class Kernels(Protocol):
         policy: IdPolicy,
         reduction: Reduction,
         dtype: np.dtype,
+        codec: Codec | None = None,
     ) -> Pooled:
-        """Reduces each bag's rows. Without offsets it copies one row for each id, unweighted."""
+        """Reduces each bag's rows. Without offsets it copies one row for each id, unweighted.
+
+        With a `codec`, the table is uint8 [V, row_bytes]. Rows are decoded to float32 as they are
+        read, and the weights are float32.
+        """
 
     def gather_each(
         self, tables: Sequence[Array], ids: Sequence[Array], *, policies: Sequence[IdPolicy]

@@ -9,8 +9,12 @@ import numpy as np
 from jax import Array, lax
 
 from jembed._bad_ids import screen
+from jembed._codecs import decode
+from jembed._entries import shift
 from jembed._kernel_types import (
+    ASSIGN,
     NO_ROW,
+    Codec,
     Entries,
     IdPolicy,
     Pooled,
@@ -84,17 +88,18 @@ def pool(
     policy: IdPolicy,
     reduction: Reduction,
     dtype: np.dtype,
+    codec: Codec | None = None,
 ) -> Pooled:
     rows, offsets = screen(ids, offsets, policy)
     counts = count_rows(rows, offsets)
-    values = take(table, rows)
+    values = take(table, rows) if codec is None else decode(take(table, rows), codec)
     if offsets is None:
         return Pooled(values.astype(dtype), counts, None)
 
-    values = values.astype(sum_dtype(table.dtype))
+    values = values.astype(sum_dtype(values.dtype))
     if weights is not None:
         values *= weights[:, None]
-    shape = (counts.size, table.shape[1])
+    shape = (counts.size, values.shape[1])
     bags = jnp.where(rows == NO_ROW, counts.size, bag_of_each_id(offsets, rows.size))
     if reduction == "sum":
         sums = jnp.zeros(shape, values.dtype).at[bags].add(values, mode="drop")
@@ -206,6 +211,9 @@ def update(
     put_rows: Callable[[Array, Array, Array], Array] = put_rows,
 ) -> tuple[Array, Slots]:
     """Another implementation may bring its own parts, for a rule that it cannot fuse."""
+    if rule is ASSIGN:  # A sum would lose a zero's sign and the subnormals.
+        rows = shift(entries.targets, window.first_row, window.num_rows)
+        return put_rows(table, rows, entries.values), slots
     rows, grads = coalesce(entries, num_rows=window.num_rows)
     table_rows = jnp.where(rows == NO_ROW, NO_ROW, rows + window.first_row)
     values = take_rows(table, table_rows, grads.shape[1])

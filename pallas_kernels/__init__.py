@@ -9,6 +9,8 @@ from jax import Array
 from jembed import _xla_kernels
 from jembed._bad_ids import screen
 from jembed._kernel_types import (
+    ASSIGN,
+    Codec,
     Entries,
     IdPolicy,
     Pooled,
@@ -22,6 +24,7 @@ from jembed.pallas_kernels._jax_compat import unsupported_reason
 from jembed.pallas_kernels._launch import Interpret
 from jembed.pallas_kernels._pool import copy_rows, pool_rows
 from jembed.pallas_kernels._runs import scatter_runs, sum_runs
+from jembed.pallas_kernels._tiling import choose_tiling
 from jembed.pallas_kernels._update import update_rows
 
 __all__ = ["PallasKernels", "unsupported_reason"]
@@ -48,12 +51,18 @@ class PallasKernels:
         policy: IdPolicy,
         reduction: Reduction,
         dtype: np.dtype,
+        codec: Codec | None = None,
     ) -> Pooled:
+        if codec is not None:
+            codec.check(table)
+        tiling = choose_tiling("pool", codec.width if codec else table.shape[1], table.dtype, codec)
         rows, offsets = screen(ids, offsets, policy)
         counts = _xla_kernels.count_rows(rows, offsets)
         if offsets is None:
-            return Pooled(copy_rows(table, rows, dtype, self.interpret), counts, None)
-        values, winners = pool_rows(table, rows, offsets, weights, reduction, dtype, self.interpret)
+            return Pooled(copy_rows(table, rows, dtype, tiling, self.interpret), counts, None)
+        values, winners = pool_rows(
+            table, rows, offsets, weights, reduction, dtype, tiling, self.interpret
+        )
         return Pooled(values, counts, winners)
 
     def gather_each(
@@ -82,7 +91,8 @@ class PallasKernels:
         window: Window,
         tags: Array | None = None,
     ) -> tuple[Array, Slots]:
-        if table.shape[1:] != entries.values.shape[1:]:  # XLA would copy it to reshape it.
+        # XLA's scatter sets rows in place, but XLA would copy a table to reshape it for a kernel.
+        if rule is ASSIGN or table.shape[1:] != entries.values.shape[1:]:
             return _xla_kernels.update(
                 table,
                 slots,

@@ -7,6 +7,7 @@ the operations that would assume a uniform warpgroup (memory, shuffles, barriers
 """
 
 import functools
+import math
 
 import jax
 import jax.numpy as jnp
@@ -69,6 +70,29 @@ class CudaTeam:
 
         result = jax.ShapeDtypeStruct(self._shape, ref.dtype)
         return inline(emit, ref, row, self._first_column(tile), where, result=result)
+
+    def load_codes(self, ref: Ref, row: Scalar, tile: Scalar, where: Scalar, bits: int) -> Array:
+        def emit(array: ir.Value, row: ir.Value, first: ir.Value, where: ir.Value) -> object:
+            vectors = [
+                _ptx.load_codes(
+                    array, row, column, self.tiling.vector, bits, arith.andi(inside, where)
+                )
+                for column, inside in self._vectors(first)
+            ]
+            return from_registers(vectors, self._layout, np.float32)
+
+        result = jax.ShapeDtypeStruct(self._shape, np.float32)
+        return inline(emit, ref, row, self._first_column(tile), where, result=result)
+
+    def read_bytes(
+        self, ref: Ref, row: Scalar, start: int, where: Scalar, dtype: np.dtype
+    ) -> Array:
+        def emit(array: ir.Value, row: ir.Value, where: ir.Value) -> ir.Value:
+            alignment = math.gcd(start, ref.shape[1], dtype.itemsize)
+            number = mgpu.utils.dtype_to_ir_type(dtype)
+            return _ptx.load_unaligned(array, row, start, number, alignment, where)
+
+        return inline(emit, ref, row, where, result=_scalar(dtype))
 
     def store(self, ref: Ref, row: Scalar, tile: Scalar, values: Array) -> None:
         def emit(

@@ -17,8 +17,8 @@ from jembed.pallas_kernels._segments import (
     reduce_segments,
     split_segments,
 )
-from jembed.pallas_kernels._team import Ref, Team
-from jembed.pallas_kernels._tiling import choose_tiling
+from jembed.pallas_kernels._team import Ref, Team, load_values
+from jembed.pallas_kernels._tiling import Tiling
 
 
 def pool_rows(
@@ -28,17 +28,18 @@ def pool_rows(
     weights: Array | None,
     reduction: Reduction,
     dtype: np.dtype,
+    tiling: Tiling,
     interpret: Interpret,
 ) -> Reduced:
     """Reduces each bag of screened `rows`."""
-    tiling = choose_tiling("pool", table.shape[1], table.dtype)
     segments = split_segments(Terms(table, rows, weights), offsets, reduction, tiling, interpret)
     return reduce_segments(segments, dtype, tiling, interpret)
 
 
-def copy_rows(table: Array, rows: Array, dtype: np.dtype, interpret: Interpret) -> Array:
+def copy_rows(
+    table: Array, rows: Array, dtype: np.dtype, tiling: Tiling, interpret: Interpret
+) -> Array:
     """`table[rows]` for screened `rows`, with zeros for NO_ROW."""
-    tiling = choose_tiling("pool", table.shape[1], table.dtype)
     return launch(
         _copy_several,
         (table, rows),
@@ -57,7 +58,7 @@ def _copy_several(team: Team, index: Array, inputs: tuple[Ref, Ref], out: Ref) -
     places = [(first + i, first < rows.shape[0] - i) for i in range(team.tiling.rows_in_flight)]
     sources = [team.read(rows, *place) for place in places]
     loaded = [
-        team.load(table, row, tile, wanted & (row != NO_ROW))
+        load_values(team, table, row, tile, wanted & (row != NO_ROW))
         for row, (_, wanted) in zip(sources, places, strict=True)
     ]
     for values, (position, wanted) in zip(loaded, places, strict=True):

@@ -54,10 +54,11 @@ def _suffix(bits: int, count: int) -> str:
     return f"b{bits}" if count == 1 else f"v{count}.b{bits}"
 
 
-def load(array: ir.Value, indices: Sequence[ir.Value], length: int, where: ir.Value) -> ir.Value:
-    """The aligned vector that starts at `array[indices]` if `where`, and otherwise zeros."""
-    address, element = _address(array, indices), array.type.element_type
-    bits, count, offsets = _accesses(length * utils.bytewidth(element))
+def _load_words(address: ir.Value, num_bytes: int, where: ir.Value) -> list[ir.Value]:
+    """The aligned bytes at `address` if `where`, and otherwise zeros, in words of 16 or 32 bits."""
+    bits, count, offsets = _accesses(num_bytes)
+    # No register has 8 bits, so a lone byte is extended with zeros.
+    suffix, bits = ("u8", 16) if bits == 8 else (_suffix(bits, count), bits)
     word = _integer(bits)
     names = [f"${i}" for i in range(count)]
     clear = "".join(f"mov.b{bits} {name}, 0; " for name in names)
@@ -66,8 +67,7 @@ def load(array: ir.Value, indices: Sequence[ir.Value], length: int, where: ir.Va
     words = []
     for offset in offsets:
         text = (
-            f"{clear}@${count + 1} ld.global.{_suffix(bits, count)}"
-            f" {{{', '.join(names)}}}, [${count}+{offset}];"
+            f"{clear}@${count + 1} ld.global.{suffix} {{{', '.join(names)}}}, [${count}+{offset}];"
         )
         if count == 1:
             words.append(_asm(word, [address, where], text, kinds))
@@ -76,7 +76,50 @@ def load(array: ir.Value, indices: Sequence[ir.Value], length: int, where: ir.Va
                 llvm.StructType.get_literal([word] * count), [address, where], text, kinds
             )
             words += [llvm.extractvalue(word, loaded, [i]) for i in range(count)]
+    return words
+
+
+def load(array: ir.Value, indices: Sequence[ir.Value], length: int, where: ir.Value) -> ir.Value:
+    """The aligned vector that starts at `array[indices]` if `where`, and otherwise zeros."""
+    element = array.type.element_type
+    words = _load_words(_address(array, indices), length * utils.bytewidth(element), where)
     return vector.bitcast(ir.VectorType.get((length,), element), vector_of(words))
+
+
+def _int32(value: int) -> ir.Value:
+    return utils.c(value, _integer(32))
+
+
+def _widened(word: ir.Value) -> ir.Value:
+    return word if word.type == _integer(32) else arith.extui(_integer(32), word)
+
+
+def load_codes(
+    array: ir.Value, row: ir.Value, column: ir.Value, length: int, bits: int, where: ir.Value
+) -> ir.Value:
+    """As `load`, for codes of `bits` in a matrix of bytes. The vector is float32."""
+    per_byte = 8 // bits
+    address = _address(array, [row, arith.divui(column, _int32(per_byte))])
+    words = [_widened(word) for word in _load_words(address, max(1, length // per_byte), where)]
+    if length < per_byte:
+        words[0] = arith.shrui(words[0], arith.muli(arith.andi(column, _int32(1)), _int32(bits)))
+    shifted = [arith.shrui(words[i * bits // 32], _int32(i * bits % 32)) for i in range(length)]
+    codes = [arith.andi(word, _int32(2**bits - 1)) for word in shifted]
+    # A conversion runs at an eighth of the rate of an addition. Beside 2^23, a last bit is worth 1.
+    f32 = ir.F32Type.get()
+    lifted = [arith.bitcast(f32, arith.ori(code, _int32(0x4B000000))) for code in codes]
+    return vector_of([arith.subf(value, utils.c(2.0**23, f32)) for value in lifted])
+
+
+def load_unaligned(
+    array: ir.Value, row: ir.Value, start: int, number: ir.Type, alignment: int, where: ir.Value
+) -> ir.Value:
+    """The `number` at `array[row, start]` in a matrix of bytes, read `alignment` at a time."""
+    size, total = utils.bytewidth(number), _int32(0)
+    for at in range(0, size, alignment):
+        (word,) = _load_words(_address(array, [row, _int32(start + at)]), alignment, where)
+        total = arith.ori(total, arith.shli(_widened(word), _int32(8 * at)))
+    return arith.bitcast(number, total if size == 4 else arith.trunci(_integer(8 * size), total))
 
 
 def store(array: ir.Value, indices: Sequence[ir.Value], values: ir.Value, where: ir.Value) -> None:

@@ -22,7 +22,7 @@ from jax.experimental import pallas as pl
 
 from jembed._kernel_types import NO_ROW, Reduction
 from jembed.pallas_kernels._launch import Interpret, launch
-from jembed.pallas_kernels._team import FIRST_TILE, Scalar, Team
+from jembed.pallas_kernels._team import FIRST_TILE, Scalar, Team, load_values
 from jembed.pallas_kernels._tiling import Tiling
 
 _NO_WINNER = np.int32(-1)
@@ -194,7 +194,7 @@ def _load_terms(
 
     def load_each(ref: Array | None) -> list[Any]:
         return [
-            None if ref is None else team.load(ref, row, tile, where)
+            None if ref is None else load_values(team, ref, row, tile, where)
             for row, where in zip(sources, present, strict=True)
         ]
 

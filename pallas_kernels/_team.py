@@ -37,6 +37,14 @@ class Team(Protocol):
     def load(self, ref: Ref, row: Scalar, tile: Scalar, where: Scalar = ALWAYS) -> Array:
         """A tile of `ref[row]`; or zeros, without touching memory, if `where` is false."""
 
+    def load_codes(self, ref: Ref, row: Scalar, tile: Scalar, where: Scalar, bits: int) -> Array:
+        """As `load`, for a row of bytes that starts with codes of `bits`. The tile is float32."""
+
+    def read_bytes(
+        self, ref: Ref, row: Scalar, start: int, where: Scalar, dtype: np.dtype
+    ) -> Array:
+        """As `read`, for the `dtype` whose bytes start at `ref[row, start]`, aligned or not."""
+
     def store(self, ref: Ref, row: Scalar, tile: Scalar, values: Array) -> None:
         """Sets a tile of `ref[row]`."""
 
@@ -48,6 +56,19 @@ class Team(Protocol):
 
     def sum(self, values: Array) -> Array:
         """The sum of a float32 tile."""
+
+
+def load_values(team: Team, ref: Ref, row: Scalar, tile: Scalar, where: Scalar) -> Array:
+    """`team.load`, which decodes the row if the team's table is quantized."""
+    if (codec := team.tiling.codec) is None:
+        return team.load(ref, row, tile, where)
+    dtype = codec.scale_dtype
+    codes = team.load_codes(ref, row, tile, where, codec.bits)
+    scale, bias = (
+        team.read_bytes(ref, row, start, where, dtype).astype(np.float32)
+        for start in (codec.code_bytes, codec.code_bytes + dtype.itemsize)
+    )
+    return scale * codes + bias
 
 
 class InterpretedTeam:
@@ -76,6 +97,27 @@ class InterpretedTeam:
             return self._on_columns(tile, load_columns)
         zeros = jnp.zeros(self.tiling.tile_width, ref.dtype)
         return lax.cond(where, lambda: self._on_columns(tile, load_columns), lambda: zeros)
+
+    def load_codes(self, ref: Ref, row: Scalar, tile: Scalar, where: Scalar, bits: int) -> Array:
+        def load_columns(columns: pl.Slice) -> Array:
+            size, per_byte = int(columns.size), 8 // bits
+            codes = ref[row, pl.ds(columns.start // per_byte, pl.cdiv(size, per_byte))]
+            if bits == 4:
+                codes = jnp.stack([codes & np.uint8(15), codes >> np.uint8(4)], axis=1).ravel()
+            padding = [(0, self.tiling.tile_width - size, 0)]
+            return lax.pad(codes[:size].astype(np.float32), np.float32(np.nan), padding)
+
+        zeros = jnp.zeros(self.tiling.tile_width, np.float32)
+        return lax.cond(where, lambda: self._on_columns(tile, load_columns), lambda: zeros)
+
+    def read_bytes(
+        self, ref: Ref, row: Scalar, start: int, where: Scalar, dtype: np.dtype
+    ) -> Array:
+        return lax.cond(
+            where,
+            lambda: lax.bitcast_convert_type(ref[row, pl.ds(start, dtype.itemsize)], dtype),
+            lambda: jnp.zeros((), dtype),
+        )
 
     def store(self, ref: Ref, row: Scalar, tile: Scalar, values: Array) -> None:
         def store_columns(columns: pl.Slice) -> None:

@@ -6,10 +6,14 @@ import math
 import numpy as np
 from jax.typing import DTypeLike
 
+from jembed._kernel_types import Codec
+
 WARP_SIZE = 32
 THREADS_PER_BLOCK = 128
 """One warpgroup, which is what Mosaic launches."""
 WIDEST_ACCESS_BYTES = 16
+_MOST_ALIGNED_CODES = 8
+"""The scale and the bias that end a quantized row take as much room as this many codes."""
 
 
 @dataclasses.dataclass(frozen=True)
@@ -45,6 +49,8 @@ class Tiling:
     repeats: int
     rows_in_flight: int
     chunk: int
+    codec: Codec | None = None
+    """Of the table that is read, if that is quantized."""
 
     @property
     def tile_width(self) -> int:
@@ -55,15 +61,15 @@ class Tiling:
         return math.ceil(self.width / self.tile_width)
 
 
-def choose_tiling(kind: str, width: int, dtype: DTypeLike) -> Tiling:
+def choose_tiling(kind: str, width: int, dtype: DTypeLike, codec: Codec | None = None) -> Tiling:
     """The tiling with the widest loads of `dtype` and the fewest lanes that cover a row."""
     sizes = BLOCK_SIZES[kind]
     itemsize = np.dtype(dtype).itemsize
-    vector = math.gcd(width, WIDEST_ACCESS_BYTES // itemsize)
+    vector = math.gcd(width, _MOST_ALIGNED_CODES if codec else WIDEST_ACCESS_BYTES // itemsize)
     num_vectors = width // vector
     lanes = min(WARP_SIZE, 1 << (num_vectors - 1).bit_length())
     repeats = min(math.ceil(num_vectors / lanes), max(1, sizes.columns_per_lane // vector))
     # A lone 16-bit value fills a register all the same.
     row_bytes = repeats * max(4, vector * itemsize)
     rows_in_flight = max(1, min(sizes.max_rows_in_flight, sizes.bytes_in_flight // row_bytes))
-    return Tiling(width, vector, lanes, repeats, rows_in_flight, sizes.chunk)
+    return Tiling(width, vector, lanes, repeats, rows_in_flight, sizes.chunk, codec)

@@ -13,7 +13,7 @@ import numpy as np
 from jax import ShapeDtypeStruct as Spec
 
 from jembed import optim
-from jembed._kernel_types import Entries, IdPolicy, Window
+from jembed._kernel_types import Codec, Entries, IdPolicy, Window
 from jembed.pallas_kernels import PallasKernels
 
 KERNELS = PallasKernels(interpret=False)
@@ -48,6 +48,13 @@ CASES = [
     ("lars", 67, BF16, F16),
     ("ftrl", 64, F16, F32),
 ]
+# (operation, codec, the dtype of the output, the load of the codes)
+QUANTIZED_CASES = [
+    ("sum", Codec(8, 128), F32, "v2.b32"),
+    ("sum", Codec(4, 67), BF16, "u8"),
+    ("max", Codec(4, 1024), F16, "b32"),
+    ("copy", Codec(8, 30), BF16, "b16"),
+]
 MAIN_KERNELS = {
     "sum": "jembed_segment_sum",
     "max": "jembed_segment_max",
@@ -65,13 +72,17 @@ def rows_of(width):
     return min(TABLE_ELEMENTS // width, 2**31 - 1)
 
 
-def compile_case(operation, width, dtype, other_dtype):
+def compile_case(operation, width, dtype, other_dtype, codec=None):
     num_rows = rows_of(width)
-    table = Spec((num_rows, width), dtype)
+    table = Spec((num_rows, codec.row_bytes if codec else width), dtype)
     if operation in ("sum", "max", "copy"):
         reduction = "max" if operation == "max" else "sum"
         pool = functools.partial(
-            KERNELS.pool, policy=IdPolicy(num_rows), reduction=reduction, dtype=other_dtype
+            KERNELS.pool,
+            policy=IdPolicy(num_rows),
+            reduction=reduction,
+            dtype=other_dtype,
+            codec=codec,
         )
         bags = (None, None) if operation == "copy" else (Spec((NUM_BAGS + 1,), np.int32), WEIGHTS)
         return absent_h100.compile_for_h100(pool, table, IDS, *bags)
@@ -110,6 +121,8 @@ def compile_all():
             jax.numpy_rank_promotion("raise"),
         ):
             programs[name_of(case)] = compile_case(*case)
+    for operation, codec, out, _ in QUANTIZED_CASES:
+        programs[str(codec)] = compile_case(operation, codec.width, np.uint8, out, codec)
     return programs
 
 
@@ -159,6 +172,15 @@ def check_tables_are_never_copied(programs):
             assert program.aliased_bytes >= rows_of(width) * width * dtype.itemsize, case
 
 
+def check_quantized_rows_are_decoded_in_the_kernel(programs):
+    for operation, codec, _, load in QUANTIZED_CASES:
+        program = programs[str(codec)]
+        (kernel,) = (k for k in program.kernels if k.name.startswith(MAIN_KERNELS[operation]))
+        assert program.temporary_bytes < 4 * 2**20, codec
+        assert kernel.ptx.count(f"ld.global.{load}") >= 8, codec
+        assert re.search(rf"(mul|mad)\.(wide\.u32|lo\.s64)\s.*, {codec.row_bytes}\b", kernel.ptx)
+
+
 def test_every_kernel_compiles_well():
     """One test, so that parallel workers do not each compile everything."""
     programs = absent_h100.run_compiler_script(__file__)
@@ -166,6 +188,7 @@ def test_every_kernel_compiles_well():
     check_row_offsets_have_64_bits(programs)
     check_wide_loads_are_in_flight_together(programs)
     check_tables_are_never_copied(programs)
+    check_quantized_rows_are_decoded_in_the_kernel(programs)
 
 
 if __name__ == "__main__":

@@ -18,9 +18,10 @@ from jax.extend.core import Primitive
 from jax.interpreters import mlir
 from jax.sharding import Mesh
 from jax.sharding import PartitionSpec as P
+from quantized_rows import random_quantized_rows
 
 from jembed import _xla_kernels
-from jembed._kernel_types import NO_ROW, Entries, IdPolicy, RowRule, Window
+from jembed._kernel_types import NO_ROW, Codec, Entries, IdPolicy, RowRule, Window
 from jembed.pallas_kernels import PallasKernels, _tiling, unsupported_reason
 from jembed.pallas_kernels._launch import launch
 
@@ -192,6 +193,20 @@ def test_pool_stays_in_bounds(checked, small_blocks, width, dtype, out, reductio
     check_pool(checked, width, dtype, out, reduction, lengths=(3, 0, 10, 1))
 
 
+def check_quantized_pool(kernels, codec, ids):
+    packed, table = random_quantized_rows(3, codec.width, codec.bits)
+    pool = functools.partial(
+        kernels.pool, policy=IdPolicy(3), reduction="sum", dtype=F32, codec=codec
+    )
+    pooled = jax.jit(pool)(packed, np.int32([3, *ids]), np.int32([0, 1, len(ids) + 1]), None)
+    assert_close(pooled.values, [0 * table[0], table[ids].sum(axis=0)], F32)
+
+
+@pytest.mark.parametrize("codec", [Codec(8, 3), Codec(4, 259)], ids=str)
+def test_quantized_rows_stay_in_bounds(checked, small_blocks, codec):
+    check_quantized_pool(checked, codec, [2])
+
+
 def test_coalesce_stays_in_bounds(checked, small_blocks):
     check_coalesce(checked, 3, F32, size=8, with_winners=True)
 
@@ -344,6 +359,14 @@ def test_large_batches(width, dtype):
         check_pool(FAST, width, dtype, F32, reduction, lengths, num_rows=5000)
     check_coalesce(FAST, width, dtype, size=20_000, num_rows=5000)
     check_update(FAST, width, dtype, gpu_rules.rowwise_lamb, size=20_000, num_rows=5000)
+
+
+@pytest.mark.gpu
+@needs_gpu
+@pytest.mark.parametrize("bits", [8, 4])
+@pytest.mark.parametrize("width", [1, 30, 67, 100, 128, 1024])
+def test_quantized_rows_of_every_alignment(width, bits):
+    check_quantized_pool(FAST, Codec(bits, width), [2, 0, 1] * 23)
 
 
 @pytest.mark.gpu

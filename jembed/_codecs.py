@@ -1,0 +1,68 @@
+"""Turns rows of floats into PyTorch's fused quantized rows, and back."""
+
+import jax.numpy as jnp
+import numpy as np
+from jax import Array, lax
+from jax.typing import ArrayLike
+
+from jembed._kernel_types import Codec
+
+
+def encode(rows: ArrayLike, codec: Codec) -> Array:
+    """Float [..., width] as uint8 [..., row_bytes]. A row's codes span its own range.
+
+    On a CPU the bytes are those of PyTorch's `embedding_bag_byte_prepack` and
+    `embedding_bag_4bit_prepack`. A constant row comes back exactly with 8 bits, and to within
+    float16's rounding with 4. A row that the format cannot hold decodes to NaN in every column,
+    where PyTorch's bytes are arbitrary; `holds` finds such rows.
+    """
+    values = jnp.asarray(rows).astype(np.float32)
+    if values.shape[-1:] != (codec.width,):
+        raise ValueError(f"rows of the shape {values.shape} do not have {codec.width} columns.")
+    scale, bias, steps_per_unit, is_held = _grid(values, codec)
+    steps = jnp.round((values - bias.astype(np.float32)) * steps_per_unit)
+    codes = jnp.where(is_held, jnp.clip(steps, 0, 2**codec.bits - 1), 0).astype(np.uint8)
+    if codec.bits == 4:
+        codes = jnp.pad(codes, [(0, 0)] * (codes.ndim - 1) + [(0, codec.width % 2)])
+        codes = codes[..., ::2] | (codes[..., 1::2] << np.uint8(4))
+    ends = [jnp.where(is_held, each, np.nan)[..., 0] for each in (scale, bias)]
+    return jnp.concatenate([codes, *(lax.bitcast_convert_type(x, np.uint8) for x in ends)], -1)
+
+
+def holds(rows: ArrayLike, codec: Codec) -> Array:
+    """Whether each row can be encoded.
+
+    Its values must be finite, and so must their range in float32. With 4 bits, its least value and
+    a fifteenth of its range must also fit in float16, which ends at 65,504.
+    """
+    return _grid(jnp.asarray(rows).astype(np.float32), codec)[-1][..., 0]
+
+
+def decode(packed: ArrayLike, codec: Codec) -> Array:
+    """uint8 [..., row_bytes] as float32 [..., width]."""
+    packed = jnp.asarray(packed)
+    codec.check(packed)
+    codes, ends = jnp.split(packed, [codec.code_bytes], axis=-1)
+    if codec.bits == 4:
+        nibbles = jnp.stack([codes & np.uint8(15), codes >> np.uint8(4)], axis=-1)
+        codes = nibbles.reshape(*codes.shape[:-1], 2 * codec.code_bytes)[..., : codec.width]
+    ends = ends.reshape(*ends.shape[:-1], 2, codec.scale_dtype.itemsize)
+    ends = lax.bitcast_convert_type(ends, codec.scale_dtype).astype(np.float32)
+    return ends[..., :1] * codes.astype(np.float32) + ends[..., 1:]
+
+
+def _grid(values: Array, codec: Codec) -> tuple[Array, Array, Array, Array]:
+    """Each row's stored scale and bias, the scale's inverse, and whether all that is finite."""
+    # Without the barriers, XLA multiplies in place of dividing and may skip a cast to float16.
+    exactly = lax.optimization_barrier
+    top = exactly(jnp.full((*values.shape[:-1], 1), 2**codec.bits - 1, np.float32))
+    bias = exactly(values.min(axis=-1, keepdims=True).astype(codec.scale_dtype))
+    span = values.max(axis=-1, keepdims=True) - bias.astype(np.float32)
+    scale = exactly((span / top).astype(codec.scale_dtype))
+    if codec.bits == 8:
+        inverse = top / (span + np.float32(1e-8))
+    else:
+        scale = jnp.where(scale == 0, 1, scale)
+        inverse = 1 / scale.astype(np.float32)
+    is_finite = jnp.isfinite(values).all(axis=-1, keepdims=True)
+    return scale, bias, inverse, is_finite & jnp.isfinite(scale) & jnp.isfinite(bias)

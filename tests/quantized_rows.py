@@ -1,0 +1,22 @@
+"""PyTorch's fused rows, stated in float64 NumPy."""
+
+import numpy as np
+
+
+def decode_rows(packed, width, bits):
+    columns = np.arange(width)
+    if bits == 8:
+        codes, ends = packed[:, columns], packed[:, -8:].copy().view("<f4")
+    else:
+        codes = packed[:, columns // 2] >> 4 * (columns % 2) & 15
+        ends = packed[:, -4:].copy().view("<f2")
+    return ends[:, :1].astype(np.float64) * codes + ends[:, 1:]
+
+
+def random_quantized_rows(num_rows, width, bits):
+    """Random bytes, in which the spare half of a byte is not zero either, and their values."""
+    rng = np.random.default_rng([width, bits])
+    codes = rng.integers(0, 256, (num_rows, -(-width * bits // 8)), np.uint8)
+    ends = rng.uniform([0.5 / 2**bits, -1], [2 / 2**bits, 0], (num_rows, 2))
+    packed = np.hstack([codes, ends.astype("<f4" if bits == 8 else "<f2").view(np.uint8)])
+    return packed, decode_rows(packed, width, bits)
