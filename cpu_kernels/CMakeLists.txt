@@ -31,4 +31,8 @@ if(CMAKE_SYSTEM_PROCESSOR MATCHES "x86_64|AMD64")
   add_row_loops(avx512 -mavx512f -mavx512bw -mavx512vl -mavx512dq -mfma -mf16c)
 endif()
 
-install(TARGETS jembed_cpu LIBRARY DESTINATION jembed/cpu_kernels)
+# The key index of offloaded tables has nothing to do with XLA, and serves tables on any device.
+add_library(jembed_host MODULE host_tables.cc)
+set_target_properties(jembed_host PROPERTIES PREFIX "lib" SUFFIX ".so")
+
+install(TARGETS jembed_cpu jembed_host LIBRARY DESTINATION jembed/cpu_kernels)

@@ -41,11 +41,11 @@ def _on_fault(
     return False
 
 
-def _find() -> Path | None:
-    beside = [Path(folder, _FILE_NAME) for folder in sys.modules[__package__].__path__]
+def find(file_name: str) -> Path | None:
+    beside = [Path(folder, file_name) for folder in sys.modules[__package__].__path__]
     # An editable install, or a run from a checkout's root, has the sources in another place.
     installed = [
-        Path(str(distribution.locate_file(f"jembed/cpu_kernels/{_FILE_NAME}")))
+        Path(str(distribution.locate_file(f"jembed/cpu_kernels/{file_name}")))
         for distribution in importlib.metadata.distributions(name="jembed")
     ]
     return next((path for path in beside + installed if path.exists()), None)
@@ -54,7 +54,7 @@ def _find() -> Path | None:
 @functools.cache
 def load() -> ctypes.CDLL | str:
     """The library, ready for use, or else the reason why there is none."""
-    path = _find()
+    path = find(_FILE_NAME)
     if path is None:
         return "jembed was installed without a C++ compiler; install GCC or Clang, then reinstall"
     try:

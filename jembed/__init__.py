@@ -6,8 +6,10 @@ from jembed._collection import EmbeddingCollection
 from jembed._grad import grad, value_and_grad
 from jembed._hashing import hash_ids
 from jembed._indexing import batch_index_select, index_add, index_select
+from jembed._keys import Keys
 from jembed._lookups import embedding, embedding_bag, segment_sum
 from jembed._modules import Embed, EmbeddingBag
+from jembed._offload_options import BackendType, Offload
 from jembed._optimizer import Optimizer
 from jembed._packing import PackedFeatures
 from jembed._placement import Placement
@@ -18,20 +20,25 @@ from jembed._table_param import TableParam
 from jembed._tree_optimizer import TreeOptimizer
 from jembed._unique import unique
 from jembed._warnings import BadIdWarning, PerformanceWarning
+from jembed.offload._store import StoreError
 
 __version__ = "0.1.0"
 
 __all__ = [
+    "BackendType",
     "BadIdWarning",
     "Bags",
     "Embed",
     "EmbeddingBag",
     "EmbeddingCollection",
+    "Keys",
+    "Offload",
     "Optimizer",
     "PackedFeatures",
     "PerformanceWarning",
     "Placement",
     "SparseGrad",
+    "StoreError",
     "Table",
     "TableParam",
     "TreeOptimizer",

@@ -89,7 +89,8 @@ def _check_range(array: np.ndarray, dtype: np.dtype, what: str) -> None:
     index = ", ".join(str(i) for i in np.unravel_index(at, array.shape))
     raise ValueError(
         f"{what}[{index}] is {int(flat[at]):,}, which does not fit in {dtype}. Keys this large are"
-        " not row numbers: map them to rows with jembed.hash_ids."
+        " not row numbers: give them to a virtual table as jembed.Keys, or map them to rows with"
+        " jembed.hash_ids."
     )
 
 

@@ -1,0 +1,187 @@
+// Records by key, in host memory: a KeyIndex over one slab for each length that records have.
+#pragma once
+
+#include <vector>
+
+#include "key_index.h"
+
+namespace jembed {
+
+struct Marks {
+  int64_t key;
+  bool is_changed;  // since it was last handed to the tier below
+  bool is_recent;
+} __attribute__((packed));
+
+// Entries of one length. They are kept without gaps, so memory follows their number down as well.
+class Slab {
+ public:
+  explicit Slab(int32_t length) : length_(length), stride_((sizeof(Marks) + length + 3) & ~3) {
+    while ((stride_ << shift_) < kChunkBytes) ++shift_;
+  }
+  int32_t length() const { return length_; }
+  int64_t size() const { return size_; }
+  int64_t stride() const { return stride_; }
+
+  uint8_t* Record(int64_t row) const {
+    return chunks_[row >> shift_].data() + (row & ((int64_t{1} << shift_) - 1)) * stride_;
+  }
+  Marks& MarksOf(int64_t row) const { return *reinterpret_cast<Marks*>(Record(row) + length_); }
+
+  void Prefetch(int64_t row) const {
+    const uint8_t* record = Record(row);
+    for (int64_t at = 0; at < std::min<int64_t>(stride_ + 63, 1024); at += 64) {
+      __builtin_prefetch(record + at);
+    }
+  }
+
+  int64_t Append() {
+    if (size_ >> shift_ == static_cast<int64_t>(chunks_.size())) {
+      chunks_.emplace_back(stride_ << shift_);
+    }
+    return size_++;
+  }
+
+  // Moves the last entry to `row`. Returns whether that was another one.
+  bool Remove(int64_t row) {
+    const bool moves = row != --size_;
+    if (moves) std::memcpy(Record(row), Record(size_), stride_);
+    // One spare chunk stays, so that a size that hovers at a boundary maps nothing anew.
+    if (static_cast<int64_t>(chunks_.size()) > (size_ >> shift_) + 2) chunks_.pop_back();
+    return moves;
+  }
+
+ private:
+  static constexpr int64_t kChunkBytes = 16 << 20;
+
+  int32_t length_;
+  int64_t stride_;
+  int shift_ = 0;
+  int64_t size_ = 0;
+  std::vector<Pages> chunks_;
+};
+
+// A batch of records is a matrix of `width` bytes a row, with a length for each. A length of 0
+// stands for no record.
+class RecordMap {
+ public:
+  int64_t size() const { return index_.size(); }
+
+  int64_t bytes() const {
+    int64_t bytes = index_.bytes();
+    for (const Slab& slab : slabs_) bytes += slab.size() * slab.stride();
+    return bytes;
+  }
+
+  void Get(const int64_t* keys, int64_t n, uint8_t* data, int64_t width, int32_t* lengths,
+           bool is_use) {
+    ForEach(keys, n, [&](int64_t i, int64_t place) {
+      lengths[i] = 0;
+      if (place == kAbsent) return;
+      const Slab& slab = SlabOf(place);
+      lengths[i] = std::min<int64_t>(slab.length(), width);
+      std::memcpy(data + i * width, slab.Record(RowOf(place)), lengths[i]);
+      if (is_use) slab.MarksOf(RowOf(place)).is_recent = true;
+    });
+  }
+
+  void Put(const int64_t* keys, int64_t n, const uint8_t* data, int64_t width,
+           const int32_t* lengths, bool is_change) {
+    ForEach(keys, n, [&](int64_t i, int64_t) {
+      int64_t place = index_.Find(keys[i]);  // A removal may have moved it since it was fetched.
+      const bool is_known = place != kAbsent;
+      if (!is_known || SlabOf(place).length() != lengths[i]) {
+        const int64_t old_place = place;
+        place = lengths[i] ? Append(keys[i], lengths[i]) : kAbsent;
+        if (is_known) Vacate(old_place);
+        if (place == kAbsent) return index_.Erase(keys[i]);
+      }
+      const Slab& slab = SlabOf(place);
+      std::memcpy(slab.Record(RowOf(place)), data + i * width, lengths[i]);
+      slab.MarksOf(RowOf(place)) = {keys[i], is_change, is_known};
+    });
+    index_.Shrink();
+  }
+
+  // Writes the keys of all the records, or of the changed ones. Returns their number.
+  int64_t Keys(bool only_changed, int64_t* keys) const {
+    int64_t n = 0;
+    for (const Slab& slab : slabs_) {
+      for (int64_t row = 0; row < slab.size(); ++row) {
+        const Marks& marks = slab.MarksOf(row);
+        if (marks.is_changed || !only_changed) keys[n++] = marks.key;
+      }
+    }
+    return n;
+  }
+
+  // CLOCK: names up to `limit` records that were not used lately, until they add up to `bytes`.
+  // It stops after one turn, so that none is named twice.
+  int64_t Coldest(int64_t bytes, int64_t limit, int64_t* keys, bool* is_changed) {
+    int64_t n = 0;
+    for (int64_t left = size(); left > 0 && bytes > 0 && n < limit; --left) {
+      while (hand_row_ >= slabs_[hand_slab_].size()) {
+        hand_slab_ = (hand_slab_ + 1) % slabs_.size();
+        hand_row_ = 0;
+      }
+      const Slab& slab = slabs_[hand_slab_];
+      if (hand_row_ + kKeysAhead < slab.size()) {
+        __builtin_prefetch(&slab.MarksOf(hand_row_ + kKeysAhead));
+      }
+      Marks& marks = slab.MarksOf(hand_row_++);
+      if (!marks.is_recent) {
+        keys[n] = marks.key;
+        is_changed[n++] = marks.is_changed;
+        bytes -= slab.stride();
+      }
+      marks.is_recent = false;
+    }
+    return n;
+  }
+
+ private:
+  static constexpr int kRowBits = 48;
+  static int64_t RowOf(int64_t place) { return place & ((int64_t{1} << kRowBits) - 1); }
+  Slab& SlabOf(int64_t place) { return slabs_[place >> kRowBits]; }
+
+  // Calls visit(i, place) with the index's entries and the records fetched ahead.
+  template <typename Visit>
+  void ForEach(const int64_t* keys, int64_t n, Visit visit) {
+    constexpr int64_t kGroup = 256, kRecordsAhead = 8;
+    int64_t places[kGroup];
+    for (int64_t start = 0; start < n; start += kGroup) {
+      const int64_t count = std::min(kGroup, n - start);
+      index_.FindEach(keys + start, count, places);
+      for (int64_t i = 0; i < count; ++i) {
+        const int64_t ahead = i + kRecordsAhead < count ? places[i + kRecordsAhead] : kAbsent;
+        if (ahead != kAbsent && RowOf(ahead) < SlabOf(ahead).size()) {
+          SlabOf(ahead).Prefetch(RowOf(ahead));
+        }
+        visit(start + i, places[i]);
+      }
+    }
+  }
+
+  // All that can run out of memory comes first, so that a failure changes nothing.
+  int64_t Append(int64_t key, int32_t length) {
+    size_t number = 0;
+    while (number < slabs_.size() && slabs_[number].length() != length) ++number;
+    if (number == slabs_.size()) slabs_.emplace_back(length);
+    index_.Reserve(index_.size() + 1);
+    const int64_t place = static_cast<int64_t>(number) << kRowBits | slabs_[number].Append();
+    index_.Set(key, place);
+    return place;
+  }
+
+  void Vacate(int64_t place) {
+    Slab& slab = SlabOf(place);
+    if (slab.Remove(RowOf(place))) index_.Set(slab.MarksOf(RowOf(place)).key, place);
+  }
+
+  KeyIndex index_;
+  std::vector<Slab> slabs_;
+  size_t hand_slab_ = 0;
+  int64_t hand_row_ = 0;
+};
+
+}  // namespace jembed

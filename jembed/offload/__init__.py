@@ -1,0 +1,1 @@
+"""Tables that are larger than their device's memory. What is public is exported by `jembed`."""

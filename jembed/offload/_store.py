@@ -1,0 +1,178 @@
+"""What every backend does: it keeps records of bytes under 64-bit keys, a batch at a time."""
+
+import abc
+import dataclasses
+import importlib
+import json
+from collections.abc import Callable, Iterator, Sequence
+from typing import Any, NamedTuple, Self
+
+import numpy as np
+
+FORMAT_VERSION = 1
+BLOCK_BYTES = 16 << 20
+"""How much is held at once by whatever walks over a whole store."""
+
+Manifest = dict[str, Any]
+"""What a table says about its records, as JSON."""
+CheckManifest = Callable[[Manifest], None]
+"""Raises if a store is not the table's. A store calls it before it changes anything."""
+
+
+class StoreError(OSError):
+    """An offloaded table's store cannot be opened, read or written. No changed row is lost."""
+
+
+class Records(NamedTuple):
+    """Record i is `data[i, :lengths[i]]`. A length of 0 stands for no record."""
+
+    keys: np.ndarray
+    data: np.ndarray
+    lengths: np.ndarray
+
+    @classmethod
+    def empty(cls, keys: np.ndarray, width: int) -> Self:
+        return cls(keys, np.empty((keys.size, width), np.uint8), np.zeros(keys.size, np.int32))
+
+    @classmethod
+    def from_values(cls, keys: np.ndarray, values: Sequence[bytes | None], width: int) -> Self:
+        present = list(filter(None, values))
+        lengths = np.fromiter(map(len, present), np.int32, len(present))
+        joined = np.frombuffer(b"".join(present), np.uint8)
+        records = cls.empty(keys, width)
+        places = np.arange(keys.size)
+        if len(present) < keys.size:
+            places = places[np.fromiter(map(bool, values), bool, keys.size)]
+        records.lengths[places] = np.minimum(lengths, width)
+        starts = np.cumsum(lengths) - lengths
+        for length in np.unique(lengths):
+            windows = np.lib.stride_tricks.sliding_window_view(joined, min(length, width))
+            chosen = lengths == length
+            records.data[places[chosen], :length] = windows[starts[chosen]]
+        return records
+
+    @property
+    def size(self) -> int:
+        return self.keys.size
+
+    def take(self, which: np.ndarray | slice) -> "Records":
+        return Records(self.keys[which], self.data[which], self.lengths[which])
+
+    def fill(self, places: np.ndarray, others: "Records") -> None:
+        self.data[places], self.lengths[places] = others.data, others.lengths
+
+    def values(self) -> list[bytes]:
+        values = _rows_as_bytes(self.data)
+        for short in np.flatnonzero(self.lengths < self.data.shape[1]).tolist():
+            values[short] = values[short][: self.lengths[short]]
+        return values
+
+
+def _rows_as_bytes(matrix: np.ndarray) -> list[bytes]:
+    return np.ascontiguousarray(matrix).view(f"V{matrix.shape[1]}").reshape(-1).tolist()
+
+
+def encode_keys(keys: np.ndarray) -> list[bytes]:
+    """Big-endian, so that neighbouring row numbers are neighbours on a disk."""
+    return keys.astype(">i8").view("V8").tolist()
+
+
+def decode_keys(encoded: Sequence[bytes]) -> np.ndarray:
+    return np.frombuffer(b"".join(encoded), ">i8").astype(np.int64)
+
+
+def rows_per_block(width: int) -> int:
+    return max(1, min(BLOCK_BYTES // width, 65536))
+
+
+@dataclasses.dataclass
+class TierStats:
+    """What one tier of a table has done since it was opened. A batch's keys count once each."""
+
+    hits: int = 0
+    misses: int = 0
+    bytes_read: int = 0
+    bytes_written: int = 0
+    bytes_held: int = 0
+
+    @property
+    def hit_rate(self) -> float:
+        return self.hits / max(self.hits + self.misses, 1)
+
+    def count_read(self, records: Records) -> None:
+        hits = int(np.count_nonzero(records.lengths))
+        self.hits += hits
+        self.misses += records.size - hits
+        self.bytes_read += int(records.lengths.sum())
+
+    def count_write(self, records: Records) -> None:
+        self.bytes_written += int(records.lengths.sum())
+
+
+class Store(abc.ABC):
+    """A backend. One thread at a time may use it.
+
+    A call that raises StoreError may be repeated, and loses nothing that earlier calls were given.
+
+    Attributes:
+        manifest: that of the last flush, or None for a new store.
+        was_left_open: whether the last writer ended without `close`.
+    """
+
+    manifest: Manifest | None = None
+    was_left_open = False
+
+    @abc.abstractmethod
+    def get(self, keys: np.ndarray, width: int) -> Records:
+        """The records of distinct keys, cut to `width` bytes."""
+
+    @abc.abstractmethod
+    def put(self, records: Records) -> None:
+        """Sets the records of distinct keys, each as a whole. One of length 0 is deleted."""
+
+    @abc.abstractmethod
+    def scan(self, width: int, block_rows: int) -> Iterator[Records]:
+        """Every record once. Those that are written meanwhile may be old, new or left out."""
+
+    @abc.abstractmethod
+    def flush(self, manifest: Manifest) -> None:
+        """Makes all that was put, and the manifest, outlast the process."""
+
+    @abc.abstractmethod
+    def clear(self) -> None:
+        """Deletes all records."""
+
+    @abc.abstractmethod
+    def close(self, *, is_flushed: bool) -> None:
+        """Lets another writer in, who is told if there were changes after the last flush."""
+
+    @abc.abstractmethod
+    def stats(self) -> dict[str, TierStats]:
+        """By tier, from the top."""
+
+
+def encode_manifest(manifest: Manifest) -> bytes:
+    return json.dumps({"format": FORMAT_VERSION, "table": manifest}, indent=1).encode()
+
+
+def decode_manifest(text: bytes, where: str) -> Manifest:
+    try:
+        stored = json.loads(text)
+        version, manifest = stored["format"], dict(stored.get("table", {}))
+    except (ValueError, KeyError, TypeError, AttributeError) as error:
+        raise StoreError(f"the manifest of {where} is damaged, or not jembed's.") from error
+    if version != FORMAT_VERSION:
+        raise StoreError(
+            f"{where} has format {version!r}, but this jembed reads format {FORMAT_VERSION}."
+            " Upgrade jembed."
+        )
+    return manifest
+
+
+def import_extra(module: str, extra: str) -> Any:
+    try:
+        return importlib.import_module(module)
+    except ImportError as error:
+        raise ImportError(
+            f'this backend needs {module}, which is not installed: pip install "jembed[{extra}]"'
+        ) from error
