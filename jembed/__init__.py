@@ -21,6 +21,10 @@ from jembed._tree_optimizer import TreeOptimizer
 from jembed._unique import unique
 from jembed._warnings import BadIdWarning, PerformanceWarning
 from jembed.offload._store import StoreError
+from jembed.storage._checkpoints import Checkpoint, restore, save
+from jembed.storage._deltas import apply_delta, save_delta
+from jembed.storage._manifest import CheckpointError
+from jembed.storage._weights import load_tables, read_table, save_tables
 
 __version__ = "0.1.0"
 
@@ -28,6 +32,8 @@ __all__ = [
     "BackendType",
     "BadIdWarning",
     "Bags",
+    "Checkpoint",
+    "CheckpointError",
     "Embed",
     "EmbeddingBag",
     "EmbeddingCollection",
@@ -42,6 +48,7 @@ __all__ = [
     "Table",
     "TableParam",
     "TreeOptimizer",
+    "apply_delta",
     "batch_index_select",
     "embedding",
     "embedding_bag",
@@ -50,8 +57,14 @@ __all__ = [
     "index_add",
     "index_select",
     "linen",
+    "load_tables",
     "optim",
     "pad_sequences",
+    "read_table",
+    "restore",
+    "save",
+    "save_delta",
+    "save_tables",
     "segment_sum",
     "unique",
     "value_and_grad",

@@ -1,14 +1,14 @@
 """Ragged ids."""
 
 import itertools
-from collections.abc import Iterable, Sequence
+from collections.abc import Iterable, Mapping, Sequence
 from typing import Any, Self
 
 import jax
 import numpy as np
 from jax.typing import ArrayLike
 
-from jembed import _arrow
+from jembed import _arrow, _keyed_jagged
 from jembed._inputs import (
     HostOrDevice,
     as_any_integers,
@@ -128,6 +128,50 @@ class Bags:
         bags of one id. `weights` is a column of the same form.
         """
         return cls.from_lengths(*_arrow.read_column(list_array, weights), capacity)
+
+    @classmethod
+    def from_torch(
+        cls,
+        ids: Numbers,
+        offsets: Numbers,
+        weights: Numbers | None = None,
+        capacity: int | None = None,
+        *,
+        include_last_offset: bool = False,
+    ) -> Self:
+        """From the arguments of `torch.nn.EmbeddingBag`, as arrays or as tensors on the CPU.
+
+        Its `offsets` say where each bag starts, and the last bag ends with the ids.
+        """
+        ids, offsets = as_integers(ids, "ids"), as_integers(offsets, "offsets")
+        if not include_last_offset and offsets.ndim == 1:
+            end = np.array([ids.size if offsets.size else 0], offsets.dtype)
+            offsets = namespace(offsets).concatenate([offsets, end])
+        bags = cls(ids, offsets, weights)
+        return bags if capacity is None else bags.with_capacity(capacity)
+
+    @classmethod
+    def from_keyed_jagged(
+        cls,
+        keys: Sequence[str],
+        ids: Numbers,
+        lengths: Numbers,
+        weights: Numbers | None = None,
+        capacity: int | Mapping[str, int] | None = None,
+        *,
+        batch_sizes: Sequence[int] | None = None,
+    ) -> dict[str, Self]:
+        """`Bags` by feature, from the arrays of TorchRec's `KeyedJaggedTensor`. Not under `jit`.
+
+        Args:
+            keys, ids, lengths, weights: its `keys()`, `values()`, `lengths()` and
+                `weights_or_none()`.
+            capacity: for each feature, or by feature.
+            batch_sizes: its `stride_per_key()`, if the features' batches differ in size.
+        """
+        parts = _keyed_jagged.split(keys, ids, lengths, weights, batch_sizes)
+        room = capacity if isinstance(capacity, Mapping) else dict.fromkeys(parts, capacity)
+        return {key: cls.from_lengths(*part, room.get(key)) for key, part in parts.items()}
 
     @property
     def num_bags(self) -> int:

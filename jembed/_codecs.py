@@ -7,6 +7,8 @@ from jax.typing import ArrayLike
 
 from jembed._kernel_types import Codec
 
+_FBGEMM_ALIGNMENTS = (1, 4, 8, 16)
+
 
 def encode(rows: ArrayLike, codec: Codec) -> Array:
     """Float [..., width] as uint8 [..., row_bytes]. A row's codes span its own range.
@@ -49,6 +51,22 @@ def decode(packed: ArrayLike, codec: Codec) -> Array:
     ends = ends.reshape(*ends.shape[:-1], 2, codec.scale_dtype.itemsize)
     ends = lax.bitcast_convert_type(ends, codec.scale_dtype).astype(np.float32)
     return ends[..., :1] * codes.astype(np.float32) + ends[..., 1:]
+
+
+def fbgemm_row_bytes(codec: Codec) -> set[int]:
+    """With each padding that FBGEMM may add."""
+    return {-(-(codec.code_bytes + 4) // step) * step for step in _FBGEMM_ALIGNMENTS}
+
+
+def from_fbgemm(rows: np.ndarray, codec: Codec) -> np.ndarray:
+    """FBGEMM's inference rows in PyTorch's layout, with the same values."""
+    if rows.shape[1] not in fbgemm_row_bytes(codec):
+        raise ValueError(
+            f"FBGEMM's {codec.bits}-bit rows of width {codec.width:,} have {codec.code_bytes + 4:,}"
+            f" bytes and some padding, but these have {rows.shape[1]:,}."
+        )
+    ends = np.ascontiguousarray(rows[:, :4]).view("<f2").astype(codec.scale_dtype)
+    return np.hstack([rows[:, 4 : 4 + codec.code_bytes], ends.view(np.uint8)])
 
 
 def _grid(values: Array, codec: Codec) -> tuple[Array, Array, Array, Array]:

@@ -1,0 +1,108 @@
+"""A table whose rows are stored as 8-bit or 4-bit codes."""
+
+from typing import Any, Self
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jax import Array
+from jax.typing import ArrayLike
+
+from jembed import _codecs
+from jembed._kernel_types import Codec
+
+
+@jax.tree_util.register_pytree_with_keys_class
+class QuantizedTable:
+    """Rows of codes, each with its own scale and bias, as a pytree of one array.
+
+    `embedding` and `embedding_bag` take it in place of a float32 table, and decode only the rows
+    that they read. `jembed.quantize` makes one. It cannot be trained.
+
+    Args:
+        packed: uint8 [rows, bytes], as PyTorch's `embedding_bag_byte_prepack` or
+            `embedding_bag_4bit_prepack` makes it.
+        bits: 8 or 4.
+        features: a row's width. It is only needed for an odd number of 4-bit codes.
+    """
+
+    __slots__ = ("_codec", "packed")
+
+    packed: Array
+    _codec: Codec
+
+    def __init__(self, packed: ArrayLike, bits: int, features: int | None = None) -> None:
+        array = _as_byte_matrix(packed)
+        if features is None:
+            features = (array.shape[1] - 2 * Codec(bits, 1).scale_dtype.itemsize) * 8 // bits
+        self._codec = Codec(bits, features)
+        self._codec.check(array)
+        self.packed = jnp.asarray(array)
+
+    @classmethod
+    def from_fbgemm(cls, packed: ArrayLike, bits: int, features: int) -> Self:
+        """From FBGEMM's inference rows: a float16 scale and bias, the codes, and any padding."""
+        rows = np.asarray(_as_byte_matrix(packed))
+        return cls(_codecs.from_fbgemm(rows, Codec(bits, features)), bits, features)
+
+    @property
+    def bits(self) -> int:
+        return self._codec.bits
+
+    @property
+    def shape(self) -> tuple[int, ...]:
+        """That of the decoded table."""
+        return (*self.packed.shape[:-1], self._codec.width)
+
+    @property
+    def ndim(self) -> int:
+        return len(self.shape)
+
+    @property
+    def dtype(self) -> np.dtype:
+        """That of the decoded table: float32."""
+        return np.dtype(np.float32)
+
+    @property
+    def nbytes(self) -> int:
+        return self.packed.size
+
+    def dequantize(self) -> Array:
+        """All the rows as float32."""
+        return _codecs.decode(self.packed, self._codec)
+
+    def __getitem__(self, index: Any) -> Self:
+        """All of it, as NNX asks for with `[...]`, or a slice of the rows."""
+        if index is Ellipsis:
+            return self
+        if not isinstance(index, slice):
+            raise TypeError("a quantized table takes only slices. Use jembed.embedding for rows.")
+        return self.tree_unflatten(self._codec, [self.packed[index]])
+
+    def __array__(self, dtype: Any = None, copy: Any = None) -> np.ndarray:
+        return np.asarray(self.dequantize(), dtype)
+
+    def __repr__(self) -> str:
+        return f"QuantizedTable({self.packed!r}, bits={self.bits}, features={self._codec.width})"
+
+    def tree_flatten_with_keys(self) -> tuple[list, Codec]:
+        return [(jax.tree_util.GetAttrKey("packed"), self.packed)], self._codec
+
+    def tree_flatten(self) -> tuple[tuple, Codec]:
+        return (self.packed,), self._codec
+
+    @classmethod
+    def tree_unflatten(cls, codec: Codec, leaves: Any) -> Self:
+        table = object.__new__(cls)
+        table._codec, (table.packed,) = codec, leaves
+        return table
+
+
+def _as_byte_matrix(packed: Any) -> Any:
+    array = packed if isinstance(packed, Array) else np.asarray(packed)
+    if array.dtype != np.uint8 or array.ndim != 2:
+        raise ValueError(
+            f"packed is {array.dtype} {list(array.shape)}, but must be uint8 [rows, bytes]."
+            " jembed.quantize takes rows of floats."
+        )
+    return array

@@ -1,0 +1,1 @@
+"""Tables on their way to and from files: checkpoints, deltas and other frameworks' weights."""

@@ -1,0 +1,151 @@
+"""Saves and restores, with Orbax, all the arrays that are not a table's rows."""
+
+import dataclasses
+import zlib
+from collections.abc import Callable, Mapping
+from pathlib import Path
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jax import Array
+
+from jembed.storage._manifest import Manifest, SavedArray, damaged
+
+FOLDER_NAME = "arrays"
+_DAY_IN_SECONDS = 86_400
+
+
+@dataclasses.dataclass(frozen=True)
+class Leaf:
+    """An array, a Python number or a ShapeDtypeStruct in a model or an optimizer."""
+
+    get: Callable[[], Any]
+    set: Callable[[Any], None]
+
+
+def orbax() -> Any:
+    try:
+        import orbax.checkpoint
+    except ImportError as error:
+        raise ImportError('checkpoints need Orbax: pip install "jembed[checkpoint]"') from error
+    return orbax.checkpoint
+
+
+def _is_key(value: Any) -> bool:
+    return hasattr(value, "dtype") and jnp.issubdtype(value.dtype, jax.dtypes.prng_key)
+
+
+def type_of(value: Any, name: str) -> tuple[tuple[int, ...], str]:
+    if isinstance(value, bool | int | float):
+        value = jnp.asarray(value)  # A step under jit would make it this.
+    if not hasattr(value, "dtype") or value.dtype == object:
+        raise TypeError(f"{name} is a {type(value).__name__}, but only arrays can be saved.")
+    return tuple(value.shape), str(value.dtype)
+
+
+def describe(leaves: Mapping[str, Leaf]) -> tuple[dict[str, SavedArray], dict[str, Any]]:
+    """The manifest's entries, and the tree for Orbax."""
+    entries = {}
+    tree: dict[str, Any] = {}
+    for name, leaf in leaves.items():
+        value = leaf.get()
+        shape, dtype = type_of(value, name)
+        check_concrete(value, name)
+        if isinstance(value, bool | int | float):
+            value = np.asarray(value, dtype)
+        value = jax.random.key_data(value) if _is_key(value) else value
+        place: int | str | None = None  # Orbax refuses an empty array.
+        if value.ndim == 0:  # Each table has a count, and Orbax takes a while for each array.
+            place = np.asarray(value).tobytes().hex()
+        elif value.size:
+            place = len(tree)
+            # Orbax refuses an array that each of several processes has for itself.
+            tree[str(place)] = value if _is_spread(value) else np.array(value)
+        entries[name] = SavedArray(shape, dtype, place)
+    return entries, tree
+
+
+def check_concrete(value: Any, name: str) -> None:
+    if isinstance(value, jax.ShapeDtypeStruct | jax.core.Tracer):
+        raise TypeError(f"{name} has no values. Use a real model, outside jit and eval_shape.")
+
+
+def _is_spread(value: Any) -> bool:
+    """Whether it has a place on a mesh of the whole job."""
+    sharding = getattr(value, "sharding", None)
+    if sharding is None or isinstance(getattr(sharding, "mesh", None), jax.sharding.AbstractMesh):
+        return False
+    alone = jax.process_count() == 1
+    return len(sharding.device_set) > 1 and (alone or not sharding.is_fully_addressable)
+
+
+def start_saving(folder: Path, tree: dict[str, Any]) -> Callable[[], None]:
+    """Copies the arrays to the host. The function that it returns waits until they are written."""
+    if not tree:
+        return lambda: None
+    ocp = orbax()
+    checkpointer = ocp.AsyncCheckpointer(ocp.PyTreeCheckpointHandler(), _DAY_IN_SECONDS)
+    checkpointer.save(folder / FOLDER_NAME, args=ocp.args.PyTreeSave(tree))
+    return checkpointer.close
+
+
+def checksum(folder: Path) -> int:
+    """Orbax does not notice every change in its files."""
+    total, root = 0, folder / FOLDER_NAME
+    for path in sorted(root.rglob("[!.]*"), key=lambda path: path.parts):
+        if path.is_file():
+            with path.open("rb") as file:
+                while data := file.read(1 << 24):
+                    total = zlib.crc32(data, total)
+    return total
+
+
+def verify(folder: Path, manifest: Manifest) -> None:
+    if checksum(folder) != manifest.arrays_checksum:
+        cause = f"a file in {folder.name}/{FOLDER_NAME} is missing, cut short or changed"
+        raise damaged(folder.parent, cause)
+
+
+def load(folder: Path, manifest: Manifest, leaves: Mapping[str, Leaf]) -> dict[str, Any]:
+    """New values for the `leaves`, each placed as the old one is."""
+    ocp = orbax()
+    olds = {name: leaf.get() for name, leaf in leaves.items()}
+    wanted = {}
+    for name, old in olds.items():
+        if isinstance(place := manifest.arrays[name].place, int):
+            wanted[str(place)] = (
+                ocp.ArrayRestoreArgs(sharding=old.sharding)
+                if _is_spread(old) and not _is_key(old)
+                else ocp.RestoreArgs(restore_type=np.ndarray)
+            )
+    tree = {}
+    if wanted:
+        item = dict.fromkeys(wanted, 0)
+        with ocp.Checkpointer(ocp.PyTreeCheckpointHandler()) as checkpointer:
+            arguments = ocp.args.PyTreeRestore(item, restore_args=wanted, partial_restore=True)
+            tree = checkpointer.restore(folder / FOLDER_NAME, args=arguments)
+    values = {}
+    for name, old in olds.items():
+        shape, dtype, place = manifest.arrays[name]
+        if isinstance(place, int):
+            value = tree[str(place)]
+        else:
+            value = np.frombuffer(bytes.fromhex(place or ""), jnp.dtype(dtype)).reshape(shape)
+        values[name] = _like(old, value)
+    return values
+
+
+def _like(old: Any, value: Any) -> Any:
+    if isinstance(old, bool | int | float):
+        return value.item()
+    if isinstance(old, np.ndarray | np.generic):
+        return np.array(value)
+    if _is_key(old):
+        value = jax.random.wrap_key_data(value, dtype=old.dtype)
+    elif old.weak_type and old.ndim == 0:
+        value = value.item()
+    if _is_spread(old) or (isinstance(old, Array) and old.committed):
+        return jax.device_put(value, old.sharding)
+    return jnp.asarray(value)

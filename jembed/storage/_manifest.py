@@ -1,0 +1,201 @@
+"""The file that says what a checkpoint or a delta holds. docs/formats.md describes it."""
+
+import dataclasses
+import json
+import zlib
+from pathlib import Path
+from typing import Any, Literal, NamedTuple
+
+import jax.numpy as jnp
+import numpy as np
+
+from jembed.storage._tables import Field, Spec
+
+FILE_NAME = "jembed.json"
+Kind = Literal["checkpoint", "delta"]
+VERSIONS: dict[Kind, int] = {"checkpoint": 1, "delta": 1}
+
+
+class CheckpointError(ValueError):
+    """A checkpoint or a delta is damaged, is not one, or does not fit the model."""
+
+    __module__ = "jembed"
+
+
+class BlockFile(NamedTuple):
+    """Its name is made of numbers alone, so nothing that a user or a file says becomes a path."""
+
+    process: int
+    number: int
+    num_rows: int
+    first_row: int | None
+    """If the rows are consecutive. Otherwise the file has their ids."""
+    size: int
+    checksum: int
+
+    @property
+    def name(self) -> str:
+        return block_name(self.process, self.number)
+
+
+def block_name(process: int, number: int) -> str:
+    return f"{process:d}-{number:06d}.safetensors"
+
+
+@dataclasses.dataclass
+class SavedTable:
+    spec: Spec
+    notes: Any = None
+    blocks: list[BlockFile] = dataclasses.field(default_factory=list)
+    removed: list[BlockFile] = dataclasses.field(default_factory=list)
+    """In a delta: keys that the table no longer has."""
+    witnesses: list[BlockFile] = dataclasses.field(default_factory=list)
+    """In a delta: a few unchanged rows, which a copy that is up to date must have."""
+
+
+LISTS = ("blocks", "removed", "witnesses")
+
+
+class SavedArray(NamedTuple):
+    shape: tuple[int, ...]
+    dtype: str
+    place: int | str | None
+    """Its key in Orbax's checkpoint, a scalar's bytes in hexadecimal, or None if it is empty."""
+
+
+@dataclasses.dataclass
+class Manifest:
+    kind: Kind
+    identity: str
+    generation: int
+    """Counts the saves to one path. Each has a folder of its own."""
+    tables: dict[str, SavedTable]
+    arrays: dict[str, SavedArray]
+    arrays_checksum: int
+    has_optimizer: bool
+    batches: int | None
+    extra: Any
+    follows: str | None
+    """In a delta: the identity of the save before it."""
+
+    @property
+    def folder_name(self) -> str:
+        return folder_name(self.generation)
+
+
+def folder_name(generation: int) -> str:
+    return f"save-{generation:d}"
+
+
+def encode(manifest: Manifest) -> bytes:
+    contents = {field.name: getattr(manifest, field.name) for field in dataclasses.fields(manifest)}
+    del contents["kind"]
+    contents["tables"] = {name: _encode_table(table) for name, table in manifest.tables.items()}
+    contents["arrays"] = {name: array._asdict() for name, array in manifest.arrays.items()}
+    head = {"format": f"jembed {manifest.kind}", "version": VERSIONS[manifest.kind]}
+    return json.dumps({**head, "checksum": _checksum(contents), "contents": contents}).encode()
+
+
+def _checksum(contents: Any) -> int:
+    return zlib.crc32(json.dumps(contents, separators=(",", ":")).encode())
+
+
+def _encode_table(table: SavedTable) -> dict[str, Any]:
+    spec = table.spec
+    return {
+        "num_embeddings": spec.num_rows,
+        "features": spec.features,
+        "precision": spec.precision,
+        "state": {name: [field.shape, field.dtype.name] for name, field in spec.state.items()},
+        "notes": table.notes,
+        **{name: [file._asdict() for file in getattr(table, name)] for name in LISTS},
+    }
+
+
+def _decode_table(table: dict[str, Any]) -> SavedTable:
+    state = {name: Field(tuple(shape), jnp.dtype(d)) for name, (shape, d) in table["state"].items()}
+    spec = Spec(table["num_embeddings"], table["features"], table["precision"], state)
+    lists = [[BlockFile(**file) for file in table[name]] for name in LISTS]
+    for files in lists:
+        if any(type(n) is not int for file in files for n in (file.process, file.number)):
+            raise ValueError("a block's name is not made of numbers")
+    if any(field.dtype.hasobject for field in spec.fields.values()):
+        raise ValueError("a table holds objects")
+    return SavedTable(spec, table["notes"], *lists)
+
+
+def read(path: Path) -> Manifest:
+    file = path / FILE_NAME
+    if not file.is_file():
+        raise _explain_absence(path)
+    try:
+        whole = json.loads(file.read_bytes())
+    except ValueError as error:
+        raise damaged(path, f"{FILE_NAME} is cut short, or is not JSON") from error
+    name = whole.get("format") if isinstance(whole, dict) else None
+    kind = next((kind for kind in VERSIONS if name == f"jembed {kind}"), None)
+    if kind is None:
+        raise CheckpointError(f"{file} was not written by jembed.save: its format is {name!r}.")
+    if (version := whole.get("version")) != VERSIONS[kind]:
+        raise CheckpointError(
+            f"{path} has version {version!r} of the {kind} format, but this release of jembed reads"
+            f" up to version {VERSIONS[kind]}. Upgrade jembed."
+        )
+    try:
+        contents = whole["contents"]
+        if _checksum(contents) != whole["checksum"]:
+            raise ValueError("its checksum is wrong")
+        manifest = Manifest(kind, **contents)
+        manifest.tables = {name: _decode_table(each) for name, each in contents["tables"].items()}
+        manifest.arrays = {
+            name: SavedArray(tuple(each["shape"]), each["dtype"], each["place"])
+            for name, each in contents["arrays"].items()
+        }
+        if type(manifest.generation) is not int:
+            raise ValueError("its generation is not a number")
+    except (ValueError, KeyError, TypeError, AttributeError) as error:
+        raise damaged(path, f"{FILE_NAME} is not valid ({error})") from error
+    return manifest
+
+
+def damaged(path: Path, cause: str) -> CheckpointError:
+    return CheckpointError(f"{path} is damaged: {cause}. Copy it again, or use an earlier save.")
+
+
+def _explain_absence(path: Path) -> Exception:
+    if path.is_file():
+        return CheckpointError(
+            f"{path} is a file, but a checkpoint is a folder. jembed.load_tables reads safetensors"
+            " and NumPy files."
+        )
+    names = [child.name for child in path.iterdir()] if path.is_dir() else []
+    if all(is_ours(name) for name in names):
+        unfinished = " A first save there did not finish." * bool(names)
+        return FileNotFoundError(f"there is no checkpoint at {path}.{unfinished}")
+    return CheckpointError(
+        f"{path} was not written by jembed.save: it has no {FILE_NAME}, but has"
+        f" {min(name for name in names if not is_ours(name))!r}."
+    )
+
+
+def is_ours(name: str) -> bool:
+    """Whether a save may have made this entry of a checkpoint's folder. Hidden ones do no harm."""
+    return name == FILE_NAME or name.startswith(".") or is_generation(name)
+
+
+def is_generation(name: str) -> bool:
+    return name.startswith("save-") and name.removeprefix("save-").isdecimal()
+
+
+def checked_extra(extra: Any) -> Any:
+    """`extra` as it will be restored."""
+
+    def plain(value: Any) -> Any:
+        if hasattr(value, "dtype") and np.ndim(value) == 0:
+            return value.item()
+        raise TypeError(
+            f"extra holds a {type(value).__name__}, but takes only what JSON does. Convert an array"
+            " with .tolist(), or keep it in the model."
+        )
+
+    return json.loads(json.dumps(extra, default=plain))

@@ -1,0 +1,54 @@
+"""Changes the precision of blocks of rows."""
+
+import functools
+
+import jax
+import numpy as np
+
+from jembed import _codecs
+from jembed._bags import rounded_up
+from jembed._kernel_types import Codec
+from jembed.storage._tables import ROWS, Block, Spec
+
+
+def convert(block: Block, source: Spec, target: Spec, table_name: str) -> Block:
+    """Raises for a row that the target's precision cannot hold."""
+    if source.precision == target.precision:
+        return block
+    values = as_floats(block.arrays[ROWS], source)
+    with np.errstate(over="ignore", invalid="ignore"):
+        if target.codec is None:
+            rows = values.astype(target.fields[ROWS].dtype)
+            is_held = (np.isfinite(rows) | ~np.isfinite(values)).all(axis=1)
+        else:
+            padded = _padded(values.astype(np.float32, copy=False))
+            rows, is_held = (np.asarray(a)[: len(values)] for a in _encode(padded, target.codec))
+    if not is_held.all():
+        at = is_held.argmin()
+        wide = values[at].astype(np.float64)
+        raise ValueError(
+            f"row {block.ids[at]:,} of {table_name} has values from {wide.min():.6g} to"
+            f" {wide.max():.6g}, which {target.precision} cannot hold. Set that row, or choose"
+            " another precision."
+        )
+    return Block(block.ids, {**block.arrays, ROWS: rows})
+
+
+def as_floats(rows: np.ndarray, spec: Spec) -> np.ndarray:
+    if spec.codec is None:
+        return rows
+    return np.asarray(_decode(_padded(rows), spec.codec))[: len(rows)]
+
+
+def _padded(rows: np.ndarray) -> np.ndarray:
+    """So that blocks of all sizes share a few compilations."""
+    missing = rounded_up(len(rows)) - len(rows)
+    return np.pad(rows, ((0, missing), (0, 0))) if missing else rows
+
+
+@functools.partial(jax.jit, static_argnums=1)
+def _encode(values: jax.Array, codec: Codec) -> tuple[jax.Array, jax.Array]:
+    return _codecs.encode(values, codec), _codecs.holds(values, codec)
+
+
+_decode = jax.jit(_codecs.decode, static_argnums=1)

@@ -1,0 +1,46 @@
+"""Keeps the processes of a job in step, so that all fail or none does."""
+
+import contextlib
+import itertools
+from collections.abc import Callable, Iterator
+
+import jax
+import numpy as np
+from jax.experimental import multihost_utils
+
+_HOUR_IN_MS = 3_600_000
+_barriers = itertools.count()
+
+
+@contextlib.contextmanager
+def all_or_none() -> Iterator[None]:
+    """Raises on every process if the body does on any. Only for the caller's own thread."""
+    if jax.process_count() == 1:
+        yield
+        return
+    try:
+        yield
+    except Exception:
+        multihost_utils.process_allgather(np.ones((), np.int32))
+        raise
+    failed = np.flatnonzero(multihost_utils.process_allgather(np.zeros((), np.int32)))
+    if failed.size:
+        raise RuntimeError(f"process {failed[0]} failed. Its own error says why.")
+
+
+def new_barrier() -> Callable[[], None]:
+    """One that any thread may wait at, once. A collective must stay on the caller's thread."""
+    if jax.process_count() == 1:
+        return lambda: None
+    import orbax.checkpoint as ocp
+
+    wait, key = ocp.multihost.get_barrier_sync_fn(), f"jembed_{next(_barriers)}"
+    return lambda: wait(key=key, timeout_ms=_HOUR_IN_MS)
+
+
+def merge_bytes(array: np.ndarray) -> np.ndarray:
+    """Each process has the right bytes of `array`, or zeros. All get the whole."""
+    if jax.process_count() == 1 or array.size == 0:
+        return array
+    parts = multihost_utils.process_allgather(array.reshape(-1).view(np.uint8))
+    return np.bitwise_or.reduce(parts).view(array.dtype).reshape(array.shape)

@@ -1,0 +1,227 @@
+"""The rows of a table that lives in JAX arrays, on one device or on many."""
+
+import collections
+import dataclasses
+import functools
+from collections.abc import Callable, Iterable, Iterator, Mapping
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jax import Array
+
+from jembed import _implementations, _xla_kernels
+from jembed._bags import rounded_up
+from jembed._kernel_types import NO_ROW
+from jembed._update_primitives import set_rows
+from jembed._warnings import LARGE_TABLE_BYTES
+from jembed.storage import _processes
+from jembed.storage._dense import Leaf, check_concrete
+from jembed.storage._tables import ROWS, Block, Spec, TableRows
+
+
+def _unchanged(rows: np.ndarray) -> np.ndarray:
+    return rows
+
+
+@dataclasses.dataclass(frozen=True)
+class Column:
+    """One field of a table, within an array that may hold other tables too."""
+
+    leaf: Leaf
+    locate: Callable[[np.ndarray], np.ndarray]
+    """From ids to the array's rows."""
+    sharding: Callable[[], Any]
+    """Where to make the array if the model has only its shape; None for the default device."""
+    to_stored: Callable[[np.ndarray], np.ndarray] = _unchanged
+    to_logical: Callable[[np.ndarray], np.ndarray] = _unchanged
+
+
+class ResidentRows(TableRows):
+    """Each device's part is read and written by itself, so nothing passes between devices."""
+
+    def __init__(
+        self, name: str, spec: Spec, columns: Mapping[str, Column], is_frozen: bool
+    ) -> None:
+        assert spec.num_rows is not None
+        self.spec, self.is_frozen = spec, is_frozen
+        self._name, self._num_rows, self._columns = name, spec.num_rows, columns
+
+    def share(self) -> Iterator[Block]:
+        me, count = jax.process_index(), jax.process_count()
+        arrays = [self._array(column) for column in self._columns.values()]
+        if all(map(_processes_have_whole_rows, arrays)):
+            parts = len({index[0].start for index in _indices(arrays[0]).values()})
+            # A range of striped rows is spread over the processes.
+            for ids in self._ranges(self.spec.rows_per_block * min(parts, count)):
+                own = ids[_writers(arrays[0], self._columns[ROWS].locate(ids)) == me]
+                for start in range(0, own.size, self.spec.rows_per_block):
+                    part = own[start : start + self.spec.rows_per_block]
+                    yield Block(part, {n: self._take(n, part, False) for n in self._columns})
+        else:
+            for number, ids in enumerate(self._ranges(self.spec.rows_per_block)):
+                block = Block(ids, {name: self._take(name, ids, True) for name in self._columns})
+                if number % count == me:
+                    yield block
+
+    def everything(self) -> Iterator[Block]:
+        for ids in self._ranges(self.spec.rows_per_block):
+            yield Block(ids, {ROWS: self.read(ids)})
+
+    def read(self, ids: np.ndarray) -> np.ndarray:
+        return self._take(ROWS, ids, True)
+
+    def wants(self, ids: np.ndarray) -> bool:
+        for column in self._columns.values():
+            array = column.leaf.get()
+            sharding = array.sharding if isinstance(array, Array) else column.sharding()
+            if sharding is None or sharding.is_fully_addressable:
+                return True
+            rows = column.locate(ids)
+            for index in sharding.addressable_devices_indices_map(array.shape).values():
+                if _within(rows, index, array).any():
+                    return True
+        return False
+
+    def replace(self, blocks: Iterable[Block], notes: Any = None) -> None:
+        for column in self._columns.values():
+            array = column.leaf.get()
+            if isinstance(array, jax.ShapeDtypeStruct) or _is_deleted(array):
+                column.leaf.set(zeros(array.shape, array.dtype, column.sharding()))
+        self.update(blocks)
+
+    def update(self, blocks: Iterable[Block], removed: Iterable[np.ndarray] = ()) -> None:
+        for block in blocks:
+            for name in self._columns.keys() & block.arrays.keys():
+                column = self._columns[name]
+                rows, stored = column.locate(block.ids), column.to_stored(block.arrays[name])
+                column.leaf.set(_put(self._array(column), rows, stored))
+
+    def _array(self, column: Column) -> Array:
+        array = column.leaf.get()
+        check_concrete(array, f"table {self._name!r}")
+        return array if isinstance(array, Array) else jnp.asarray(array)
+
+    def _ranges(self, size: int) -> Iterator[np.ndarray]:
+        for start in range(0, self._num_rows, size):
+            yield np.arange(start, min(start + size, self._num_rows), dtype=np.int64)
+
+    def _take(self, name: str, ids: np.ndarray, together: bool) -> np.ndarray:
+        """`together` says that all processes ask for these rows, wherever they are."""
+        column = self._columns[name]
+        array = self._array(column)
+        values, is_whole = _take(array, column.locate(ids))
+        if together and not (array.is_fully_addressable or array.is_fully_replicated):
+            values = _processes.merge_bytes(values)
+        elif not is_whole:
+            raise ValueError(f"the {name} of table {self._name!r} are not sharded as its rows are.")
+        return column.to_logical(values)
+
+
+def zeros(shape: tuple[int, ...], dtype: np.dtype, sharding: Any) -> Array:
+    array = jnp.zeros(shape, dtype, device=sharding)
+    _implementations.prepare_for_random_access(array)
+    return array
+
+
+def _is_deleted(array: Any) -> bool:
+    """As after a step that failed, and took the model that was donated to it."""
+    return isinstance(array, Array) and array.is_deleted()
+
+
+def _indices(array: Array) -> Mapping[Any, tuple[slice, ...]]:
+    return array.sharding.devices_indices_map(array.shape)
+
+
+def _within(rows: np.ndarray, index: Any, array: Any) -> np.ndarray:
+    start, stop, _ = index[0].indices(array.shape[0])
+    return (rows >= start) & (rows < stop)
+
+
+def _processes_have_whole_rows(array: Array) -> bool:
+    parts = collections.defaultdict(set)
+    for device, index in _indices(array).items():
+        parts[device.process_index, index[0].start].add(tuple(part.start for part in index[1:]))
+    every_part = set().union(*parts.values())
+    return all(own == every_part for own in parts.values())
+
+
+def _writers(array: Array, rows: np.ndarray) -> np.ndarray:
+    """The first process that has each row."""
+    if array.is_fully_addressable:  # Then every process has such an array.
+        return np.zeros(rows.size, int)
+    firsts: dict[int, int] = {}
+    for device, index in _indices(array).items():
+        start = index[0].start or 0
+        firsts[start] = min(device.process_index, firsts.get(start, device.process_index))
+    starts, processes = np.array(sorted(firsts.items())).T
+    return processes[np.searchsorted(starts, rows, "right") - 1]
+
+
+def _take(array: Array, rows: np.ndarray) -> tuple[np.ndarray, bool]:
+    """What this process has of the rows, with zeros for the rest, and whether it has it all."""
+    distinct = {str(shard.index): shard for shard in array.addressable_shards}.values()
+    values, missing = None, rows.size * (array.size // array.shape[0])
+    for shard in distinct:
+        own = np.flatnonzero(_within(rows, shard.index, array))
+        if own.size:
+            part = _take_local(shard.data, rows[own] - (shard.index[0].start or 0))
+            if part.shape == (rows.size, *array.shape[1:]):
+                return part, True
+            if values is None:
+                values = np.zeros((rows.size, *array.shape[1:]), array.dtype)
+            values[(own, *shard.index[1:])] = part
+            missing -= part.size
+    if values is None:
+        values = np.zeros((rows.size, *array.shape[1:]), array.dtype)
+    return values, missing == 0
+
+
+def _put(array: Array, rows: np.ndarray, values: np.ndarray) -> Array:
+    parts = []
+    for shard in array.addressable_shards:
+        is_own, part = _within(rows, shard.index, array), shard.data
+        if is_own.any():
+            own: Any = slice(None) if is_own.all() else is_own
+            places = rows[own] - (shard.index[0].start or 0)
+            part = _put_local(part, places, values[(own, *shard.index[1:])], array.committed)
+        parts.append(part)
+    if not array.committed:
+        return parts[0]
+    return jax.make_array_from_single_device_arrays(array.shape, array.sharding, parts)
+
+
+def _take_local(part: Array, rows: np.ndarray) -> np.ndarray:
+    if next(iter(part.devices())).platform == "cpu":  # NumPy sees it without a copy.
+        return np.asarray(part).take(rows, axis=0)
+    with jax.set_mesh(None):
+        return np.asarray(_gather(part, _padded(rows.astype(np.int32), NO_ROW)))[: rows.size]
+
+
+def _put_local(part: Array, rows: np.ndarray, values: np.ndarray, is_committed: bool) -> Array:
+    with jax.set_mesh(None):
+        if part.nbytes >= LARGE_TABLE_BYTES:
+            rows, values = _padded(rows.astype(np.int32), NO_ROW), _padded(values, 0)
+            return _scatter(part, rows, values).block_until_ready()
+        copy = np.array(part)  # This needs no compilation, and leaves the old array valid.
+        copy[rows] = values
+        return jax.device_put(copy, part.sharding if is_committed else None)
+
+
+def _padded(array: np.ndarray, value: int) -> np.ndarray:
+    """So that blocks of all sizes share a few compilations."""
+    missing = rounded_up(len(array)) - len(array)
+    if not missing:
+        return array
+    return np.concatenate([array, np.full((missing, *array.shape[1:]), value, array.dtype)])
+
+
+_gather = jax.jit(_xla_kernels.take)
+
+
+@functools.partial(jax.jit, donate_argnums=0)
+def _scatter(part: Array, rows: Array, values: Array) -> Array:
+    if part.ndim == 2 and _implementations.xla_copies_to_write(part.dtype):
+        return set_rows(part, rows, values, None)
+    return _xla_kernels.put(part, rows, values)

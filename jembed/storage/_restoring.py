@@ -1,0 +1,139 @@
+"""Checks a checkpoint or a delta against a model, so that an error comes before any change."""
+
+import collections
+from collections.abc import Callable, Collection, Iterable, Iterator
+from concurrent.futures import Future, ThreadPoolExecutor
+from pathlib import Path
+from typing import Any, TypeVar
+
+import jax
+import numpy as np
+
+from jembed.storage import _block_files, _dense, _precision, _processes
+from jembed.storage._inventory import Inventory
+from jembed.storage._manifest import BlockFile, CheckpointError, Manifest, damaged
+from jembed.storage._tables import HAS_ROW, ROWS, Block, Spec, TableRows
+
+T = TypeVar("T")
+_BLOCKS_AHEAD = 3
+
+
+class Restoring:
+    def __init__(
+        self, path: Path, manifest: Manifest, inventory: Inventory, with_optimizer: bool
+    ) -> None:
+        self.path, self.manifest, self.inventory = path, manifest, inventory
+        self.folder = path / manifest.folder_name
+        self._with_optimizer = with_optimizer
+
+    def check(self) -> None:
+        """Reads all that this process will need once, and keeps none of it."""
+        self._check_fits()
+        if jax.process_index() == 0:
+            _dense.verify(self.folder, self.manifest)
+        for name, saved in self.manifest.tables.items():
+            num_rows = saved.spec.num_rows
+            total = sum(file.num_rows for file in saved.blocks)
+            if self.manifest.kind == "checkpoint" and num_rows not in (None, total):
+                raise damaged(self.path, f"table {name!r} has {total:,} of its {num_rows:,} rows")
+            for block in self.blocks(name):
+                if num_rows is not None and ((block.ids < 0) | (block.ids >= num_rows)).any():
+                    raise damaged(self.path, f"table {name!r} has a row that is out of range")
+
+    def load_arrays(self) -> Callable[[], None]:
+        """Reads the arrays that are not rows. The function that it returns puts them in place."""
+        with _processes.all_or_none():
+            values = _dense.load(self.folder, self.manifest, self.inventory.arrays)
+
+        def put() -> None:
+            for name, value in values.items():
+                self.inventory.arrays[name].set(value)
+
+        return put
+
+    def blocks(self, name: str, files: Iterable[BlockFile] | None = None) -> Iterator[Block]:
+        """As the model's table takes them. By default, those that this process needs."""
+        saved, table = self.manifest.tables[name], self.inventory.tables[name]
+        kept = {ROWS, HAS_ROW, *table.spec.state}
+        if not self._with_optimizer:
+            kept -= _optimizer_fields(table.spec).keys()
+        fields = {field: kind for field, kind in saved.spec.fields.items() if field in kept}
+        if files is None:
+            files = (file for file in saved.blocks if self._is_needed(table, file))
+        for block in read_ahead(lambda f: _block_files.read_block(self.folder, f, fields), files):
+            if HAS_ROW in block.arrays and HAS_ROW not in table.spec.state:
+                block = block.only_rows() if saved.spec.num_rows is None else block
+            yield _precision.convert(block, saved.spec, table.spec, f"table {name!r}")
+
+    def removed_keys(self, name: str) -> list[np.ndarray]:
+        files = self.manifest.tables[name].removed
+        return [_block_files.read_block(self.folder, file, {}).ids for file in files]
+
+    def _is_needed(self, table: TableRows, file: BlockFile) -> bool:
+        # A delta's writes may be collective, so every process makes them all.
+        if jax.process_count() == 1 or self.manifest.kind == "delta":
+            return True
+        return table.wants(_block_files.read_ids(self.folder, file))
+
+    def _check_fits(self) -> None:
+        manifest, (tables, arrays) = self.manifest, self.inventory
+        if self._with_optimizer and not manifest.has_optimizer:
+            raise self._misfit("it was saved without an optimizer. Restore the model alone")
+        self._check_names("table", manifest.tables, tables)
+        for name, table in tables.items():
+            saved = manifest.tables[name].spec
+            precision = saved.precision if table.is_frozen else table.spec.precision
+            found = (table.spec.num_rows, table.spec.features, precision)
+            if found != (saved.num_rows, saved.features, saved.precision):
+                raise self._misfit(f"table {name!r} was saved as {saved}, but is {table.spec}")
+            states = _optimizer_fields(saved), _optimizer_fields(table.spec)
+            if self._with_optimizer and states[0] != states[1]:
+                raise self._misfit(
+                    f"table {name!r} was saved with {_describe_state(states[0])}, but its optimizer"
+                    f" has {_describe_state(states[1])}. Use the same rule, or restore the model"
+                    " alone"
+                )
+        roots = ("model.", "optimizer.") if self._with_optimizer else ("model.",)
+        self._check_names("array", [n for n in manifest.arrays if n.startswith(roots)], arrays)
+        for name, leaf in arrays.items():
+            (shape, dtype), was = _dense.type_of(leaf.get(), name), manifest.arrays[name]
+            if (shape, dtype) != was[:2]:
+                raise self._misfit(
+                    f"{name} was saved as {was.dtype}{list(was.shape)}, but is {dtype}{list(shape)}"
+                )
+
+    def _check_names(self, what: str, saved: Collection[str], found: Collection[str]) -> None:
+        causes = []
+        if missing := sorted(set(found) - set(saved)):
+            causes.append(f"it lacks the {what} {_some(missing)}")
+        if spare := sorted(set(saved) - set(found)):
+            causes.append(f"it has the {what} {_some(spare)}, which is not here")
+        if causes:
+            raise self._misfit(", and ".join(causes))
+
+    def _misfit(self, cause: str) -> CheckpointError:
+        return CheckpointError(f"{self.path} does not fit this model: {cause}.")
+
+
+def _optimizer_fields(spec: Spec) -> dict[str, Any]:
+    return {name: field for name, field in spec.state.items() if not name.startswith("history.")}
+
+
+def _describe_state(fields: dict[str, Any]) -> str:
+    described = [f"{name} ({dtype}{list(shape)})" for name, (shape, dtype) in fields.items()]
+    return f"the state {', '.join(described)}" if fields else "no state"
+
+
+def _some(names: list[str]) -> str:
+    return ", ".join(map(repr, names[:5])) + f" and {len(names) - 5:,} more" * (len(names) > 5)
+
+
+def read_ahead(read: Callable[[BlockFile], T], files: Iterable[BlockFile]) -> Iterator[T]:
+    with ThreadPoolExecutor(_BLOCKS_AHEAD, "jembed-restore") as threads:
+        waiting: collections.deque[Future[T]] = collections.deque()
+        for file in files:
+            waiting.append(threads.submit(read, file))
+            if len(waiting) > _BLOCKS_AHEAD:
+                yield waiting.popleft().result()
+        while waiting:
+            yield waiting.popleft().result()

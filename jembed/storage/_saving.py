@@ -1,0 +1,223 @@
+"""Writes a checkpoint or a delta so that it appears whole or not at all.
+
+A save fills a new folder, and then replaces the manifest, which names the folder, in one rename.
+"""
+
+import atexit
+import contextlib
+import json
+import os
+import shutil
+import sys
+import threading
+import uuid
+from collections.abc import Callable, Iterable, Iterator
+from concurrent.futures import Future
+from pathlib import Path
+from typing import Any, NamedTuple
+
+import jax
+
+from jembed.storage import _dense, _manifest, _processes
+from jembed.storage._block_files import BlockWriter
+from jembed.storage._manifest import FILE_NAME, BlockFile, CheckpointError, Manifest
+from jembed.storage._tables import Block
+
+
+class Piece(NamedTuple):
+    table: str
+    list_name: str
+    """One of `_manifest.LISTS`."""
+    block: Block
+
+
+class Saving:
+    """One save. At most one is under way in a process, so they end in the order of the calls."""
+
+    _latest: "Saving | None" = None
+
+    def __init__(self, path: Path, manifest: Manifest) -> None:
+        self.path, self.manifest = path, manifest
+        self._written: list[tuple[str, str, Future[BlockFile]]] = []
+        self._lock = contextlib.ExitStack()
+        self._error: BaseException | None = None
+        self._thread: threading.Thread | None = None
+        self._is_first = jax.process_index() == 0
+
+    @classmethod
+    def wait_for_latest(cls) -> None:
+        """Raises the error of a save in the background that no one has waited for."""
+        if cls._latest is not None:
+            cls._latest.wait()
+
+    def run(self, arrays: dict[str, Any], pieces: Iterable[Piece], background: bool) -> None:
+        """When it returns, the model may change again."""
+        try:
+            with _processes.all_or_none():
+                self._prepare()
+        except BaseException:
+            self._lock.close()
+            raise
+        self._barriers = _processes.new_barrier(), _processes.new_barrier()
+        self._writer = BlockWriter(self._folder, jax.process_index())
+        self._wait_for_arrays: Callable[[], None] = lambda: None
+        try:
+            self._wait_for_arrays = _dense.start_saving(self._folder, arrays)
+            for table, list_name, block in pieces:
+                # After a failure the reading goes on if other processes may be waiting for it.
+                if self._writer.has_failed and jax.process_count() == 1:
+                    break
+                if block.ids.size and not self._writer.has_failed:
+                    self._written.append((table, list_name, self._writer.add(block)))
+        except BaseException as error:
+            self._error, background = error, False
+        Saving._latest = self
+        if background:
+            self._thread = threading.Thread(target=self._finish, name="jembed-commit")
+            self._thread.start()
+        else:
+            self._finish()
+            self.wait()
+
+    def wait(self) -> None:
+        if self._thread is not None:
+            self._thread.join()
+        if Saving._latest is self:
+            Saving._latest = None
+        if self._error is not None:
+            raise self._error
+
+    @property
+    def _folder(self) -> Path:
+        return self.path / self.manifest.folder_name
+
+    def _prepare(self) -> None:
+        if self.path.exists() and not self.path.is_dir():
+            raise CheckpointError(f"{self.path} is a file, but a checkpoint is a folder.")
+        if not (self.path / FILE_NAME).exists():
+            for name in os.listdir(self.path) if self.path.exists() else ():
+                if not _manifest.is_ours(name):
+                    raise CheckpointError(
+                        f"{self.path} holds {name!r} and is not a checkpoint. Save to a new folder."
+                    )
+        if self._is_first:
+            self.path.mkdir(parents=True, exist_ok=True)
+            self._lock.enter_context(_only_writer(self.path))
+        if (self.path / FILE_NAME).exists():
+            before = _manifest.read(self.path)
+            if before.kind != self.manifest.kind:
+                raise CheckpointError(
+                    f"{self.path} holds a {before.kind}, which a {self.manifest.kind} would"
+                    " replace. Save to another folder."
+                )
+            self.manifest.generation = before.generation + 1
+        if self._is_first:
+            self._remove_all_but(self.manifest.generation - 1)
+            self._folder.mkdir()
+
+    def _finish(self) -> None:
+        """Every process passes both barriers, whatever has failed."""
+        is_first = self._is_first
+        self._attempt(self._writer.close, always=True)
+        self._attempt(self._wait_for_arrays, always=True)
+        self._attempt(self._report_blocks)
+        self._attempt(self._barriers[0], always=True)
+        if is_first:
+            self._attempt(self._commit)
+            self._attempt(self._clean_up, always=True)
+        self._lock.close()
+        self._attempt(self._barriers[1], always=True)
+        if not is_first:
+            self._attempt(self._check_committed)
+
+    def _attempt(self, step: Callable[[], None], always: bool = False) -> None:
+        try:
+            if always or self._error is None:
+                step()
+        except BaseException as error:
+            if self._error is None:
+                error.add_note(f"This happened while jembed saved to {self.path}.")
+                self._error = error
+
+    def _report_blocks(self) -> None:
+        files = [(table, list_name, file.result()) for table, list_name, file in self._written]
+        for *_, file in files:
+            _sync(self._folder / file.name)
+        _write_synced(self._report_of(jax.process_index()), json.dumps(files).encode())
+
+    def _report_of(self, process: int) -> Path:
+        return self._folder / f"{process}.json"
+
+    def _commit(self) -> None:
+        manifest = self.manifest
+        for process in range(jax.process_count()):
+            report = self._report_of(process)
+            if not report.exists():
+                raise RuntimeError(
+                    f"process {process} wrote nothing to {self.path}. It failed, or the processes"
+                    " do not share that folder."
+                )
+            for table, list_name, file in json.loads(report.read_bytes()):
+                getattr(manifest.tables[table], list_name).append(BlockFile(*file))
+            report.unlink()
+        manifest.identity = uuid.uuid4().hex
+        manifest.arrays_checksum = _dense.checksum(self._folder)
+        for path in self._folder.glob(f"{_dense.FOLDER_NAME}/**/*"):
+            _sync(path)
+        _write_synced(self._folder / FILE_NAME, _manifest.encode(manifest))
+        for folder in (self._folder / _dense.FOLDER_NAME, self._folder, self.path):
+            if folder.exists():
+                _sync(folder)
+        (self._folder / FILE_NAME).replace(self.path / FILE_NAME)
+        _sync(self.path)
+        _sync(self.path.parent)
+
+    def _clean_up(self) -> None:
+        """Removes the save before this one, or this one if it failed."""
+        has_any = (self.path / FILE_NAME).exists()
+        self._remove_all_but(_manifest.read(self.path).generation if has_any else 0)
+
+    def _remove_all_but(self, generation: int) -> None:
+        for name in os.listdir(self.path):
+            if _manifest.is_generation(name) and name != _manifest.folder_name(generation):
+                shutil.rmtree(self.path / name)
+
+    def _check_committed(self) -> None:
+        has_any = (self.path / FILE_NAME).exists()
+        found = _manifest.read(self.path) if has_any else None
+        if found is None or found.generation != self.manifest.generation:
+            raise RuntimeError("another process failed to save. Its own error says why.")
+        self.manifest.tables = found.tables
+
+
+atexit.register(Saving.wait_for_latest)
+
+
+@contextlib.contextmanager
+def _only_writer(path: Path) -> Iterator[None]:
+    with (path / ".lock").open("ab") as file:
+        if sys.platform != "win32":
+            import fcntl
+
+            try:
+                fcntl.flock(file, fcntl.LOCK_EX | fcntl.LOCK_NB)
+            except BlockingIOError:
+                raise CheckpointError(f"another job is saving to {path} at this moment.") from None
+            except OSError:
+                pass  # Some network file systems have no locks.
+        yield
+
+
+def _sync(path: Path) -> None:
+    if sys.platform == "win32":
+        return
+    descriptor = os.open(path, os.O_RDONLY)
+    try:
+        os.fsync(descriptor)
+    finally:
+        os.close(descriptor)
+
+
+def _write_synced(path: Path, data: bytes) -> None:
+    path.write_bytes(data)
+    _sync(path)

@@ -1,0 +1,113 @@
+"""A table as files see it: logical rows and their state, in blocks, wherever it lives."""
+
+import dataclasses
+import math
+from collections.abc import Iterable, Iterator, Mapping
+from typing import Any, NamedTuple
+
+import jax.numpy as jnp
+import numpy as np
+
+from jembed._kernel_types import Codec
+
+ROWS = "rows"
+HAS_ROW = "history.has_row"
+"""False for a key that an offloaded table is only counting, until it admits it."""
+BLOCK_BYTES = 16 << 20
+
+_BITS = {"int8": 8, "int4": 4}
+
+
+class Field(NamedTuple):
+    """What each row has of one array."""
+
+    shape: tuple[int, ...]
+    dtype: np.dtype
+
+    @property
+    def nbytes(self) -> int:
+        return math.prod(self.shape) * self.dtype.itemsize
+
+
+class Block(NamedTuple):
+    ids: np.ndarray
+    """Distinct int64 row numbers, or keys."""
+    arrays: dict[str, np.ndarray]
+    """ROWS and any of the state's fields, with an entry for each id."""
+
+    def select(self, index: np.ndarray | slice) -> "Block":
+        return Block(self.ids[index], {name: array[index] for name, array in self.arrays.items()})
+
+    def only_rows(self) -> "Block":
+        rows, has_row = Block(self.ids, {ROWS: self.arrays[ROWS]}), self.arrays.get(HAS_ROW)
+        return rows if has_row is None or has_row.all() else rows.select(has_row)
+
+
+@dataclasses.dataclass(frozen=True)
+class Spec:
+    num_rows: int | None
+    """None for a virtual table."""
+    features: int
+    precision: str
+    """A float dtype's name, "int8" or "int4"."""
+    state: Mapping[str, Field] = dataclasses.field(default_factory=dict)
+    """Fields are called "rule.<slot>", "tx.<path>", or "history.<what>" for a store's own."""
+
+    @property
+    def codec(self) -> Codec | None:
+        return Codec(_BITS[self.precision], self.features) if self.precision in _BITS else None
+
+    @property
+    def fields(self) -> dict[str, Field]:
+        if self.codec is None:
+            return {ROWS: Field((self.features,), jnp.dtype(self.precision)), **self.state}
+        return {ROWS: Field((self.codec.row_bytes,), np.dtype(np.uint8)), **self.state}
+
+    @property
+    def rows_per_block(self) -> int:
+        """A power of two. A block may be decoded to float32 on its way."""
+        state = sum(field.nbytes for field in self.state.values())
+        return 1 << max((BLOCK_BYTES // (4 * self.features + state)).bit_length() - 1, 0)
+
+    def __str__(self) -> str:
+        rows = "virtual" if self.num_rows is None else f"{self.num_rows:,}"
+        return f"{rows} × {self.features:,} {self.precision}"
+
+
+class TableRows:
+    """One table of a model. Each place where a table can live has a subclass.
+
+    All the processes of a job make the same calls in the same order.
+    """
+
+    spec: Spec
+    is_frozen: bool = False
+    """Whether it is only served, and so may take rows of another precision."""
+
+    def share(self) -> Iterator[Block]:
+        """This process's part of the rows, with their state. Each row is in one process's part."""
+        raise NotImplementedError
+
+    def everything(self) -> Iterator[Block]:
+        """All the rows, without their state. Unless the table is virtual, they are in order."""
+        raise NotImplementedError
+
+    def read(self, ids: np.ndarray) -> np.ndarray:
+        """The stored form of a few rows that exist."""
+        raise NotImplementedError
+
+    def wants(self, ids: np.ndarray) -> bool:
+        """Whether this process stores any of these rows."""
+        return True
+
+    def notes(self) -> Any:
+        """What else it needs to go on as it would have, in JSON's types."""
+        return None
+
+    def replace(self, blocks: Iterable[Block], notes: Any = None) -> None:
+        """Makes these its only rows. It passes over those that other processes store."""
+        raise NotImplementedError
+
+    def update(self, blocks: Iterable[Block], removed: Iterable[np.ndarray] = ()) -> None:
+        """Sets some rows, and forgets keys of a virtual table. The state stays as it is."""
+        raise NotImplementedError

@@ -1,0 +1,255 @@
+"""Moves tables between a model and the files or state dicts of other frameworks."""
+
+import dataclasses
+import functools
+import itertools
+from collections.abc import Iterator, Mapping
+from typing import Any, Literal, get_args
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from flax import nnx
+
+from jembed import _codecs, _lookups
+from jembed._collection import EmbeddingCollection
+from jembed._kernel_types import Codec
+from jembed.storage import _precision, _processes
+from jembed.storage._checkpoints import PathLike, as_path
+from jembed.storage._inventory import dotted, take_inventory
+from jembed.storage._tables import ROWS, Block, Spec, TableRows
+from jembed.storage._weight_readers import Source, StoredArray, open_arrays
+from jembed.storage._weight_writers import ArrayInBlocks, write_arrays
+
+Fused = Literal["pytorch", "fbgemm"]
+_KEYS = "_id"
+"""TorchRec has a virtual table's keys in `weight_id`, beside its rows in `weight`."""
+
+
+def read_table(path: PathLike, name: str | None = None) -> np.ndarray:
+    """One array of a safetensors, .npy or .npz file, to pass as `embedding_init`.
+
+    It is a read-only memory map, except from a .npz file. Nothing is unpickled.
+
+    Args:
+        path: the file, or a folder of safetensors files.
+        name: the array's, if there are several.
+    """
+    arrays = open_arrays(as_path(path))
+    if name is None and len(arrays) == 1:
+        (name,) = arrays
+    if name not in arrays:
+        wanted = "so give a name" if name is None else f"but not {name!r}"
+        raise ValueError(f"{path} has {_list_matrices(arrays)}, {wanted}.")
+    dtype = arrays[name].dtype
+    if dtype is None:
+        raise ValueError(f"{name!r} in {path} holds pickled objects, or a type that NumPy lacks.")
+    array = arrays[name].whole()
+    return array if dtype.isnative else array.astype(dtype.newbyteorder("="))
+
+
+def load_tables(
+    source: Source,
+    model: Any,
+    *,
+    names: Mapping[str, str] | None = None,
+    fused: Fused | None = None,
+) -> None:
+    """Sets a model's tables, block by block, wherever they live. An error changes nothing.
+
+    Rows are converted to each table's precision. Nothing but the tables is changed.
+
+    Args:
+        source: a safetensors, .npz or .npy file, a folder of safetensors files, or a state dict.
+        names: the tables to load, each with its array's name. By default all are loaded, from
+            the names that `save_tables` gives them, which may have any prefix in `source`.
+        fused: whose layout arrays of uint8 have: "pytorch" or "fbgemm".
+    """
+    _lookups.check_choice("fused", fused, (*get_args(Fused), None))
+    with _processes.all_or_none():
+        arrays = open_arrays(source if isinstance(source, Mapping) else as_path(source))
+        tables, keys = _choose(model, names)
+        if names is None:
+            keys = _find(keys, arrays)
+        readers = {
+            name: _Reader(name, tables[name].spec, arrays, key, fused) for name, key in keys.items()
+        }
+        for reader in readers.values():
+            reader.check()
+    for name, reader in readers.items():
+        tables[name].replace(reader.blocks())
+
+
+def save_tables(path: PathLike, model: Any, *, names: Mapping[str, str] | None = None) -> None:
+    """Writes a model's tables to one .safetensors, .npz or .npy file, block by block.
+
+    A quantized table is written as PyTorch's fused rows. NumPy's files get bfloat16 as float32.
+
+    Args:
+        names: the tables to write, each with its array's name. By default all are written, under
+            the names that they would have in a state dict of PyTorch or TorchRec.
+    """
+    tables, keys = _choose(model, names)
+    arrays: dict[str, ArrayInBlocks] = {}
+    for name, key in keys.items():
+        table = tables[name]
+        num_rows, (shape, dtype) = table.spec.num_rows, table.spec.fields[ROWS]
+        own = {}
+        if num_rows is None:
+            num_rows = sum(block.ids.size for block in table.everything())
+            ids = functools.partial(_column, table, None)
+            own[key + _KEYS] = ArrayInBlocks((num_rows, 1), np.dtype(np.int64), ids)
+        own[key] = ArrayInBlocks((num_rows, *shape), dtype, functools.partial(_column, table, ROWS))
+        for taken in sorted(own.keys() & arrays.keys()):
+            raise ValueError(f"two tables would be written as {taken!r}. Give them other names.")
+        arrays |= own
+    with _processes.all_or_none():
+        write_arrays(as_path(path), arrays, only_read=jax.process_index() > 0)
+
+
+def _column(table: TableRows, name: str | None) -> Iterator[np.ndarray]:
+    return (block.arrays[name] if name else block.ids for block in table.everything())
+
+
+def _choose(
+    model: Any, names: Mapping[str, str] | None
+) -> tuple[dict[str, TableRows], dict[str, str]]:
+    tables = take_inventory(model).tables
+    if not tables:
+        raise ValueError("the model has none of jembed's tables.")
+    if names is None:
+        keys = _names_in_pytorch(model)
+        return tables, {name: keys.get(name, name) for name in tables}
+    for name in names:
+        if name not in tables:
+            raise ValueError(f"names has {name!r}, but the model's tables are {list(tables)[:20]}.")
+    return tables, dict(names)
+
+
+def _names_in_pytorch(model: Any) -> dict[str, str]:
+    keys = {}
+    for path, module in nnx.iter_graph(model):
+        if isinstance(module, EmbeddingCollection):
+            layout = module._layout
+            pooled = {f.table.policy.table_name for f in layout.features.values() if f.mode}
+            for name, table in layout.tables.items():
+                group = "embedding_bags" if table.policy.table_name in pooled else "embeddings"
+                keys[dotted((*path, name))] = dotted((*path, group, name, "weight"))
+        elif isinstance(module, nnx.Module) and hasattr(module, "embedding"):
+            keys[dotted(path) or "embedding"] = dotted((*path, "weight"))
+    return keys
+
+
+def _find(keys: dict[str, str], arrays: Mapping[str, StoredArray]) -> dict[str, str]:
+    """Wrappers such as DistributedModelParallel add prefixes, and models nest differently."""
+    found: dict[str, str] = {}
+    for name, key in keys.items():
+        endings = [key]
+        for ours, theirs in itertools.permutations(("embedding_bags", "embeddings")):
+            if f".{ours}." in f".{key}":
+                table = f".{key}".rpartition(f".{ours}.")[2]
+                endings += [f"{ours}.{table}", f"{theirs}.{table}"]
+        attempts = [
+            [own for own in (key, name) if own in arrays][:1],
+            *([own for own in arrays if f".{own}".endswith(f".{end}")] for end in endings),
+            list(arrays) if len(keys) == len(arrays) == 1 else [],
+        ]
+        matches = next((matches for matches in attempts if matches), [])
+        if len(matches) != 1 or matches[0] in found.values():
+            raise ValueError(
+                f"table {name!r} should be called {key!r}, but the source has"
+                f" {_list_matrices({n: arrays[n] for n in matches or arrays})}. Say which to load,"
+                f" as in names={{{name!r}: ...}}."
+            )
+        found[name] = matches[0]
+    return found
+
+
+def _list_matrices(arrays: Mapping[str, StoredArray]) -> str:
+    names = [name for name, array in arrays.items() if len(array.shape) == 2] or list(arrays)
+    tallest = sorted(names, key=lambda name: arrays[name].shape[:1], reverse=True)[:8]
+    listed = [f"{name or 'an array'!r} {list(arrays[name].shape)}" for name in tallest]
+    return ", ".join(listed or ["no array"]) + f" and {len(names) - 8:,} more" * (len(names) > 8)
+
+
+class _Reader:
+    """One table's rows in a source."""
+
+    def __init__(
+        self, name: str, spec: Spec, arrays: Mapping[str, StoredArray], key: str, fused: str | None
+    ) -> None:
+        if key not in arrays:
+            raise ValueError(f"the source has no {key!r}, but has {_list_matrices(arrays)}.")
+        self._name, self._target, self._array = name, spec, arrays[key]
+        self._what = f"{key!r}" if key else "the array"
+        self._fused = self._array.fused or fused
+        self._keys = None
+        if spec.num_rows is None:
+            self._keys = self._read_keys(arrays.get(key + _KEYS), key + _KEYS)
+        elif key + _KEYS in arrays:
+            raise ValueError(f"{self._what} has keys, but table {name!r} is not virtual.")
+        self._source = dataclasses.replace(spec, precision=self._find_precision())
+
+    def check(self) -> None:
+        for _ in self.blocks():
+            pass
+
+    def blocks(self) -> Iterator[Block]:
+        start, codec = 0, self._source.codec
+        for rows in self._array.blocks(self._target.rows_per_block):
+            stop = start + len(rows)
+            ids = np.arange(start, stop) if self._keys is None else self._keys[start:stop]
+            rows = rows.astype(rows.dtype.newbyteorder("="), copy=False)
+            if codec is not None:
+                rows = _codecs.from_fbgemm(rows, codec) if self._fused == "fbgemm" else rows
+                self._check_scales(rows, ids, codec)
+            block = Block(ids, {ROWS: rows})
+            yield _precision.convert(block, self._source, self._target, self._what)
+            start = stop
+
+    def _find_precision(self) -> str:
+        shape, dtype, target = self._array.shape, self._array.dtype, self._target
+        num_rows = target.num_rows if self._keys is None else self._keys.size
+        if dtype == np.uint8 and len(shape) == 2 and shape[0] == num_rows:
+            if self._fused is None:
+                raise ValueError(
+                    f"{self._what} holds bytes. If those are quantized rows, pass fused='pytorch'"
+                    " (codes, scale, bias) or fused='fbgemm' (scale, bias, codes; TorchRec's too)."
+                )
+            fitting = [bits for bits in (8, 4) if self._fits(Codec(bits, target.features))]
+            if len(fitting) == 1:
+                return f"int{fitting[0]}"
+            if fitting:
+                raise ValueError(
+                    f"the rows of {self._what} could have 8 or 4 bits. Read them with"
+                    " QuantizedTable.from_fbgemm."
+                )
+        is_float = dtype is not None and jnp.issubdtype(dtype.newbyteorder("="), jnp.floating)
+        if is_float and shape == (num_rows, target.features):
+            return np.dtype(dtype).name
+        raise ValueError(
+            f"{self._what} is {dtype or 'of a type that cannot be read'} {list(shape)}, which does"
+            f" not fit table {self._name!r} ({target})."
+        )
+
+    def _fits(self, codec: Codec) -> bool:
+        num_bytes = self._array.shape[1]
+        if self._fused == "pytorch":
+            return num_bytes == codec.row_bytes
+        return num_bytes in _codecs.fbgemm_row_bytes(codec)
+
+    def _check_scales(self, rows: np.ndarray, ids: np.ndarray, codec: Codec) -> None:
+        ends = np.ascontiguousarray(rows[:, codec.code_bytes :]).view(codec.scale_dtype)
+        if not (is_finite := np.isfinite(ends).all(axis=1)).all():
+            raise ValueError(
+                f"row {ids[is_finite.argmin()]:,} of {self._what} has a scale or a bias that is not"
+                f" finite. Is fused={self._fused!r} its layout?"
+            )
+
+    def _read_keys(self, stored: StoredArray | None, name: str) -> np.ndarray:
+        if stored is None or stored.dtype is None or stored.dtype.kind not in "iu":
+            raise ValueError(f"table {self._name!r} is virtual, so it needs integers in {name!r}.")
+        keys = np.array(stored.whole(), np.int64).reshape(-1)
+        if np.unique(keys).size != keys.size:
+            raise ValueError(f"{name!r} has a key more than once.")
+        return keys
