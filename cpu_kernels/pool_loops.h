@@ -17,15 +17,25 @@ class RowReader {
         ids_(job.ids),
         last_(job.num_ids - 1),
         stride_(Stride<T>(job.table.width)),
-        ahead_(RowsAhead(stride_ * sizeof(T))),
+        ahead_(RowsAhead(kAboutBytes ? kAboutBytes : stride_ * sizeof(T))),
         num_rows_(static_cast<uint32_t>(job.table.rows)),
         padding_id_(job.padding_id) {}
 
   // The row of ids[position], or null if it has none.
   JEMBED_INLINE const T* Read(int64_t position) {
-    const uint32_t next = ids_[position + ahead_ < last_ ? position + ahead_ : last_];
     const int64_t bytes = stride_ * sizeof(T);
-    Prefetch(table_ + (next < num_rows_ ? next : 0) * stride_, bytes, kAboutBytes ? kAboutBytes : bytes);
+    Prefetch(Ahead(position), bytes, kAboutBytes ? kAboutBytes : bytes);
+    return Row(position);
+  }
+
+  // The row that is worth prefetching at `position`.
+  JEMBED_INLINE const T* Ahead(int64_t position) const {
+    const uint32_t next = ids_[position + ahead_ < last_ ? position + ahead_ : last_];
+    return table_ + (next < num_rows_ ? next : 0) * stride_;
+  }
+
+  // As Read, without the prefetch.
+  JEMBED_INLINE const T* Row(int64_t position) {
     const int32_t id = ids_[position];
     if (id == padding_id_) return nullptr;
     if (__builtin_expect(static_cast<uint32_t>(id) >= num_rows_, 0)) {
@@ -83,60 +93,78 @@ bool CopyRows(const PoolJob& job, int64_t first, int64_t last) {
 
 // With 16 registers a few of these sums spill, which still costs less than keeping all in memory.
 constexpr int kMostVectorsInRegisters = 16;
+constexpr int kVectorsInAPass = 8;
 
 // The biases of quantized rows are summed apart. They and the scaled codes mostly cancel, so a long
 // bag joins the two this often, before either has grown.
 constexpr int kRowsBetweenBiases = 32;
 
-// For rows of `kVectors` vectors. Unless `kNarrow`, a row of floats has at least one full vector,
-// and its last vector overlaps the one before in place of being partial.
-template <class T, int kVectors, bool kNarrow = false>
+// How a row compares with the vectors that are summed at once.
+enum class Fit { kNarrower, kAbout, kWider };
+
+// Sums `kVectors` vectors of each row in registers. Unless a row of floats is narrower than one
+// vector, its last vector overlaps the one before in place of being partial. A wider row takes
+// several passes over its bag, of which the last overlaps likewise.
+template <class T, int kVectors, Fit kFit = Fit::kAbout>
 bool SumInRegisters(const PoolJob& shared_job, int64_t first, int64_t last, float* scratch) {
   const PoolJob job = shared_job;  // A local copy cannot be changed by the stores below.
   const int64_t width = job.table.width;
-  const int64_t last_column = kIsCode<T> || kNarrow ? (kVectors - 1) * kLanes : width - kLanes;
-  const int last_lanes = static_cast<int>(width - last_column);
-  const bool direct = job.out.dtype == Dtype::kFloat32 && last_lanes == kLanes;
-  RowReader<T, Stride<T>(kVectors * kLanes) * sizeof(T)> reader(job);
+  constexpr int64_t kColumns = kVectors * kLanes, kBytes = Stride<T>(kColumns) * sizeof(T);
+  constexpr bool kInPasses = kFit == Fit::kWider;
+  const int64_t last_column = kIsCode<T> || kFit != Fit::kAbout ? kColumns - kLanes : width - kLanes;
+  const int last_lanes = kInPasses ? kLanes : static_cast<int>(width - last_column);
+  // A pass cannot start in the middle of a byte.
+  const int64_t spare = kInPasses && std::is_same_v<T, Code4> ? width % 2 : 0;
+  const int64_t last_start = kInPasses ? width + spare - kColumns : 0;
+  const bool direct = job.out.dtype == Dtype::kFloat32 && last_lanes == kLanes && !spare;
+  RowReader<T, kBytes> reader(job);
   for (int64_t bag = first; bag < last; ++bag) {
-    Floats sums[kVectors];
-    const auto for_each_sum = [&](auto visit) JEMBED_LAMBDA {
-#pragma GCC unroll 16
-      for (int v = 0; v < kVectors - 1; ++v) visit(sums[v], v * kLanes, kLanes);
-      visit(sums[kVectors - 1], last_column, last_lanes);
-    };
-    for_each_sum([](Floats& sum, int64_t, int) JEMBED_LAMBDA { sum = Floats{}; });
-    float bias = 0;
-    const auto add_bias = [&](Floats& sum, int64_t, int) JEMBED_LAMBDA { sum += bias; };
-    int32_t count = 0;
-    for (int64_t position = job.offsets[bag], end = job.offsets[bag + 1]; position < end;
-         ++position) {
-      const T* row = reader.Read(position);
-      if (!row) continue;
-      Affine affine = AffineOf(row, width);
-      if (job.weights) affine = {affine.scale * job.weights[position], affine.bias * job.weights[position]};
-      const Floats scale = Splat(affine.scale);
-      for_each_sum([&](Floats& sum, int64_t column, int lanes) JEMBED_LAMBDA {
-        sum += scale * LoadStored(row, column, lanes);
-      });
-      ++count;
-      if constexpr (kIsCode<T>) {
-        bias += affine.bias;
-        if (__builtin_expect(count % kRowsBetweenBiases == 0, 0)) for_each_sum(add_bias), bias = 0;
-      }
-    }
-    if constexpr (kIsCode<T>) for_each_sum(add_bias);
     float* to = direct ? static_cast<float*>(job.out.data) + bag * width : scratch;
-    for_each_sum([&](Floats& sum, int64_t column, int) JEMBED_LAMBDA { Store(to + column, sum, kLanes); });
+    int32_t count;
+    for (int64_t start = 0;; start = start + kColumns < last_start ? start + kColumns : last_start) {
+      const int64_t skipped = std::is_same_v<T, Code4> ? start / 2 : start;
+      Floats sums[kVectors];
+      const auto for_each_sum = [&](auto visit) JEMBED_LAMBDA {
+#pragma GCC unroll 16
+        for (int v = 0; v < kVectors - 1; ++v) visit(sums[v], v * kLanes, kLanes);
+        visit(sums[kVectors - 1], last_column, last_lanes);
+      };
+      for_each_sum([](Floats& sum, int64_t, int) JEMBED_LAMBDA { sum = Floats{}; });
+      float bias = 0;
+      const auto add_bias = [&](Floats& sum, int64_t, int) JEMBED_LAMBDA { sum += bias; };
+      count = 0;
+      for (int64_t position = job.offsets[bag], end = job.offsets[bag + 1]; position < end;
+           ++position) {
+        if constexpr (kInPasses) PrefetchSpan<kBytes>(reader.Ahead(position) + skipped);
+        const T* row = kInPasses ? reader.Row(position) : reader.Read(position);
+        if (!row) continue;
+        Affine affine = AffineOf(row, width);
+        if (job.weights) affine = {affine.scale * job.weights[position], affine.bias * job.weights[position]};
+        const Floats scale = Splat(affine.scale);
+        for_each_sum([&](Floats& sum, int64_t column, int lanes) JEMBED_LAMBDA {
+          sum += scale * LoadStored(row + skipped, column, lanes);
+        });
+        ++count;
+        if constexpr (kIsCode<T>) {
+          bias += affine.bias;
+          if (__builtin_expect(count % kRowsBetweenBiases == 0, 0)) for_each_sum(add_bias), bias = 0;
+        }
+      }
+      if constexpr (kIsCode<T>) for_each_sum(add_bias);
+      for_each_sum([&](Floats& sum, int64_t column, int) JEMBED_LAMBDA {
+        Store(to + start + column, sum, kLanes);
+      });
+      if (start == last_start) break;
+    }
     if (!direct) WriteSums(shared_job.out, bag, scratch);
     if (job.counts) job.counts[bag] = count;
   }
   return reader.met_stray_id();
 }
 
-enum class Reduction { kSum, kMaskedSum, kMax };
+enum class Reduction { kMaskedSum, kMax };
 
-// For wide rows and the rarer reductions, the bag's result so far lives in `scratch`.
+// For the rarer reductions, the bag's result so far lives in `scratch`.
 template <class T, Reduction kReduction>
 bool ReduceInScratch(const PoolJob& shared_job, int64_t first, int64_t last, float* scratch) {
   const PoolJob job = shared_job;
@@ -157,9 +185,7 @@ bool ReduceInScratch(const PoolJob& shared_job, int64_t first, int64_t last, flo
       ForEachVector(width, [&](int64_t column, int lanes) JEMBED_LAMBDA {
         const Floats value = weight * LoadValues(row, affine, column, lanes);
         Floats result = Load(scratch + column, kLanes);
-        if constexpr (kReduction == Reduction::kSum) {
-          result += value;
-        } else if constexpr (kReduction == Reduction::kMaskedSum) {
+        if constexpr (kReduction == Reduction::kMaskedSum) {
           const Ints mask = LoadLanes<Ints>(job.mask + job.ids[position] * width + column, lanes);
           result += Select(mask == job.positions[position], value, Floats{});
         } else {
@@ -182,10 +208,10 @@ bool ReduceInScratch(const PoolJob& shared_job, int64_t first, int64_t last, flo
 template <class T, int kVectors = 1>
 bool Sum(const PoolJob& job, int64_t first, int64_t last, float* scratch) {
   if constexpr (kVectors > kMostVectorsInRegisters) {
-    return ReduceInScratch<T, Reduction::kSum>(job, first, last, scratch);
+    return SumInRegisters<T, kVectorsInAPass, Fit::kWider>(job, first, last, scratch);
   } else {
     if constexpr (kVectors == 1 && !kIsCode<T>) {
-      if (job.table.width < kLanes) return SumInRegisters<T, 1, true>(job, first, last, scratch);
+      if (job.table.width < kLanes) return SumInRegisters<T, 1, Fit::kNarrower>(job, first, last, scratch);
     }
     if (job.table.width > kVectors * kLanes) return Sum<T, kVectors + 1>(job, first, last, scratch);
     return SumInRegisters<T, kVectors>(job, first, last, scratch);

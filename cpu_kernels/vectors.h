@@ -238,6 +238,13 @@ JEMBED_INLINE void Prefetch(const void* row, int64_t bytes) {
   Prefetch<kInto>(row, bytes, bytes);
 }
 
+// For a part of a row, which may start anywhere in a line.
+template <int64_t kBytes>
+JEMBED_INLINE void PrefetchSpan(const void* start) {
+  Prefetch(start, kBytes);
+  if (kBytes % kCacheLine == 0) __builtin_prefetch(static_cast<const char*>(start) + kBytes - 1, 0, kIntoL2);
+}
+
 // How many rows ahead to prefetch, so that about the same number of lines is always in flight.
 JEMBED_INLINE int64_t RowsAhead(int64_t row_bytes) {
   const int64_t rows = 8192 / row_bytes;

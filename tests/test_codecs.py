@@ -94,7 +94,7 @@ def every_native_path(codec):
 def test_native_widths_up_to_the_last_byte(bits):
     bags = random_bags(64, weighted=True)
     bags.ids[1] = 63
-    for width in [1, 2, 4, 7, 8, 9, 16, 17, 25, 64, 100, 128, 129, 256, 259]:
+    for width in [1, 2, 4, 7, 8, 9, 16, 17, 25, 64, 100, 128, 129, 256, 259, 400]:
         packed, table = random_quantized_rows(64, width, bits)
         results = every_native_path(Codec(bits, width))(before_a_forbidden_page(packed), bags)
         assert_close(results[0], reference.embedding_bag(table, bags))

@@ -38,7 +38,7 @@ def instruction_set(request):
 @pytest.mark.parametrize("dtype", DTYPES)
 def test_every_count_of_vectors(instruction_set, dtype):
     bags = random_bags(9, weighted=True)
-    for width in [*range(1, 10), *range(12, 137, 4), 31, 127, 129, 255, 256, 257]:
+    for width in [*range(1, 10), *range(12, 137, 4), 31, 127, 129, 255, 256, 257, 1030]:
         table = normal(9, width, dtype=dtype)
         assert_close(pool(table, bags), reference.embedding_bag(table, bags))
 
