@@ -1,6 +1,6 @@
 """Fast embedding tables for JAX on CPUs and GPUs."""
 
-from jembed import linen, optim
+from jembed import linen, optim, sharding
 from jembed._bags import Bags
 from jembed._collection import EmbeddingCollection
 from jembed._grad import grad, value_and_grad
@@ -66,6 +66,7 @@ __all__ = [
     "save_delta",
     "save_tables",
     "segment_sum",
+    "sharding",
     "unique",
     "value_and_grad",
 ]

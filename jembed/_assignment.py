@@ -1,6 +1,7 @@
 """Works out which rule trains which rows, from what a user passed as `sparse`."""
 
 import collections
+import functools
 import itertools
 from collections.abc import Iterable, Mapping, Sequence
 from typing import Any, NamedTuple
@@ -13,6 +14,8 @@ from jembed._kernel_types import NO_ROW, Window
 from jembed._sparse_grad import entries_of, is_sparse, with_entries
 from jembed.optim._base import Rule, RuleState
 from jembed.optim._wrappers import Frozen
+from jembed.sharding._rows import keep_rows
+from jembed.sharding._sharded_table import is_sharded
 
 Sparse = Rule | Mapping[Any, Rule | None] | None
 
@@ -62,6 +65,11 @@ def assign(tables: Sequence[NamedTable], sparse: Sparse) -> tuple[Assignment, ..
     return tuple(assignments)
 
 
+def rules_by_name(names: Sequence[str], sparse: Sparse) -> dict[str, Rule | None]:
+    tables = [NamedTable((name,), Window(0, 0), (name,)) for name in names]
+    return dict.fromkeys(names) | {each.label: each.rule for each in assign(tables, sparse)}
+
+
 def _check(rules: Mapping[Any, Any], tables: Sequence[NamedTable], is_mapping: bool) -> None:
     labels = collections.Counter(table.names[0] for table in tables)
     for label in (label for label, count in labels.items() if count > 1):
@@ -105,15 +113,19 @@ def without_frozen_rows(grad: Any, assignments: Sequence[Assignment]) -> Any:
         return None
     if not frozen:
         return grad
-    entries = entries_of(grad) if is_sparse(grad) else None
-    rows = jnp.arange(grad.shape[0], dtype=np.int32) if entries is None else entries.targets
-    trained = jnp.ones(rows.shape, bool)
-    for first_row, num_rows in frozen:
-        trained &= (rows < first_row) | (rows >= first_row + num_rows)
-    if entries is None:
-        return jnp.where(trained[:, None], grad, 0)
-    return with_entries(grad, entries._replace(targets=jnp.where(trained, rows, NO_ROW)))
+
+    def is_trained(rows: Array) -> Array:
+        outside = ((rows < first) | (rows >= first + count) for first, count in frozen)
+        return functools.reduce(jnp.logical_and, outside)
+
+    if is_sharded(grad):
+        return keep_rows(grad, is_trained)
+    if not is_sparse(grad):
+        return jnp.where(is_trained(jnp.arange(grad.shape[0], dtype=np.int32))[:, None], grad, 0)
+    entries = entries_of(grad)
+    targets = jnp.where(is_trained(entries.targets), entries.targets, NO_ROW)
+    return with_entries(grad, entries._replace(targets=targets))
 
 
-def first_state(assignment: Assignment, array: Array) -> RuleState:
+def first_state(assignment: Assignment, array: Any) -> RuleState:
     return assignment.rule._init(array, assignment.window)

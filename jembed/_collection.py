@@ -5,6 +5,7 @@ from collections.abc import Mapping
 from types import MappingProxyType
 from typing import Any
 
+import numpy as np
 from flax import nnx
 from jax import Array
 
@@ -17,6 +18,7 @@ from jembed._placement import implementation_for
 from jembed._row_access import Location, RowAccess
 from jembed._table import Table
 from jembed._table_param import TableParam
+from jembed.sharding._sharded_table import is_sharded
 
 
 class EmbeddingCollection(nnx.Module):
@@ -60,7 +62,7 @@ class EmbeddingCollection(nnx.Module):
             A dict of arrays by feature. With `concat`, one array of [batch, sum of the widths], in
             the order of `feature_tables` and then of `tables`, whatever the order of `features`.
         """
-        stacks = [stack[...] for stack in self.stacks]
+        stacks = [stack.get_value() for stack in self.stacks]
         return look_up_features(self._layout, stacks, features, concat)
 
     def pack(self, features: Mapping[str, Any], *, round_capacity: bool = False) -> PackedFeatures:
@@ -96,10 +98,12 @@ class CollectionTable(RowAccess):
     def embedding(self) -> Array:
         """A copy of all the rows. Change them with `write`."""
         param, (first_row, num_rows), *_ = self._location()
+        if is_sharded(param.get_value()):
+            return self.read(np.arange(num_rows))
         return param[...][first_row : first_row + num_rows]
 
     def _location(self) -> Location:
         layout = self._collection._layout
-        stack, window, policy, _ = layout.tables[self.name]
+        stack, window, policy, *_ = layout.tables[self.name]
         implementation = implementation_for(layout.stacks[stack].placement)
         return Location(self._collection.stacks[stack], window, policy, implementation)

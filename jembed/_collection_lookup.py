@@ -1,19 +1,27 @@
 """Looks a batch's features up in a collection's stacks."""
 
+import functools
 import itertools
 import math
 from collections.abc import Mapping, Sequence
 from typing import Any, NamedTuple
 
 import jax.numpy as jnp
+import numpy as np
 from jax import Array, lax
 
 from jembed import _lookups
+from jembed._bags import Bags
 from jembed._inputs import common_dtype
 from jembed._kernel_types import NO_ROW, IdPolicy
 from jembed._layout import Layout
-from jembed._packing import PackedFeatures, pack
-from jembed._placement import implementation_for
+from jembed._packing import PackedFeatures, check_features, pack_checked
+from jembed._parts import has_parts
+from jembed._placement import check_matches, implementation_for
+from jembed.sharding._batches import batch_axes, over_batch
+from jembed.sharding._homes import pool_at_homes
+from jembed.sharding._mapping import open_mesh_of
+from jembed.sharding._sharded_table import as_it_lies, is_sharded
 
 
 class _Piece(NamedTuple):
@@ -24,48 +32,98 @@ class _Piece(NamedTuple):
 
 def look_up_features(
     layout: Layout,
-    stacks: Sequence[Array],
+    stacks: Sequence[Any],
     features: Mapping[str, Any] | PackedFeatures,
     concat: bool,
 ) -> Any:
-    packed = features if isinstance(features, PackedFeatures) else pack(layout, features, False)
-    if packed.layout != layout:
-        raise ValueError(
-            "these features were packed by a collection with other tables or features."
-            " Pack them with this one."
-        )
-    pooled = []
-    pieces: dict[str, _Piece] = {}
-    for index, (group, bags) in enumerate(zip(packed.groups, packed.bags, strict=True)):
-        stack, array = layout.stacks[group.stack], stacks[group.stack]
+    for stack, array in zip(layout.stacks, stacks, strict=True):
+        check_matches(array, stack.placement, _lookups.table_name_of(stack.tables[0][0]))
         if array.shape != stack.shape:
             raise ValueError(
                 f"the array that holds table {stack.tables[0][0]!r} has the shape {array.shape},"
                 f" not {stack.shape}. It was saved from a collection with other tables."
             )
-        bags, _, policy = _lookups.as_bags(bags, None, IdPolicy(array.shape[0], NO_ROW))
-        implementation = implementation_for(stack.placement)
-        pooled.append(
-            _lookups.reduce_bags(array, bags, group.mode, policy, group.dtype, implementation)
+    policies: dict[str, IdPolicy] = {}
+    if not isinstance(features, PackedFeatures):
+        features, policies = check_features(layout, features)
+    elif features.layout != layout:
+        raise ValueError(
+            "these features were packed by a collection with other tables or features."
+            " Pack them with this one."
         )
-        pieces |= {name: _Piece(name, index, shape) for name, shape in group.shapes}
-    ordered = [pieces[name] for name in layout.features if name in pieces]
+
+    def local(stacks: Sequence[Any], batch: Any) -> Any:
+        is_packed = isinstance(batch, PackedFeatures)
+        return _look_up(
+            stacks, batch if is_packed else pack_checked(layout, batch, policies), concat
+        )
+
+    meshes = (stack._layout.mesh for stack in stacks if is_sharded(stack))
+    if (mesh := next(meshes, None) or open_mesh_of(stacks, features)) is None:
+        return local(stacks, features)
+    tables = [s if is_sharded(s) else as_it_lies(s, mesh) for s in stacks]
+    values = features.bags if isinstance(features, PackedFeatures) else list(features.values())
+    key = layout, concat, frozenset(policies.items())
+    results = over_batch(local, tables, features, [batch_axes(mesh, values)], key)
+    return (
+        results if concat else {name: results[name] for name in layout.features if name in results}
+    )
+
+
+def _look_up(stacks: Sequence[Any], packed: PackedFeatures, concat: bool) -> Any:
+    count = next((bags.offsets.shape[0] for bags in packed.bags if has_parts(bags)), 1)
+    pooled = [
+        rows.reshape(count, rows.shape[0] // count, rows.shape[1]) for rows in _pool(stacks, packed)
+    ]
+    pieces = {
+        name: _Piece(name, index, (count * shape[0], *shape[1:]) if shape else shape)
+        for index, group in enumerate(packed.groups)
+        for name, shape in group.shapes
+    }
+    ordered = [pieces[name] for name in packed.layout.features if name in pieces]
     if concat:
         return _concatenate(pooled, ordered)
     blocks = _cut(pooled, [[piece] for piece in ordered])
     return {
-        piece.name: block.reshape(*piece.shape, block.shape[1])
+        piece.name: block.reshape(*piece.shape, block.shape[2])
         for piece, block in zip(ordered, blocks, strict=True)
     }
 
 
+def _pool(stacks: Sequence[Any], packed: PackedFeatures) -> list[Array]:
+    """Each group's rows."""
+    pooled: dict[int, Array] = {}
+    by_kind: dict[tuple, dict[int | None, int]] = {}
+    for index, group in enumerate(packed.groups):
+        by_kind.setdefault((group.stack, group.mode, group.dtype), {})[group.home] = index
+    for (stack, mode, dtype), groups in by_kind.items():
+        implementation = implementation_for(packed.layout.stacks[stack].placement)
+        policy = IdPolicy(stacks[stack].shape[0], NO_ROW)
+        bags = {
+            home: _lookups.as_bags(packed.bags[index], None, policy, implementation)[0]
+            for home, index in groups.items()
+        }
+        reduce = functools.partial(_reduce, mode, implementation)
+        if None in bags:
+            pooled[groups[None]] = reduce(stacks[stack], bags[None], dtype)
+        else:
+            at_homes = pool_at_homes(reduce, stacks[stack], bags, dtype)
+            pooled |= {groups[home]: rows for home, rows in at_homes.items()}
+    return [pooled[index] for index in range(len(packed.groups))]
+
+
+def _reduce(mode: Any, implementation: Any, table: Any, bags: Bags, dtype: np.dtype) -> Array:
+    policy = IdPolicy(table.shape[0], NO_ROW)
+    return _lookups.reduce_bags(table, bags, mode, policy, dtype, implementation)
+
+
 def _cut(pooled: Sequence[Array], runs: Sequence[Sequence[_Piece]]) -> list[Array]:
-    """The rows of each run of one group's consecutive features."""
+    """The rows of each run of one group's consecutive features, as [parts, rows, width]."""
     sizes: list[list[int]] = [[] for _ in pooled]
     for run in runs:
-        sizes[run[0].group].append(sum(math.prod(piece.shape) for piece in run))
+        sizes[run[0].group].append(sum(math.prod(piece.shape) for piece in run) // len(pooled[0]))
     # The gradient of one split is one concatenation; that of many slices is a sum of as many pads.
-    blocks = [iter(lax.split(rows, own)) for rows, own in zip(pooled, sizes, strict=True)]
+    blocks = [iter(lax.split(rows, own, axis=1)) for rows, own in zip(pooled, sizes, strict=True)]
     return [next(blocks[run[0].group]) for run in runs]
 
 
@@ -83,6 +141,7 @@ def _concatenate(pooled: Sequence[Array], pieces: Sequence[_Piece]) -> Array:
     dtype, batch = common_dtype(*(rows.dtype for rows in pooled)), math.prod(first.shape)
     columns = []
     for run, block in zip(runs, _cut(pooled, runs), strict=True):
-        by_feature = block.astype(dtype).reshape(len(run), batch, block.shape[1])
-        columns.append(by_feature.swapaxes(0, 1).reshape(*first.shape, len(run) * block.shape[1]))
+        count, _, width = block.shape
+        by_feature = block.astype(dtype).reshape(count, len(run), batch // count, width)
+        columns.append(by_feature.swapaxes(1, 2).reshape(*first.shape, len(run) * width))
     return jnp.concatenate(columns, axis=-1)

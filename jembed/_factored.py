@@ -11,7 +11,9 @@ from jax import Array
 from jembed._entries import no_entries
 from jembed._implementations import Implementation
 from jembed._kernel_types import Entries
-from jembed._sparse_grad import join
+from jembed.sharding import _gradients as sharded
+from jembed.sharding._mapping import typed_axes
+from jembed.sharding._route import Route
 
 
 class CarryWasRead(Exception):
@@ -33,20 +35,33 @@ class Factored:
     implementation: Implementation | None = None
     carries: tuple[object, ...] = ()
     """Stand-ins for what the earlier steps of enclosing scans have added."""
+    route: Route | None = None
+    """Where the terms lie, if it is on many devices."""
 
     @classmethod
     def zeros(cls, shape: tuple[int, ...], dtype: np.dtype) -> Self:
         return cls(shape, dtype, (shape[0], math.prod(shape[1:])))
 
     def can_add(self, other: Self) -> bool:
-        return not self.terms or not other.terms or self.matrix_shape == other.matrix_shape
+        if not self.terms or not other.terms:
+            return True
+        routes = self.route, other.route
+        return self.matrix_shape == other.matrix_shape and sharded.can_reroute(routes)
 
     def __add__(self, other: Self) -> Self:
+        filled = [each for each in (self, other) if each.terms] or [other]
+        route = sharded.common_route([each.route for each in filled])
+        terms = tuple(
+            sharded.rerouted(term, each.route, route, each.matrix_shape[0])
+            for each in filled
+            for term in each.terms
+        )
         return dataclasses.replace(
-            self if self.terms else other,
-            terms=self.terms + other.terms,
+            filled[0],
+            terms=terms,
             implementation=self.implementation or other.implementation,
             carries=self.carries + other.carries,
+            route=route,
         )
 
     def require_whole(self) -> None:
@@ -57,7 +72,7 @@ class Factored:
         """All the terms as one, without the carries."""
         if not self.terms:
             return no_entries(self.matrix_shape[1], self.dtype)
-        return join(self.terms, self.matrix_shape[0], self.implementation)
+        return sharded.join(self.route, self.terms, self.matrix_shape[0], self.implementation)
 
     def with_entries(self, entries: Entries) -> Self:
         return dataclasses.replace(self, terms=(entries,))
@@ -65,4 +80,5 @@ class Factored:
 
 def zero_after(array: Array) -> Array:
     """An int32 0 that XLA cannot know until `array` has been computed."""
-    return jnp.minimum(jnp.any(array[(slice(1),) * array.ndim] == 0).astype(np.int32), 0)
+    corner = tuple(slice(None if axes else 1) for axes in typed_axes(array))
+    return jnp.minimum(jnp.any(array[corner] == 0).astype(np.int32), 0)

@@ -1,7 +1,7 @@
 """Makes tables without needing more memory than they take."""
 
 import contextlib
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from typing import Any, NamedTuple
 
 import jax
@@ -18,7 +18,7 @@ from jembed._update_primitives import set_rows
 Initializer = Callable[..., Array]
 
 DEFAULT_INITIALIZER = jax.nn.initializers.variance_scaling(1.0, "fan_in", "normal", out_axis=0)
-_BLOCK_BYTES = 8 << 20
+BLOCK_BYTES = 8 << 20
 
 
 class Part(NamedTuple):
@@ -80,7 +80,7 @@ def _draw(array: Array | None, first_row: int, part: Part, width: int, dtype: np
         values = function(part.key)
         return values if array is None else _place_in_donated(array, values, first_row)
 
-    if part.num_rows * width * dtype.itemsize < _BLOCK_BYTES:
+    if part.num_rows * width * dtype.itemsize < BLOCK_BYTES:
         return draw_directly(draw)
     try:
         jaxpr = jax.make_jaxpr(lambda key: draw(fusable(key)))(part.key)
@@ -101,13 +101,17 @@ def _draw(array: Array | None, first_row: int, part: Part, width: int, dtype: np
     return fill(array, part.key)
 
 
-def _copy(array: Array, first_row: int, part: Part, width: int, dtype: np.dtype) -> Array:
-    """Block by block, so that a memmap or a cast is never in memory whole."""
+def blocks_of(part: Part, width: int, dtype: np.dtype, whole: bool) -> Iterator[tuple[int, Any]]:
+    """An array's rows block by block, so that a memmap or a cast is never in memory whole."""
     source = part.source if hasattr(part.source, "shape") else np.asarray(part.source)
     _check_shape(source, (part.num_rows, width))
-    step = part.num_rows if is_traced(array) else max(1, _BLOCK_BYTES // (8 * width))
+    step = part.num_rows if whole else max(1, BLOCK_BYTES // (8 * width))
     for start in range(0, part.num_rows, step):
         block = source[start : start + step]
-        block = block if isinstance(block, Array) else np.array(block, dtype)
+        yield start, block if isinstance(block, Array) else np.array(block, dtype)
+
+
+def _copy(array: Array, first_row: int, part: Part, width: int, dtype: np.dtype) -> Array:
+    for start, block in blocks_of(part, width, dtype, is_traced(array)):
         array = jax.block_until_ready(_place_in_donated(array, block, first_row + start))
     return array

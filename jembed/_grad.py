@@ -12,11 +12,12 @@ from jembed._factored import Factored
 from jembed._grad_arguments import Arguments
 from jembed._inputs import is_traced
 from jembed._sparse_eval import Evaluator
-from jembed._sparse_grad import from_entries
+from jembed._sparse_grad import from_entries, rerouted
 from jembed._sparse_rules import RULES
 from jembed._varying import varying_axes
 from jembed._warnings import shapes_judged_dense
-from jembed.sharding._gradients import varying_at_most
+from jembed.sharding._mapping import axes_in, varying_at_most
+from jembed.sharding._route import Route
 
 Argnums = int | nnx.DiffState | Sequence[int | nnx.DiffState]
 
@@ -114,9 +115,14 @@ def _differentiate(
         entries = value.entries()
         after_lookups = varying_at_most(zero, varying_axes(entries.targets))
         entries = entries._replace(targets=entries.targets + after_lookups)
-        return from_entries(
-            entries, value.shape, value.matrix_shape[0], value.dtype, value.implementation
+        num_rows, implementation = value.matrix_shape[0], value.implementation
+        grad = from_entries(
+            entries, value.shape, num_rows, value.dtype, implementation, value.route
         )
+        if value.route is None and aval.shape == value.matrix_shape and any(aval.sharding.spec):
+            rows, columns = map(axes_in, aval.sharding.spec)
+            return rerouted(grad, Route(aval.sharding.mesh, rows, columns, delivered=True))
+        return grad
 
     return loss, aux, list(map(finish, grads, avals, is_table))
 

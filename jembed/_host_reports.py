@@ -10,7 +10,7 @@ from jax import Array, lax
 from jax.extend.core import Primitive
 from jax.interpreters import batching, mlir
 
-from jembed._varying import vary_alike
+from jembed._varying import vary_alike, varying_axes
 
 
 def report_if(faulty: Array, report: Callable[..., None], *arrays: Any, fails: bool) -> Array:
@@ -19,6 +19,12 @@ def report_if(faulty: Array, report: Callable[..., None], *arrays: Any, fails: b
     `arrays` is a pytree of integers. `fails` says that `report` raises, and does not just warn.
     """
     leaves, tree = jax.tree.flatten(arrays)
+    if fails and (axes := tuple(sorted(varying_axes(faulty), key=str))):
+        # If one device failed alone, the others would wait for it in their next collective.
+        own, nobody = lax.axis_index(axes), lax.axis_size(axes)
+        first = lax.pmin(jnp.where(faulty, own, nobody), axes)
+        faulty = first < nobody
+        leaves = [lax.psum(jnp.where(own == first, leaf, 0), axes) for leaf in leaves]
 
     def on_host(*leaves: np.ndarray) -> None:
         report(*tree.unflatten(leaves))

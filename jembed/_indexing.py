@@ -20,7 +20,11 @@ from jembed._entries import one_entry_each, stack_indices
 from jembed._implementations import Implementation
 from jembed._kernel_types import IdPolicy, OutOfRange, RowRule, Window, sum_dtype
 from jembed._lookup_primitives import gather_each, locate, scatter
+from jembed._placement import Placement, chosen, scheme_of
+from jembed._slices_on_mesh import SlicesOnMesh
 from jembed._update_primitives import update
+from jembed._varying import vary_alike
+from jembed.sharding._mapping import open_mesh_of
 
 _ADD = RowRule(lambda row, grad, slots, *_: (row + grad, slots), fused_name="sgd")
 
@@ -35,6 +39,22 @@ class _Selection(NamedTuple):
     """Of the slices, laid out as `jnp.take` does."""
 
 
+def _policy_along(size: int, axis: int, out_of_range: OutOfRange, name: str) -> IdPolicy:
+    policy = _lookups.id_policy(size, None, out_of_range, None)
+    return dataclasses.replace(policy, table_name=f"axis {axis} of {name}" if axis else name)
+
+
+def _on_mesh(
+    x: Any, others: Any, axis: int, out_of_range: OutOfRange, placement: Any, name: str
+) -> SlicesOnMesh | None:
+    x = jnp.asarray(x)
+    if x.size == 0 or (scheme_of(placement) is None and open_mesh_of(x, others) is None):
+        return None
+    axis = normalize_axis_index(axis, x.ndim)
+    policy = _policy_along(x.shape[axis], axis, out_of_range, name)
+    return SlicesOnMesh.of(x, axis, policy, placement, others)
+
+
 def _select(
     x: Any,
     ids: Any,
@@ -47,12 +67,7 @@ def _select(
     x = jnp.asarray(x)
     axis = normalize_axis_index(axis, x.ndim)
     before, size, after = x.shape[:axis], x.shape[axis], x.shape[axis + 1 :]
-    policy = dataclasses.replace(
-        _lookups.id_policy(size, None, out_of_range, None),
-        table_name=name if axis == 0 else f"axis {axis} of {name}",
-    )
-    ids, policy = _lookups.as_ids(ids, policy)
-    policy = _lookups.check_if_concrete(ids, None, policy)
+    ids, policy = _lookups.check_batch(ids, _policy_along(size, axis, out_of_range, name))
     shape, ids, repeats = (*before, *ids.shape, *after), ids.reshape(-1), math.prod(before)
     if math.prod(shape) and size == 0:
         raise ValueError(f"{policy.table_name} is empty, so no id can be in range.")
@@ -84,11 +99,16 @@ def index_select(
     axis: int = 0,
     out_of_range: OutOfRange = "warn",
     implementation: Implementation | None = None,
+    placement: Placement | None = None,
 ) -> Array:
     """`jnp.take(x, ids, axis)`, with a gradient that is sparse under `jembed.grad`.
 
-    Bad ids, negative ones too, are treated as in `embedding`, and give zeros.
+    Bad ids, negative ones too, are treated as in `embedding`, and give zeros. `placement` is as
+    in `embedding`; its rows are the slices along `axis`.
     """
+    implementation = chosen(placement, implementation)
+    if table := _on_mesh(x, ids, axis, out_of_range, placement, "x"):
+        return table.select(ids, implementation)
     return _take(_select(x, ids, axis, out_of_range, implementation, "x"), implementation)
 
 
@@ -107,6 +127,9 @@ def batch_index_select(
         raise ValueError(
             f"there are {len(tables)} tables but {len(ids)} arrays of ids. Give one for each table."
         )
+    if open_mesh_of(tables, ids) is not None:
+        options: Any = {"out_of_range": out_of_range, "implementation": implementation}
+        return [index_select(*pair, **options) for pair in zip(tables, ids, strict=True)]
     selections = [
         _select(table, own, 0, out_of_range, implementation, f"tables[{index}]")
         for index, (table, own) in enumerate(zip(tables, ids, strict=True))
@@ -132,31 +155,46 @@ def index_add(
     axis: int = 0,
     out_of_range: OutOfRange = "warn",
     implementation: Implementation | None = None,
+    placement: Placement | None = None,
 ) -> Array:
     """`x` with `rows` added to its slices `ids` along `axis`; in place if `x` is donated.
 
     `rows` has the shape of `index_select(x, ids, axis=axis)`. Those of one id are summed in float32
     and in a fixed order, and the result is rounded once. A bad id adds nothing.
     """
-    x, rows = jnp.asarray(x), jnp.asarray(rows)
-    selection = _select(x, ids, axis, out_of_range, implementation, "x")
-    matrix, ids, policy, shape = selection
-    if rows.shape != shape:
-        raise ValueError(f"rows has the shape {rows.shape}, but these ids need {shape}.")
-    kinds = [(jnp.issubdtype(a.dtype, jnp.inexact), jnp.iscomplexobj(a)) for a in (rows, x)]
-    if kinds[0] > kinds[1]:
-        raise TypeError(f"rows of {rows.dtype} cannot be added to an x of {x.dtype}. Cast one.")
+    x, rows, implementation = jnp.asarray(x), jnp.asarray(rows), chosen(placement, implementation)
+    if table := _on_mesh(x, (ids, rows), axis, out_of_range, placement, "x"):
+        _check_rows(rows, table.shape_of(ids), x.dtype)
+        return table.add(ids, rows, functools.partial(_add_to_rows, implementation))
+    matrix, ids, policy, shape = _select(x, ids, axis, out_of_range, implementation, "x")
+    _check_rows(rows, shape, x.dtype)
     if math.prod(shape) == 0:
         return x
     targets, _ = locate(ids, None, policy=policy, implementation=implementation)
-    values = rows.reshape(targets.size, matrix.shape[1])
-    if not _has_kernels(selection):
-        at = matrix.at[targets]
+    return _add_to_rows(implementation, x, targets, rows.reshape(targets.size, matrix.shape[1]))
+
+
+def _check_rows(rows: Array, shape: tuple[int, ...], dtype: np.dtype) -> None:
+    if rows.shape != shape:
+        raise ValueError(f"rows has the shape {rows.shape}, but these ids need {shape}.")
+    kinds = [
+        [jnp.issubdtype(each, kind) for kind in (jnp.inexact, jnp.complexfloating)]
+        for each in (rows.dtype, dtype)
+    ]
+    if kinds[0] > kinds[1]:
+        raise TypeError(f"rows of {rows.dtype} cannot be added to an x of {dtype}. Cast one.")
+
+
+def _add_to_rows(
+    implementation: Implementation | None, x: Array, targets: Array, values: Array
+) -> Array:
+    if not jnp.issubdtype(x.dtype, jnp.floating):
+        at = x.reshape(-1, values.shape[1]).at[targets]
         added = at.add(values.astype(x.dtype), mode="drop", wrap_negative_indices=False)
         return added.reshape(x.shape)
     if values.dtype != x.dtype:
         values = values.astype(sum_dtype(x.dtype))
-    return _add_rows(implementation, x, targets, values)
+    return _add_rows(implementation, *vary_alike((x, targets, values)))
 
 
 @functools.partial(jax.custom_jvp, nondiff_argnums=(0,))
@@ -165,7 +203,7 @@ def _add_in_place(
 ) -> Array:
     window = Window(0, x.size // values.shape[1])
     x, _ = update(
-        x, (), one_entry_each(targets, values), {"learning_rate": np.float32(-1)}, None,
+        x, (), one_entry_each(targets, values), {"learning_rate": np.float32(-1)}, None, None,
         rule=_ADD, window=window, implementation=implementation, trains=False,
     )  # fmt: skip
     return x

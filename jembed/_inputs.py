@@ -11,7 +11,12 @@ HostOrDevice = np.ndarray | Array
 
 
 def is_traced(value: Any) -> bool:
-    return isinstance(value, jax.core.Tracer)
+    """Whether Python cannot read `value`, which is also so if other processes have parts of it."""
+    if isinstance(value, jax.core.Tracer):
+        return True
+    return isinstance(value, Array) and not (
+        value.is_fully_addressable or value.is_fully_replicated
+    )
 
 
 def namespace(*arrays: Any) -> Any:

@@ -10,11 +10,15 @@ import numpy as np
 from jax import Array
 
 from jembed import _lookups
-from jembed._first_values import Part, make_array
+from jembed._first_values import Part
 from jembed._kernel_types import MAX_ROWS, IdPolicy, Window
 from jembed._lookups import Mode
-from jembed._placement import Placement, device_for
+from jembed._new_tables import make_tables
+from jembed._placement import Placement, scheme_of
 from jembed._table import Table, check_mode
+from jembed.sharding._schemes import TableWise
+
+_ROOM_FOR_PADDING = 1 << 24
 
 
 class Stack(NamedTuple):
@@ -36,6 +40,8 @@ class StackedTable(NamedTuple):
     window: Window
     policy: IdPolicy
     result_dtype: np.dtype
+    home: int | None
+    """The shard that has a `TableWise` table."""
 
 
 class Feature(NamedTuple):
@@ -88,9 +94,10 @@ def lay_out(
                 " jembed.Table."
             )
         dtype = jax.dtypes.canonicalize_dtype(table.param_dtype)
-        kind = (table.features, dtype, table.placement)
+        kind = (table.features, dtype, _without_home(table.placement))
         index, first_row = open_stacks.get(kind, (None, 0))
-        if index is None or first_row + table.num_embeddings > MAX_ROWS:
+        room = MAX_ROWS - (_ROOM_FOR_PADDING if scheme_of(table.placement) else 0)
+        if index is None or first_row + table.num_embeddings > room:
             index, first_row = len(stacks), 0
             stacks.append(Stack(*kind, ()))
         own = (name, table.num_embeddings)
@@ -101,6 +108,7 @@ def lay_out(
             Window(first_row, table.num_embeddings),
             _lookups.id_policy(table.num_embeddings, table.padding_id, table.out_of_range, name),
             dtype if table.dtype is None else jax.dtypes.canonicalize_dtype(table.dtype),
+            getattr(scheme_of(table.placement), "index", None),
         )
 
     table_of = dict(feature_tables or {})
@@ -116,14 +124,26 @@ def lay_out(
     return Layout(tuple(stacks), tuple(stacked.items()), tuple(features.items()))
 
 
+def _without_home(placement: Placement | None) -> Placement | None:
+    """Arrays on different devices cannot enter one jit, so those along an axis are one stack."""
+    if placement is None or not isinstance(placement.sharding, TableWise):
+        return placement
+    return dataclasses.replace(placement, sharding=dataclasses.replace(placement.sharding, index=0))
+
+
 def check_known(kind: str, name: Any, known: Mapping[str, Any], who: str) -> None:
     if name not in known:
         some = ", ".join(map(repr, list(known)[:20])) + ", ..." * (len(known) > 20)
         raise KeyError(f"{who} names the {kind} {name!r}, but the collection has only: {some}.")
 
 
-def make_stack(stack: Stack, tables: Mapping[str, Table], key_of: Callable[[str], Array]) -> Array:
-    parts = [
-        Part(num_rows, tables[name].embedding_init, key_of(name)) for name, num_rows in stack.tables
+def make_stack(stack: Stack, tables: Mapping[str, Table], key_of: Callable[[str], Array]) -> Any:
+    members = [
+        (
+            _lookups.table_name_of(name),
+            Part(num_rows, tables[name].embedding_init, key_of(name)),
+            tables[name].placement,
+        )
+        for name, num_rows in stack.tables
     ]
-    return make_array(parts, stack.width, stack.dtype, device_for(stack.placement))
+    return make_tables(members, stack.width, stack.dtype)

@@ -2,6 +2,9 @@
 
 `scatter` multiplies by a sparse matrix, so it is its own transpose. From rows to bags it is the
 tangent of `pool`; from bags to rows it is a table's gradient, which `jembed.grad` keeps factored.
+
+Both take a `route` inside a shard_map. The table is then one shard, the rows count through all the
+shards, and the route does the exchange when the primitive is lowered.
 """
 
 import dataclasses
@@ -15,11 +18,12 @@ from jax import Array, ShapeDtypeStruct
 from jax.interpreters import ad, mlir
 
 from jembed import _donation, _xla_kernels
-from jembed._bad_ids import screen_offsets
+from jembed._bad_ids import screen, screen_offsets
 from jembed._entries import merge_first_axes, stack_indices
 from jembed._host_reports import can_report
 from jembed._kernel_types import NO_ROW, Entries, IdPolicy, Kernels, Pooled, sum_dtype
 from jembed._row_primitive import RowPrimitive, int32s, with_batch_axis
+from jembed._varying import varying_axes
 
 
 def _possible_policy(context: mlir.LoweringRuleContext, policy: IdPolicy) -> IdPolicy:
@@ -62,6 +66,9 @@ class _Pool(RowPrimitive):
         del params["role"]
         return kernels.pool(*operands, **params)
 
+    def run_routed(self, route: Any, *operands: Any, **params: Any) -> Any:
+        return route.pool(*operands, **params)
+
     def before_lowering(self, context: Any, operands: tuple, params: dict[str, Any]) -> Any:
         if params["role"] == "table":
             _donation.check_lookup(context, operands[0])
@@ -86,6 +93,7 @@ class _Pool(RowPrimitive):
             implementation=params["implementation"],
             into="bags",
             of_table=role != "rows",
+            route=params.get("route"),
         )
         entries = Entries(bags, rows, table, weights, pooled.winners)
         tangent = _product_rule(to_bags, entries, table_tangent, weights_tangent)
@@ -104,10 +112,13 @@ class _Pool(RowPrimitive):
             implementation=implementation,
             into="bags",
             of_table=params["role"] != "rows",
+            route=params.get("route"),
         )
 
     def batch(self, size: int, operands: tuple, batched: tuple, **params: Any) -> Any:
         table, policy = operands[0], params["policy"]
+        if batched[0] and "route" in params:
+            return _one_by_one(self, operands, batched, params)
         ids, offsets, weights = with_batch_axis(size, operands[1:], batched[1:])
         num_ids = ids.shape[1]
         rows, _ = locate.batch(
@@ -128,7 +139,7 @@ class _Pool(RowPrimitive):
             rows.reshape(-1),
             offsets,
             None if weights is None else weights.reshape(-1),
-            **{**params, "policy": IdPolicy(table.shape[0])},
+            **{**params, "policy": IdPolicy(table.shape[0] if batched[0] else policy.num_rows)},
         )
         end = None if offsets is None else -1
         values, counts, winners = jax.tree.map(
@@ -201,6 +212,16 @@ class _Scatter(RowPrimitive):
             return _winning_values(entries).astype(params["dtype"])
         return kernels.scatter(entries, num_rows=params["num_rows"], dtype=params["dtype"])
 
+    def run_routed(self, route: Any, *operands: Any, **params: Any) -> Any:
+        (entries,), implementation = operands, params["implementation"]
+        if params["into"] == "rows":
+            del params["into"], params["of_table"]
+            return route.scatter(entries, **params)
+        table, rows = entries.values, entries.sources
+        fetched = take_rows(table, rows, table.dtype, implementation, route=route)
+        places = jnp.where(rows < 0, NO_ROW, jax.lax.iota(np.int32, rows.size))
+        return self(entries._replace(sources=places, values=fetched), **params)
+
     def jvp(self, operands: tuple, tangents: tuple, **params: Any) -> tuple[Any, Any]:
         (entries,), (moved,) = operands, tangents
         product = functools.partial(self, **params)
@@ -208,7 +229,7 @@ class _Scatter(RowPrimitive):
 
     def transpose(self, cotangent: Array, operands: tuple, **params: Any) -> Array:
         ((targets, sources, values, weights, winners),) = operands
-        implementation, into = params["implementation"], params["into"]
+        implementation, into, route = params["implementation"], params["into"], params.get("route")
         if ad.is_undefined_primal(values):
             if weights is not None:
                 weights = weights.astype(sum_dtype(cotangent.dtype))
@@ -219,6 +240,7 @@ class _Scatter(RowPrimitive):
                 implementation=implementation,
                 into="rows" if into == "bags" else "bags",
                 of_table=params["of_table"],
+                route=route,
             )
 
         rows, bags = (sources, targets) if into == "bags" else (targets, sources)
@@ -226,7 +248,7 @@ class _Scatter(RowPrimitive):
         dtype = weights.aval.dtype
         looked_up = pool(
             by_row, rows, None, None,
-            policy=IdPolicy(by_row.shape[0]), reduction="sum", dtype=dtype,
+            policy=_any_row_of(by_row, route), reduction="sum", dtype=dtype, route=route,
             implementation=implementation, role="trained" if params["of_table"] else "rows",
         )  # fmt: skip
         products = looked_up.values * _xla_kernels.take(by_bag, bags).astype(dtype)
@@ -236,6 +258,8 @@ class _Scatter(RowPrimitive):
         return jnp.where(looked_up.counts > 0, products.sum(axis=1), 0)
 
     def batch(self, size: int, operands: tuple, batched: tuple, **params: Any) -> Any:
+        if "route" in params:
+            return _one_by_one(self, operands, batched, params)
         (entries,), (has_axis,) = operands, batched
         num_rows = params["num_rows"]
         # Values that all share, such as one table's tangent, are not repeated.
@@ -253,6 +277,40 @@ class _Scatter(RowPrimitive):
             None if winners is None else merge_first_axes(stack_indices(winners, targets.shape[1])),
         )
         return self(flat, **{**params, "num_rows": size * num_rows}).reshape(size, num_rows, -1)
+
+
+def _one_by_one(primitive: RowPrimitive, operands: tuple, batched: tuple, params: dict) -> Any:
+    """Shards of several tables cannot be stacked, since rows count through all the shards."""
+
+    def one(taken: Any) -> Any:
+        leaves, tree = jax.tree.flatten(operands)
+        own = tree.flatten_up_to(taken)
+        merged = [whole if part is None else part for whole, part in zip(leaves, own, strict=True)]
+        return primitive(*tree.unflatten(merged), **params)
+
+    return jax.lax.map(one, jax.tree.map(lambda a, has: a if has else None, operands, batched))
+
+
+def _any_row_of(table: Array, route: Any) -> IdPolicy:
+    return IdPolicy(table.shape[0] * (1 if route is None else route.num_owners))
+
+
+def take_rows(
+    table: Array, rows: Array, dtype: Any, implementation: Any, route: Any = None
+) -> Array:
+    """`table[rows]` as `dtype`, with zeros for NO_ROW."""
+    return pool(
+        table, rows, None, None,
+        policy=_any_row_of(table, route), reduction="sum", dtype=np.dtype(dtype),
+        implementation=implementation, role="rows", route=route,
+    ).values  # fmt: skip
+
+
+def find_rows(ids: Any, offsets: Any, policy: IdPolicy, implementation: Any) -> Array:
+    """Each id's row, or NO_ROW. Inside a shard_map, an error stops all the devices."""
+    if policy.out_of_range == "error" and varying_axes(ids):
+        return screen(ids, offsets, policy)[0]
+    return locate(ids, offsets, policy=policy, implementation=implementation)[0]
 
 
 def _product_rule(

@@ -3,26 +3,41 @@
 import dataclasses
 import math
 import operator
+from collections.abc import Callable
 from typing import Any, Literal, get_args
 
 import jax
 import jax.numpy as jnp
 import numpy as np
+from flax import nnx
 from jax import Array, lax
 from jax.typing import ArrayLike, DTypeLike
 
 from jembed import _bad_ids, _implementations
 from jembed._bags import Bags, Numbers
 from jembed._implementations import Implementation
-from jembed._inputs import HostOrDevice, as_any_integers, as_integers, as_weights, is_traced
-from jembed._kernel_types import MAX_ROWS, NO_ROW, IdPolicy, OutOfRange, sum_dtype
-from jembed._lookup_primitives import locate, pool
+from jembed._inputs import (
+    HostOrDevice,
+    as_any_integers,
+    as_array,
+    as_integers,
+    as_weights,
+    is_traced,
+)
+from jembed._kernel_types import MAX_ROWS, NO_ROW, IdPolicy, OutOfRange, Pooled, sum_dtype
+from jembed._lookup_primitives import find_rows, locate, pool
+from jembed._parts import has_parts, join_bags, unchecked_bags
+from jembed._placement import Placement, chosen, placed
+from jembed.sharding._batches import dimensions_of, over_batch, over_parts
+from jembed.sharding._mapping import open_mesh_of, retyped, spec_of, typed_axes
+from jembed.sharding._shard import Shard
+from jembed.sharding._sharded_table import ShardedTable, as_found, check_stored, is_sharded
 
 Mode = Literal["sum", "mean", "sqrtn", "max"]
 
 
 def embedding(
-    table: ArrayLike,
+    table: ArrayLike | ShardedTable,
     ids: Bags | Numbers,
     *,
     padding_id: int | None = None,
@@ -30,6 +45,7 @@ def embedding(
     dtype: DTypeLike | None = None,
     name: str | None = None,
     implementation: Implementation | None = None,
+    placement: Placement | None = None,
 ) -> Array:
     """Looks up one row for each id.
 
@@ -44,17 +60,19 @@ def embedding(
         dtype: of the result; the table's by default. The table itself is never cast.
         name: what errors call the table.
         implementation: "native", "pallas" or "xla"; by default the fastest on the device.
+        placement: says how `table` is sharded, which its type does not on a mesh of Auto axes or
+            inside `shard_map`. A plain array is cut into blocks of consecutive rows, as JAX does.
 
     Returns:
         [*ids.shape, features].
     """
-    table = as_table(table)
+    table, implementation = as_placed_table(table, placement, implementation, name)
     policy = id_policy(table.shape[0], padding_id, out_of_range, name)
     return look_up(table, ids, policy, dtype, implementation)
 
 
 def embedding_bag(
-    table: ArrayLike,
+    table: ArrayLike | ShardedTable,
     bags: Bags | Numbers,
     *,
     mode: Mode = "sum",
@@ -64,6 +82,7 @@ def embedding_bag(
     dtype: DTypeLike | None = None,
     name: str | None = None,
     implementation: Implementation | None = None,
+    placement: Placement | None = None,
 ) -> Array:
     """Looks up each bag's rows and reduces them to one, in float32.
 
@@ -82,7 +101,7 @@ def embedding_bag(
     Returns:
         [bags, features], or [..., features] for an array.
     """
-    table = as_table(table)
+    table, implementation = as_placed_table(table, placement, implementation, name)
     policy = id_policy(table.shape[0], padding_id, out_of_range, name)
     return look_up_bags(table, bags, weights, mode, policy, dtype, implementation)
 
@@ -106,18 +125,39 @@ def segment_sum(
     rows = jnp.asarray(rows)
     if rows.ndim == 0:
         raise ValueError("rows is a scalar, but needs a first axis to sum along.")
-    matrix = as_table(rows.reshape(rows.shape[0], math.prod(rows.shape[1:])), "rows")
+    _implementations.check_name(implementation)
+    mesh = open_mesh_of(rows, offsets)
+    if as_array(offsets, "offsets").ndim == 2:
+
+        def one_part(rows: Array, bags: Bags) -> Array:
+            return segment_sum(
+                rows, offsets=bags.offsets, out_of_range=out_of_range, implementation=implementation
+            )
+
+        parts = unchecked_bags(None, as_integers(offsets, "offsets"), None)
+        return over_parts(one_part, mesh, rows, parts)
+
+    matrix = as_table(as_matrix(rows), "rows")
     policy = id_policy(rows.shape[0], None, out_of_range, None)
     policy = dataclasses.replace(policy, table_name="segment_sum's rows")
-    _implementations.check_name(implementation)
     bags = Bags(lax.iota(np.int32, rows.shape[0]), offsets)
-    policy = check_if_concrete(bags.ids, bags.offsets, policy)
-    sums = reduce_bags(matrix, bags, "sum", policy, rows.dtype, implementation, role="rows")
+    sums = look_up_bags(matrix, bags, None, "sum", policy, None, implementation, role="rows")
     return sums.reshape(bags.num_bags, *rows.shape[1:])
 
 
-def as_table(table: Any, what: str = "the table") -> Array:
-    table = jnp.asarray(table)
+def as_matrix(array: Array) -> Array:
+    """The slices along the first axis, as rows."""
+    if array.ndim == 2:
+        return array
+    if any((axes := typed_axes(array))[1:]):
+        array = retyped(array, jax.typeof(array).sharding.mesh, spec_of(axes[0]))
+    return array.reshape(array.shape[0], math.prod(array.shape[1:]))
+
+
+def as_table(table: Any, what: str = "the table") -> Any:
+    """An array or a `ShardedTable`."""
+    table = table.get_value() if isinstance(table, nnx.Variable) else table
+    table = table if is_sharded(table) else jnp.asarray(table)
     if table.ndim != 2:
         raise ValueError(f"{what} has the shape {table.shape}, but must be [rows, features].")
     if not jnp.issubdtype(table.dtype, jnp.floating):
@@ -125,10 +165,21 @@ def as_table(table: Any, what: str = "the table") -> Array:
     return table
 
 
+def as_placed_table(
+    table: Any, placement: Placement | None, implementation: Implementation | None, name: str | None
+) -> tuple[Any, Implementation | None]:
+    table = as_table(table)
+    return placed(table, placement, table_name_of(name)), chosen(placement, implementation)
+
+
+def table_name_of(name: str | None) -> str:
+    return "the table" if name is None else f"table {name!r}"
+
+
 def id_policy(
     num_rows: int, padding_id: int | None, out_of_range: OutOfRange, name: str | None
 ) -> IdPolicy:
-    table_name = "the table" if name is None else f"table {name!r}"
+    table_name = table_name_of(name)
     if isinstance(num_rows, int) and num_rows > MAX_ROWS:
         raise ValueError(f"{table_name} has {num_rows:,} rows; split it into at most {MAX_ROWS:,}.")
     check_choice("out_of_range", out_of_range, get_args(OutOfRange))
@@ -147,7 +198,7 @@ def check_choice(argument: str, value: Any, choices: tuple) -> None:
         raise ValueError(f"{argument} is {value!r}. Use one of {', '.join(map(repr, choices))}.")
 
 
-def result_dtype(table: Array, dtype: DTypeLike | None) -> np.dtype:
+def result_dtype(table: Any, dtype: DTypeLike | None) -> np.dtype:
     if dtype is None:
         return table.dtype
     if not jnp.issubdtype(dtype, jnp.floating):
@@ -187,8 +238,82 @@ def check_if_concrete(ids: Any, offsets: Any, policy: IdPolicy) -> IdPolicy:
     return dataclasses.replace(policy, out_of_range="skip")
 
 
+def check_batch(ids: Any, policy: IdPolicy) -> tuple[Any, IdPolicy]:
+    """`as_ids` and `check_if_concrete`, for an array or for `Bags`, which may be in parts."""
+    if not isinstance(ids, Bags):
+        ids, policy = as_ids(ids, policy)
+        return ids, check_if_concrete(ids, None, policy)
+    signed, policy = as_ids(ids.ids, policy)
+    if not has_parts(ids):
+        bags = Bags(signed, ids.offsets, ids.weights)
+        return bags, check_if_concrete(bags.ids, bags.offsets, policy)
+    offsets = as_integers(ids.offsets, "offsets")
+    if signed.ndim != 2 or signed.shape[0] != offsets.shape[0]:
+        raise ValueError(
+            f"these Bags have ids of the shape {signed.shape} and offsets of {offsets.shape}."
+            " Make Bags in parts with jembed.sharding.shard_batch."
+        )
+    bags = unchecked_bags(signed, offsets, ids.weights)
+    if is_traced(signed) or is_traced(offsets):
+        return bags, policy
+    for part in zip(np.asarray(signed), np.asarray(offsets), strict=True):
+        check_if_concrete(*part, policy)
+    return bags, dataclasses.replace(policy, out_of_range="skip")
+
+
+def checked_whole(
+    ids: Any, policy: IdPolicy, implementation: Implementation | None
+) -> tuple[Any, IdPolicy]:
+    """`check_batch`, after which parts are joined."""
+    ids, policy = check_batch(ids, policy)
+    if not has_parts(ids):
+        return ids, policy
+    if ids.offsets.shape[0] == 1:
+        return jax.tree.map(lambda array: array[0], ids), policy
+    rows = ids.ids
+    if ids.capacity:
+        rows = jax.vmap(lambda own, offsets: find_rows(own, offsets, policy, implementation))(
+            rows, ids.offsets
+        )
+    screened = IdPolicy(policy.num_rows, table_name=policy.table_name)
+    return Bags(*join_bags(rows, ids.offsets, ids.weights)), screened
+
+
+def _on_mesh(
+    function: Callable,
+    options: tuple,
+    table: ShardedTable,
+    ids: Any,
+    weights: Any,
+    policy: IdPolicy,
+) -> Array:
+    """`look_up` or `look_up_bags`, with its last arguments, for each device's part of the batch."""
+    pools = function is look_up_bags
+    check_stored(table, policy.table_name)
+    ids, policy = check_batch(ids, policy)
+    if isinstance(ids, Bags):
+        rank = int(has_parts(ids))
+    else:
+        rank = max(ids.ndim - pools, 0)
+        weights = None if weights is None else as_weights(weights, ids.shape)
+
+    def local(shards: list[Shard], batch: tuple) -> Array:
+        if pools:
+            return function(shards[0], *batch, options[0], policy, *options[1:])
+        return function(shards[0], batch[0], policy, *options)
+
+    dimensions = dimensions_of(table._layout.mesh, ids, rank)
+    return over_batch(local, [table], (ids, weights), dimensions, (function, options, policy))
+
+
+def _pool(table: Array | Shard, *batch: Any, **params: Any) -> Pooled:
+    return (
+        table.pool(*batch, **params) if isinstance(table, Shard) else pool(table, *batch, **params)
+    )
+
+
 def look_up(
-    table: Array,
+    table: Any,
     ids: Any,
     policy: IdPolicy,
     dtype: DTypeLike | None,
@@ -198,15 +323,16 @@ def look_up(
     """`embedding`, for a checked table and policy."""
     _implementations.check_name(implementation)
     dtype = result_dtype(table, dtype)
+    if is_sharded(table := as_found(table, ids)):
+        return _on_mesh(look_up, (dtype, implementation, role), table, ids, None, policy)
+    ids, policy = checked_whole(ids, policy, implementation)
     if isinstance(ids, Bags):
         return _look_up_each(table, ids, policy, dtype, implementation)
-    ids, policy = as_ids(ids, policy)
-    policy = check_if_concrete(ids, None, policy)
     shape = (*ids.shape, table.shape[1])
     if ids.size == 0 or table.shape[1] == 0:
         return jnp.zeros(shape, dtype)
     _check_has_rows(policy)
-    pooled = pool(
+    pooled = _pool(
         table, ids.reshape(-1), None, None,
         policy=policy, reduction="sum", dtype=dtype, implementation=implementation, role=role,
     )  # fmt: skip
@@ -214,17 +340,16 @@ def look_up(
 
 
 def _look_up_each(
-    table: Array,
+    table: Array | Shard,
     bags: Bags,
     policy: IdPolicy,
     dtype: np.dtype,
     implementation: Implementation | None,
 ) -> Array:
     """A row for each id of `bags`: each is made a bag by itself, and the spare ones are emptied."""
-    bags, _, policy = as_bags(bags, None, policy)
     if bags.capacity == 0:
         return jnp.zeros((0, table.shape[1]), dtype)
-    rows, _ = locate(bags.ids, bags.offsets, policy=policy, implementation=implementation)
+    rows = find_rows(bags.ids, bags.offsets, policy, implementation)
     screened = IdPolicy(policy.num_rows)
     if bags.weights is None:
         return look_up(table, rows, screened, dtype, implementation)
@@ -237,14 +362,13 @@ def _check_has_rows(policy: IdPolicy) -> None:
         raise ValueError(f"{policy.table_name} has no rows, so no id can be looked up in it.")
 
 
-def as_bags(bags: Any, weights: Any, policy: IdPolicy) -> tuple[Bags, tuple[int, ...], IdPolicy]:
+def as_bags(
+    bags: Any, weights: Any, policy: IdPolicy, implementation: Implementation | None
+) -> tuple[Bags, tuple[int, ...], IdPolicy]:
     """Checked `Bags`, the shape in which they are laid out, and the policy for what is traced."""
     if isinstance(bags, Bags):
-        if weights is not None:
-            raise ValueError("weights= is for an array of ids. Give these to the Bags instead.")
-        ids, policy = as_ids(bags.ids, policy)
-        bags = Bags(ids, bags.offsets, bags.weights)
-        return bags, (bags.num_bags,), check_if_concrete(bags.ids, bags.offsets, policy)
+        bags, policy = checked_whole(bags, policy, implementation)
+        return bags, (bags.num_bags,), policy
     ids, policy = as_ids(bags, policy)
     if ids.ndim < 2:
         raise ValueError(
@@ -263,24 +387,31 @@ def as_bags(bags: Any, weights: Any, policy: IdPolicy) -> tuple[Bags, tuple[int,
 
 
 def look_up_bags(
-    table: Array,
+    table: Any,
     bags: Any,
     weights: Any,
     mode: Mode,
     policy: IdPolicy,
     dtype: DTypeLike | None,
     implementation: Implementation | None,
+    role: str = "table",
 ) -> Array:
     """`embedding_bag`, for a checked table and policy."""
     check_choice("mode", mode, get_args(Mode))
     _implementations.check_name(implementation)
-    bags, layout, policy = as_bags(bags, weights, policy)
-    pooled = reduce_bags(table, bags, mode, policy, result_dtype(table, dtype), implementation)
+    if isinstance(bags, Bags) and weights is not None:
+        raise ValueError("weights= is for an array of ids. Give these to the Bags instead.")
+    dtype = result_dtype(table, dtype)
+    if is_sharded(table := as_found(table, bags)):
+        options = mode, dtype, implementation, role
+        return _on_mesh(look_up_bags, options, table, bags, weights, policy)
+    bags, layout, policy = as_bags(bags, weights, policy, implementation)
+    pooled = reduce_bags(table, bags, mode, policy, dtype, implementation, role)
     return pooled.reshape(*layout, table.shape[1])
 
 
 def reduce_bags(
-    table: Array,
+    table: Array | Shard,
     bags: Bags,
     mode: Mode,
     policy: IdPolicy,
@@ -296,7 +427,7 @@ def reduce_bags(
     wide = sum_dtype(table.dtype)
     weights = None if weights is None else jnp.asarray(weights).astype(wide)
     divides = mode in ("mean", "sqrtn")
-    pooled = pool(
+    pooled = _pool(
         table, ids, offsets, weights,
         policy=policy, reduction="max" if mode == "max" else "sum",
         dtype=wide if divides else dtype, implementation=implementation, role=role,

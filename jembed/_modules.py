@@ -27,7 +27,9 @@ class _TableModule(RowAccess, nnx.Module):
     def __init__(
         self, table: Table, name: str | None, metadata: Mapping[str, Any], rngs: nnx.Rngs
     ) -> None:
-        self.embedding = TableParam(_single_table.first_value(table, rngs.params()), **metadata)
+        table_name = _single_table.name_of(type(self), table, name)
+        first = _single_table.first_value(table, rngs.params(), table_name)
+        self.embedding = TableParam(first, **metadata)
         self.num_embeddings = table.num_embeddings
         self.features = table.features
         self.dtype = table.dtype or self.embedding.dtype
@@ -38,7 +40,7 @@ class _TableModule(RowAccess, nnx.Module):
         self.name = name
 
     def _location(self) -> Location:
-        policy = _single_table.policy_of(self, _lookups.as_table(self.embedding[...]))
+        policy = _single_table.policy_of(self, _lookups.as_table(self.embedding.get_value()))
         window = Window(0, policy.num_rows)
         return Location(self.embedding, window, policy, implementation_for(self.placement))
 
@@ -86,7 +88,7 @@ class Embed(_TableModule):
 
     def __call__(self, inputs: Bags | Numbers, out_sharding: Any = None) -> Array:
         """The rows of integer `inputs`, as [*inputs.shape, features]; see `jembed.embedding`."""
-        rows = _single_table.embed(self, self.embedding[...], inputs, self.promote_dtype)
+        rows = _single_table.embed(self, self.embedding.get_value(), inputs, self.promote_dtype)
         return rows if out_sharding is None else jax.sharding.reshard(rows, out_sharding)
 
     def attend(self, query: Array, out_sharding: Any = None) -> Array:
@@ -94,7 +96,7 @@ class Embed(_TableModule):
 
         This reads the whole table, so its gradient is dense.
         """
-        table = self.embedding[...]
+        table = self.embedding.get_value()
         return _single_table.attend(self, table, query, self.promote_dtype, out_sharding)
 
 
@@ -134,4 +136,4 @@ class EmbeddingBag(_TableModule):
 
     def __call__(self, bags: Bags | Numbers, weights: Numbers | None = None) -> Array:
         """One row for each of the `Bags`, or for each row of an array of ids with its `weights`."""
-        return _single_table.embed_bags(self, self.embedding[...], bags, weights, self.mode)
+        return _single_table.embed_bags(self, self.embedding.get_value(), bags, weights, self.mode)

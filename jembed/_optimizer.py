@@ -66,7 +66,7 @@ class Optimizer(nnx.Pytree):
         self.opt_state = nnx.data(dense.opt_state)
         self.table_states = nnx.data(
             {
-                a.label: jax.tree.map(nnx.OptState, first_state(a, trained[a.path][...]))
+                a.label: jax.tree.map(nnx.OptState, first_state(a, trained[a.path].get_value()))
                 for a in assignments
             }
         )
@@ -93,7 +93,7 @@ class Optimizer(nnx.Pytree):
         tables = dict(nnx.to_flat_state(nnx.state(model, TableParam)))
         holders = [self.table_states[assignment.label] for assignment in self._assignments]
         arrays, states = _step.update_tables(
-            {path: tables[path][...] for path in prepared.tables},
+            {path: tables[path].get_value() for path in prepared.tables},
             nnx.as_pure(holders),
             self._assignments,
             prepared,

@@ -18,6 +18,7 @@ from jembed._inputs import is_traced, namespace
 from jembed._kernel_types import MAX_ROWS, NO_ROW, IdPolicy
 from jembed._layout import Feature, Layout, check_known
 from jembed._lookups import Mode
+from jembed._parts import has_parts
 
 
 class Group(NamedTuple):
@@ -26,6 +27,7 @@ class Group(NamedTuple):
     stack: int
     mode: Mode
     dtype: np.dtype
+    home: int | None
     shapes: tuple[tuple[str, tuple[int, ...]], ...]
     """Each feature's name and the shape of its result, without the last axis."""
 
@@ -38,6 +40,7 @@ class PackedFeatures:
     bags: tuple[Bags, ...]
     groups: tuple[Group, ...] = dataclasses.field(metadata={"static": True})
     layout: Layout = dataclasses.field(metadata={"static": True}, repr=False)
+    unpooled_bags: tuple[str, ...] = dataclasses.field(metadata={"static": True}, repr=False)
 
 
 class _Input(NamedTuple):
@@ -52,13 +55,40 @@ class _Input(NamedTuple):
 
 
 def pack(layout: Layout, features: Mapping[str, Any], round_capacity: bool) -> PackedFeatures:
+    return pack_checked(layout, *check_features(layout, features), round_capacity)
+
+
+def check_features(
+    layout: Layout, features: Mapping[str, Any]
+) -> tuple[dict[str, Any], dict[str, IdPolicy]]:
+    """Raises for what is plainly wrong. Returns the ids, and the policies for the rest."""
     if not isinstance(features, Mapping):
         raise TypeError(f"features is a {type(features).__name__}, but must map names to ids.")
-    for name in features:
+    checked, policies = {}, {}
+    for name, value in features.items():
         check_known("feature", name, layout.features, "the batch")
+        policy = layout.features[name].table.policy
+        if policy.table_name != f"table {name!r}":
+            table_name = f"{policy.table_name} (feature {name!r})"
+            policy = dataclasses.replace(policy, table_name=table_name)
+        try:
+            checked[name], policies[name] = _lookups.check_batch(value, policy)
+        except (TypeError, ValueError) as error:
+            if policy.table_name in str(error):
+                raise
+            raise type(error)(f"in feature {name!r}, {error}") from None
+    return checked, policies
+
+
+def pack_checked(
+    layout: Layout,
+    features: Mapping[str, Any],
+    policies: Mapping[str, IdPolicy],
+    round_capacity: bool = False,
+) -> PackedFeatures:
     # jit sorts a dict's keys, so the order has to be the collection's own.
     inputs = {
-        name: _read(name, features[name], feature)
+        name: _read(features[name], policies[name], feature)
         for name, feature in layout.features.items()
         if name in features
     }
@@ -67,7 +97,8 @@ def pack(layout: Layout, features: Mapping[str, Any], round_capacity: bool) -> P
     members: dict[tuple, list[str]] = {}
     for name, given in inputs.items():
         table, mode = given.feature
-        members.setdefault((table.stack, mode or "sum", table.result_dtype), []).append(name)
+        kind = table.stack, mode or "sum", table.result_dtype, table.home
+        members.setdefault(kind, []).append(name)
     return PackedFeatures(
         tuple(_join([screened[n] for n in names], round_capacity) for names in members.values()),
         tuple(
@@ -75,26 +106,20 @@ def pack(layout: Layout, features: Mapping[str, Any], round_capacity: bool) -> P
             for kind, names in members.items()
         ),
         layout,
+        tuple(
+            n for n, given in inputs.items() if not given.feature.mode and given.offsets is not None
+        ),
     )
 
 
-def _read(name: str, value: Any, feature: Feature) -> _Input:
-    policy = feature.table.policy
-    if policy.table_name != f"table {name!r}":
-        policy = dataclasses.replace(policy, table_name=f"{policy.table_name} (feature {name!r})")
-    try:
-        ids, policy = _lookups.as_ids(value.ids if isinstance(value, Bags) else value, policy)
-        bags = Bags(ids, value.offsets, value.weights) if isinstance(value, Bags) else None
-    except (TypeError, ValueError) as error:
-        raise type(error)(f"in feature {name!r}, {error}") from None
-    shape: tuple[int, ...]
-    if bags is not None:
-        shape = (bags.capacity if feature.mode is None else bags.num_bags,)
-        policy = _lookups.check_if_concrete(ids, bags.offsets, policy)
-        return _Input(ids, bags.offsets, bags.weights, shape, policy, feature)
-    shape = ids.shape if feature.mode is None or ids.ndim < 2 else ids.shape[:-1]
-    policy = _lookups.check_if_concrete(ids, None, policy)
-    return _Input(ids.reshape(-1), None, None, shape, policy, feature)
+def _read(value: Any, policy: IdPolicy, feature: Feature) -> _Input:
+    if has_parts(value):
+        value, policy = _lookups.checked_whole(value, policy, None)
+    if isinstance(value, Bags):
+        size = value.capacity if feature.mode is None else value.num_bags
+        return _Input(value.ids, value.offsets, value.weights, (size,), policy, feature)
+    shape = value.shape if feature.mode is None or value.ndim < 2 else value.shape[:-1]
+    return _Input(value.reshape(-1), None, None, shape, policy, feature)
 
 
 def _screen(inputs: Sequence[_Input]) -> list[_Input]:

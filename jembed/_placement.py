@@ -4,9 +4,13 @@ import dataclasses
 from typing import Any
 
 import jax
+from jax.sharding import AbstractMesh, Mesh
 
 from jembed import _implementations
 from jembed._implementations import PLATFORMS_OF, Implementation
+from jembed.sharding._mapping import AnyMesh, mesh_of
+from jembed.sharding._schemes import Replicated, Scheme
+from jembed.sharding._sharded_table import as_placed, check_stored, is_sharded
 
 
 @dataclasses.dataclass(frozen=True)
@@ -14,24 +18,40 @@ class Placement:
     """Says where a table lives. Any field may be left out; `resolve` fills in the others.
 
     Attributes:
-        device: a platform's name ("cpu", "gpu", ...) or a `jax.Device`. The table is made there,
-            and JAX then runs there whatever uses it.
+        device: a platform's name ("cpu", "gpu", ...), a `jax.Device` or a mesh. The table is made
+            there, and JAX then runs there whatever uses it.
         implementation: "native", "pallas" or "xla".
+        sharding: a scheme of `jembed.sharding`, which cuts the table over the mesh.
     """
 
     device: Any = None
     implementation: Implementation | None = None
+    memory: None = None
+    sharding: Scheme | None = None
 
     def __post_init__(self) -> None:
         _implementations.check_name(self.implementation)
-        if self.device is not None and not isinstance(self.device, str | jax.Device):
-            raise TypeError(f"device is {self.device!r}. Give a platform's name or a jax.Device.")
+        if self.device is not None and not isinstance(self.device, str | jax.Device | AnyMesh):
+            raise TypeError(
+                f"device is {self.device!r}. Give a platform's name, a jax.Device or a mesh."
+            )
+        if self.sharding is not None and not isinstance(self.sharding, Scheme):
+            raise TypeError(
+                f"sharding is {self.sharding!r}, but must be a scheme, such as"
+                ' jembed.sharding.RowWise("x").'
+            )
+        if self.sharding is not None and isinstance(self.device, jax.Device):
+            raise ValueError(
+                f"sharding={self.sharding} needs a mesh, but device={self.device!r} is one device."
+                " Give a mesh, or leave device out for the current one."
+            )
 
     def resolve(self) -> "Placement":
-        """A placement with a `jax.Device` and an implementation.
+        """A placement with a `jax.Device` or a mesh, and an implementation.
 
         A device implies the fastest implementation that can run on it. An implementation implies
-        the default device if it runs there, and else the first of its own platform.
+        the default device if it runs there, and else the first of its own platform. A sharding
+        implies the current mesh, and a mesh `Replicated`.
 
         Raises:
             ValueError: if the fields contradict each other, or there is no such device.
@@ -39,10 +59,18 @@ class Placement:
         # A contradiction is one on every machine, so it comes before "this machine has no GPU".
         if isinstance(self.device, str):
             self._check_fits(self.device.lower())
-        device = self._find_device()
-        platform = _implementations.platform_of(device)
+        scheme = scheme_of(self)
+        device = self._find_device() if scheme is None else mesh_for(self, "the table")
+        if isinstance(device, AbstractMesh):  # Its devices are known only when it is compiled for.
+            return dataclasses.replace(self, device=device, sharding=scheme)
+        platform = _implementations.platform_of(
+            device if scheme is None else device.devices.flat[0]
+        )
         self._check_fits(platform)
-        return Placement(device, self.implementation or _implementations.fastest_usable(platform))
+        implementation = self.implementation or _implementations.fastest_usable(platform)
+        return dataclasses.replace(
+            self, device=device, implementation=implementation, sharding=scheme
+        )
 
     def _runs_on(self, platform: str) -> bool:
         platforms = PLATFORMS_OF.get(self.implementation)  # type: ignore[arg-type]
@@ -73,6 +101,37 @@ class Placement:
             raise ValueError(f"device is {name!r}, but JAX has only these here: {here}.") from error
 
 
+def scheme_of(placement: Placement | None) -> Scheme | None:
+    """None for a table on one device."""
+    if placement is None:
+        return None
+    return placement.sharding or (Replicated() if isinstance(placement.device, AnyMesh) else None)
+
+
+def mesh_for(placement: Placement, table_name: str, *arrays: Any) -> Any:
+    """The mesh of a sharded table: the given one, the current one, or else that of `arrays`."""
+    if isinstance(placement.device, AnyMesh):
+        return placement.device
+    try:
+        mesh: Any = jax.sharding.get_mesh()
+    except ValueError:  # It is not known under jit.
+        mesh = None
+    mesh = mesh_of(arrays) if mesh is None or mesh.empty else mesh
+    if mesh is None:
+        raise ValueError(
+            f"{table_name} is sharded {placement.sharding}, but there is no mesh. Make it under"
+            " jax.set_mesh(mesh), or pass Placement(device=mesh, ...)."
+        )
+    if isinstance(mesh, Mesh) and placement.device is not None:
+        platform = mesh.devices.flat[0].platform
+        if {"cuda": "gpu", "rocm": "gpu"}.get(name := placement.device.lower(), name) != platform:
+            raise ValueError(
+                f"{table_name} has device={placement.device!r} and sharding={placement.sharding},"
+                f" but the current mesh is of {platform} devices. Leave device out."
+            )
+    return mesh
+
+
 def device_for(placement: Placement | None) -> Any:
     """The device to commit a new table to, or None to leave it to JAX as `nnx.Embed` does."""
     if placement is None:
@@ -84,3 +143,33 @@ def device_for(placement: Placement | None) -> Any:
 def implementation_for(placement: Placement | None) -> Implementation | None:
     """Only one that was asked for by name, so that an export can still choose XLA."""
     return None if placement is None else placement.implementation
+
+
+def chosen(
+    placement: Placement | None, implementation: Implementation | None
+) -> Implementation | None:
+    """For a function that takes both arguments."""
+    other = implementation_for(placement)
+    if implementation and other and implementation != other:
+        raise ValueError(
+            f"implementation is {implementation!r}, but the placement's is {other!r}. Give one."
+        )
+    return implementation or other
+
+
+def placed(table: Any, placement: Placement | None, table_name: str) -> Any:
+    """A function's matrix, as a `ShardedTable` if `placement` says that it is sharded."""
+    if placement is None or is_sharded(table) or (scheme := scheme_of(placement)) is None:
+        return table
+    return as_placed(table, scheme, mesh_for(placement, table_name, table), table_name)
+
+
+def check_matches(table: Any, placement: Placement | None, table_name: str) -> None:
+    """A module's parameter must not have been replaced by a plain array, or cut in another way."""
+    if is_sharded(table):
+        check_stored(table, table_name)
+    elif (scheme := scheme_of(placement)) is not None:
+        raise ValueError(
+            f"{table_name} is sharded {scheme}, but its parameter is a plain array. Set its rows"
+            " with `.embedding[...] = rows` or `write`, or load them with jembed.restore."
+        )

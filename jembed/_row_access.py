@@ -1,6 +1,7 @@
 """Reads and writes a table's rows by id, wherever they are stored."""
 
 import dataclasses
+import math
 from collections.abc import Iterator
 from typing import Any, NamedTuple
 
@@ -11,13 +12,18 @@ from jax import Array, lax
 from jax.typing import ArrayLike
 
 from jembed import _lookups
+from jembed._bad_ids import screen, sift
 from jembed._bags import Numbers
 from jembed._implementations import Implementation
+from jembed._inputs import namespace
 from jembed._kernel_types import NO_ROW, IdPolicy, Window
-from jembed._lookup_primitives import locate
 from jembed._table_param import TableParam
 from jembed._update_primitives import set_rows
+from jembed._varying import vary_alike
 from jembed._warnings import LARGE_TABLE_BYTES
+from jembed.sharding._mapping import everywhere, to_host
+from jembed.sharding._rows import exact, on_own_rows
+from jembed.sharding._sharded_table import as_found, is_sharded
 
 
 class Location(NamedTuple):
@@ -39,8 +45,9 @@ class RowAccess:
         The padding id's row, if it has one, is read like any other.
         """
         param, window, policy, implementation = self._location()
-        rows, shape = _stored_rows(ids, window, policy, implementation)
-        table = param[...]
+        rows, shape = _stored_rows(ids, window, policy)
+        table = param.get_value()
+        table = exact(table) if is_sharded(table) else table
         everything = IdPolicy(table.shape[0], NO_ROW)
         return _lookups.look_up(table, rows.reshape(shape), everything, None, implementation)
 
@@ -51,19 +58,17 @@ class RowAccess:
         from `.embedding[...]` before is then no longer valid.
         """
         param, window, policy, implementation = self._location()
-        targets, shape = _stored_rows(ids, window, policy, implementation)
-        table, values = param[...], jnp.asarray(rows)
+        targets, shape = _stored_rows(ids, window, policy)
+        table, values = param.get_value(), jnp.asarray(rows)
         if values.shape != (*shape, table.shape[1]):
             raise ValueError(
                 f"rows has the shape {values.shape}, but ids of the shape {shape} in"
                 f" {policy.table_name} need {(*shape, table.shape[1])}."
             )
         if targets.size:
-            is_large = table.size * table.dtype.itemsize >= LARGE_TABLE_BYTES
+            is_large = math.prod(table.shape) * table.dtype.itemsize >= LARGE_TABLE_BYTES
             write = _write_in_place if is_large else _write_in_copy
-            param.set_value(
-                write(table, targets, values.reshape(-1, table.shape[1]), implementation)
-            )
+            param.set_value(write(table, targets, values, implementation))
 
     def iter_rows(self, batch_size: int = 65536) -> Iterator[tuple[np.ndarray, np.ndarray]]:
         """Yields `(ids, rows)` as NumPy arrays, at most `batch_size` rows at a time, in order."""
@@ -74,14 +79,12 @@ class RowAccess:
             num_rows = self._location().window.num_rows
             for start in range(0, num_rows, batch_size):
                 ids = np.arange(start, min(start + batch_size, num_rows))
-                yield ids, np.array(self.read(ids))
+                yield ids, to_host(self.read(ids))
 
         return batches()
 
 
-def _stored_rows(
-    ids: Any, window: Window, policy: IdPolicy, implementation: Implementation | None
-) -> tuple[Array, tuple[int, ...]]:
+def _stored_rows(ids: Any, window: Window, policy: IdPolicy) -> tuple[Any, tuple[int, ...]]:
     """Where in the parameter each id's row is, or NO_ROW; and the shape of `ids`."""
     if policy.padding_id is not None and 0 <= policy.padding_id < policy.num_rows:
         policy = dataclasses.replace(policy, padding_id=None)
@@ -89,17 +92,24 @@ def _stored_rows(
     policy = _lookups.check_if_concrete(ids, None, policy)
     if ids.size == 0:
         return jnp.zeros(0, np.int32), ids.shape
-    rows, _ = locate(ids.reshape(-1), None, policy=policy, implementation=implementation)
-    return jnp.where(rows == NO_ROW, NO_ROW, rows + window.first_row), ids.shape
+    xp, flat = namespace(ids), everywhere(ids).reshape(-1)
+    rows = (
+        screen(flat, None, policy)[0] if xp is jnp else sift(np, np.asarray(flat), None, policy)[0]
+    )
+    return xp.where(rows == NO_ROW, NO_ROW, rows + window.first_row), ids.shape
 
 
-def _write(
-    table: Array, rows: Array, values: Array, implementation: Implementation | None
-) -> Array:
-    rows, order = lax.sort((rows, lax.iota(np.int32, rows.size)), num_keys=1)
-    is_last = jnp.append(rows[:-1] != rows[1:], True)
-    rows = jnp.where(is_last, rows, NO_ROW)
-    return set_rows(table, rows, values[order].astype(table.dtype), implementation)
+def _write(table: Any, rows: Array, values: Array, implementation: Implementation | None) -> Any:
+    def set_last(array: Array, rows: Array, values: Array) -> Array:
+        rows, order = lax.sort(vary_alike((rows, lax.iota(np.int32, rows.size))), num_keys=1)
+        rows = jnp.where(jnp.append(rows[:-1] != rows[1:], True), rows, NO_ROW)
+        return set_rows(array, rows, values[order].astype(array.dtype), implementation)
+
+    values = everywhere(values).reshape(-1, table.shape[1])
+    if not is_sharded(found := as_found(table)):
+        return set_last(table, rows, values)
+    written = on_own_rows(set_last, found, rows, values)
+    return written if is_sharded(table) else written._stored
 
 
 _write_in_copy = jax.jit(_write, static_argnums=3)

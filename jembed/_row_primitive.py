@@ -15,7 +15,7 @@ from jax.sharding import NamedSharding, PartitionSpec
 from jax.tree_util import PyTreeDef
 
 from jembed import _implementations, _xla_kernels
-from jembed._varying import vary_alike, without_varying_axes
+from jembed._varying import vary_alike, vary_along, without_varying_axes
 
 
 class RowPrimitive:
@@ -73,8 +73,15 @@ class RowPrimitive:
         """A chance to look at the whole program. Returns the params to lower with."""
         return params
 
+    def run_routed(self, route: Any, *operands: Any, **params: Any) -> Any:
+        """`run` for a table whose rows are on other devices, as the param `route` says."""
+        raise NotImplementedError
+
     def __call__(self, *operands: Any, **params: Any) -> Any:
-        leaves, tree = jax.tree.flatten(vary_alike(operands))
+        if params.get("route") is None:
+            params.pop("route", None)
+            operands = vary_alike(operands)
+        leaves, tree = jax.tree.flatten(operands)
         results = self.primitive.bind(*leaves, tree=tree, **params)
         return jax.tree.structure(self.results(*operands, **params)).unflatten(results)
 
@@ -84,12 +91,17 @@ class RowPrimitive:
 
     def _abstract_eval(self, *avals: ShapedArray, tree: PyTreeDef, **params: Any) -> list:
         # Without their varying axes, one shard's results could silently stand for all.
+        axis_type = avals[0].manual_axis_type
+        if "route" in params:
+            axes = frozenset().union(*(aval.manual_axis_type.varying for aval in avals))
+            varying = params["route"].result_axes(axes, are_rows=params.get("into") == "rows")
+            axis_type = axis_type.update(varying=varying)
         return [
             ShapedArray(
                 result.shape,
                 result.dtype,
                 sharding=NamedSharding(avals[0].sharding.mesh, PartitionSpec()),
-                manual_axis_type=avals[0].manual_axis_type,
+                manual_axis_type=axis_type,
             )
             for result in jax.tree.leaves(self.results(*tree.unflatten(avals), **params))
         ]
@@ -102,6 +114,19 @@ class RowPrimitive:
         tree: PyTreeDef,
         **params: Any,
     ) -> Any:
+        if route := params.pop("route", None):
+
+            def routed(*leaves: Array) -> list[Array]:
+                results = self.run_routed(route, *tree.unflatten(leaves), **params)
+                return [
+                    vary_along(result, aval.manual_axis_type.varying)  # type: ignore[attr-defined]
+                    for result, aval in zip(
+                        jax.tree.leaves(results), context.avals_out, strict=True
+                    )
+                ]
+
+            return mlir.lower_fun(routed, multiple_results=True)(context, *values)
+
         params = dict(self.before_lowering(context, tree.unflatten(context.avals_in), params))
         avals: list[Any] = [*context.avals_in, *context.avals_out]
         dtypes = [aval.dtype for aval in avals if jnp.issubdtype(aval.dtype, jnp.inexact)]

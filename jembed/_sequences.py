@@ -1,9 +1,11 @@
 """Turns one row for each id into padded sequences."""
 
+import functools
 import math
 import warnings
 from typing import Literal
 
+import jax
 import jax.numpy as jnp
 import numpy as np
 from jax import Array
@@ -15,6 +17,9 @@ from jembed._host_reports import report_if
 from jembed._implementations import Implementation
 from jembed._inputs import is_traced
 from jembed._kernel_types import NO_ROW, IdPolicy
+from jembed._parts import has_parts
+from jembed.sharding._batches import over_parts
+from jembed.sharding._mapping import open_mesh_of
 
 
 def pad_sequences(
@@ -39,30 +44,30 @@ def pad_sequences(
     """
     _lookups.check_choice("keep", keep, ("first", "last", None))
     rows = jnp.asarray(rows)
-    if rows.shape[:1] != (bags.capacity,):
+    if rows.shape[:1] != (bags.ids.size,):
         raise ValueError(
             f"rows has the shape {rows.shape}, but needs one row for each of the bags'"
-            f" {bags.capacity:,} ids. Look the bags up with embedding, not embedding_bag."
+            f" {bags.ids.size:,} ids. Look the bags up with embedding, not embedding_bag."
         )
     if max_length < 0:
         raise ValueError(f"max_length is {max_length}, but cannot be negative.")
+    mesh = open_mesh_of(rows, bags)
+    if mesh is not None or has_parts(bags):
+        if keep is None and not is_traced(bags.offsets):
+            _check_lengths(np.diff(np.asarray(bags.offsets)).reshape(-1), max_length)
+        parts = bags if has_parts(bags) else jax.tree.map(lambda array: array[None], bags)
+        options: dict = {"max_length": max_length, "keep": keep, "implementation": implementation}
+        return over_parts(functools.partial(pad_sequences, **options), mesh, rows, parts)
+
     offsets = _bad_ids.screen_offsets(jnp.asarray(bags.offsets), bags.capacity)
     lengths = jnp.diff(offsets)
 
-    def too_long(lengths: np.ndarray) -> str:
-        bag = int((lengths > max_length).argmax())
-        return (
-            f"bag {bag} has {lengths[bag]:,} ids, but max_length is {max_length:,}."
-            ' Raise it, or pass keep="first" or keep="last".'
-        )
-
     if keep is None and not is_traced(bags.offsets):
-        if (known := np.diff(np.asarray(bags.offsets))).max(initial=0) > max_length:
-            raise ValueError(too_long(known))
+        _check_lengths(np.diff(np.asarray(bags.offsets)), max_length)
     elif keep is None:
 
         def warn(lengths: np.ndarray) -> None:
-            warnings.warn(too_long(lengths), RuntimeWarning, stacklevel=1)
+            warnings.warn(_too_long(lengths, max_length), RuntimeWarning, stacklevel=1)
 
         lengths += report_if(jnp.any(lengths > max_length), warn, lengths, fails=False)
 
@@ -76,3 +81,16 @@ def pad_sequences(
     policy = IdPolicy(bags.capacity)
     padded = _lookups.look_up(matrix, positions, policy, None, implementation, role="rows")
     return padded.reshape(*mask.shape, *rows.shape[1:]), mask
+
+
+def _too_long(lengths: np.ndarray, max_length: int) -> str:
+    bag = int((lengths > max_length).argmax())
+    return (
+        f"bag {bag} has {lengths[bag]:,} ids, but max_length is {max_length:,}."
+        ' Raise it, or pass keep="first" or keep="last".'
+    )
+
+
+def _check_lengths(lengths: np.ndarray, max_length: int) -> None:
+    if lengths.max(initial=0) > max_length:
+        raise ValueError(_too_long(lengths, max_length))

@@ -12,10 +12,13 @@ from flax.nnx.variablelib import VariableMetadata
 from jax import Array
 
 from jembed import _lookups
-from jembed._first_values import Part, make_array
+from jembed._first_values import Part
 from jembed._kernel_types import IdPolicy, OutOfRange
-from jembed._placement import Placement, device_for, implementation_for
+from jembed._new_tables import make_tables
+from jembed._placement import Placement, check_matches, implementation_for
 from jembed._table import Table
+from jembed.sharding._rows import products_with_rows
+from jembed.sharding._sharded_table import is_sharded, stored_array
 
 
 class Settings(Protocol):
@@ -30,7 +33,7 @@ class Settings(Protocol):
     name: str | None
 
 
-def first_value(table: Table, key: Array) -> Any:
+def first_value(table: Table, key: Array, table_name: str) -> Any:
     """The table's array, inside the box that an initializer `with_partitioning` puts it in."""
     boxes = []
 
@@ -43,23 +46,29 @@ def first_value(table: Table, key: Array) -> Any:
 
     source = unboxed if callable(table.embedding_init) else table.embedding_init
     part = Part(table.num_embeddings, source, key)
-    array = make_array([part], table.features, table.param_dtype, device_for(table.placement))
-    if not boxes:
+    array = make_tables([(table_name, part, table.placement)], table.features, table.param_dtype)
+    if not boxes or is_sharded(array):
         return array
     if isinstance(boxes[-1], VariableMetadata):
         return dataclasses.replace(boxes[-1], raw_value=array)
     return boxes[-1].replace_boxed(array)
 
 
-def policy_of(module: Settings, table: Array) -> IdPolicy:
+def name_of(module_type: type, sizes: Any, name: str | None) -> str:
+    """As errors call the table."""
+    if name is not None:
+        return _lookups.table_name_of(name)
+    return f"the table of {module_type.__name__}({sizes.num_embeddings}, {sizes.features})"
+
+
+def policy_of(module: Settings, table: Any) -> IdPolicy:
+    table_name = name_of(type(module), module, module.name)
+    check_matches(table, module.placement, table_name)
     policy = _lookups.id_policy(table.shape[0], module.padding_id, module.out_of_range, module.name)
-    if module.name is not None:
-        return policy
-    described = f"the table of {type(module).__name__}({module.num_embeddings}, {module.features})"
-    return dataclasses.replace(policy, table_name=described)
+    return dataclasses.replace(policy, table_name=table_name)
 
 
-def embed(module: Settings, table: Array, ids: Any, promote: Callable | None) -> Array:
+def embed(module: Settings, table: Any, ids: Any, promote: Callable | None) -> Array:
     """Flax casts the table. Casting the rows gives the same for much less."""
     table = _lookups.as_table(table)
     dtype = module.dtype if promote is None else None
@@ -68,14 +77,18 @@ def embed(module: Settings, table: Array, ids: Any, promote: Callable | None) ->
     return rows if promote is None else promote((rows,), dtype=module.dtype, inexact=False)[0]
 
 
-def embed_bags(module: Settings, table: Array, bags: Any, weights: Any, mode: Any) -> Array:
+def embed_bags(module: Settings, table: Any, bags: Any, weights: Any, mode: Any) -> Array:
     table = _lookups.as_table(table)
     policy, implementation = policy_of(module, table), implementation_for(module.placement)
     return _lookups.look_up_bags(table, bags, weights, mode, policy, module.dtype, implementation)
 
 
 def attend(
-    module: Settings, table: Array, query: Array, promote: Callable | None, out_sharding: Any = None
+    module: Settings, table: Any, query: Array, promote: Callable | None, out_sharding: Any = None
 ) -> Array:
-    query, table = (promote or promote_dtype)((query, table), dtype=module.dtype)
-    return jnp.dot(query, table.T, out_sharding=out_sharding)
+    check_matches(table, module.placement, name_of(type(module), module, module.name))
+    query, stored = (promote or promote_dtype)((query, stored_array(table)), dtype=module.dtype)
+    if not is_sharded(table):
+        return jnp.dot(query, stored.T, out_sharding=out_sharding)
+    logits = products_with_rows(table._with(stored), query)
+    return logits if out_sharding is None else jax.sharding.reshard(logits, out_sharding)

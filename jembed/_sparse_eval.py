@@ -6,7 +6,7 @@ is always right, and only sometimes slow.
 
 import functools
 import math
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from typing import Any
 
 import jax.numpy as jnp
@@ -20,6 +20,8 @@ from jembed._jaxprs import within
 from jembed._lookup_primitives import gather_each, pool, scatter
 from jembed._varying import vary_along
 from jembed._warnings import LARGE_TABLE_BYTES, warn_slow
+from jembed.sharding._gradients import to_dense
+from jembed.sharding._mapping import retyped
 
 Rules = Mapping[str, Callable[["Evaluator", JaxprEqn, list[Any]], list | None]]
 """By primitive: its results, or None to leave the equation as it is."""
@@ -34,7 +36,13 @@ def _makes_table_gradient(eqn: JaxprEqn) -> bool:
 
 
 def gradient_shapes(eqn: JaxprEqn) -> set[tuple[int, ...]]:
-    return {inner.outvars[0].aval.shape for inner in within(eqn) if _makes_table_gradient(inner)}  # type: ignore[attr-defined]
+    """Of the tables' gradients that are made inside `eqn`, whole or shard by shard."""
+    shapes = set()
+    for inner in within(eqn):
+        is_mapped = inner.primitive.name == "shard_map"
+        if any(map(_makes_table_gradient, within(inner) if is_mapped else [inner])):
+            shapes |= {var.aval.shape for var in inner.outvars}  # type: ignore[attr-defined]
+    return shapes
 
 
 def looks_up(eqn: JaxprEqn) -> bool:
@@ -63,9 +71,9 @@ class Evaluator:
         self.lookups_done: list[Array] = []
         self._products: dict[int, Any] = {}
 
-    def inner(self) -> "Evaluator":
+    def inner(self, more_shapes: Iterable[tuple[int, ...]] = ()) -> "Evaluator":
         """For a body that is traced apart, and so has lookups of its own."""
-        return Evaluator(self.rules, self.table_shapes)
+        return Evaluator(self.rules, self.table_shapes | set(more_shapes))
 
     def zero_after_lookups(self) -> Array:
         return functools.reduce(jnp.minimum, self.lookups_done, jnp.zeros((), np.int32))
@@ -105,18 +113,18 @@ class Evaluator:
             return value
         value.require_whole()
         if not value.terms:
-            zeros = jnp.zeros(value.shape, value.dtype)
-            return zeros if like is None else vary_along(zeros, like.manual_axis_type.varying)
+            if like is None:
+                return jnp.zeros(value.shape, value.dtype)
+            sharding = like.sharding if any(like.sharding.spec) else None
+            zeros = jnp.zeros(value.shape, value.dtype, out_sharding=sharding)
+            return vary_along(zeros, like.manual_axis_type.varying)
         if reason:
             self._warn(value.shape, reason)
-        return scatter(
-            value.entries(),
-            num_rows=value.matrix_shape[0],
-            dtype=value.dtype,
-            implementation=value.implementation,
-            into="rows",
+        array = to_dense(
+            value.route, value.entries(), value.matrix_shape[0], value.dtype, value.implementation,
             of_table=True,
-        ).reshape(value.shape)
+        ).reshape(value.shape)  # fmt: skip
+        return array if like is None else retyped(array, like.sharding.mesh, like.sharding.spec)
 
     def arrays(self, eqn: JaxprEqn, inputs: list[Any], reason: str | None) -> list[Array]:
         """The inputs of `eqn`, all dense."""
@@ -136,10 +144,9 @@ class Evaluator:
         if _makes_table_gradient(eqn):
             (entries,) = eqn.params["tree"].unflatten(self.arrays(eqn, inputs, None))
             aval: Any = eqn.outvars[0].aval
+            route, implementation = eqn.params.get("route"), eqn.params["implementation"]
             return [
-                Factored(
-                    aval.shape, aval.dtype, aval.shape, (entries,), eqn.params["implementation"]
-                )
+                Factored(aval.shape, aval.dtype, aval.shape, (entries,), implementation, (), route)
             ]
         rule = self.rules.get(eqn.primitive.name)
         if rule is not None and (results := rule(self, eqn, inputs)) is not None:
@@ -161,6 +168,11 @@ class Evaluator:
             read = results[:1] if eqn.primitive is pool.primitive else results
             self.lookups_done += [zero_after(result) for result in read if is_numbers(result)]
         return results
+
+
+def concerns_tables(eqn: JaxprEqn, inputs: list[Any]) -> bool:
+    has_gradient = any(is_factored(value) and (value.terms or value.carries) for value in inputs)
+    return has_gradient or looks_up(eqn) or bool(gradient_shapes(eqn))
 
 
 def is_numbers(value: Any) -> bool:

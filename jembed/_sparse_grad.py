@@ -1,6 +1,7 @@
 """A table's gradient, in a form whose size follows the batch."""
 
 import dataclasses
+import math
 import sys
 from collections.abc import Callable, Sequence
 from typing import Any, NoReturn, Self
@@ -11,13 +12,12 @@ import numpy as np
 from jax import Array
 from jax.typing import ArrayLike, DTypeLike
 
-from jembed import _entries
 from jembed._implementations import Implementation
 from jembed._inputs import common_dtype
 from jembed._kernel_types import Entries, sum_dtype
-from jembed._lookup_primitives import scatter
 from jembed._sealed import seal, unseal
-from jembed._update_primitives import coalesce
+from jembed.sharding import _gradients as sharded
+from jembed.sharding._route import Route
 
 _LEAVES = ("_targets", "_sources", "_values", "_weights", "_winners")
 
@@ -42,6 +42,7 @@ class SparseGrad:
     _dtype: np.dtype
     _implementation: Implementation | None
     _is_coalesced: bool
+    _route: Route | None
 
     # Makes `array + grad` and `scalar * grad` come here.
     __array_ufunc__ = None
@@ -63,12 +64,12 @@ class SparseGrad:
     @property
     def ids(self) -> Array:
         """The distinct ids of the touched rows, in ascending order, padded with -1."""
-        return unseal(self.coalesce()._targets, np.int32)
+        return unseal(gathered(self).coalesce()._targets, np.int32)
 
     @property
     def rows(self) -> Array:
         """The float32 gradient of each of `ids`, padded with zeros."""
-        return self.coalesce()._values
+        return gathered(self).coalesce()._values
 
     def to_dense(self) -> Array:
         """The gradient that `jax.grad` would have given."""
@@ -80,8 +81,10 @@ class SparseGrad:
             return self
 
         def one(grad: SparseGrad) -> SparseGrad:
-            entries = _coalesced(entries_of(grad), grad._num_rows, grad._implementation)
-            return dataclasses.replace(with_entries(grad, entries), _is_coalesced=True)
+            route, entries = sharded.coalesced(*parts_of(grad))
+            return dataclasses.replace(
+                with_entries(grad, entries), _is_coalesced=True, _route=route
+            )
 
         return self._for_each(one)
 
@@ -137,7 +140,7 @@ class SparseGrad:
         _refuse_optax()
         leaves = [(jax.tree_util.GetAttrKey(name), getattr(self, name)) for name in _LEAVES]
         static = self._table_shape, self._num_rows, self._dtype
-        return leaves, (*static, self._implementation, self._is_coalesced)
+        return leaves, (*static, self._implementation, self._is_coalesced, self._route)
 
     @classmethod
     def tree_unflatten(cls, static: tuple, leaves: Sequence[Any]) -> Self:
@@ -175,6 +178,7 @@ def from_entries(
     num_rows: int,
     dtype: np.dtype,
     implementation: Implementation | None,
+    route: Route | None = None,
 ) -> SparseGrad:
     targets, sources, values, weights, winners = entries
     return SparseGrad(
@@ -188,12 +192,13 @@ def from_entries(
         np.dtype(dtype),
         implementation,
         False,
+        route,
     )
 
 
 def with_entries(like: SparseGrad, entries: Entries) -> SparseGrad:
     return from_entries(
-        entries, like._table_shape, like._num_rows, like.dtype, like._implementation
+        entries, like._table_shape, like._num_rows, like.dtype, like._implementation, like._route
     )
 
 
@@ -216,32 +221,57 @@ def implementation_of(grad: SparseGrad) -> Implementation | None:
     return grad._implementation
 
 
+def route_of(grad: SparseGrad) -> Route | None:
+    return grad._route
+
+
+def parts_of(grad: SparseGrad) -> tuple[Route | None, Entries, int, Implementation | None]:
+    """The arguments that most functions of sharding/_gradients.py take."""
+    return grad._route, entries_of(grad), grad._num_rows, grad._implementation
+
+
 def _dense(grad: SparseGrad) -> Array:
-    return scatter(
-        entries_of(grad),
-        num_rows=grad._num_rows,
-        dtype=grad.dtype,
-        implementation=grad._implementation,
-        into="rows",
-        of_table=False,
-    ).reshape(grad._table_shape)
+    route, entries, num_rows, implementation = parts_of(grad)
+    dense = sharded.to_dense(route, entries, num_rows, grad.dtype, implementation, of_table=False)
+    return dense.reshape(grad._table_shape)
 
 
-def _coalesced(entries: Entries, num_rows: int, implementation: Implementation | None) -> Entries:
-    return _entries.one_entry_each(
-        *coalesce(entries, num_rows=num_rows, implementation=implementation)
-    )
+def gathered(grad: SparseGrad) -> SparseGrad:
+    """A sharded table's gradient, all of it on every device."""
+    if grad._route is None:
+        return grad
+
+    def one(grad: SparseGrad) -> SparseGrad:
+        route, entries, num_rows, implementation = parts_of(grad)
+        assert route is not None
+        whole = sharded.gathered(route, entries, num_rows)
+        shape = sharded.rows_in_all(route, num_rows), whole.values.shape[1]
+        table_shape = grad._table_shape
+        if math.prod(table_shape) != math.prod(shape):  # It was one shard, inside a shard_map.
+            table_shape = shape
+        return from_entries(whole, table_shape, shape[0], grad.dtype, implementation)
+
+    return grad._for_each(one)
 
 
-def join(parts: Sequence[Entries], num_rows: int, implementation: Implementation | None) -> Entries:
-    """The entries of the sum of `parts`."""
-    if any(part.winners is None for part in parts):
-        # A mask is for all the entries or for none, so max's gradient is summed up first.
-        parts = [
-            part if part.winners is None else _coalesced(part, num_rows, implementation)
-            for part in parts
-        ]
-    return _entries.concatenate(parts)
+def rerouted(grad: SparseGrad, route: Route | None) -> SparseGrad:
+    if route == grad._route:
+        return grad
+
+    def one(grad: SparseGrad) -> SparseGrad:
+        entries = sharded.rerouted(entries_of(grad), grad._route, route, grad._num_rows)
+        return dataclasses.replace(with_entries(grad, entries), _route=route)
+
+    return grad._for_each(one)
+
+
+def renumbered(grad: SparseGrad, new_rows: Callable[[Array], Array], num_rows: int) -> SparseGrad:
+    """The gradient of a table of `num_rows` that has this one's rows in other places."""
+    grad = gathered(grad)
+    entries = entries_of(grad)
+    entries = entries._replace(targets=new_rows(entries.targets))
+    shape = num_rows, *grad._table_shape[1:]
+    return from_entries(entries, shape, num_rows, grad.dtype, grad._implementation)
 
 
 def stacked_shape(grad: SparseGrad) -> tuple[int, ...]:
@@ -255,15 +285,18 @@ def has_whole_rows(grad: SparseGrad) -> bool:
 
 
 def can_add_up(grads: Sequence[Any]) -> bool:
-    return all(map(is_sparse, grads)) and len({(g.shape, g._num_rows) for g in grads}) == 1
+    is_alike = all(map(is_sparse, grads)) and len({(g.shape, g._num_rows) for g in grads}) == 1
+    return is_alike and sharded.can_reroute([grad._route for grad in grads])
 
 
 def add_up(grads: Sequence[SparseGrad]) -> SparseGrad:
     shape, num_rows = grads[0]._table_shape, grads[0]._num_rows
     implementation = next(filter(None, map(implementation_of, grads)), None)
     dtype = common_dtype(*(grad.dtype for grad in grads))
-    entries = join([entries_of(grad) for grad in grads], num_rows, implementation)
-    return from_entries(entries, shape, num_rows, dtype, implementation)
+    route = sharded.common_route([grad._route for grad in grads])
+    parts = [entries_of(rerouted(grad, route)) for grad in grads]
+    entries = sharded.join(route, parts, num_rows, implementation)
+    return from_entries(entries, shape, num_rows, dtype, implementation, route)
 
 
 def is_sparse(value: Any) -> bool:

@@ -6,27 +6,21 @@ from typing import Any
 
 import jax.numpy as jnp
 import numpy as np
-from jax import Array, lax
+from jax import lax
 from jax.extend.core import JaxprEqn, Literal
 
 from jembed._factored import Factored
 from jembed._kernel_types import sum_dtype
-from jembed._sparse_eval import Evaluator, Rules, gradient_shapes, is_factored, is_numbers, looks_up
+from jembed._sparse_eval import Evaluator, Rules, concerns_tables, is_factored, is_numbers
 from jembed._sparse_scan import scan
-from jembed.sharding import _gradients as sharded
-
-
-def _concerns_tables(eqn: JaxprEqn, inputs: list[Any]) -> bool:
-    has_gradient = any(is_factored(value) and (value.terms or value.carries) for value in inputs)
-    return has_gradient or looks_up(eqn) or bool(gradient_shapes(eqn))
+from jembed._sparse_shard_map import psum, shard_map
 
 
 def _zeros(evaluator: Evaluator, eqn: JaxprEqn, inputs: list[Any]) -> list | None:
     """An unused table's gradient, or the start of a sum."""
     aval: Any = eqn.outvars[0].aval
     is_zero = isinstance(eqn.invars[0], Literal) and np.ndim(inputs[0]) == 0 and inputs[0] == 0
-    is_plain = not aval.weak_type and not any(aval.sharding.spec)
-    if is_zero and is_plain and aval.shape in evaluator.table_shapes:
+    if is_zero and not aval.weak_type and aval.shape in evaluator.table_shapes:
         return (
             [Factored.zeros(aval.shape, aval.dtype)]
             if jnp.issubdtype(aval.dtype, jnp.floating)
@@ -89,7 +83,7 @@ def _unchanged(evaluator: Evaluator, eqn: JaxprEqn, inputs: list[Any]) -> list |
 
 
 def _call(evaluator: Evaluator, eqn: JaxprEqn, inputs: list[Any]) -> list | None:
-    if not _concerns_tables(eqn, inputs):
+    if not concerns_tables(eqn, inputs):
         return None
     if eqn.params.get("differentiated") and eqn.params["prevent_cse"]:
         # Without remat's barrier XLA would keep the values that were to be recomputed.
@@ -98,42 +92,6 @@ def _call(evaluator: Evaluator, eqn: JaxprEqn, inputs: list[Any]) -> list | None
         barred = dict(zip(held, lax.optimization_barrier([inputs[i] for i in held]), strict=True))
         inputs = [barred.get(i, value) for i, value in enumerate(inputs)]
     return evaluator.run(eqn.params.get("jaxpr") or eqn.params["call_jaxpr"], inputs)
-
-
-def _psum(evaluator: Evaluator, eqn: JaxprEqn, inputs: list[Any]) -> list | None:
-    if len(inputs) != 1 or not is_factored(inputs[0]) or not inputs[0].terms:
-        return None
-    if eqn.params.get("axis_index_groups") is not None:
-        return None
-    inputs[0].require_whole()
-    gathered = sharded.gather_entries(inputs[0].entries(), eqn.params["axes"])
-    return [inputs[0].with_entries(gathered)]
-
-
-def _shard_map(evaluator: Evaluator, eqn: JaxprEqn, inputs: list[Any]) -> list | None:
-    if not looks_up(eqn) and not gradient_shapes(eqn):
-        return None
-    body, reason = eqn.params["jaxpr"], "it is sharded by a shard_map"
-    kept: dict[int, Factored] = {}
-
-    def on_each_shard(*arguments: Array) -> tuple[list, Any]:
-        inner = evaluator.inner()
-        results = inner.run(body, arguments)
-        for index, (result, spec) in enumerate(zip(results, eqn.params["out_specs"], strict=True)):
-            if is_factored(result) and result.terms and sharded.is_replicated(spec):
-                kept[index] = result
-        arrays = [
-            None if index in kept else inner.dense(result, reason, atom.aval)
-            for index, (result, atom) in enumerate(zip(results, body.outvars, strict=True))
-        ]
-        terms = {index: value.entries() for index, value in kept.items()}
-        return arrays, (terms, sharded.varying_at_most(inner.zero_after_lookups()))
-
-    arrays, (terms, zero) = sharded.map_like(eqn, on_each_shard)(
-        *evaluator.arrays(eqn, inputs, reason)
-    )
-    evaluator.lookups_done.append(zero)
-    return [kept[i].with_entries(terms[i]) if i in kept else a for i, a in enumerate(arrays)]
 
 
 RULES: Rules = {
@@ -149,11 +107,12 @@ RULES: Rules = {
     "copy": _unchanged,
     "name": _unchanged,
     "sharding_constraint": _unchanged,
+    "reshard": _unchanged,
     "jit": _call,
     "closed_call": _call,
     "remat2": _call,
     "scan": scan,
-    "psum": _psum,
-    "psum_invariant": _psum,
-    "shard_map": _shard_map,
+    "psum": psum,
+    "psum_invariant": psum,
+    "shard_map": shard_map,
 }

@@ -8,9 +8,9 @@ from typing import Any
 from jax import lax
 from jax.extend.core import JaxprEqn
 
-from jembed import _entries
 from jembed._factored import CarryWasRead, Factored
 from jembed._sparse_eval import Evaluator, gradient_shapes, is_factored
+from jembed.sharding._gradients import flatten
 
 
 def scan(evaluator: Evaluator, eqn: JaxprEqn, inputs: list[Any]) -> list | None:
@@ -87,5 +87,5 @@ def _scan_with_sums(
     for index in summed:
         carries[index] = inputs[first_carry + index]
         if index in terms:
-            carries[index] += added[index].with_entries(_entries.flatten(terms[index]))
+            carries[index] += added[index].with_entries(flatten(added[index].route, terms[index]))
     return [*carries, *stacked]

@@ -2,6 +2,7 @@
 
 import itertools
 from collections.abc import Mapping, Sequence
+from types import MappingProxyType
 from typing import Any, NamedTuple
 
 import jax
@@ -12,7 +13,9 @@ from jembed._assignment import Assignment, without_frozen_rows
 from jembed._sparse_grad import is_sparse
 from jembed._warnings import LARGE_TABLE_BYTES, shapes_judged_dense, warn_slow
 from jembed.optim import _gradients
-from jembed.optim._base import RuleState, unless_disabled
+from jembed.optim._base import RuleState, Scope, apply_rules, unless_disabled
+from jembed.sharding._rows import routed
+from jembed.sharding._sharded_table import is_sharded, stored_array
 
 
 class Prepared(NamedTuple):
@@ -42,6 +45,7 @@ def prepare(
     skip_nonfinite: bool,
 ) -> Prepared:
     """Clips the gradients together. `dense` may hold sparse ones, which are made dense."""
+    dense = jax.tree.map(lambda g: routed(g) if is_sharded(g) else g, dense, is_leaf=is_table_grad)
     dense = jax.tree.map(lambda g: g.to_dense() if is_sparse(g) else g, dense, is_leaf=is_sparse)
     paths, sparse = [], []
     for path, own in itertools.groupby(assignments, key=lambda assignment: assignment.path):
@@ -76,16 +80,25 @@ def update_tables(
     states: Sequence[RuleState],
     assignments: Sequence[Assignment],
     grads: Prepared,
-) -> tuple[dict[tuple, Array], list[RuleState]]:
-    """The new parameters, and each assignment's new state."""
-    arrays, states = dict(arrays), list(states)
-    for index, (path, window, rule, label) in enumerate(assignments):
-        if (grad := grads.tables[path]) is not None:
-            _warn_if_dense_by_mistake(grad, label)
-            arrays[path], states[index] = rule._apply(
-                arrays[path], states[index], grad, window, grads.enabled
-            )
-    return arrays, states
+    tags: Mapping[tuple, Array] = MappingProxyType({}),
+) -> tuple[dict[tuple, Any], list[RuleState]]:
+    """The new parameters, and each assignment's new state. `tags` are by path; see `Scope`."""
+    arrays, new_states = dict(arrays), []
+    pairs = zip(assignments, states, strict=True)
+    for path, run in itertools.groupby(pairs, key=lambda pair: pair[0].path):
+        own, own_states = zip(*run, strict=True)
+        if (grad := grads.tables[path]) is None:
+            new_states += own_states
+            continue
+        _warn_if_dense_by_mistake(stored_array(grad), own[0].label)
+        rules = [(a.rule, Scope(a.window, grads.enabled, tags.get(path))) for a in own]
+        arrays[path], stepped = apply_rules(arrays[path], rules, own_states, grad)
+        new_states += stepped
+    return arrays, new_states
+
+
+def is_table_grad(value: Any) -> bool:
+    return is_sparse(value) or is_sharded(value)
 
 
 def _warn_if_dense_by_mistake(grad: Any, label: str) -> None:

@@ -8,12 +8,28 @@ from flax.core.meta import AxisMetadata
 from jax import Array
 
 from jembed._kernel_types import Window
+from jembed.sharding._rows import holding
+from jembed.sharding._sharded_table import is_sharded
 
 Windows = dict[str | None, Window]
 
 
 class TableParam(nnx.Param):
-    """A [rows, features] parameter that `jembed.Optimizer` updates with its `sparse` rule."""
+    """A [rows, features] parameter that `jembed.Optimizer` updates with its `sparse` rule.
+
+    If it is sharded, its value is a `ShardedTable`. `param[...]` is the logical table either way.
+    """
+
+    def __jax_array__(self) -> Array:
+        return self[...]
+
+    def __setitem__(self, index: Any, value: Any) -> None:
+        table = self.get_value()
+        if not is_sharded(table):
+            return super().__setitem__(index, value)
+        if index is not ...:
+            raise TypeError("a sharded table is set whole, with [...], or by its module's write.")
+        return self.set_value(holding(table, value))
 
 
 class TableStack(struct.PyTreeNode):
@@ -46,17 +62,16 @@ def describe_leaves(tree: Any) -> list[Leaf]:
     """Each leaf of a pytree, and whether its box or its name says that it is a table."""
 
     def is_box(node: Any) -> bool:
-        return isinstance(node, TableStack | AxisMetadata | nnx.Variable)
+        return isinstance(node, TableStack | AxisMetadata | nnx.Variable) or is_sharded(node)
 
     leaves = []
     for keys, node in jax.tree.leaves_with_path(tree, is_leaf=is_box):
         path = tuple(jax.tree_util.keystr((key,), simple=True) for key in keys)
-        inside = jax.tree.leaves(node)
+        inside = jax.tree.leaves(node, is_leaf=is_sharded)
         for index, array in enumerate(inside):
             is_named = path[-1:] == ("embedding",) and getattr(array, "ndim", 0) == 2
-            is_table = isinstance(node, TableStack | TableParam) or (
-                is_named and not isinstance(node, nnx.Variable)
-            )
+            is_table = isinstance(node, TableStack | TableParam) or is_sharded(array)
+            is_table |= is_named and not isinstance(node, nnx.Variable)
             windows = windows_of(array, getattr(node, "tables", None) if is_table else None)
             own_path = path if len(inside) == 1 else (*path, str(index))
             leaves.append(Leaf(own_path, array, is_table, windows))

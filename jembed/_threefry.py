@@ -18,8 +18,18 @@ _KEY_PARITY = np.uint32(0x1BD11BDA)
 
 def _random_bits(key: Array, bit_width: int, shape: tuple[int, ...]) -> Array:
     with jax.enable_x64(True):
-        counter = lax.iota(np.uint64, math.prod(shape)).reshape(shape)
-        high, low = (counter >> np.uint64(32)).astype(np.uint32), counter.astype(np.uint32)
+        return _bits_at(key, bit_width, lax.iota(np.uint64, math.prod(shape)).reshape(shape))
+
+
+def bits_of_rows(key: Array, bit_width: int, width: int, rows: Array, columns: Array) -> Array:
+    """Some rows and columns of what a key's data draws for a matrix that is `width` wide."""
+    with jax.enable_x64(True):
+        starts = rows.astype(np.uint64)[:, None] * np.uint64(width)
+        return _bits_at(key, bit_width, starts + columns.astype(np.uint64)[None, :])
+
+
+def _bits_at(key: Array, bit_width: int, counter: Array) -> Array:
+    high, low = (counter >> np.uint64(32)).astype(np.uint32), counter.astype(np.uint32)
     keys = (key[0], key[1], key[0] ^ key[1] ^ _KEY_PARITY)
     high, low = high + keys[0], low + keys[1]
     for block in range(1, 6):

@@ -12,7 +12,6 @@ from jax import Array
 
 from jembed import _step
 from jembed._assignment import Assignment, NamedTable, Sparse, assign, first_state, path_names
-from jembed._sparse_grad import is_sparse
 from jembed._table_param import describe_leaves
 from jembed.optim._base import RuleState
 
@@ -55,8 +54,8 @@ class TreeOptimizer:
         `kwargs` go to `tx.update`.
         """
         assignments, paths = self._assign(params)
-        structure = jax.tree.structure(params)
-        if jax.tree.structure(grads, is_leaf=is_sparse) != structure:
+        structure = jax.tree.structure(params, is_leaf=_step.is_table_grad)
+        if jax.tree.structure(grads, is_leaf=_step.is_table_grad) != structure:
             raise ValueError("the gradients do not have the structure of the parameters.")
         dense, tables = _split(params, paths, assignments)
         prepared = _step.prepare(
@@ -93,7 +92,7 @@ class TreeOptimizer:
 
 def _split(tree: Any, paths: list[tuple], assignments: Any) -> tuple[Any, dict[tuple, Any]]:
     """The tree with None in place of the tables that have a rule, and those tables by path."""
-    leaves, structure = jax.tree.flatten(tree, is_leaf=is_sparse)
+    leaves, structure = jax.tree.flatten(tree, is_leaf=_step.is_table_grad)
     assigned = {assignment.path for assignment in assignments}
     pairs = list(zip(paths, leaves, strict=True))
     dense = structure.unflatten(None if path in assigned else leaf for path, leaf in pairs)

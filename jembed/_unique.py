@@ -1,5 +1,6 @@
 """jembed.unique."""
 
+import itertools
 import warnings
 from typing import Any
 
@@ -7,6 +8,7 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 from jax import Array, lax
+from jax.sharding import NamedSharding, PartitionSpec
 from jax.typing import ArrayLike
 from numpy.lib.array_utils import normalize_axis_index
 
@@ -14,6 +16,7 @@ from jembed import _lookups
 from jembed._host_reports import report_if
 from jembed._inputs import as_array, check_fits, is_traced
 from jembed._kernel_types import OutOfRange
+from jembed.sharding._mapping import is_tracing, open_mesh_of, per_shard, to_host
 
 
 def unique(
@@ -29,6 +32,8 @@ def unique(
     on_overflow: OutOfRange = "warn",
 ) -> Any:
     """The sorted distinct values of `x`, or its distinct slices along `axis`, as `numpy.unique`.
+
+    Of a sharded `x`, the results are those of the whole array, and are replicated.
 
     Args:
         size: how many to return, which `jit` needs to know. Spare places hold `fill_value`, or the
@@ -46,6 +51,26 @@ def unique(
     check_fits(array, "x")
     if size is not None and size < 0:
         raise ValueError(f"size is {size}, but cannot be negative.")
+    wanted = (True, return_index, return_inverse, return_counts, return_size)
+
+    def find(array: Any) -> Any:
+        everything = _unique(array, size, fill_value, axis, on_overflow)
+        results = tuple(itertools.compress(everything, wanted))
+        return results[0] if len(results) == 1 else results
+
+    if (mesh := open_mesh_of(array)) is None:
+        return find(array)
+    if is_tracing(array):
+        return per_shard(find, mesh, (PartitionSpec(),), PartitionSpec())(array)
+    if isinstance(sharding := getattr(array, "sharding", None), NamedSharding):
+        results = jax.tree.map(np.asarray, find(to_host(array)))
+        return jax.device_put(results, NamedSharding(sharding.mesh, PartitionSpec()))
+    return find(array)
+
+
+def _unique(
+    array: Any, size: int | None, fill_value: Any, axis: int | None, on_overflow: str
+) -> tuple:
     along = 0 if axis is None else normalize_axis_index(axis, array.ndim)
     items = array.reshape(-1) if axis is None else array
     find = _find_traced if is_traced(array) else _find_concrete
@@ -56,9 +81,7 @@ def unique(
         filled = jnp.arange(size) < found
         values = jnp.moveaxis(_resize(jnp.moveaxis(values, along, 0), filled, fill_value), 0, along)
         index, counts = _resize(index, filled, None), _resize(counts, filled, 0)
-    wanted = (True, return_index, return_inverse, return_counts, return_size)
-    results = [r for r, w in zip((values, index, inverse, counts, found), wanted, strict=True) if w]
-    return results[0] if len(results) == 1 else tuple(results)
+    return values, index, inverse, counts, found
 
 
 def _too_small(found: Any, size: int) -> str:

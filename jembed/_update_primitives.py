@@ -31,7 +31,7 @@ class _Coalesce(RowPrimitive):
 
 
 class _Update(RowPrimitive):
-    """(table, slots, entries, scalars, seed) -> (table, slots), as Kernels.update.
+    """(table, slots, entries, scalars, seed, tags) -> (table, slots), as Kernels.update.
 
     If it `trains`, a copy of the table is a mistake that the user is told of.
     """
@@ -41,7 +41,8 @@ class _Update(RowPrimitive):
 
     def run(self, kernels: Kernels, *operands: Any, **params: Any) -> Any:
         del params["trains"]
-        return kernels.update(*operands, **params)
+        *others, tags = operands
+        return kernels.update(*others, tags=tags, **params)  # type: ignore[misc]
 
     def before_lowering(self, context: Any, operands: tuple, params: dict[str, Any]) -> Any:
         if params["trains"]:
@@ -51,19 +52,19 @@ class _Update(RowPrimitive):
         return params
 
     def batch(self, size: int, operands: tuple, batched: tuple, **params: Any) -> Any:
-        table, slots, entries, scalars, seed = with_batch_axis(size, operands, batched)
-        if (
+        table, slots, entries, scalars, seed, tags = each = with_batch_axis(size, operands, batched)
+        if tags is not None or (
             params["window"] != Window(0, table.shape[1])
             or table.shape[2:] != entries.values.shape[2:]
         ):
-            return lax.map(lambda one: self(*one, **params), (table, slots, entries, scalars, seed))
+            return lax.map(lambda one: self(*one, **params), each)
         entries = entries._replace(targets=stack_indices(entries.targets, table.shape[1]))
         params["window"] = Window(0, size * table.shape[1])
         # Each table has its own step count, so they take turns; as one array, they stay in place.
         joined, _ = lax.scan(
             lambda arrays, one: (self(*arrays, *one, **params), None),
             jax.tree.map(merge_first_axes, (table, slots)),
-            (entries, scalars, seed),
+            (entries, scalars, seed, None),
         )
         return jax.tree.map(lambda new, old: new.reshape(old.shape), joined, (table, slots))
 
@@ -74,7 +75,7 @@ def set_rows(
     """Sets the distinct `rows`, and passes over NO_ROW."""
     window = Window(0, table.size // values.shape[1])
     return update(
-        table, (), one_entry_each(rows, values), {}, None,
+        table, (), one_entry_each(rows, values), {}, None, None,
         rule=ASSIGN, window=window, implementation=implementation, trains=False,
     )[0]  # fmt: skip
 

@@ -24,6 +24,7 @@ from jembed._placement import Placement
 from jembed._table import Table
 from jembed._table_param import TableStack
 from jembed._tree_optimizer import TreeOptimizer
+from jembed.sharding._sharded_table import is_sharded
 
 __all__ = ["Embed", "EmbeddingBag", "EmbeddingCollection", "TrainState"]
 
@@ -33,7 +34,7 @@ def _param(module: nn.Module, name: str, shape: tuple[int, int], make: Callable)
     if not module.has_variable("params", name):
         return module.param(name, make)
     value = nn.meta.unbox(module.get_variable("params", name))
-    if (found := jax.tree.leaves(value)[0].shape) != shape:
+    if (found := jax.tree.leaves(value, is_leaf=is_sharded)[0].shape) != shape:
         path = "/".join((*module.path, name))
         raise ValueError(
             f"the parameter {path} has the shape {found}, but its module needs {shape}."
@@ -63,8 +64,9 @@ class _TableModule(nn.Module):
             placement=self.placement,
         )
         shape = (table.num_embeddings, table.features)
+        name = _single_table.name_of(type(self), table, self.name)
         self.embedding = _param(
-            self, "embedding", shape, lambda key: _single_table.first_value(table, key)
+            self, "embedding", shape, lambda key: _single_table.first_value(table, key, name)
         )
 
 

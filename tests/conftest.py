@@ -10,7 +10,7 @@ import pytest
 import jembed
 from jembed.pallas_kernels._tiling import BLOCK_SIZES
 
-jax.config.update("jax_num_cpu_devices", 4)
+jax.config.update("jax_num_cpu_devices", 8)
 jax.config.update("jax_numpy_rank_promotion", "raise")
 jax.config.update("jax_default_matmul_precision", "highest")
 

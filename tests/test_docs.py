@@ -35,10 +35,9 @@ def test_the_reference_has_every_name_with_its_arguments_and_defaults():
     rows = dict(
         re.findall(r"^\| `([\w.]+)(\(.*?\))?` \|", (ROOT / "docs/api.md").read_text(), re.M)
     )
-    exports = {*jembed.__all__} - {"optim", "linen"}
-    exports |= {
-        f"{part}.{name}" for part in ("optim", "linen") for name in getattr(jembed, part).__all__
-    }
+    parts = {"optim", "linen", "sharding"}
+    exports = {*jembed.__all__} - parts
+    exports |= {f"{part}.{name}" for part in parts for name in getattr(jembed, part).__all__}
     assert exports <= set(rows)
     for name, documented in rows.items():
         function = functools.reduce(getattr, name.split("."), jembed)

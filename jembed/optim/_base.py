@@ -2,7 +2,7 @@
 
 import dataclasses
 import math
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Mapping, Sequence
 from typing import Any, NamedTuple
 
 import jax
@@ -13,11 +13,14 @@ from jax import Array, lax
 
 from jembed import _xla_kernels
 from jembed._implementations import prepare_for_random_access
-from jembed._kernel_types import NO_ROW, Entries, RowRule, Window, sum_dtype
+from jembed._kernel_types import NO_ROW, Entries, RowRule, Slots, Window, sum_dtype
+from jembed._lookup_primitives import take_rows
 from jembed._rounding import mix
 from jembed._sparse_grad import SparseGrad, entries_of, has_whole_rows, implementation_of
-from jembed._update_primitives import update
+from jembed._update_primitives import coalesce, set_rows, update
 from jembed._warnings import warn_slow
+from jembed.optim import _on_mesh
+from jembed.sharding._sharded_table import is_sharded
 
 
 class RuleState(NamedTuple):
@@ -29,62 +32,107 @@ class RuleState(NamedTuple):
     """The arrays that have an entry or a row for each of the table's rows, by name."""
 
 
+class Scope(NamedTuple):
+    """The rows that one step of a rule is for."""
+
+    window: Window
+    enabled: Array | None = None
+    """Where this is false, nothing changes."""
+    tags: Array | None = None
+    """A uint32 for each row of the window, from which its stochastic rounding follows."""
+    shard: Any = None
+    """Inside a shard_map: a number that tells this shard's rounding from the others'."""
+    columns: tuple[str, ...] = ()
+    """Inside a shard_map: the axes along which the rest of each row lies."""
+
+
 class Rule:
     """A sparse optimizer: it changes only the rows that a gradient touches."""
 
-    def init(self, array: Array) -> RuleState:
+    def init(self, array: Any) -> RuleState:
         """The state for the table `array`, whose rows are its slices along the first axis."""
         return self._init(array, Window(0, array.shape[0] if array.ndim else 0))
 
-    def apply(
-        self, array: Array, state: RuleState, grad: SparseGrad | Array
-    ) -> tuple[Array, RuleState]:
+    def apply(self, array: Any, state: RuleState, grad: Any) -> tuple[Any, RuleState]:
         """Takes one step. Under `jit` with `array` and `state` donated, it works in place.
 
         A row's gradient is summed over the whole batch first. A dense `grad` touches every row.
         """
-        return self._apply(jnp.asarray(array), state, grad, Window(0, array.shape[0]), None)
+        array = array if is_sharded(array) else jnp.asarray(array)
+        scope = Scope(Window(0, array.shape[0]))
+        array, (state,) = apply_rules(array, [(self, scope)], [state], grad)
+        return array, state
 
-    def _init(self, array: Array, window: Window) -> RuleState:
+    def _init(self, array: Any, window: Window) -> RuleState:
         if array.ndim == 0 or not jnp.issubdtype(array.dtype, jnp.floating):
             raise ValueError(
                 f"a rule updates rows of floats, not {array.dtype}{list(array.shape)}."
                 " Use optax for other parameters."
             )
-        state = RuleState(jnp.zeros((), np.int32), self._first_slots(array, window))
+
+        def first_state(array: Array, window: Window) -> RuleState:
+            return RuleState(jnp.zeros((), np.int32), self._first_slots(array, window))
+
+        table = _on_mesh.sharded_view(array, None)
+        state = (
+            first_state(array, window)
+            if table is None
+            else _on_mesh.first_state(first_state, table, window)
+        )
         for large in jax.tree.leaves((array, state.slots)):
             prepare_for_random_access(large)
         return state
 
-    def _apply(
-        self, array: Array, state: RuleState, grad: Any, window: Window, enabled: Array | None
-    ) -> tuple[Array, RuleState]:
-        """`apply` on a window of the rows. Where `enabled` is false, nothing changes."""
-        if grad.shape != array.shape:
-            hint = " Sum stacked gradients with jembed.optim.accumulate." * (grad.ndim > array.ndim)
-            raise ValueError(
-                f"the gradient has the shape {grad.shape}, but the table has {array.shape}.{hint}"
-            )
-        if isinstance(grad, SparseGrad) and not has_whole_rows(grad):
-            warn_slow("a gradient that was selected along a later axis is applied to every row.")
-            grad = grad.to_dense()
-        expected = jax.eval_shape(lambda a: self._first_slots(a, window), array)
-        if not isinstance(state, RuleState) or _types(state.slots) != _types(expected):
+    def _check_state(self, array: Any, state: Any, window: Window) -> None:
+        expected = jax.eval_shape(lambda array: self._init(array, window), array)
+        if not isinstance(state, RuleState) or _types(state.slots) != _types(expected.slots):
             raise ValueError(
                 f"this state was not made by this rule for a table of {array.shape}."
                 " Make it with rule.init(table)."
             )
-        array, slots = self._step(array, state, grad, window, enabled)
-        count = unless_disabled(enabled, optax.safe_increment(state.count), state.count)
-        return array, RuleState(count, slots)
 
     def _first_slots(self, array: Array, window: Window) -> Any:
         raise NotImplementedError
 
-    def _step(
-        self, array: Array, state: RuleState, grad: Any, window: Window, enabled: Array | None
-    ) -> tuple[Array, Any]:
+    def _step(self, array: Array, state: RuleState, grad: Any, scope: Scope) -> tuple[Array, Any]:
         raise NotImplementedError
+
+
+def apply_rules(
+    array: Any, rules: Sequence[tuple[Rule, Scope]], states: Sequence[RuleState], grad: Any
+) -> tuple[Any, list[RuleState]]:
+    """One step of each rule on its own window of an array or a `ShardedTable`."""
+    if is_sharded(array) != is_sharded(grad):
+        raise ValueError(
+            "only one of a table and its gradient is a ShardedTable. Pass both as they came, and"
+            " not `table[...]` or `grad[...]`."
+        )
+    if grad.shape != array.shape:
+        hint = " Sum stacked gradients with jembed.optim.accumulate." * (grad.ndim > array.ndim)
+        raise ValueError(
+            f"the gradient has the shape {grad.shape}, but the table has {array.shape}.{hint}"
+        )
+    if isinstance(grad, SparseGrad) and not has_whole_rows(grad):
+        warn_slow("a gradient that was selected along a later axis is applied to every row.")
+        grad = grad.to_dense()
+    for (rule, scope), state in zip(rules, states, strict=True):
+        rule._check_state(array, state, scope.window)
+
+    if (table := _on_mesh.sharded_view(array, grad)) is not None:
+        if len(rules) == 1 and rules[0][1].window.num_rows == array.shape[0]:
+            # Inside a shard_map, a plain array is only one block of the table.
+            rules = [(rules[0][0], rules[0][1]._replace(window=Window(0, table.shape[0])))]
+        table, slots = _on_mesh.step(table, rules, states, grad)
+        array = table if is_sharded(array) else table._stored.reshape(array.shape)
+    else:
+        slots = []
+        for (rule, scope), state in zip(rules, states, strict=True):
+            array, own = rule._step(array, state, grad, scope)
+            slots.append(own)
+    return array, [
+        RuleState(unless_disabled(scope.enabled, optax.safe_increment(count), count), own)
+        for (_, scope), (count, _), own in zip(rules, states, slots, strict=True)
+    ]
 
 
 def width_of(array: Array) -> int:
@@ -110,20 +158,21 @@ def unless_disabled(enabled: Array | None, new: Any, old: Any) -> Any:
     )
 
 
-def entries_in(grad: SparseGrad, window: Window, enabled: Array | None) -> Entries:
+def entries_in(grad: SparseGrad, scope: Scope) -> Entries:
     """The gradient's entries, with targets that count from the window's first row."""
-    entries = entries_of(grad)
+    entries, window, enabled = entries_of(grad), scope.window, scope.enabled
     targets = entries.targets - window.first_row if window.first_row else entries.targets
     if enabled is not None:
         targets = jnp.where(enabled, targets, NO_ROW)
     return entries._replace(targets=targets)
 
 
-def rounding_seed(array: Array, count: Array, stochastic: bool) -> Array | None:
+def rounding_seed(array: Array, count: Array, scope: Scope, stochastic: bool) -> Array | None:
     """Differs from step to step, and is the same whenever a step is repeated."""
     if not stochastic or array.dtype.itemsize != 2:
         return None
-    return mix(count.astype(np.uint32) + np.uint32(0x9E3779B9))
+    seed = mix(count.astype(np.uint32) + np.uint32(0x9E3779B9))
+    return seed if scope.shard is None else mix(seed + jnp.asarray(scope.shard).astype(np.uint32))
 
 
 class Slot(NamedTuple):
@@ -155,29 +204,72 @@ class FormulaRule(Rule):
             for name, per_row, value in self.slots
         }
 
-    def _step(
-        self, array: Array, state: RuleState, grad: Any, window: Window, enabled: Array | None
-    ) -> tuple[Array, Any]:
+    def _step(self, array: Array, state: RuleState, grad: Any, scope: Scope) -> tuple[Array, Any]:
         names = [slot.name for slot in self.slots]
         slots = tuple(state.slots[name] for name in names)
         scalars = {
             name: jnp.asarray(value).astype(sum_dtype(array.dtype))
             for name, value in self.scalars(state.count).items()
         }
-        seed = rounding_seed(array, state.count, self.stochastic_rounding)
-        if isinstance(grad, SparseGrad):
+        seed = rounding_seed(array, state.count, scope, self.stochastic_rounding)
+        window, is_split = scope.window, scope.columns and self._takes_means(slots, scalars)
+
+        def step_rows(values: Array, slots: Slots, grads: Array, rows: Array) -> tuple:
+            tags = rows if scope.tags is None else _xla_kernels.take(scope.tags, rows)
+            formula = _with_mean_over(self.formula, scope.columns) if is_split else self.formula
+            return _xla_kernels.step_rows(values, slots, grads, tags, scalars, seed, formula)
+
+        if not isinstance(grad, SparseGrad):
+            values, every_row = rows_in(array, window), lax.iota(np.int32, window.num_rows)
+            stepped = step_rows(values, slots, rows_in(grad, window), every_row)
+            values, slots = unless_disabled(scope.enabled, stepped, (values, slots))
+            values = values.reshape(window.num_rows, *array.shape[1:])
+            array = lax.dynamic_update_slice_in_dim(array, values, window.first_row, 0)
+        elif is_split:
+            array, slots = _step_apart(step_rows, array, slots, grad, scope)
+        else:
             array, slots = update(
-                array, slots, entries_in(grad, window, enabled), scalars, seed,
+                array, slots, entries_in(grad, scope), scalars, seed, scope.tags,
                 rule=self.formula, window=window, implementation=implementation_of(grad),
                 trains=True,
             )  # fmt: skip
-        else:
-            values, grads = rows_in(array, window), rows_in(grad, window)
-            rows = lax.iota(np.int32, window.num_rows)
-            stepped = _xla_kernels.step_rows(
-                values, slots, grads, rows, scalars, seed, self.formula
-            )
-            values, slots = unless_disabled(enabled, stepped, (values, slots))
-            values = values.reshape(window.num_rows, *array.shape[1:])
-            array = lax.dynamic_update_slice_in_dim(array, values, window.first_row, 0)
         return array, dict(zip(names, slots, strict=True))
+
+    def _takes_means(self, slots: Slots, scalars: Mapping[str, Array]) -> bool:
+        means = []
+
+        def mean(values: Array) -> Array:
+            means.append(values)
+            return values
+
+        def probe(value: Array, scalars: Mapping[str, Array]) -> None:
+            self.formula.step(value, value, (value,) * len(slots), scalars, mean)
+
+        jax.eval_shape(probe, scalars["learning_rate"], scalars)
+        return bool(means)
+
+
+def _with_mean_over(formula: RowRule, axes: tuple[str, ...]) -> RowRule:
+    def step(row: Array, grad: Array, slots: Slots, scalars: Any, mean: Callable) -> tuple:
+        return formula.step(row, grad, slots, scalars, lambda x: lax.pmean(mean(x), axes))
+
+    return RowRule(step)
+
+
+def _step_apart(
+    step_rows: Callable, array: Array, slots: Slots, grad: SparseGrad, scope: Scope
+) -> tuple[Array, Slots]:
+    """No kernel can wait for the other devices' part of a mean, so the rows are taken out."""
+    (first_row, num_rows), implementation = scope.window, implementation_of(grad)
+    rows, grads = coalesce(
+        entries_in(grad, scope), num_rows=num_rows, implementation=implementation
+    )
+    rows = lax.pmax(rows, scope.columns)  # They are equal already, but their type must say so.
+    in_array = jnp.where(rows == NO_ROW, NO_ROW, rows + first_row)
+    values = take_rows(array, in_array, array.dtype, implementation)
+    touched = tuple(_xla_kernels.take(slot, rows) for slot in slots)
+    values, touched = step_rows(values, touched, grads, rows)
+    return set_rows(array, in_array, values, implementation), tuple(
+        set_rows(slot, rows, new.reshape(rows.size, -1), implementation)
+        for slot, new in zip(slots, touched, strict=True)
+    )

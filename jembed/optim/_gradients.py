@@ -2,6 +2,7 @@
 
 import functools
 import operator
+from collections.abc import Callable
 from typing import Any
 
 import jax
@@ -10,7 +11,6 @@ import numpy as np
 from jax import Array
 from jax.typing import ArrayLike
 
-from jembed import _entries
 from jembed._kernel_types import sum_dtype
 from jembed._sparse_grad import (
     SparseGrad,
@@ -18,30 +18,50 @@ from jembed._sparse_grad import (
     can_add_up,
     entries_of,
     is_sparse,
+    parts_of,
+    route_of,
     stacked_shape,
     with_entries,
 )
+from jembed.sharding import _gradients as sharded
 
 
 def coalesced(grads: Any) -> Any:
-    return jax.tree.map(lambda g: g.coalesce() if is_sparse(g) else g, grads, is_leaf=is_sparse)
+    """Not those that would have to be shown to every device for it."""
+
+    def one(grad: Any) -> Any:
+        is_cheap = is_sparse(grad) and (
+            stacked_shape(grad) or not sharded.goes_in_rounds(*parts_of(grad)[:2])
+        )
+        return grad.coalesce() if is_cheap else grad
+
+    return jax.tree.map(one, grads, is_leaf=is_sparse)
 
 
-def _distinct_values(grads: Any) -> list[Array]:
-    leaves = jax.tree.leaves(grads, is_leaf=is_sparse)
-    return [leaf.rows if is_sparse(leaf) else jnp.asarray(leaf) for leaf in leaves]
+def _reduce_each(grads: Any, of_values: Callable, of_unsent: Callable) -> list[Array]:
+    """`of_values` sees an array that holds each element of a gradient once, and else zeros."""
+    return [
+        of_values(jnp.asarray(grad)) if not is_sparse(grad)
+        else of_values(grad._values) if grad._is_coalesced
+        else of_unsent(*parts_of(grad))
+        for grad in jax.tree.leaves(coalesced(grads), is_leaf=is_sparse)
+    ]  # fmt: skip
 
 
 def global_norm(grads: Any) -> Array:
     """The norm of all the gradients together, as if they were dense, computed in float32."""
-    values = [jnp.abs(value) for value in _distinct_values(grads)]
-    squares = [jnp.sum(jnp.square(value.astype(sum_dtype(value.dtype)))) for value in values]
+
+    def sum_of_squares(values: Array) -> Array:
+        sizes = jnp.abs(values)
+        return jnp.sum(jnp.square(sizes.astype(sum_dtype(sizes.dtype))))
+
+    squares = _reduce_each(grads, sum_of_squares, sharded.sum_of_squares)
     return jnp.sqrt(sum(square.astype(float) for square in squares)).astype(float)
 
 
 def all_finite(grads: Any) -> Array:
     """Whether no gradient holds an infinity or a NaN."""
-    checks = [jnp.isfinite(value).all() for value in _distinct_values(grads)]
+    checks = _reduce_each(grads, lambda values: jnp.isfinite(values).all(), sharded.all_finite)
     return functools.reduce(operator.and_, checks, jnp.array(True))
 
 
@@ -116,4 +136,4 @@ def _add_stacked(tree: Any, mean: bool) -> Any:
 
 
 def _flatten(stacked: SparseGrad) -> SparseGrad:
-    return with_entries(stacked, _entries.flatten(entries_of(stacked)))
+    return with_entries(stacked, sharded.flatten(route_of(stacked), entries_of(stacked)))

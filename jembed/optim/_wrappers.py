@@ -17,6 +17,7 @@ from jembed._xla_kernels import narrow, take, take_rows
 from jembed.optim._base import (
     Rule,
     RuleState,
+    Scope,
     entries_in,
     rounding_seed,
     rows_in,
@@ -85,14 +86,13 @@ class _OptaxRule(Rule):
         dtype = sum_dtype(array.dtype)
         return jax.jit(lambda array: self.tx.init(rows_in(array, window).astype(dtype)))(array)
 
-    def _step(
-        self, array: Array, state: RuleState, grad: Any, window: Window, enabled: Array | None
-    ) -> tuple[Array, Any]:
+    def _step(self, array: Array, state: RuleState, grad: Any, scope: Scope) -> tuple[Array, Any]:
+        window, enabled = scope.window, scope.enabled
         first_row, num_rows = window
         array, slots = expect_donated((array, state.slots))
         implementation = implementation_of(grad) if isinstance(grad, SparseGrad) else "xla"
         if isinstance(grad, SparseGrad):
-            entries = entries_in(grad, window, enabled)
+            entries = entries_in(grad, scope)
             rows, grads = coalesce(entries, num_rows=num_rows, implementation=implementation)
         else:
             every_row = lax.iota(np.int32, num_rows)
@@ -107,8 +107,9 @@ class _OptaxRule(Rule):
         values = take_rows(array, table_rows, width_of(array)).astype(dtype)
         touched = jax.tree.map(lambda slot: take(slot, rows) if has_rows(slot) else slot, slots)
         changes, touched = self.tx.update(grads.astype(dtype), touched, values)
-        seed = rounding_seed(array, state.count, self.stochastic_rounding)
-        values = narrow(optax.apply_updates(values, changes), array.dtype, rows, seed)
+        seed = rounding_seed(array, state.count, scope, self.stochastic_rounding)
+        tags = rows if scope.tags is None else take(scope.tags, rows)
+        values = narrow(optax.apply_updates(values, changes), array.dtype, tags, seed)
 
         def write(old: Array, new: Array) -> Array:
             if has_rows(old):

@@ -1,0 +1,110 @@
+"""What a stack of tables costs each device in a step, by the same rules that the exchanges follow.
+
+The batch is taken to be cut over the whole mesh.
+"""
+
+import collections
+import functools
+import itertools
+from collections.abc import Sequence
+from typing import NamedTuple
+
+import jax
+import numpy as np
+
+from jembed._kernel_types import Window, sum_dtype
+from jembed.optim._base import Rule
+from jembed.sharding import _traffic
+from jembed.sharding._mapping import AnyMesh, size_of
+from jembed.sharding._schemes import Scheme, TableWise
+from jembed.sharding._shard_layout import Member, order_of
+
+
+class Load(NamedTuple):
+    """One table, and what one device's part of a batch asks of it."""
+
+    name: str
+    num_rows: int
+    width: int
+    dtype: np.dtype
+    rule: Rule | None
+    num_ids: int
+    num_bags: int
+    group: tuple
+    """Equal for the tables of a stack that one kernel call serves."""
+
+
+@functools.lru_cache(maxsize=256)
+def state_bytes(rule: Rule | None, width: int, dtype: np.dtype) -> tuple[int, int]:
+    """A rule's bytes for each element, and for each row."""
+    if rule is None:
+        return 0, 0
+    table = jax.ShapeDtypeStruct((3, width), dtype)
+    with jax.sharding.use_abstract_mesh(jax.sharding.AbstractMesh((), ())):
+        slots = jax.tree.leaves(jax.eval_shape(rule.init, table).slots)
+    of_elements, of_rows = (
+        sum(slot.dtype.itemsize for slot in slots if slot.shape == shape)
+        for shape in ((3, width), (3,))
+    )
+    return of_elements, of_rows
+
+
+def memory_of(loads: Sequence[Load], schemes: Sequence[Scheme], mesh: AnyMesh) -> int:
+    """The bytes of rows, padding and optimizer state."""
+    members = [Member(each.name, each.num_rows, s) for each, s in zip(loads, schemes, strict=True)]
+    order, dtype = order_of(members, mesh), loads[0].dtype
+    width = loads[0].width // size_of(mesh, schemes[0]._columns)
+    total, first_row = order.rows_each * width * dtype.itemsize, 0
+    for rule, run in itertools.groupby(loads, key=lambda load: load.rule):
+        window = Window(first_row, sum(load.num_rows for load in run))
+        of_elements, of_rows = state_bytes(rule, loads[0].width, dtype)
+        total += order.local_window(window).num_rows * (width * of_elements + of_rows)
+        first_row = sum(window)
+    return total
+
+
+def traffic_of(loads: Sequence[Load], schemes: Sequence[Scheme], mesh: AnyMesh) -> int:
+    """The bytes in collectives, forward and backward, with one round of each exchange."""
+    scheme, width, dtype = schemes[0], loads[0].width, loads[0].dtype
+    transport, wide = scheme._transport, sum_dtype(dtype)
+    owners, columns = size_of(mesh, scheme._rows), size_of(mesh, scheme._columns)
+    replicas, own_width = mesh.size // owners // columns, width // columns
+    rows_each = sum(-(-load.num_rows // owners) for load in loads)
+    stored, summed = (_traffic.wire_dtype(each, transport).itemsize for each in (dtype, wide))
+    groups = collections.defaultdict(list)
+    for load, own in zip(loads, schemes, strict=True):
+        groups[load.group].append((load, getattr(own, "index", None)))
+
+    total = all_ids = all_bags = 0
+    for group in groups.values():
+        ids, bags = collections.Counter[int | None](), collections.Counter[int | None]()
+        for load, home in group:
+            ids[home] += load.num_ids
+            bags[home] += load.num_bags
+        num_ids, num_bags = max(ids.values()), max(bags.values())
+        # Bags go to all who have their table, or their columns. Sums come back, and gradients go.
+        spread = owners if isinstance(scheme, TableWise) else columns
+        if spread > 1:
+            total += spread * _traffic.of_bags(num_ids, num_bags, 2 * own_width * stored, False)
+        num_ids, num_bags = spread * num_ids, spread * num_bags
+        if owners > 1 and not isinstance(scheme, TableWise):
+            bucketed = _traffic.in_buckets(num_ids, owners, own_width * stored, transport)
+            gathered = owners * _traffic.of_bags(num_ids, num_bags, own_width * summed, False)
+            total += bucketed if _traffic.uses_buckets(bucketed, gathered, transport) else gathered
+        all_ids, all_bags = all_ids + num_ids, all_bags + num_bags
+
+    if owners > 1 and not isinstance(scheme, TableWise):
+        bucketed = _traffic.in_buckets(all_ids, owners, own_width * summed, transport)
+        gathered = owners * _traffic.of_entries(all_ids, all_bags, own_width * stored, False)
+        if _traffic.uses_buckets(bucketed, gathered, transport):
+            total += bucketed
+            all_ids = all_bags = owners * _traffic.bucket_size(all_ids, owners, transport)
+        else:
+            total, all_ids, all_bags = total + gathered, owners * all_ids, owners * all_bags
+    if replicas > 1:
+        sparse = replicas * _traffic.of_entries(all_ids, all_bags, own_width * stored, False)
+        total += min(sparse, _traffic.of_dense_sum(rows_each, own_width))
+        all_ids *= replicas
+    if columns > 1 and any(state_bytes(load.rule, width, dtype)[1] for load in loads):
+        total += 2 * 2 * 4 * min(all_ids, rows_each)  # all-reduces of the rows and of their means
+    return total

@@ -1,0 +1,151 @@
+"""Brings a gradient's entries to the devices that have their rows."""
+
+from collections.abc import Callable
+from typing import Any, TypeVar
+
+import jax.numpy as jnp
+import numpy as np
+from jax import Array, lax
+
+from jembed import _entries
+from jembed._implementations import Implementation
+from jembed._kernel_types import NO_ROW, Entries, sum_dtype
+from jembed._lookup_primitives import scatter, take_rows
+from jembed._update_primitives import coalesce, set_rows
+from jembed._varying import vary_alike, vary_along, varying_axes
+from jembed._xla_kernels import take
+from jembed.sharding import _traffic
+from jembed.sharding._collectives import gather, swap
+from jembed.sharding._fetching import owner_starts
+from jembed.sharding._route import Route
+from jembed.sharding._schemes import Axes
+
+Carry = TypeVar("Carry")
+
+
+def _bytes_of(entries: Entries, dtype: np.dtype) -> int:
+    num_bags, width = entries.values.shape
+    element_bytes = dtype.itemsize + 4 * (entries.winners is not None)
+    weighted = entries.weights is not None
+    return _traffic.of_entries(entries.targets.size, num_bags, width * element_bytes, weighted)
+
+
+def _wire_dtype(route: Route, entries: Entries) -> np.dtype:
+    return _traffic.wire_dtype(entries.values.dtype, route.transport)
+
+
+def _to_dense(entries: Entries, num_rows: int, dtype: np.dtype, implementation: Any) -> Array:
+    return scatter(
+        entries,
+        num_rows=num_rows, dtype=dtype, implementation=implementation, into="rows", of_table=False,
+    )  # fmt: skip
+
+
+def sum_over(
+    entries: Entries, axes: Axes, num_rows: int, implementation: Implementation | None
+) -> Entries:
+    """The psum of a gradient: everybody's entries, or the dense sum if that is smaller."""
+    if not axes:
+        return entries
+    width = entries.values.shape[1]
+    sparse_bytes = lax.axis_size(axes) * _bytes_of(entries, entries.values.dtype)
+    if sparse_bytes <= _traffic.of_dense_sum(num_rows, width):
+        return _entries.flatten(gather(entries, axes))
+    # A lazy rule must leave the rows that nobody touched alone, so those are counted too.
+    wide = sum_dtype(entries.values.dtype)
+    ones = Entries(entries.targets, entries.sources, jnp.ones((entries.values.shape[0], 1), wide))
+    sums, counts = (
+        lax.psum(vary_along(_to_dense(each, num_rows, wide, implementation), axes), axes)
+        for each in (entries, ones)
+    )
+    touched = jnp.where(counts[:, 0] > 0, lax.iota(np.int32, num_rows), NO_ROW)
+    return _entries.one_entry_each(touched, sums)
+
+
+def show_to_owners(route: Route, entries: Entries, rows_each: int) -> Entries:
+    """All the entries along the owners' axes, of which each owner keeps those for its rows."""
+    if route.split:
+        entries = entries._replace(values=entries.values.astype(_wire_dtype(route, entries)))
+        entries = _entries.flatten(gather(entries, route.split))
+    return entries._replace(targets=route.own_rows(entries.targets, rows_each))
+
+
+def deliver_at_once(
+    route: Route, entries: Entries, rows_each: int, implementation: Implementation | None
+) -> Entries:
+    entries = show_to_owners(route, entries, rows_each)
+    return sum_over(entries, route.replicas, rows_each, implementation)
+
+
+def goes_in_rounds(route: Route, entries: Entries) -> bool:
+    if not route.owners or route.split != route.owners:
+        return False
+    dtype = _traffic.wire_dtype(sum_dtype(entries.values.dtype), route.transport)
+    size, row_bytes = entries.targets.size, entries.values.shape[1] * dtype.itemsize
+    return _traffic.uses_buckets(
+        _traffic.in_buckets(size, route.num_owners, row_bytes, route.transport),
+        route.num_owners * _bytes_of(entries, _wire_dtype(route, entries)),
+        route.transport,
+    )
+
+
+def deliver(
+    route: Route,
+    entries: Entries,
+    rows_each: int,
+    implementation: Implementation | None,
+    consume: Callable[[Carry, Entries], Carry],
+    carry: Carry,
+) -> Carry:
+    """Folds `consume` over entries of this device's shard, once or more.
+
+    All that any device has for a row arrives in the same call, so a rule can be applied in each.
+    """
+    if not goes_in_rounds(route, entries):
+        return consume(carry, deliver_at_once(route, entries, rows_each, implementation))
+
+    nothing = route.num_owners * rows_each
+    rows, sums = coalesce(entries, num_rows=nothing, implementation=implementation)
+    rows = jnp.where(rows == NO_ROW, nothing, rows)
+    firsts, starts = owner_starts(route, rows, rows_each)
+    firsts, ends = firsts[:-1, None], starts[1:, None]
+    bucket = _traffic.bucket_size(entries.targets.size, route.num_owners, route.transport)
+    dtype = _traffic.wire_dtype(sums.dtype, route.transport)
+
+    everywhere = route.in_mesh_order({*route.senders, *varying_axes(rows)})
+
+    def one_round(state: tuple[Array, Array, Carry]) -> tuple[Array, Array, Carry]:
+        _, cursors, carry = state
+        due = cursors[:, None] + jnp.arange(bucket + 1, dtype=np.int32)[None]
+        places = jnp.where(due < ends, take(rows, due) - firsts, rows_each)
+        # The round stops short of the first row that does not fit in somebody's bucket.
+        limit = lax.pmin(places[:, -1].min(), everywhere)
+        is_sent = places[:, :-1] < limit
+        chosen = jnp.where(is_sent, due[:, :-1], NO_ROW).reshape(-1)
+        values = take_rows(sums, chosen, dtype=dtype, implementation=implementation)
+        outgoing = jnp.where(is_sent, places[:, :-1], NO_ROW), values.reshape(*is_sent.shape, -1)
+        arrived = _entries.one_entry_each(
+            *map(_entries.merge_first_axes, swap(outgoing, route.owners))
+        )
+        carry = consume(carry, sum_over(arrived, route.replicas, rows_each, implementation))
+        return limit, cursors + is_sent.sum(axis=1, dtype=np.int32), carry
+
+    state = (jnp.zeros((), np.int32), starts[:-1], carry)
+    return lax.while_loop(lambda state: state[0] < rows_each, one_round, state)[2]
+
+
+def scatter_to_owners(
+    route: Route, entries: Entries, *, num_rows: int, dtype: np.dtype, implementation: Any
+) -> Array:
+    """This device's shard of the dense gradient."""
+    if not goes_in_rounds(route, entries):
+        arrived = deliver_at_once(route, entries, num_rows, implementation)
+        return _to_dense(arrived, num_rows, dtype, implementation)
+
+    def fill(dense: Array, arrived: Entries) -> Array:
+        rows, sums = coalesce(arrived, num_rows=num_rows, implementation=implementation)
+        return set_rows(dense, rows, sums, implementation)
+
+    axes = route.result_axes(varying_axes(vary_alike(entries).values), are_rows=True)
+    zeros = vary_along(jnp.zeros((num_rows, entries.values.shape[1]), dtype), axes)
+    return deliver(route, entries, num_rows, implementation, fill, zeros)

@@ -1,0 +1,69 @@
+"""The planner's result."""
+
+import dataclasses
+import textwrap
+from collections.abc import Mapping, Sequence
+from typing import NamedTuple
+
+from jembed._placement import Placement
+from jembed._table import Table
+from jembed.sharding._schemes import TableWise
+
+
+class Share(NamedTuple):
+    """What one stack of tables takes of each device."""
+
+    names: tuple[str, ...]
+    width: int
+    memory_bytes: int
+    traffic_bytes: int
+
+
+class Plan(dict[str, Placement]):
+    """Placements by table. All the devices hold and send equally much.
+
+    Attributes:
+        memory_bytes: of the rows, their padding and their optimizer state, on each device.
+        traffic_bytes: in each device's collectives for these tables, in one training step.
+    """
+
+    def __init__(
+        self,
+        placements: Mapping[str, Placement],
+        shares: Sequence[Share],
+        num_devices: int,
+        limit: float,
+    ) -> None:
+        super().__init__(placements)
+        self._shares, self._num_devices, self._limit = shares, num_devices, limit
+        self.memory_bytes = sum(share.memory_bytes for share in shares)
+        self.traffic_bytes = sum(share.traffic_bytes for share in shares)
+
+    def apply(self, tables: Mapping[str, Table]) -> dict[str, Table]:
+        """The tables with their placements, for `EmbeddingCollection`."""
+        return {name: dataclasses.replace(t, placement=self[name]) for name, t in tables.items()}
+
+    def __str__(self) -> str:
+        rows = [("Placement", "Width", "Memory", "Traffic", "Tables")]
+        for names, width, *sizes in self._shares:
+            scheme = self[names[0]].sharding
+            label = f"TableWise({scheme.axis!r}, ...)" if isinstance(scheme, TableWise) else scheme
+            listed = f"{len(names):,}: " + textwrap.shorten(
+                ", ".join(names), 44, placeholder=" ..."
+            )
+            rows.append((str(label), str(width), *map(show_bytes, sizes), listed))  # type: ignore[arg-type]
+        totals = show_bytes(self.memory_bytes), show_bytes(self.traffic_bytes)
+        used = f"{self.memory_bytes / self._limit:.0%} of {show_bytes(self._limit)}"
+        rows.append((f"Each of {self._num_devices:,} devices", "", *totals, used))
+        first, *middle = (max(len(row[column]) for row in rows) for column in range(4))
+        return "\n".join(
+            "  ".join([name.ljust(first), *map(str.rjust, numbers, middle), last])
+            for name, *numbers, last in rows
+        )
+
+
+def show_bytes(count: float) -> str:
+    for unit, size in (("TB", 1e12), ("GB", 1e9), ("MB", 1e6), ("kB", 1e3)):
+        if count >= size:
+            return f"{count / size:,.2f} {unit}"
+    return f"{count:.0f} B"

@@ -1,0 +1,95 @@
+"""Where a table's rows are, as seen from the devices that hold a batch."""
+
+import dataclasses
+from typing import Any
+
+import jax.numpy as jnp
+from jax import Array
+from jax.sharding import AbstractMesh, PartitionSpec
+
+from jembed._kernel_types import NO_ROW
+from jembed.sharding._mapping import index_along, not_manual, size_of, spec_of, without
+from jembed.sharding._schemes import Axes, Transport
+
+
+@dataclasses.dataclass(frozen=True)
+class Route:
+    """Each device along `senders` has ids, or a gradient's entries, of its own.
+
+    They name rows of the whole stored array, unless they are `delivered` already, and then rows of
+    the device's own shard. Along `columns` they are always where they belong.
+    """
+
+    mesh: AbstractMesh
+    rows: Axes
+    columns: Axes
+    senders: Axes = ()
+    delivered: bool = False
+    transport: Transport = dataclasses.field(default_factory=Transport)
+    checked: bool = True
+    """Whether the enclosing shard_map tracks what arrays vary along."""
+
+    @property
+    def owners(self) -> Axes:
+        """The axes along which an id's row may be on another device."""
+        return () if self.delivered else self.rows
+
+    @property
+    def split(self) -> Axes:
+        """The owners that each have a part of the batch too."""
+        return tuple(axis for axis in self.owners if axis in self.senders)
+
+    @property
+    def replicas(self) -> Axes:
+        """The senders that all have the same rows."""
+        return without(self.senders, self.rows)
+
+    @property
+    def num_owners(self) -> int:
+        return size_of(self.mesh, self.owners)
+
+    @property
+    def table_spec(self) -> PartitionSpec:
+        return spec_of(self.rows, self.columns)
+
+    @property
+    def entry_axes(self) -> Axes:
+        """Outside shard_map, each array of the entries is all the devices' arrays end to end."""
+        varying = {*self.senders, *self.columns, *(self.rows if self.delivered else ())}
+        return self.in_mesh_order(varying)
+
+    def in_mesh_order(self, axes: Any) -> Axes:
+        return tuple(axis for axis in self.mesh.axis_names if axis in axes)
+
+    def local_rows(self, num_rows: int) -> int:
+        """How many of the `num_rows` that are seen here each shard has."""
+        return num_rows // size_of(self.mesh, not_manual(self.rows))
+
+    def own_rows(self, rows: Array, rows_each: int) -> Array:
+        """The places in this device's shard of those `rows` that it has; NO_ROW for the others."""
+        if not self.owners:
+            return rows
+        places = rows - index_along(self.owners) * rows_each
+        return jnp.where((rows >= 0) & (places >= 0) & (places < rows_each), places, NO_ROW)
+
+    def after_delivery(self) -> "Route":
+        return dataclasses.replace(self, senders=(), delivered=True)
+
+    # The primitives know nothing of meshes, and leave these three to the route that they are given.
+
+    def result_axes(self, operand_axes: frozenset, are_rows: bool) -> frozenset:
+        """What a result varies along, which is a shard's rows or a sender's bags."""
+        if not self.checked:
+            return frozenset()
+        shared = operand_axes - {*self.owners, *self.senders}
+        return shared | {*(self.owners if are_rows else self.senders)}
+
+    def pool(self, *operands: Any, **params: Any) -> Any:
+        from jembed.sharding._fetching import pool_from_owners
+
+        return pool_from_owners(self, *operands, **params)
+
+    def scatter(self, *operands: Any, **params: Any) -> Array:
+        from jembed.sharding._delivery import scatter_to_owners
+
+        return scatter_to_owners(self, *operands, **params)

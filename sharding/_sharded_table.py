@@ -1,0 +1,197 @@
+"""The value of a sharded table's parameter."""
+
+import functools
+import hashlib
+from collections.abc import Sequence
+from typing import Any, Self
+
+import jax
+import numpy as np
+from flax import serialization
+from jax import Array
+from jax.sharding import Mesh, NamedSharding, PartitionSpec
+
+from jembed.sharding._mapping import (
+    AnyMesh,
+    axes_in,
+    manual_axes,
+    mesh_in_context,
+    moved,
+    not_manual,
+    open_mesh_of,
+    size_of,
+    spec_of,
+    typed_axes,
+    without,
+)
+from jembed.sharding._row_order import RowOrder
+from jembed.sharding._schemes import Axes, Scheme, TableWise, Transport
+from jembed.sharding._shard_layout import ShardLayout, check_scheme, name_axes
+
+
+@jax.tree_util.register_pytree_with_keys_class
+class ShardedTable:
+    """A table that is spread over a mesh, or its gradient: a pytree of one array.
+
+    That array's rows are in the order that suits the shards. `table[...]` is the table itself.
+    """
+
+    __slots__ = ("_layout", "_stored")
+
+    def __init__(self, stored: Any, layout: ShardLayout) -> None:
+        self._stored = stored
+        self._layout = layout
+
+    @property
+    def shape(self) -> tuple[int, ...]:
+        """That of `table[...]`."""
+        return *self._stored.shape[:-2], sum(self._layout.order.sizes), self._layout.width
+
+    @property
+    def dtype(self) -> np.dtype:
+        return self._stored.dtype
+
+    @property
+    def ndim(self) -> int:
+        return len(self.shape)
+
+    @property
+    def spec(self) -> PartitionSpec:
+        """How to pass it to `jax.shard_map`."""
+        return self._layout.spec
+
+    def __getitem__(self, index: Any) -> Any:
+        from jembed.sharding._rows import whole
+
+        return whole(self) if index is ... else whole(self)[index]
+
+    def __array__(self, dtype: Any = None, copy: bool | None = None) -> np.ndarray:
+        return np.asarray(self[...], dtype)
+
+    def __repr__(self) -> str:
+        layout = self._layout
+        return (
+            f"ShardedTable({sum(layout.order.sizes)} × {layout.width}, {layout.order.kind},"
+            f" spec={self.spec}, mesh={dict(layout.mesh.shape)})"
+        )
+
+    def _with(self, stored: Any) -> Self:
+        return type(self)(stored, self._layout)
+
+    def tree_flatten_with_keys(self) -> tuple[list, ShardLayout]:
+        key = jax.tree_util.DictKey(_name_of(self._layout.order))
+        return [(key, self._stored)], self._layout
+
+    def tree_flatten(self) -> tuple[tuple, ShardLayout]:
+        return (self._stored,), self._layout
+
+    @classmethod
+    def tree_unflatten(cls, layout: ShardLayout, leaves: Sequence[Any]) -> Self:
+        return cls(leaves[0], layout)
+
+
+@functools.cache
+def _name_of(order: RowOrder) -> str:
+    """What other libraries save the array as, so that they cannot load it in another order."""
+    if order.is_logical:
+        return "rows"
+    homes = hashlib.sha256(repr(order.homes).encode()).hexdigest()[:8]
+    return f"rows_{order.kind}_{order.num_shards}" + f"_{homes}" * bool(order.homes)
+
+
+def _from_state_dict(table: ShardedTable, state: dict[str, Any]) -> ShardedTable:
+    name = _name_of(table._layout.order)
+    if set(state) != {name}:
+        raise ValueError(
+            f"a table was saved as {sorted(state)}, but is now stored as {name!r}."
+            " To change its sharding, save it with jembed.save."
+        )
+    return table._with(state[name])
+
+
+serialization.register_serialization_state(
+    ShardedTable, lambda table: {_name_of(table._layout.order): table._stored}, _from_state_dict
+)
+
+
+def is_sharded(value: Any) -> bool:
+    return isinstance(value, ShardedTable)
+
+
+def stored_array(table: Any) -> Any:
+    return table._stored if is_sharded(table) else table
+
+
+def check_stored(table: ShardedTable, table_name: str) -> None:
+    """A shard_map must have cut the table along its own axes, and along no others."""
+    layout = table._layout
+    mesh_in_context(layout.mesh, table_name)
+    expected = tuple(
+        local * size_of(layout.mesh, not_manual(axes))
+        for local, axes in zip(layout.local_shape, (layout.rows, layout.columns), strict=True)
+    )
+    if table._stored.shape != expected:
+        axes = layout.rows + layout.columns
+        fix = f"Pass it to shard_map with {layout.spec}."
+        raise ValueError(
+            f"{table_name} is {f'sharded along {name_axes(axes)}' if axes else 'replicated'}, so"
+            f" its array should have the shape {expected} here, not {table._stored.shape}. "
+            + (fix if manual_axes() else "To change its sharding, use jembed.save and restore.")
+        )
+
+
+def in_blocks(
+    array: Any, mesh: AnyMesh, rows: Axes, columns: Axes, transport: Transport | None = None
+) -> ShardedTable:
+    """A plain array as JAX shards it. Along a Manual axis it is one block already."""
+    num_rows, width = (
+        size * size_of(mesh, without(axes, not_manual(axes)))
+        for size, axes in zip(array.shape, (rows, columns), strict=True)
+    )
+    order = RowOrder("contiguous", size_of(mesh, rows), (num_rows,))
+    layout = ShardLayout(mesh.abstract_mesh, rows, columns, transport or Transport(), order, width)
+    return ShardedTable(array, layout)
+
+
+def as_placed(array: Array, scheme: Scheme, mesh: AnyMesh, table_name: str) -> ShardedTable:
+    """A plain array, of which the caller says how it is sharded."""
+    if isinstance(scheme, TableWise):
+        raise ValueError(
+            f"{table_name} is a plain array, which cannot lie on one device along"
+            f" {name_axes(scheme._rows)}. TableWise is for the tables of a collection."
+        )
+    width = array.shape[1] * size_of(mesh, set(scheme._columns) & set(manual_axes()))
+    check_scheme(table_name, scheme, mesh, width)
+    if array.shape[0] % (count := size_of(mesh, not_manual(scheme._rows))):
+        raise ValueError(
+            f"{table_name} has {array.shape[0]:,} rows, which do not divide among the {count}"
+            f" devices along {name_axes(scheme._rows)}. Pad the array, or use a module, which"
+            " takes any number of rows."
+        )
+    if isinstance(mesh, Mesh) and jax.sharding.get_abstract_mesh().empty:
+        # Nothing else may tell the program which devices it runs on.
+        array = moved(array, mesh, spec_of(scheme._rows, scheme._columns))
+    return in_blocks(array, mesh, scheme._rows, scheme._columns, scheme._transport)
+
+
+def known_axes(array: Any) -> tuple[Axes, ...]:
+    """The axes along each dimension: all of a concrete array's, and a tracer's Explicit ones."""
+    is_concrete = isinstance(array, Array) and not isinstance(array, jax.core.Tracer)
+    if not is_concrete or not isinstance(array.sharding, NamedSharding):
+        return typed_axes(array)
+    spec = tuple(array.sharding.spec)
+    return tuple(map(axes_in, spec + (None,) * (array.ndim - len(spec))))
+
+
+def as_it_lies(matrix: Array, mesh: AnyMesh) -> ShardedTable:
+    rows, columns = known_axes(matrix)
+    return in_blocks(matrix, mesh, rows, columns)
+
+
+def as_found(table: Any, *others: Any) -> Any:
+    """A matrix on a mesh, or used beside arrays on one, as a `ShardedTable`. Else the matrix."""
+    if not isinstance(table, Array) or 0 in table.shape:
+        return table
+    if (mesh := open_mesh_of(table, others)) is None:
+        return table
+    return as_it_lies(table, mesh)
