@@ -29,10 +29,11 @@ class BlockSizes:
     """Longer segments are cut into chunks of this many rows, which separate teams reduce."""
 
 
+# `python -m benchmarks.tune_gpu` rewrites these lines.
 BLOCK_SIZES = {
-    "pool": BlockSizes(columns_per_lane=8, bytes_in_flight=128, max_rows_in_flight=8, chunk=64),
+    "pool": BlockSizes(8, 128, 8, 64),
     # Most runs of one id are short, and the optimizer's state needs registers too.
-    "gradient": BlockSizes(columns_per_lane=8, bytes_in_flight=64, max_rows_in_flight=4, chunk=64),
+    "gradient": BlockSizes(8, 64, 4, 64),
 }
 
 
