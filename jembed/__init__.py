@@ -14,12 +14,14 @@ from jembed._optimizer import Optimizer
 from jembed._packing import PackedFeatures
 from jembed._placement import Placement
 from jembed._sequences import pad_sequences
+from jembed._slots import Slots
 from jembed._sparse_grad import SparseGrad
 from jembed._table import Table
 from jembed._table_param import TableParam
 from jembed._tree_optimizer import TreeOptimizer
 from jembed._unique import unique
-from jembed._warnings import BadIdWarning, PerformanceWarning
+from jembed._warnings import BadIdWarning, PerformanceWarning, RecoveryWarning
+from jembed.offload._prefetch import prefetch
 from jembed.offload._store import StoreError
 from jembed.storage._checkpoints import Checkpoint, restore, save
 from jembed.storage._deltas import apply_delta, save_delta
@@ -43,6 +45,8 @@ __all__ = [
     "PackedFeatures",
     "PerformanceWarning",
     "Placement",
+    "RecoveryWarning",
+    "Slots",
     "SparseGrad",
     "StoreError",
     "Table",
@@ -60,6 +64,7 @@ __all__ = [
     "load_tables",
     "optim",
     "pad_sequences",
+    "prefetch",
     "read_table",
     "restore",
     "save",

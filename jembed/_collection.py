@@ -11,13 +11,15 @@ from jax import Array
 
 from jembed import _packing
 from jembed._collection_lookup import look_up_features
-from jembed._layout import lay_out, make_stack
-from jembed._lookups import Mode
+from jembed._layout import Stack, lay_out, make_stack
+from jembed._lookups import Mode, table_name_of
 from jembed._packing import PackedFeatures
-from jembed._placement import implementation_for
+from jembed._placement import implementation_for, offload_of
 from jembed._row_access import Location, RowAccess
+from jembed._slots import ids_for
 from jembed._table import Table
-from jembed._table_param import TableParam
+from jembed._table_param import TableParam, offloaded_of, refuse_offloaded
+from jembed.offload._table import new_cache
 from jembed.sharding._sharded_table import is_sharded
 
 
@@ -45,10 +47,16 @@ class EmbeddingCollection(nnx.Module):
     ) -> None:
         self._layout = layout = lay_out(tables, feature_tables, feature_modes)
         keys = {name: rngs.params() for name in tables}
-        self.stacks = nnx.List(
-            TableParam(make_stack(stack, tables, keys.__getitem__), tables=stack.tables)
-            for stack in layout.stacks
-        )
+
+        def parameter(stack: Stack) -> TableParam:
+            if offload_of(stack.placement) is None:
+                return TableParam(make_stack(stack, tables, keys.__getitem__), tables=stack.tables)
+            ((name, _),) = stack.tables
+            return new_cache(
+                tables[name], keys[name], name, table_name_of(name), tables=stack.tables
+            )
+
+        self.stacks = nnx.List(map(parameter, layout.stacks))
 
     def __call__(
         self, features: Mapping[str, Any] | PackedFeatures, *, concat: bool = False
@@ -63,7 +71,7 @@ class EmbeddingCollection(nnx.Module):
             the order of `feature_tables` and then of `tables`, whatever the order of `features`.
         """
         stacks = [stack.get_value() for stack in self.stacks]
-        return look_up_features(self._layout, stacks, features, concat)
+        return look_up_features(self._layout, stacks, self._with_ids(features), concat)
 
     def pack(self, features: Mapping[str, Any], *, round_capacity: bool = False) -> PackedFeatures:
         """Joins the features into a few arrays, which are cheaper to pass to `jit` and to compile.
@@ -71,7 +79,34 @@ class EmbeddingCollection(nnx.Module):
         Call it outside `jit`: it then runs in NumPy, and raises for a bad id. With
         `round_capacity`, batches with different numbers of ids share a few compilations.
         """
-        return _packing.pack(self._layout, features, round_capacity)
+        packed = _packing.pack(self._layout, self._with_ids(features), round_capacity)
+        return dataclasses.replace(packed, offloaded=self._offloaded())
+
+    def _offloaded(self) -> tuple[Any, ...]:
+        pairs = zip(self._layout.stacks, self.stacks, strict=True)
+        return tuple(offloaded_of(param) for stack, param in pairs if offload_of(stack.placement))
+
+    def _tables_by_name(self) -> dict[str, TableParam]:
+        """By the names of the tables and of the features."""
+        features = {name: feature.table for name, feature in self._layout.features.items()}
+        return {
+            name: self.stacks[t.stack] for name, t in {**self._layout.tables, **features}.items()
+        }
+
+    def _with_ids(self, features: Any) -> Any:
+        """The features with the slots of offloaded tables as plain ids."""
+        if isinstance(features, PackedFeatures) and features.offloaded != self._offloaded():
+            raise ValueError(
+                "these features were packed by a collection with other caches. Pack them with this"
+                " one."
+            )
+        if not isinstance(features, Mapping):
+            return features
+        tables, known = [offloaded_of(stack) for stack in self.stacks], self._layout.features
+        return {
+            name: ids_for(tables[known[name].table.stack], value) if name in known else value
+            for name, value in features.items()
+        }
 
     @property
     def tables(self) -> Mapping[str, "CollectionTable"]:
@@ -87,8 +122,9 @@ class CollectionTable(RowAccess):
     name: str
 
     @property
-    def num_embeddings(self) -> int:
-        return self._location().window.num_rows
+    def num_embeddings(self) -> int | None:
+        param, window, *_ = self._location()
+        return window.num_rows if (table := offloaded_of(param)) is None else table.num_embeddings
 
     @property
     def features(self) -> int:
@@ -98,9 +134,13 @@ class CollectionTable(RowAccess):
     def embedding(self) -> Array:
         """A copy of all the rows. Change them with `write`."""
         param, (first_row, num_rows), *_ = self._location()
+        refuse_offloaded(param, "be used as one array. Use its `read` and `iter_rows`")
         if is_sharded(param.get_value()):
             return self.read(np.arange(num_rows))
         return param[...][first_row : first_row + num_rows]
+
+    def _parameter(self) -> TableParam:
+        return self._collection.stacks[self._collection._layout.tables[self.name].stack]
 
     def _location(self) -> Location:
         layout = self._collection._layout

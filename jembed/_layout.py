@@ -14,8 +14,8 @@ from jembed._first_values import Part
 from jembed._kernel_types import MAX_ROWS, IdPolicy, Window
 from jembed._lookups import Mode
 from jembed._new_tables import make_tables
-from jembed._placement import Placement, scheme_of
-from jembed._table import Table, check_mode
+from jembed._placement import Placement, check_resident, offload_of, scheme_of
+from jembed._table import Table, check_mode, on_device
 from jembed.sharding._schemes import TableWise
 
 _ROOM_FOR_PADDING = 1 << 24
@@ -95,18 +95,22 @@ def lay_out(
             )
         dtype = jax.dtypes.canonicalize_dtype(table.param_dtype)
         kind = (table.features, dtype, _without_home(table.placement))
-        index, first_row = open_stacks.get(kind, (None, 0))
+        # A cache has its array to itself.
+        index, first_row = (
+            (None, 0) if offload_of(table.placement) else open_stacks.get(kind, (None, 0))
+        )
+        table = on_device(table)
         room = MAX_ROWS - (_ROOM_FOR_PADDING if scheme_of(table.placement) else 0)
-        if index is None or first_row + table.num_embeddings > room:
+        if index is None or first_row + table._device_rows > room:
             index, first_row = len(stacks), 0
             stacks.append(Stack(*kind, ()))
-        own = (name, table.num_embeddings)
+        own = (name, table._device_rows)
         stacks[index] = stacks[index]._replace(tables=(*stacks[index].tables, own))
-        open_stacks[kind] = index, first_row + table.num_embeddings
+        open_stacks[kind] = index, first_row + table._device_rows
         stacked[name] = StackedTable(
             index,
-            Window(first_row, table.num_embeddings),
-            _lookups.id_policy(table.num_embeddings, table.padding_id, table.out_of_range, name),
+            Window(first_row, table._device_rows),
+            _lookups.id_policy(table._device_rows, table.padding_id, table.out_of_range, name),
             dtype if table.dtype is None else jax.dtypes.canonicalize_dtype(table.dtype),
             getattr(scheme_of(table.placement), "index", None),
         )
@@ -138,6 +142,7 @@ def check_known(kind: str, name: Any, known: Mapping[str, Any], who: str) -> Non
 
 
 def make_stack(stack: Stack, tables: Mapping[str, Table], key_of: Callable[[str], Array]) -> Any:
+    check_resident(stack.placement, _lookups.table_name_of(stack.tables[0][0]))
     members = [
         (
             _lookups.table_name_of(name),

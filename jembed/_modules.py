@@ -15,10 +15,12 @@ from jembed._bags import Bags, Numbers
 from jembed._first_values import DEFAULT_INITIALIZER
 from jembed._kernel_types import OutOfRange, Window
 from jembed._lookups import Mode
-from jembed._placement import Placement, implementation_for
+from jembed._placement import Placement, implementation_for, offload_of
 from jembed._row_access import Location, RowAccess
+from jembed._slots import Slots, ids_for
 from jembed._table import Table
-from jembed._table_param import TableParam
+from jembed._table_param import TableParam, offloaded_of, refuse_offloaded
+from jembed.offload._table import new_cache
 
 _NO_METADATA: Mapping[str, Any] = MappingProxyType({})
 
@@ -28,8 +30,11 @@ class _TableModule(RowAccess, nnx.Module):
         self, table: Table, name: str | None, metadata: Mapping[str, Any], rngs: nnx.Rngs
     ) -> None:
         table_name = _single_table.name_of(type(self), table, name)
-        first = _single_table.first_value(table, rngs.params(), table_name)
-        self.embedding = TableParam(first, **metadata)
+        if offload_of(table.placement) is None:
+            first = _single_table.first_value(table, rngs.params(), table_name)
+            self.embedding = TableParam(first, **metadata)
+        else:
+            self.embedding = new_cache(table, rngs.params(), name, table_name, **metadata)
         self.num_embeddings = table.num_embeddings
         self.features = table.features
         self.dtype = table.dtype or self.embedding.dtype
@@ -38,6 +43,9 @@ class _TableModule(RowAccess, nnx.Module):
         self.out_of_range = table.out_of_range
         self.placement = table.placement
         self.name = name
+
+    def _parameter(self) -> TableParam:
+        return self.embedding
 
     def _location(self) -> Location:
         policy = _single_table.policy_of(self, _lookups.as_table(self.embedding.get_value()))
@@ -49,7 +57,8 @@ class Embed(_TableModule):
     """Looks up one row for each id. It takes the place of `nnx.Embed`.
 
     Args:
-        num_embeddings: how many rows the table has.
+        num_embeddings: how many rows the table has. None makes an offloaded table virtual: it
+            takes any 64-bit key.
         features: how wide a row is.
         dtype: of the result; the table's by default.
         param_dtype: of the table: float32, bfloat16 or float16.
@@ -64,7 +73,7 @@ class Embed(_TableModule):
 
     def __init__(
         self,
-        num_embeddings: int,
+        num_embeddings: int | None,
         features: int,
         *,
         dtype: DTypeLike | None = None,
@@ -86,9 +95,10 @@ class Embed(_TableModule):
         super().__init__(table, name, embedding_metadata, rngs)
         self.promote_dtype = promote_dtype
 
-    def __call__(self, inputs: Bags | Numbers, out_sharding: Any = None) -> Array:
+    def __call__(self, inputs: Bags | Slots | Numbers, out_sharding: Any = None) -> Array:
         """The rows of integer `inputs`, as [*inputs.shape, features]; see `jembed.embedding`."""
-        rows = _single_table.embed(self, self.embedding.get_value(), inputs, self.promote_dtype)
+        ids = ids_for(offloaded_of(self.embedding), inputs)
+        rows = _single_table.embed(self, self.embedding.get_value(), ids, self.promote_dtype)
         return rows if out_sharding is None else jax.sharding.reshard(rows, out_sharding)
 
     def attend(self, query: Array, out_sharding: Any = None) -> Array:
@@ -96,6 +106,7 @@ class Embed(_TableModule):
 
         This reads the whole table, so its gradient is dense.
         """
+        refuse_offloaded(self.embedding, "attend. Look up a sample of candidates instead")
         table = self.embedding.get_value()
         return _single_table.attend(self, table, query, self.promote_dtype, out_sharding)
 
@@ -111,7 +122,7 @@ class EmbeddingBag(_TableModule):
 
     def __init__(
         self,
-        num_embeddings: int,
+        num_embeddings: int | None,
         features: int,
         *,
         mode: Mode = "sum",
@@ -134,6 +145,7 @@ class EmbeddingBag(_TableModule):
         super().__init__(table, name, embedding_metadata, rngs)
         self.mode = mode
 
-    def __call__(self, bags: Bags | Numbers, weights: Numbers | None = None) -> Array:
+    def __call__(self, bags: Bags | Slots | Numbers, weights: Numbers | None = None) -> Array:
         """One row for each of the `Bags`, or for each row of an array of ids with its `weights`."""
+        bags = ids_for(offloaded_of(self.embedding), bags)
         return _single_table.embed_bags(self, self.embedding.get_value(), bags, weights, self.mode)

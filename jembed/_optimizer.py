@@ -12,7 +12,10 @@ from flax import nnx
 
 from jembed import _step
 from jembed._assignment import NamedTable, Sparse, assign, first_state, path_names
-from jembed._table_param import TableParam, windows_of
+from jembed._sparse_grad import is_sparse
+from jembed._table_param import TableParam, offloaded_of, refuse_offloaded, windows_of
+from jembed.offload._device_cache import CacheVariable, first_tags
+from jembed.sharding._sharded_table import stored_array
 
 
 class Optimizer(nnx.Pytree):
@@ -54,6 +57,10 @@ class Optimizer(nnx.Pytree):
         if isinstance(sparse, Mapping):
             sparse = {_key_of(table): rule for table, rule in sparse.items()}
         assignments = assign(_tables_of(model, trained), sparse)
+        for path in trained.keys() - {assignment.path for assignment in assignments}:
+            refuse_offloaded(trained[path], "be trained by tx. Give it a rule, with `sparse`")
+        caches = nnx.to_flat_state(nnx.state(model, TableParam))
+        offloaded = tuple((table, path) for path, param in caches if (table := offloaded_of(param)))
 
         self.tx = tx
         self.wrt = wrt
@@ -70,6 +77,12 @@ class Optimizer(nnx.Pytree):
                 for a in assignments
             }
         )
+        self._offloaded = nnx.static(offloaded)
+        # It tells a copy of this optimizer, with the state of the cached rows, from another one.
+        self._identity = nnx.static(object() if offloaded else None)
+        cached = (a for a in assignments if offloaded_of(trained[a.path]))
+        tags = {a.label: first_tags(trained[a.path].get_value()) for a in cached}
+        self._tags = nnx.data({k: CacheVariable(v) for k, v in tags.items() if v is not None})
 
     def update(self, model: Any, grads: Any, /, **kwargs: Any) -> None:
         """Takes one step with the gradients of `jembed.grad` or `nnx.grad`.
@@ -91,12 +104,20 @@ class Optimizer(nnx.Pytree):
         )
 
         tables = dict(nnx.to_flat_state(nnx.state(model, TableParam)))
+        for table, path in self._offloaded:
+            grad = prepared.tables.get(path)
+            if grad is not None and not is_sparse(stored_array(grad)):
+                raise TypeError(
+                    f"{table.label} is offloaded, but has a dense gradient, which would change only"
+                    " the rows that happen to be cached. Use jembed.grad or jembed.value_and_grad."
+                )
         holders = [self.table_states[assignment.label] for assignment in self._assignments]
         arrays, states = _step.update_tables(
             {path: tables[path].get_value() for path in prepared.tables},
             nnx.as_pure(holders),
             self._assignments,
             prepared,
+            {a.path: self._tags[a.label][...] for a in self._assignments if a.label in self._tags},
         )
 
         # Nothing is written until all has been computed, so that an error changes nothing.

@@ -41,6 +41,10 @@ class PackedFeatures:
     groups: tuple[Group, ...] = dataclasses.field(metadata={"static": True})
     layout: Layout = dataclasses.field(metadata={"static": True}, repr=False)
     unpooled_bags: tuple[str, ...] = dataclasses.field(metadata={"static": True}, repr=False)
+    offloaded: tuple[Any, ...] = dataclasses.field(
+        default=(), metadata={"static": True}, repr=False
+    )
+    """The tables in whose caches some of the ids are slots."""
 
 
 class _Input(NamedTuple):

@@ -8,6 +8,7 @@ from jax.sharding import AbstractMesh, Mesh
 
 from jembed import _implementations
 from jembed._implementations import PLATFORMS_OF, Implementation
+from jembed._offload_options import BackendType, Offload
 from jembed.sharding._mapping import AnyMesh, mesh_of
 from jembed.sharding._schemes import Replicated, Scheme
 from jembed.sharding._sharded_table import as_placed, check_stored, is_sharded
@@ -21,12 +22,13 @@ class Placement:
         device: a platform's name ("cpu", "gpu", ...), a `jax.Device` or a mesh. The table is made
             there, and JAX then runs there whatever uses it.
         implementation: "native", "pallas" or "xla".
+        memory: "device", "pinned_host", or an `Offload`, for which a backend or its name may stand.
         sharding: a scheme of `jembed.sharding`, which cuts the table over the mesh.
     """
 
     device: Any = None
     implementation: Implementation | None = None
-    memory: None = None
+    memory: str | BackendType | Offload | None = None
     sharding: Scheme | None = None
 
     def __post_init__(self) -> None:
@@ -35,6 +37,7 @@ class Placement:
             raise TypeError(
                 f"device is {self.device!r}. Give a platform's name, a jax.Device or a mesh."
             )
+        object.__setattr__(self, "memory", _as_memory(self.memory))
         if self.sharding is not None and not isinstance(self.sharding, Scheme):
             raise TypeError(
                 f"sharding is {self.sharding!r}, but must be a scheme, such as"
@@ -101,6 +104,30 @@ class Placement:
             raise ValueError(f"device is {name!r}, but JAX has only these here: {here}.") from error
 
 
+def _as_memory(memory: Any) -> str | Offload | None:
+    if memory is None or isinstance(memory, Offload) or memory == "device":
+        return memory
+    if isinstance(memory, BackendType) or str(memory).upper() in BackendType.__members__:
+        return Offload(memory)
+    backends = ", ".join(repr(name.lower()) for name in BackendType.__members__)
+    raise ValueError(
+        f"memory is {memory!r}. Use 'device', 'pinned_host', a jembed.Offload, or one of the"
+        f" backends {backends}."
+    )
+
+
+def offload_of(placement: Placement | None) -> Offload | None:
+    return placement.memory if placement and isinstance(placement.memory, Offload) else None
+
+
+def check_resident(placement: Placement | None, table_name: str) -> None:
+    if offload_of(placement) is not None:
+        raise ValueError(
+            f"{table_name} cannot be offloaded: only jembed's NNX modules have a cache and a store."
+            " Use one of those, or leave `memory` out."
+        )
+
+
 def scheme_of(placement: Placement | None) -> Scheme | None:
     """None for a table on one device."""
     if placement is None:
@@ -159,6 +186,7 @@ def chosen(
 
 def placed(table: Any, placement: Placement | None, table_name: str) -> Any:
     """A function's matrix, as a `ShardedTable` if `placement` says that it is sharded."""
+    check_resident(placement, table_name)
     if placement is None or is_sharded(table) or (scheme := scheme_of(placement)) is None:
         return table
     return as_placed(table, scheme, mesh_for(placement, table_name, table), table_name)

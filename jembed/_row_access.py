@@ -17,13 +17,16 @@ from jembed._bags import Numbers
 from jembed._implementations import Implementation
 from jembed._inputs import namespace
 from jembed._kernel_types import NO_ROW, IdPolicy, Window
-from jembed._table_param import TableParam
+from jembed._keys import as_keys
+from jembed._table_param import TableParam, offloaded_of
 from jembed._update_primitives import set_rows
 from jembed._varying import vary_alike
 from jembed._warnings import LARGE_TABLE_BYTES
+from jembed.offload._store import TierStats
+from jembed.offload._table_store import Flush
 from jembed.sharding._mapping import everywhere, to_host
 from jembed.sharding._rows import exact, on_own_rows
-from jembed.sharding._sharded_table import as_found, is_sharded
+from jembed.sharding._sharded_table import as_found, is_sharded, stored_array
 
 
 class Location(NamedTuple):
@@ -34,16 +37,30 @@ class Location(NamedTuple):
 
 
 class RowAccess:
-    """`read`, `write` and `iter_rows`, for whatever can say where its rows are."""
+    """`read`, `write`, `flush` and the like, for whatever can say where its rows are.
+
+    An offloaded table takes 64-bit keys for `ids`, and is used outside `jit`. If it is sharded over
+    several processes, they all make the same calls.
+    """
 
     def _location(self) -> Location:
         raise NotImplementedError
 
+    def _parameter(self) -> TableParam:
+        raise NotImplementedError
+
+    def _offloaded_table(self) -> Any:
+        table = offloaded_of(param := self._parameter())
+        return table and table.use(param)
+
     def read(self, ids: Numbers) -> Array:
         """The stored rows of `ids`, as [*ids.shape, features], in the table's own dtype.
 
-        The padding id's row, if it has one, is read like any other.
+        The padding id's row, if it has one, is read like any other. A key that has no row in a
+        virtual table gives zeros.
         """
+        if offloaded := self._offloaded_table():
+            return jnp.asarray(offloaded.read(ids))
         param, window, policy, implementation = self._location()
         rows, shape = _stored_rows(ids, window, policy)
         table = param.get_value()
@@ -57,6 +74,8 @@ class RowAccess:
         A table of 4 MiB or more is written in place, as by a donated step: an array that was taken
         from `.embedding[...]` before is then no longer valid.
         """
+        if offloaded := self._offloaded_table():
+            return offloaded.write(ids, rows)
         param, window, policy, implementation = self._location()
         targets, shape = _stored_rows(ids, window, policy)
         table, values = param.get_value(), jnp.asarray(rows)
@@ -71,9 +90,14 @@ class RowAccess:
             param.set_value(write(table, targets, values, implementation))
 
     def iter_rows(self, batch_size: int = 65536) -> Iterator[tuple[np.ndarray, np.ndarray]]:
-        """Yields `(ids, rows)` as NumPy arrays, at most `batch_size` rows at a time, in order."""
+        """Yields `(ids, rows)` as NumPy arrays, at most `batch_size` rows at a time, in order.
+
+        A virtual table yields the keys that this process stores, in any order.
+        """
         if batch_size < 1:
             raise ValueError(f"batch_size is {batch_size}, but must be at least 1.")
+        if offloaded := self._offloaded_table():
+            return offloaded.iter_rows(batch_size)
 
         def batches() -> Iterator[tuple[np.ndarray, np.ndarray]]:
             num_rows = self._location().window.num_rows
@@ -82,6 +106,62 @@ class RowAccess:
                 yield ids, to_host(self.read(ids))
 
         return batches()
+
+    def contains(self, ids: Numbers) -> np.ndarray:
+        """Whether each of `ids` has a row."""
+        if offloaded := self._offloaded_table():
+            return offloaded.contains(ids)
+        keys = as_keys(ids)
+        return (keys >= 0) & (keys < self._location().window.num_rows)
+
+    def evict(
+        self,
+        *,
+        unseen_for: int | None = None,
+        seen_fewer_than: int | None = None,
+        norm_below: float | None = None,
+    ) -> int:
+        """Makes a virtual table forget the keys that meet any of the conditions. Returns how many.
+
+        It walks over the whole store. A key that comes back starts anew.
+
+        Args:
+            unseen_for: the key was in none of this many latest training batches.
+            seen_fewer_than: training has seen it fewer times than this.
+            norm_below: its row's Euclidean norm is less.
+        """
+        table = self._offloaded_table()
+        if table is None or table.num_embeddings is not None:
+            raise TypeError(
+                f"{self._location().policy.table_name} has a row for every id, so none can be"
+                " evicted. That is for tables with num_embeddings=None."
+            )
+        limits = [unseen_for, seen_fewer_than, norm_below]
+        if all(limit is None for limit in limits) or not all(x is None or x > 0 for x in limits):
+            raise ValueError("evict needs a positive unseen_for, seen_fewer_than or norm_below.")
+        return table.evict(*limits)
+
+    def flush(self) -> Flush | None:
+        """Writes an offloaded table's changes to its store, so that they survive a crash."""
+        return table.flush() if (table := self._offloaded_table()) else None
+
+    @property
+    def last_flush(self) -> Flush | None:
+        """The `number` of the store's latest flush, and how many training `batches` it followed."""
+        return table.last_flush if (table := self._offloaded_table()) else None
+
+    def close(self, *, flush: bool = True) -> None:
+        """Flushes an offloaded table and frees its store. It cannot be used afterwards."""
+        if table := self._offloaded_table():
+            table.close(flush)
+
+    def stats(self) -> dict[str, TierStats]:
+        """Hits, misses and bytes of each tier: "device", and then "dram", "ssd" or "ps"."""
+        if offloaded := self._offloaded_table():
+            return offloaded.stats()
+        param, window, *_ = self._location()
+        row_bytes = param.shape[1] * stored_array(param.get_value()).dtype.itemsize
+        return {"device": TierStats(bytes_held=window.num_rows * row_bytes)}
 
 
 def _stored_rows(ids: Any, window: Window, policy: IdPolicy) -> tuple[Any, tuple[int, ...]]:

@@ -13,9 +13,15 @@ from jax import Array
 
 from jembed import _lookups
 from jembed._first_values import Part
-from jembed._kernel_types import IdPolicy, OutOfRange
+from jembed._kernel_types import NO_ROW, IdPolicy, OutOfRange
 from jembed._new_tables import make_tables
-from jembed._placement import Placement, check_matches, implementation_for
+from jembed._placement import (
+    Placement,
+    check_matches,
+    check_resident,
+    implementation_for,
+    offload_of,
+)
 from jembed._table import Table
 from jembed.sharding._rows import products_with_rows
 from jembed.sharding._sharded_table import is_sharded, stored_array
@@ -24,7 +30,7 @@ from jembed.sharding._sharded_table import is_sharded, stored_array
 class Settings(Protocol):
     """The attributes that such a module has."""
 
-    num_embeddings: int
+    num_embeddings: Any
     features: int
     dtype: Any
     padding_id: int | None
@@ -35,6 +41,7 @@ class Settings(Protocol):
 
 def first_value(table: Table, key: Array, table_name: str) -> Any:
     """The table's array, inside the box that an initializer `with_partitioning` puts it in."""
+    check_resident(table.placement, table_name)
     boxes = []
 
     def unboxed(*arguments: Any) -> Any:
@@ -45,7 +52,7 @@ def first_value(table: Table, key: Array, table_name: str) -> Any:
         return value.raw_value if isinstance(value, VariableMetadata) else jax.tree.leaves(value)[0]
 
     source = unboxed if callable(table.embedding_init) else table.embedding_init
-    part = Part(table.num_embeddings, source, key)
+    part = Part(table._device_rows, source, key)
     array = make_tables([(table_name, part, table.placement)], table.features, table.param_dtype)
     if not boxes or is_sharded(array):
         return array
@@ -64,7 +71,8 @@ def name_of(module_type: type, sizes: Any, name: str | None) -> str:
 def policy_of(module: Settings, table: Any) -> IdPolicy:
     table_name = name_of(type(module), module, module.name)
     check_matches(table, module.placement, table_name)
-    policy = _lookups.id_policy(table.shape[0], module.padding_id, module.out_of_range, module.name)
+    padding_id = module.padding_id if offload_of(module.placement) is None else NO_ROW
+    policy = _lookups.id_policy(table.shape[0], padding_id, module.out_of_range, module.name)
     return dataclasses.replace(policy, table_name=table_name)
 
 

@@ -4,14 +4,18 @@ import dataclasses
 import operator
 from typing import Any, get_args
 
+import jax
 import jax.numpy as jnp
 from jax.typing import DTypeLike
 
 from jembed import _lookups
 from jembed._first_values import DEFAULT_INITIALIZER
-from jembed._kernel_types import OutOfRange
+from jembed._kernel_types import NO_ROW, OutOfRange
 from jembed._lookups import Mode
-from jembed._placement import Placement
+from jembed._placement import Placement, offload_of
+
+_DEFAULT_CACHE_ROWS = 1 << 20
+_DEFAULT_CACHE_BYTES = 256 << 20
 
 
 @dataclasses.dataclass(frozen=True, eq=False)
@@ -22,7 +26,7 @@ class Table:
     arguments of `Embed`.
     """
 
-    num_embeddings: int
+    num_embeddings: int | None
     features: int
     _: dataclasses.KW_ONLY
     mode: Mode | None = "sum"
@@ -36,6 +40,8 @@ class Table:
     def __post_init__(self) -> None:
         for name in ("num_embeddings", "features"):
             size = getattr(self, name)
+            if size is None and name == "num_embeddings":
+                continue
             if not hasattr(size, "__index__") or size < 1:
                 raise ValueError(f"{name} is {size!r}, but must be an integer, 1 or more.")
             object.__setattr__(self, name, operator.index(size))
@@ -45,8 +51,42 @@ class Table:
         if self.placement is not None and not isinstance(self.placement, Placement):
             raise TypeError(f"placement is {self.placement!r}, but must be a jembed.Placement.")
         check_mode(self.mode)
-        policy = _lookups.id_policy(self.num_embeddings, self.padding_id, self.out_of_range, None)
+        offload = offload_of(self.placement)
+        if offload is None and self.num_embeddings is None:
+            raise ValueError(
+                "num_embeddings=None makes a virtual table, which needs a store for its keys."
+                ' Give it one, as in placement=jembed.Placement(memory="dram").'
+            )
+        if offload is not None and offload.admit_after > 1 and self.num_embeddings is not None:
+            raise ValueError(
+                "admit_after is for virtual tables, since every key of any other has a row."
+                " Pass num_embeddings=None."
+            )
+        policy = _lookups.id_policy(self._device_rows, self.padding_id, self.out_of_range, None)
         object.__setattr__(self, "padding_id", policy.padding_id)
+
+    @property
+    def _device_rows(self) -> int:
+        """How many rows its array has: all of them, or those of its cache."""
+        if (offload := offload_of(self.placement)) is None:
+            return self.num_embeddings  # type: ignore[return-value]
+        fitting = _DEFAULT_CACHE_BYTES // (self.features * jnp.dtype(self.param_dtype).itemsize)
+        rows = offload.cache_rows or max(1, min(_DEFAULT_CACHE_ROWS, fitting))
+        return min(rows, self.num_embeddings or rows)
+
+
+def on_device(table: Table) -> Table:
+    """The table itself, or the empty cache of an offloaded one, whose ids are slots."""
+    if offload_of(table.placement) is None:
+        return table
+    assert table.placement is not None
+    return dataclasses.replace(
+        table,
+        num_embeddings=table._device_rows,
+        embedding_init=jax.nn.initializers.zeros,
+        padding_id=NO_ROW,
+        placement=dataclasses.replace(table.placement, memory=None),
+    )
 
 
 def check_mode(mode: Any) -> None:

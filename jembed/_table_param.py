@@ -18,18 +18,37 @@ class TableParam(nnx.Param):
     """A [rows, features] parameter that `jembed.Optimizer` updates with its `sparse` rule.
 
     If it is sharded, its value is a `ShardedTable`. `param[...]` is the logical table either way.
+    That of an offloaded table is only its cache, and cannot be indexed.
     """
+
+    def __getitem__(self, index: Any) -> Any:
+        refuse_offloaded(self, "be used as one array. Use its `read`, `write` and `iter_rows`")
+        return super().__getitem__(index)
 
     def __jax_array__(self) -> Array:
         return self[...]
 
     def __setitem__(self, index: Any, value: Any) -> None:
+        refuse_offloaded(self, "be set as one array. Use its `write`")
         table = self.get_value()
         if not is_sharded(table):
             return super().__setitem__(index, value)
         if index is not ...:
             raise TypeError("a sharded table is set whole, with [...], or by its module's write.")
         return self.set_value(holding(table, value))
+
+
+def offloaded_of(param: nnx.Variable) -> Any:
+    """The `OffloadedTable` whose cache `param` is, or None."""
+    return param.get_metadata().get("offloaded")
+
+
+def refuse_offloaded(param: nnx.Variable, action: str) -> None:
+    if (table := offloaded_of(param)) is not None:
+        raise TypeError(
+            f"{table.label} is offloaded, so only some of its rows are on the device, and it cannot"
+            f" {action}."
+        )
 
 
 class TableStack(struct.PyTreeNode):

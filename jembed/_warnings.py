@@ -20,6 +20,10 @@ class PerformanceWarning(RuntimeWarning):
     """The result is right, but it costs much more than it needs to."""
 
 
+class RecoveryWarning(RuntimeWarning):
+    """An offloaded table's store was not closed, so changes after its last flush may be gone."""
+
+
 def warn_slow(message: str) -> None:
     """Gives a PerformanceWarning at the user's line, so that it is shown once for that line."""
     frame, level = sys._getframe(), 1

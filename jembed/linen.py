@@ -63,7 +63,7 @@ class _TableModule(nn.Module):
             out_of_range=self.out_of_range,
             placement=self.placement,
         )
-        shape = (table.num_embeddings, table.features)
+        shape = (table._device_rows, table.features)
         name = _single_table.name_of(type(self), table, self.name)
         self.embedding = _param(
             self, "embedding", shape, lambda key: _single_table.first_value(table, key, name)

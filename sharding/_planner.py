@@ -107,7 +107,7 @@ def _loads(
     return {
         name: Load(
             name,
-            table.num_embeddings,
+            table._device_rows,
             table.features,
             jax.dtypes.canonicalize_dtype(table.param_dtype),
             rules[name],

@@ -282,6 +282,9 @@ class PsStore(Store):
 
     def flush(self, manifest: Manifest) -> None:
         self._check_every_hash()
+        self.describe(manifest)
+
+    def describe(self, manifest: Manifest) -> None:
         self._write([(0, ("HSET", _MANIFEST, encode_manifest(manifest), _IS_OPEN, 1))], "flushed")
         self.manifest = manifest
 

@@ -138,6 +138,9 @@ class Store(abc.ABC):
     def flush(self, manifest: Manifest) -> None:
         """Makes all that was put, and the manifest, outlast the process."""
 
+    def describe(self, manifest: Manifest) -> None:  # noqa: B027
+        """Replaces the manifest at once, in a store whose records last without a flush."""
+
     @abc.abstractmethod
     def clear(self) -> None:
         """Deletes all records."""

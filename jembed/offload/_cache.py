@@ -1,0 +1,215 @@
+"""Keeps the map of a cache's slots, the arrays on the device and the store in step."""
+
+import contextlib
+import signal
+import threading
+from collections.abc import Iterable, Iterator
+from typing import Any, NamedTuple
+
+import numpy as np
+
+from jembed._kernel_types import NO_ROW
+from jembed._offload_options import Offload
+from jembed._slots import Lease
+from jembed.offload._device_cache import DeviceCache
+from jembed.offload._first_values import FirstValues
+from jembed.offload._format import HEADER_BYTES, RecordFormat, header_of
+from jembed.offload._native import ABSENT
+from jembed.offload._queue import ReadAhead
+from jembed.offload._slot_map import SlotMap
+from jembed.offload._store import Records, TierStats, rows_per_block
+from jembed.offload._table_store import TableStore
+
+
+class Swap(NamedTuple):
+    """What one batch needs. Making it changes nothing, and applying it cannot fail."""
+
+    slots: np.ndarray
+    """Of the batch's distinct keys; ABSENT for those that are not in the cache."""
+    arriving: np.ndarray
+    """Which of the keys get a slot."""
+    records: Records
+    """Theirs."""
+    first_rows: Any
+    """For those that have no row yet."""
+
+
+class Cache:
+    def __init__(
+        self,
+        num_slots: int,
+        options: Offload,
+        device: DeviceCache,
+        store: TableStore,
+        first_values: FirstValues,
+    ) -> None:
+        self.device, self.store, self._first_values = device, store, first_values
+        self._options, self._is_virtual = options, store.identity.num_embeddings is None
+        self.map = SlotMap(num_slots, options.policy)
+        self.stats = TierStats()
+        self.format: RecordFormat = store.format_with(None)
+        """Of the stored records. The device has their state only while it has an optimizer's."""
+        self._leases: list[Lease] = []
+
+    def read_ahead(self, keys: np.ndarray) -> ReadAhead:
+        missing = keys[self.map.find(keys) == ABSENT]
+        return self.store.queue.read_ahead(
+            missing[self.store.peers.own(missing)], self.format.width
+        )
+
+    def prepare(self, keys: np.ndarray, ahead: ReadAhead | None, trains: bool) -> Swap:
+        """For a batch with these distinct keys."""
+        slots = self.map.find(keys)
+        arriving = np.flatnonzero(slots == ABSENT)
+        held = [lease.slots for lease in self._leases if lease.is_valid and not lease.is_abandoned]
+        if (short := arriving.size - self.map.room_beside([slots, *held])) > 0:
+            size = self.map.keys.size
+            others = size + short - keys.size
+            raise ValueError(
+                f"a batch has {keys.size:,} distinct keys for {self.store.label}"
+                + f", and the batches that are still held have {others:,} more" * (others > 0)
+                + f", but its cache has {size:,} rows. It needs cache_rows={size + short:,} at"
+                " least; or use smaller batches."
+            )
+        self._check_peers_agree(held)
+        records = self._read(keys[arriving], ahead)
+        if self._is_virtual and not trains:
+            has_row = records.lengths > HEADER_BYTES
+            arriving, records = arriving[has_row], records.take(has_row)
+        new = records.keys[records.lengths <= HEADER_BYTES]
+        return Swap(slots, arriving, records, self._first_values.rows(new) if new.size else None)
+
+    def _check_peers_agree(self, held: list[np.ndarray]) -> None:
+        if self.store.peers.count > 1:
+            states = self.store.peers.numbers(len(self.map), sum(int(s.sum()) for s in held))
+            if (states != states[0]).any():
+                raise RuntimeError(
+                    f"the processes disagree on what the cache of {self.store.label} holds. They"
+                    " must all start, advance and end the same calls of prefetch."
+                )
+
+    def _read(self, keys: np.ndarray, ahead: ReadAhead | None = None) -> Records:
+        queue, width = self.store.queue, self.format.width
+        found = self.store.peers.read(keys, lambda own: queue.read(own, width, ahead))
+        return self.format.complete(found)
+
+    def apply(
+        self, swap: Swap, counts: np.ndarray | None, wanted: Iterable[np.ndarray]
+    ) -> tuple[np.ndarray, Lease]:
+        """Returns each key's slot or NO_ROW. `counts` are None unless the batch is for training."""
+        slots, arriving, records, first_rows = swap
+        for lease in self._leases:
+            lease.is_valid &= not lease.is_abandoned
+        self._leases = [lease for lease in self._leases if lease.is_valid]
+
+        hits = int(np.count_nonzero(slots != ABSENT))
+        self.stats.hits += hits
+        self.stats.misses += slots.size - hits
+        slots[arriving] = taken = self.map.choose(arriving.size, slots, wanted)
+        self._write_back(taken[self.map.is_changed[taken]])
+        self.map.give(taken, records.keys)
+        self._load(taken, records, first_rows)
+
+        if counts is not None:
+            self.store.batches += 1
+            self.map.count_training(slots, counts, self.store.batches, self._options.admit_after)
+        self._leases.append(Lease(slots, trains=counts is not None))
+        if self._is_virtual:
+            slots = np.where(self.map.has_row[slots], slots, NO_ROW)
+        return slots.astype(np.int32), self._leases[-1]
+
+    def _load(self, slots: np.ndarray, records: Records, first_rows: Any = None) -> None:
+        has_row = records.lengths > HEADER_BYTES
+        self.map.counts[slots], self.map.last_seen[slots] = header_of(records).T
+        self.map.has_row[slots] = has_row
+        if has_row.any():
+            self.device.put(np.where(has_row, slots, NO_ROW), records.keys, records.data)
+        if first_rows is not None:
+            self.device.put_first(slots[~has_row], records.keys[~has_row], first_rows)
+        self.stats.bytes_written += slots.size * (self.device.format.width - HEADER_BYTES)
+
+    def _take(self, slots: np.ndarray, which: np.ndarray | slice = slice(None)) -> Any:
+        """A function that waits for the records, as they are once the steps so far have run."""
+        data, own = self.device.take(slots), slots[which]
+        keys, counts, last_seen = self.map.keys[own], self.map.counts[own], self.map.last_seen[own]
+        width = self.device.format.width
+        lengths = np.where(self.map.has_row[own], width, HEADER_BYTES).astype(np.int32)
+        self.stats.bytes_read += slots.size * (width - HEADER_BYTES)
+
+        def records() -> Records:
+            taken = Records(keys, data()[which], lengths)
+            header_of(taken)[:, 0], header_of(taken)[:, 1] = counts, last_seen
+            return taken
+
+        return records
+
+    def _write_back(self, slots: np.ndarray) -> None:
+        if slots.size:
+            keys = self.map.keys[slots]
+            own = self.store.peers.own(keys)
+            self.store.queue.write(keys[own], self._take(slots, own))
+            self.map.is_changed[slots] = False
+
+    def write_all_back(self) -> None:
+        """Afterwards the store has every record as it is now."""
+        changed, step = np.flatnonzero(self.map.is_changed), rows_per_block(self.format.width)
+        try:
+            for start in range(0, max(changed.size, 1), step):
+                with uninterrupted():
+                    self._write_back(changed[start : start + step])
+                self.store.call(lambda _: None)
+        finally:
+            # The step of a batch that is still held may be yet to come.
+            for lease in self._leases:
+                if lease.is_valid and lease.trains:
+                    self.map.is_changed[lease.slots] = self.map.is_taken[lease.slots]
+
+    def get(self, keys: np.ndarray) -> Records:
+        """The newest records of distinct keys, completed."""
+        slots = self.map.find(keys)
+        is_newer = (slots != ABSENT) & self.map.is_changed[slots]
+        if not is_newer.any():
+            return self._read(keys)
+        records = Records.empty(keys, self.format.width)
+        records.fill(~is_newer, self._read(keys[~is_newer]))
+        records.fill(is_newer, self.format.complete(self._take(slots[is_newer])()))
+        return records
+
+    def put(self, records: Records) -> None:
+        """Sets completed records with rows, in the store and wherever they are cached."""
+        slots = self.map.find(records.keys)
+        own = records.take(self.store.peers.own(records.keys))
+        with uninterrupted():
+            self.store.queue.write(own.keys, lambda: own)
+            self._load(slots[slots != ABSENT], records.take(slots != ABSENT))
+        self.store.call(lambda _: None)
+
+    def delete_stored(self, own_keys: np.ndarray) -> None:
+        self.store.queue.write(own_keys, lambda: Records.empty(own_keys, HEADER_BYTES))
+
+    def forget(self, keys: np.ndarray) -> None:
+        slots = self.map.find(keys)
+        self.map.free(slots[slots != ABSENT])
+
+    def forget_all(self) -> None:
+        for lease in self._leases:
+            lease.is_valid = False
+        if len(self.map):
+            self.map = SlotMap(self.map.keys.size, self._options.policy)
+
+
+@contextlib.contextmanager
+def uninterrupted() -> Iterator[None]:
+    """Puts Ctrl-C off, which in the middle of a swap would leave slots with the wrong rows."""
+    handler = signal.getsignal(signal.SIGINT)
+    if not callable(handler) or threading.current_thread() is not threading.main_thread():
+        yield
+        return
+    received = []
+    signal.signal(signal.SIGINT, lambda *arguments: received.append(arguments))
+    try:
+        yield
+    finally:
+        signal.signal(signal.SIGINT, handler)
+        if received:
+            handler(*received[0])

@@ -1,0 +1,161 @@
+"""The first values of an offloaded table's rows, which follow from the seed and the key alone."""
+
+import functools
+from collections.abc import Callable
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from flax.core.meta import AxisMetadata
+from flax.nnx.variablelib import VariableMetadata
+from jax import Array
+
+from jembed import _implementations
+from jembed._first_rows import NotRowByRow, first_rows
+from jembed._first_values import Part, make_array
+from jembed._inputs import is_traced
+from jembed._kernel_types import MAX_ROWS
+from jembed._table import Table
+from jembed._threefry import fusable
+from jembed._warnings import LARGE_TABLE_BYTES, warn_slow
+
+_SMALLEST_PADDING = 256
+
+
+def padded_size(size: int) -> int:
+    """Few sizes, so that few programs are compiled."""
+    return max(_SMALLEST_PADDING, 1 << (size - 1).bit_length())
+
+
+def padded(array: np.ndarray, value: int = 0) -> np.ndarray:
+    result = np.empty((padded_size(len(array)), *array.shape[1:]), array.dtype)
+    result[: len(array)], result[len(array) :] = array, value
+    return result
+
+
+class FirstValues:
+    """Those of a table with `num_embeddings` are the ones that it would have on a device.
+
+    Attributes:
+        seed: the random key's data. A table that was made under `eval_shape` has none.
+    """
+
+    def __init__(self, table: Table, key: Array, label: str) -> None:
+        self._label, self._source = label, table.embedding_init
+        self._shape = table.num_embeddings, table.features
+        self._dtype = jax.dtypes.canonicalize_dtype(table.param_dtype)
+        if not jnp.issubdtype(key.dtype, jax.dtypes.prng_key):
+            key = jax.random.wrap_key_data(key)
+        self._key_kind = jax.random.key_impl(key)
+        self._whole: tuple[Any, np.ndarray] | None = None
+        self._draw = self._choose_draw()
+        self.seed: tuple[int, ...] | None = None
+        if is_traced(data := jax.random.key_data(key)):
+            jax.debug.callback(self._take_seed, data)
+        else:
+            self._take_seed(data)
+
+    def _take_seed(self, data: Any) -> None:
+        self.seed = tuple(np.asarray(data).reshape(-1).tolist())
+
+    def _choose_draw(self) -> Callable | None:
+        num_rows, width = self._shape
+        if not callable(self._source):
+            self._source = (
+                self._source if hasattr(self._source, "shape") else np.array(self._source)
+            )
+            if tuple(self._source.shape) != self._shape:
+                raise ValueError(
+                    f"embedding_init has the shape {self._source.shape}, but {self._label} is"
+                    f" {self._shape}."
+                    + " A virtual table takes an initializer, and `write`."
+                    * (num_rows is None)
+                )
+            return None
+        try:
+            return _drawing(self._source, num_rows, width, self._dtype, self._key_kind)
+        except NotRowByRow as reason:
+            problem = f"the embedding_init of {self._label} cannot be run row by row: {reason}"
+            if num_rows is None:
+                raise ValueError(f"{problem}. Use one of jax.nn.initializers.") from None
+            if num_rows * width * self._dtype.itemsize >= LARGE_TABLE_BYTES:
+                warn_slow(f"{problem}. So it is made whole; use an element-wise one, or a memmap.")
+            return None
+
+    def rows(self, keys: np.ndarray) -> Any:
+        """[padded_size(keys.size), features], on a device if it was drawn there."""
+        if not callable(self._source):
+            return padded(np.asarray(self._source[keys]).astype(self._dtype))
+        if self.seed is None:
+            jax.effects_barrier()
+        if self.seed is None:
+            raise ValueError(
+                f"{self._label} was made in a trace that did not run here, so it has no seed."
+                " Make it outside jit and eval_shape, or give it one with jembed.restore."
+            )
+        seed = np.array(self.seed, np.uint32)
+        if self._draw is not None:
+            return self._draw(seed, padded(keys).view(np.uint32).reshape(-1, 2))
+        if self._whole is None or self._whole[0] != self.seed:
+            num_rows, width = self._shape
+            assert num_rows is not None
+            key = jax.random.wrap_key_data(jnp.asarray(seed), impl=self._key_kind)
+            part = Part(num_rows, _unboxed(self._source), key)
+            self._whole = self.seed, np.array(make_array([part], width, self._dtype, None))
+        return padded(self._whole[1][keys])
+
+
+def _unboxed(initializer: Callable) -> Callable:
+    def plain(*arguments: Any) -> Any:
+        value = initializer(*arguments)
+        if isinstance(value, VariableMetadata):
+            return value.raw_value
+        return jax.tree.leaves(value)[0] if isinstance(value, AxisMetadata) else value
+
+    return plain
+
+
+def _drawing(initializer: Callable, *kind: Any) -> Callable:
+    """Tables of one kind share their compiled programs, if the initializer can be hashed."""
+    is_hashable = getattr(initializer, "__hash__", None) is not None
+    return (_shared_drawing if is_hashable else _new_drawing)(initializer, *kind)
+
+
+def _new_drawing(
+    initializer: Callable, num_rows: int | None, width: int, dtype: np.dtype, key_kind: Any
+) -> Callable:
+    initializer = _unboxed(initializer)
+    key_type = jax.eval_shape(lambda: jax.random.key(0, impl=key_kind))
+
+    def one_row(key: Array, halves: Array) -> Array:
+        key = jax.random.fold_in(jax.random.fold_in(key, halves[1]), halves[0])
+        row = jnp.asarray(initializer(fusable(key), (1, width), dtype))
+        if row.shape != (1, width):
+            raise ValueError(f"embedding_init gives the shape {row.shape}, not {(1, width)}.")
+        return row[0].astype(dtype)
+
+    if num_rows is None:
+        if key_kind != "threefry2x32":  # Under vmap, the others draw all rows from the first key.
+            raise NotRowByRow("its random bits are not those of JAX's default generator")
+        try:
+            jax.eval_shape(one_row, key_type, jax.ShapeDtypeStruct((2,), np.uint32))
+        except (jax.errors.JAXTypeError, jax.errors.JAXIndexError):
+            raise NotRowByRow("it does not draw with JAX") from None
+    else:
+        of_whole = first_rows(initializer, key_type, (num_rows, width), dtype)
+
+    def draw(seed: Array, halves: Array) -> Array:
+        key = jax.random.wrap_key_data(seed, impl=key_kind)
+        if num_rows is None:
+            return jax.vmap(one_row, (None, 0))(key, halves)
+        if num_rows <= MAX_ROWS:
+            return of_whole(key, halves[:, 0].astype(np.int32))
+        with jax.enable_x64(True):
+            rows = jax.lax.bitcast_convert_type(halves, np.int64)
+        return of_whole(key, rows)
+
+    return jax.jit(draw, compiler_options=_implementations.options_for_unchanged_arithmetic())
+
+
+_shared_drawing = functools.lru_cache(maxsize=64)(_new_drawing)

@@ -1,0 +1,119 @@
+"""How a key's counts, row and optimizer state lie in its record.
+
+A record is little-endian, and ends after any of its three parts:
+
+    header    two uint32: how often training has seen the key, and in which batch it last did
+    row       padded to a multiple of 4 bytes; a key that is not admitted yet has none
+    state     the optimizer's columns, each padded likewise; a row that was only written has none
+"""
+
+import dataclasses
+import functools
+import math
+from typing import NamedTuple
+
+import jax.numpy as jnp
+import numpy as np
+
+from jembed.offload._store import Records
+
+HEADER_BYTES = 8
+
+
+class StateColumn(NamedTuple):
+    """One array of a rule's state. `shape` is that of one row's part of it."""
+
+    name: str
+    shape: tuple[int, ...]
+    dtype: str
+    first_value: float = 0.0
+
+    @property
+    def nbytes(self) -> int:
+        return math.prod(self.shape) * jnp.dtype(self.dtype).itemsize
+
+
+class Block(NamedTuple):
+    """Some keys' records, as arrays."""
+
+    keys: np.ndarray
+    rows: np.ndarray
+    state: dict[str, np.ndarray]
+    counts: np.ndarray | None = None
+    last_seen: np.ndarray | None = None
+    has_row: np.ndarray | None = None
+
+
+def header_of(records: Records) -> np.ndarray:
+    """A view of [records, 2]."""
+    return records.data[:, :HEADER_BYTES].view(np.uint32)
+
+
+@dataclasses.dataclass(frozen=True)
+class RecordFormat:
+    features: int
+    dtype: str
+    state: tuple[StateColumn, ...] = ()
+
+    @functools.cached_property
+    def columns(self) -> tuple[StateColumn, ...]:
+        """The row, and then the state."""
+        return StateColumn("row", (self.features,), self.dtype), *self.state
+
+    @functools.cached_property
+    def starts(self) -> tuple[int, ...]:
+        """Each column's first byte, and the end."""
+        sizes = [HEADER_BYTES, *(-(-column.nbytes // 4) * 4 for column in self.columns)]
+        return tuple(np.cumsum(sizes).tolist())
+
+    @property
+    def row_end(self) -> int:
+        return self.starts[1]
+
+    @property
+    def width(self) -> int:
+        return self.starts[-1]
+
+    def column(self, records: Records, index: int) -> np.ndarray:
+        """A view."""
+        column, start = self.columns[index], self.starts[index]
+        matrix = records.data[:, start : start + column.nbytes].view(jnp.dtype(column.dtype))
+        return matrix if column.shape else matrix[:, 0]
+
+    @functools.cached_property
+    def _blank(self) -> np.ndarray:
+        blank = Records(np.zeros(1), np.zeros((1, self.width), np.uint8), np.zeros(1))
+        for index, column in enumerate(self.columns):
+            self.column(blank, index)[...] = column.first_value
+        return blank.data[0]
+
+    def complete(self, records: Records) -> Records:
+        """Fills in what follows each record's end: zeros, and the state's first values."""
+        if (records.lengths < self.width).any():
+            for end in {0, HEADER_BYTES, self.row_end} - {self.width}:
+                records.data[records.lengths == end, end:] = self._blank[end:]
+        return records
+
+    def to_block(self, records: Records) -> Block:
+        self.complete(records)
+        rows, *state = (self.column(records, index).copy() for index in range(len(self.columns)))
+        by_name = {column.name: array for column, array in zip(self.state, state, strict=True)}
+        counts, last_seen = header_of(records).T.copy()
+        has_row = records.lengths > HEADER_BYTES
+        return Block(records.keys, rows, by_name, counts, last_seen, has_row)
+
+    def from_block(self, block: Block) -> Records:
+        keys = np.asarray(block.keys, np.int64)
+        records = Records(
+            keys, np.zeros((keys.size, self.width), np.uint8), np.zeros(keys.size, np.int32)
+        )
+        has_state = bool(block.state and self.state)
+        arrays = [block.rows, *(block.state[column.name] for column in self.state if has_state)]
+        for index, array in enumerate(arrays):
+            self.column(records, index)[...] = array
+        for index, values in enumerate((block.counts, block.last_seen)):
+            header_of(records)[:, index] = 0 if values is None else values
+        records.lengths[...] = self.starts[len(arrays)]
+        if block.has_row is not None:
+            records.lengths[~np.asarray(block.has_row, bool)] = HEADER_BYTES
+        return records

@@ -1,0 +1,229 @@
+"""Feeds batches to a model with offloaded tables.
+
+Looking ahead only reads. A cache changes when a batch is yielded, and on the caller's thread. So
+there is nothing to undo when a loop ends early, evaluates or saves in between.
+"""
+
+import collections
+import dataclasses
+import operator
+import warnings
+from collections.abc import Iterable, Iterator
+from typing import Any, Self
+
+import jax
+from jax.tree_util import PyTreeDef
+
+from jembed._keys import Keys
+from jembed._slots import Lease
+from jembed.offload._cache import uninterrupted
+from jembed.offload._models import TableNames, offloaded_tables, use_optimizer
+from jembed.offload._peers import Peers
+from jembed.offload._requests import Request, as_resident_ids
+from jembed.offload._store import StoreError
+from jembed.offload._table import OffloadedTable
+
+
+def prefetch(
+    batches: Iterable[Any],
+    model: Any,
+    optimizer: Any = None,
+    *,
+    train: bool = True,
+    depth: int = 2,
+    hold: int = 1,
+) -> "Prefetcher":
+    """Yields the batches with their rows in the tables' caches, and slots in the place of `Keys`.
+
+    `Keys` belong to the table or feature that their `table` names, else to the one that their
+    place in the batch names, else to the model's only offloaded table. Those of a resident table
+    become plain ids or `Bags`.
+
+    After a `StoreError` the same iterator can go on, with the batch that failed. If a cache is
+    sharded over several processes, each feeds its own part, and all need equally many batches.
+
+    Args:
+        batches: pytrees that hold `Keys`.
+        model: the NNX module whose variables the step updates.
+        optimizer: the `jembed.Optimizer`, whose state travels with the rows.
+        train: False leaves the tables as they are: no row is made, and no key is counted.
+        depth: how many batches are read ahead. They are taken from `batches` even if the loop ends.
+        hold: how many of the latest batches are valid at once, as for accumulating gradients.
+    """
+    for name, value, least in (("depth", depth, 0), ("hold", hold, 1)):
+        if operator.index(value) < least:
+            raise ValueError(f"{name} is {value}, but must be at least {least}.")
+    return Prefetcher(iter(batches), model, optimizer, train, depth, hold)
+
+
+@dataclasses.dataclass
+class _Waiting:
+    leaves: list[Any]
+    structure: PyTreeDef
+    requests: dict[OffloadedTable, Request]
+    places: dict[OffloadedTable, list[int]]
+
+
+class Prefetcher(Iterator[Any]):
+    def __init__(
+        self, source: Iterator, model: Any, optimizer: Any, train: bool, depth: int, hold: int
+    ) -> None:
+        self._held: collections.deque[list[Lease]] = collections.deque()
+        self._waiting: collections.deque[_Waiting | Exception] = collections.deque()
+        self._ready: list[Any] = []
+        """The batch whose rows are in place, in case Ctrl-C comes before it is returned."""
+        self._source: Iterator | None = source
+        self._optimizer = optimizer
+        self._depth, self._hold, self._yielded = depth, hold, 0
+        self._names, self._tables = TableNames(model), offloaded_tables(model)
+        if train and self._tables and optimizer is None:
+            raise ValueError(
+                "prefetch needs the optimizer, since its state travels with the rows. To evaluate,"
+                " pass train=False."
+            )
+        trained = [] if optimizer is None else use_optimizer(self._tables, optimizer)
+        self._trained = {table: table._trainer for table in trained if train}
+        self._params = {table: table._param for table in self._tables.values()}
+        peers = (table.cache.store.peers for table in self._params)
+        self._peers = max(peers, key=lambda each: each.count, default=Peers())
+        self._first_step = optimizer.step.get_value() if self._trained else None
+        self._used_without_step = 0
+        for table in self._trained:
+            table.batches_yielded = 0
+
+    def __next__(self) -> Any:
+        if not self._ready:
+            self._advance()
+        self._yielded += 1
+        for table in self._trained:
+            table.batches_yielded = self._yielded
+        return self._ready.pop()
+
+    def _advance(self) -> None:
+        for table, param in self._params.items():  # Another call may have had other variables.
+            table.use(param)
+        for table, trainer in self._trained.items():
+            table.use_trainer(trainer)  # type: ignore[arg-type]
+        # An error waits for its turn, so that the batches before it are not lost.
+        while (
+            self._source is not None and len(self._waiting) <= self._depth and not self._has_error()
+        ):
+            self._look_ahead()
+        if not self._waiting:
+            self.close()
+            raise StopIteration
+        if isinstance(batch := self._waiting.popleft(), Exception):
+            raise batch
+        while len(self._held) >= self._hold:
+            self._release(self._held.popleft())
+        self._serve(batch)
+
+    def _has_error(self) -> bool:
+        return bool(self._waiting) and isinstance(self._waiting[-1], Exception)
+
+    def _look_ahead(self) -> None:
+        try:
+            batch = self._peers.together(self._read_source)
+            self._check_peers_have(batch)
+        except Exception as error:
+            self._waiting.append(error)
+            return
+        if batch is None:
+            self._source = None
+            return
+        for table, request in batch.requests.items():
+            request.share(table.cache.store.peers)
+            request.ahead = table.cache.read_ahead(request.keys)
+        self._waiting.append(batch)
+
+    def _read_source(self) -> _Waiting | None:
+        assert self._source is not None
+        try:
+            batch = next(self._source)
+        except StopIteration:
+            return None
+        named, structure = jax.tree.flatten_with_path(batch, is_leaf=lambda x: isinstance(x, Keys))
+        leaves, places = [leaf for _, leaf in named], collections.defaultdict(list)
+        for place, (path, leaf) in enumerate(named):
+            if isinstance(leaf, Keys):
+                names = tuple(jax.tree_util.keystr((key,), simple=True) for key in path)
+                if (table := self._names.find(leaf.table, names)) is None:
+                    leaves[place] = as_resident_ids(leaf)
+                else:
+                    places[table].append(place)
+        requests = {
+            table: Request(table, [leaves[p] for p in own]) for table, own in places.items()
+        }
+        return _Waiting(leaves, structure, requests, places)
+
+    def _check_peers_have(self, batch: _Waiting | None) -> None:
+        if self._peers.count > 1:
+            present = (batch is not None and table in batch.requests for table in self._params)
+            everyone = self._peers.numbers(batch is not None, *present)
+            if (everyone != everyone[0]).any():
+                self._source = None
+                raise ValueError(
+                    "the processes have different numbers of batches, or Keys for different tables."
+                    " Give those that run out empty batches."
+                )
+
+    def _serve(self, batch: _Waiting) -> None:
+        swaps = {}
+        try:
+            for table, request in batch.requests.items():
+                swaps[table] = table.cache.prepare(
+                    request.keys, request.ahead, table in self._trained
+                )
+            for table in (table for table in swaps if table in self._trained):
+                table.start_training()
+        except (StoreError, KeyboardInterrupt):
+            self._waiting.appendleft(batch)
+            raise
+        later = [each.requests for each in self._waiting if isinstance(each, _Waiting)]
+        with uninterrupted():
+            self._held.append([])
+            for table, request in batch.requests.items():
+                counts = request.counts if table in self._trained else None
+                wanted = (requests[table].keys for requests in later if table in requests)
+                slots, lease = table.cache.apply(swaps[table], counts, wanted)
+                self._held[-1].append(lease)
+                for place, answer in zip(
+                    batch.places[table], request.answer(slots, lease), strict=True
+                ):
+                    batch.leaves[place] = answer
+            self._ready.append(batch.structure.unflatten(batch.leaves))
+
+    def _release(self, leases: list[Lease]) -> None:
+        for lease in leases:
+            lease.is_valid = False
+        if self._first_step is None:
+            return
+        if self._optimizer.step.get_value() is not self._first_step:
+            self._first_step = None
+        elif any(lease.was_used for lease in leases):
+            self._first_step = None
+            warnings.warn(
+                "a training batch has been used, but the optimizer that prefetch was given has"
+                " taken no step. If the step returns a new model and optimizer, put them back with"
+                " nnx.update, or the rows go to the wrong cache. To accumulate gradients raise"
+                " `hold`, and to evaluate pass train=False.",
+                RuntimeWarning,
+                stacklevel=4,
+            )
+
+    def close(self) -> None:
+        """Stops reading ahead. The last batches stay valid until their tables serve another."""
+        self._source = None
+        self._waiting.clear()
+        self._ready.clear()
+        while self._held:
+            for lease in self._held.pop():
+                lease.is_abandoned = True
+
+    __del__ = close
+
+    def __enter__(self) -> Self:
+        return self
+
+    def __exit__(self, *_: Any) -> None:
+        self.close()

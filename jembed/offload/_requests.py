@@ -1,0 +1,65 @@
+"""Turns the `Keys` that one batch has for one table into distinct keys, and those into `Slots`."""
+
+from collections.abc import Sequence
+from typing import Any
+
+import numpy as np
+
+from jembed._bags import Bags
+from jembed._inputs import as_integers
+from jembed._kernel_types import NO_ROW
+from jembed._keys import Keys
+from jembed._slots import Lease, Slots
+from jembed.offload._native import distinct
+from jembed.offload._peers import Peers
+from jembed.offload._queue import ReadAhead
+from jembed.offload._table import OffloadedTable
+
+
+class Request:
+    """Its `keys` are distinct, and occur `counts` times: after `share`, in all the processes."""
+
+    def __init__(self, table: OffloadedTable, features: Sequence[Keys]) -> None:
+        self._table, self._features = table, []
+        usable = []
+        for feature in features:
+            keys, offsets = feature.keys, feature.offsets
+            mask = table.usable(keys, offsets, table.padding_id)
+            used = slice(keys.size if offsets is None else int(offsets[-1]))
+            places = used if mask is None or mask.all() else np.flatnonzero(mask)
+            usable.append(keys.reshape(-1)[places])
+            self._features.append((feature, places, usable[-1].size))
+        self.keys, self.counts, self._numbers = distinct(
+            usable[0] if len(usable) == 1 else np.concatenate(usable)
+        )
+        self.ahead: ReadAhead | None = None
+
+    def share(self, peers: Peers) -> None:
+        if peers.count > 1:
+            parts = peers.share(np.stack([self.keys, self.counts.astype(np.int64)], axis=1))
+            keys, counts = np.concatenate(parts).T
+            self.keys, _, numbers = distinct(keys)
+            self.counts = np.bincount(numbers, counts).astype(np.uint32)
+            self._numbers = numbers[sum(map(len, parts[: peers.index])) :][self._numbers]
+
+    def answer(self, slots: np.ndarray, lease: Lease) -> list[Slots]:
+        """For each feature, given the slot of each of `keys`."""
+        answers, start = [], 0
+        for feature, places, count in self._features:
+            ids = slots.take(self._numbers[start : start + count])
+            if count < feature.keys.size:
+                found, ids = ids, np.full(feature.keys.size, NO_ROW, np.int32)
+                ids[places] = found
+            ids = _laid_out(feature, ids.reshape(feature.keys.shape))
+            answers.append(Slots(ids, self._table, lease))
+            start += count
+        return answers
+
+
+def _laid_out(keys: Keys, ids: Any) -> Any:
+    return ids if keys.offsets is None else Bags(ids, keys.offsets, keys.weights)
+
+
+def as_resident_ids(keys: Keys) -> Any:
+    """So that one input pipeline serves a table wherever it is placed."""
+    return _laid_out(keys, as_integers(keys.keys, "ids"))

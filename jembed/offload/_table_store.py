@@ -1,0 +1,152 @@
+"""One table's open store, and what its manifest says."""
+
+import dataclasses
+import warnings
+from typing import Any, NamedTuple
+
+from jembed._offload_options import Offload
+from jembed._warnings import RecoveryWarning
+from jembed.offload._backends import open_store
+from jembed.offload._format import RecordFormat, StateColumn
+from jembed.offload._peers import Peers
+from jembed.offload._queue import StoreQueue
+from jembed.offload._store import Manifest, StoreError
+
+
+class Flush(NamedTuple):
+    number: int
+    """Counts a store's flushes. A new store is at 0."""
+    batches: int
+    """How many batches the table had been trained on."""
+
+
+class Training(NamedTuple):
+    """The rule that the stored state is for."""
+
+    rule: str
+    state: tuple[StateColumn, ...]
+
+    def matches(self, other: "Training") -> bool:
+        mine, theirs = ([column[:3] for column in each.state] for each in (self, other))
+        return self.rule == other.rule and mine == theirs
+
+    def __str__(self) -> str:
+        return f"{self.rule} ({', '.join(column.name for column in self.state) or 'no state'})"
+
+
+@dataclasses.dataclass(frozen=True)
+class Identity:
+    """What a store must have in common with the table that opens it."""
+
+    features: int
+    dtype: str
+    num_embeddings: int | None
+    processes: int
+
+
+class TableStore:
+    """The calls that involve `peers` are collectives.
+
+    Attributes:
+        seed: of the first values. That of a store which exists already replaces the table's.
+        batches: how many the table has been trained on.
+        training: None until a row has been trained.
+    """
+
+    def __init__(
+        self,
+        options: Offload,
+        name: str | None,
+        label: str,
+        identity: Identity,
+        peers: Peers,
+        seed: tuple[int, ...] | None,
+    ) -> None:
+        self.label, self.identity, self.peers = label, identity, peers
+        self.seed, self.batches, self.last_flush = seed, 0, Flush(0, 0)
+        self.training: Training | None = None
+        opened = []
+
+        def open_own() -> None:
+            opened.append(store := open_store(options, name, peers.index, self._adopt))
+            if store.manifest is None:
+                store.flush(self._manifest(self.last_flush))
+
+        try:
+            peers.together(open_own)
+            self._report_recovery(opened[0].was_left_open, options)
+        except BaseException:
+            for store in opened:
+                store.close(is_flushed=False)
+            raise
+        self.queue = StoreQueue(opened[0])
+
+    def _adopt(self, manifest: Manifest) -> None:
+        try:
+            identity = Identity(**manifest["identity"])
+            self.last_flush = Flush(*map(int, manifest["flush"]))
+            self.seed = self.seed if manifest["seed"] is None else tuple(manifest["seed"])
+            if manifest["training"] is not None:
+                rule, columns = manifest["training"]
+                state = (StateColumn(name, tuple(shape), *rest) for name, shape, *rest in columns)
+                self.training = Training(rule, tuple(state))
+        except (KeyError, TypeError, ValueError) as error:
+            raise StoreError(f"the manifest in the store of {self.label} is damaged.") from error
+        self.batches = self.last_flush.batches
+        for field, stored in dataclasses.asdict(identity).items():
+            if (own := getattr(self.identity, field)) != stored:
+                raise ValueError(
+                    f"{self.label} has {field}={own}, but its store was made with {field}={stored}."
+                    " Open it as it was made, or give the table another store; jembed.save and"
+                    " jembed.restore move a table between them."
+                )
+
+    def _report_recovery(self, was_left_open: bool, options: Offload) -> None:
+        numbers = sorted(set(self.peers.numbers(self.last_flush.number)[:, 0].tolist()))
+        if not was_left_open and len(numbers) == 1:
+            return
+        number, batches = self.last_flush
+        rows = "Its rows are at least as new as" if options.url else "It is back at exactly"
+        warnings.warn(
+            f"the store of {self.label} was not closed. {rows} flush {number}, which followed"
+            f" {batches:,} training batches."
+            + f" The processes' parts are at different flushes: {numbers}."
+            * (len(numbers) > 1),
+            RecoveryWarning,
+            stacklevel=2,
+        )
+
+    def _manifest(self, flush: Flush) -> dict[str, Any]:
+        identity = dataclasses.asdict(self.identity)
+        return {"identity": identity, "flush": flush, "seed": self.seed, "training": self.training}
+
+    def check_training(self, training: Training) -> None:
+        if self.training is not None and not self.training.matches(training):
+            raise ValueError(
+                f"{self.label} has been trained with {self.training}, so its store cannot serve"
+                f" {training}. Use that rule, or copy the rows to a new table with iter_rows and"
+                " write."
+            )
+
+    def note_training(self, training: Training) -> None:
+        """Comes before the first record with state, which a server keeps even without a flush."""
+        if self.training is None:
+            manifest = self._manifest(self.last_flush) | {"training": training}
+            self.call(lambda store: store.describe(manifest))
+            self.training = training
+
+    def format_with(self, training: Training | None) -> RecordFormat:
+        known = training or self.training
+        return RecordFormat(
+            self.identity.features, self.identity.dtype, known.state if known else ()
+        )
+
+    def call(self, work: Any) -> Any:
+        """`work(store)` in every process."""
+        return self.peers.together(lambda: self.queue.call(work))
+
+    def flush(self) -> Flush:
+        flush = Flush(int(self.peers.numbers(self.last_flush.number).max()) + 1, self.batches)
+        self.call(lambda store: store.flush(self._manifest(flush)))
+        self.last_flush = flush
+        return flush

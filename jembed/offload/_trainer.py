@@ -1,0 +1,67 @@
+"""Finds the part of an optimizer's state that travels with a table's rows."""
+
+import functools
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from flax import nnx
+from jax import Array
+
+from jembed._assignment import Assignment, first_state
+from jembed.offload._device_cache import first_tags
+from jembed.offload._format import StateColumn
+from jembed.offload._table_store import Training
+from jembed.optim._base import Rule
+
+_PROBE_ROWS = 3
+
+
+class Trainer:
+    """One optimizer's variables for one table.
+
+    Attributes:
+        identity: the same in all the copies of that optimizer.
+        state: a variable for each column of `training.state`.
+    """
+
+    def __init__(self, optimizer: Any, assignment: Assignment, features: int, dtype: Any) -> None:
+        self.identity, self._assignment = optimizer._identity, assignment
+        self.training = training_of(assignment.rule, features, dtype)
+
+        by_name = _by_name(optimizer.table_states[assignment.label].slots)
+        self.state = [by_name[column.name] for column in self.training.state]
+        self.tags = optimizer._tags.get(assignment.label)
+
+    def make_real(self, cache: Any) -> None:
+        """Gives arrays to the variables of an optimizer from `eval_shape`."""
+        if not all(isinstance(variable.get_value(), Array) for variable in self.state):
+            by_name = _by_name(first_state(self._assignment, cache).slots)
+            for column, variable in zip(self.training.state, self.state, strict=True):
+                variable.set_value(by_name[column.name])
+        if self.tags is not None and not isinstance(self.tags.get_value(), Array):
+            self.tags.set_value(first_tags(cache))
+
+
+def _by_name(slots: Any) -> dict[str, Any]:
+    leaves = jax.tree.leaves_with_path(slots, is_leaf=lambda node: isinstance(node, nnx.Variable))
+    return {jax.tree_util.keystr(path, simple=True, separator="/"): leaf for path, leaf in leaves}
+
+
+@functools.lru_cache(maxsize=256)
+def training_of(rule: Rule, features: int, dtype: np.dtype) -> Training:
+    with jax.set_mesh(None):
+        probe = jnp.asarray(np.arange(_PROBE_ROWS * features).reshape(_PROBE_ROWS, -1) % 7, dtype)
+        slots = _by_name(jax.tree.map(np.asarray, rule.init(probe).slots))
+    columns = []
+    for name, values in slots.items():
+        if values.shape in ((_PROBE_ROWS,), (_PROBE_ROWS, features)):
+            if (values != values.flat[0]).any():
+                raise ValueError(
+                    f"the state {name!r} of {rule} starts from the rows' values, which an offloaded"
+                    " table does not allow. Use another rule."
+                )
+            first_value = float(values.flat[0])
+            columns.append(StateColumn(name, values.shape[1:], values.dtype.name, first_value))
+    return Training(getattr(rule, "name", "from_optax"), tuple(columns))
