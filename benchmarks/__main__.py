@@ -24,7 +24,7 @@ def parse_arguments() -> argparse.Namespace:
     add("--bags", type=int, default=4096)
     add("--bag-size", type=int, default=20)
     add("--distributions", nargs="+", choices=DISTRIBUTIONS, default=["uniform", "zipf"])
-    add("--contenders", nargs="+", choices=ENTRIES, help="ratios are to the first")
+    add("--contenders", nargs="+", choices=DEFAULT_NAMES["gpu"], help="ratios are to the first")
     add("--rounds", type=int, default=10)
     add("--device", choices=DEFAULT_NAMES, help="by default, the one that JAX uses")
     add("--json", action="store_true", help="print one line of JSON in place of the table")

@@ -44,7 +44,13 @@ ENTRIES = {
     "sparse-jax": Entry("jax_contenders", "SparseJax", (), _HUGE_PAGES),
     "nnx-optax": Entry("jax_contenders", "FlaxEmbed", (), _HUGE_PAGES),
 }
+QUANTIZED_ENTRIES = {
+    "jembed-quantized": Entry("quantized", "Jembed", (), {}),
+    "fbgemm-quantized": Entry("quantized", "Fbgemm", ("torch", "fbgemm_gpu"), _HUGE_PAGES),
+    "torch-quantized": Entry("quantized", "Torch", ("torch",), _HUGE_PAGES),
+}
 DEFAULT_NAMES = {
     "cpu": ("jembed", "fbgemm", "torch", "sparse-jax", "nnx-optax"),
     "gpu": tuple(ENTRIES),
 }
+ENTRIES |= QUANTIZED_ENTRIES

@@ -13,6 +13,7 @@ from jembed._offload_options import BackendType, Offload
 from jembed._optimizer import Optimizer
 from jembed._packing import PackedFeatures
 from jembed._placement import Placement
+from jembed._quantized import QuantizedTable
 from jembed._sequences import pad_sequences
 from jembed._slots import Slots
 from jembed._sparse_grad import SparseGrad
@@ -25,6 +26,7 @@ from jembed.offload._prefetch import prefetch
 from jembed.offload._store import StoreError
 from jembed.storage._checkpoints import Checkpoint, restore, save
 from jembed.storage._deltas import apply_delta, save_delta
+from jembed.storage._freezing import quantize
 from jembed.storage._manifest import CheckpointError
 from jembed.storage._weights import load_tables, read_table, save_tables
 
@@ -45,6 +47,7 @@ __all__ = [
     "PackedFeatures",
     "PerformanceWarning",
     "Placement",
+    "QuantizedTable",
     "RecoveryWarning",
     "Slots",
     "SparseGrad",
@@ -65,6 +68,7 @@ __all__ = [
     "optim",
     "pad_sequences",
     "prefetch",
+    "quantize",
     "read_table",
     "restore",
     "save",

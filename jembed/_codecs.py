@@ -1,5 +1,7 @@
 """Turns rows of floats into PyTorch's fused quantized rows, and back."""
 
+from typing import Any
+
 import jax.numpy as jnp
 import numpy as np
 from jax import Array, lax
@@ -24,9 +26,7 @@ def encode(rows: ArrayLike, codec: Codec) -> Array:
     scale, bias, steps_per_unit, is_held = _grid(values, codec)
     steps = jnp.round((values - bias.astype(np.float32)) * steps_per_unit)
     codes = jnp.where(is_held, jnp.clip(steps, 0, 2**codec.bits - 1), 0).astype(np.uint8)
-    if codec.bits == 4:
-        codes = jnp.pad(codes, [(0, 0)] * (codes.ndim - 1) + [(0, codec.width % 2)])
-        codes = codes[..., ::2] | (codes[..., 1::2] << np.uint8(4))
+    codes = _to_bytes(codes, codec)
     ends = [jnp.where(is_held, each, np.nan)[..., 0] for each in (scale, bias)]
     return jnp.concatenate([codes, *(lax.bitcast_convert_type(x, np.uint8) for x in ends)], -1)
 
@@ -45,12 +45,49 @@ def decode(packed: ArrayLike, codec: Codec) -> Array:
     packed = jnp.asarray(packed)
     codec.check(packed)
     codes, ends = jnp.split(packed, [codec.code_bytes], axis=-1)
-    if codec.bits == 4:
-        nibbles = jnp.stack([codes & np.uint8(15), codes >> np.uint8(4)], axis=-1)
-        codes = nibbles.reshape(*codes.shape[:-1], 2 * codec.code_bytes)[..., : codec.width]
+    codes = _to_codes(codes, codec)
     ends = ends.reshape(*ends.shape[:-1], 2, codec.scale_dtype.itemsize)
     ends = lax.bitcast_convert_type(ends, codec.scale_dtype).astype(np.float32)
     return ends[..., :1] * codes.astype(np.float32) + ends[..., 1:]
+
+
+def cut_columns(packed: Any, codec: Codec, count: int) -> Any:
+    """Each row as `count` narrower ones side by side, which all have its scale and its bias."""
+    if count == 1:
+        return packed
+    xp, part = _namespace(packed), Codec(codec.bits, codec.width // count)
+    codes = _to_codes(packed[:, : codec.code_bytes], codec).reshape(-1, count, part.width)
+    ends = xp.repeat(packed[:, None, codec.code_bytes :], count, axis=1)
+    return xp.concatenate([_to_bytes(codes, part), ends], -1).reshape(-1, count * part.row_bytes)
+
+
+def join_columns(packed: Any, codec: Codec, count: int) -> Any:
+    """The inverse of `cut_columns`."""
+    if count == 1:
+        return packed
+    part = Codec(codec.bits, codec.width // count)
+    parts = packed.reshape(-1, count, part.row_bytes)
+    codes = _to_codes(parts[..., : part.code_bytes], part).reshape(-1, codec.width)
+    ends = parts[:, 0, part.code_bytes :]
+    return _namespace(packed).concatenate([_to_bytes(codes, codec), ends], -1)
+
+
+def _namespace(array: Any) -> Any:
+    return jnp if isinstance(array, Array) else np
+
+
+def _to_bytes(codes: Any, codec: Codec) -> Any:
+    if codec.bits == 8:
+        return codes
+    codes = _namespace(codes).pad(codes, [(0, 0)] * (codes.ndim - 1) + [(0, codec.width % 2)])
+    return codes[..., ::2] | (codes[..., 1::2] << np.uint8(4))
+
+
+def _to_codes(data: Any, codec: Codec) -> Any:
+    if codec.bits == 8:
+        return data
+    nibbles = _namespace(data).stack([data & np.uint8(15), data >> np.uint8(4)], axis=-1)
+    return nibbles.reshape(*data.shape[:-1], 2 * codec.code_bytes)[..., : codec.width]
 
 
 def fbgemm_row_bytes(codec: Codec) -> set[int]:

@@ -22,6 +22,7 @@ from jembed._bad_ids import screen, screen_offsets
 from jembed._entries import merge_first_axes, stack_indices
 from jembed._host_reports import can_report
 from jembed._kernel_types import NO_ROW, Entries, IdPolicy, Kernels, Pooled, sum_dtype
+from jembed._quantized import array_of, is_quantized
 from jembed._row_primitive import RowPrimitive, int32s, with_batch_axis
 from jembed._varying import varying_axes
 
@@ -52,6 +53,8 @@ class _Locate(RowPrimitive):
 class _Pool(RowPrimitive):
     """(table, ids, offsets, weights) -> Pooled, as Kernels.pool.
 
+    The table is an array or a `QuantizedTable`.
+
     `role` is "table" for a lookup, "trained" for one that is being differentiated, and "rows"
     where the array is no table, so that its gradient stays dense.
     """
@@ -64,14 +67,16 @@ class _Pool(RowPrimitive):
 
     def run(self, kernels: Kernels, *operands: Any, **params: Any) -> Any:
         del params["role"]
-        return kernels.pool(*operands, **params)
+        table, *batch = operands
+        codec = table._codec if is_quantized(table) else None
+        return kernels.pool(array_of(table), *batch, **params, codec=codec)  # type: ignore[call-arg, misc]
 
     def run_routed(self, route: Any, *operands: Any, **params: Any) -> Any:
         return route.pool(*operands, **params)
 
     def before_lowering(self, context: Any, operands: tuple, params: dict[str, Any]) -> Any:
         if params["role"] == "table":
-            _donation.check_lookup(context, operands[0])
+            _donation.check_lookup(context, array_of(operands[0]))
         return {**params, "policy": _possible_policy(context, params["policy"])}
 
     def jvp(self, operands: tuple, tangents: tuple, **params: Any) -> tuple[Any, Any]:
@@ -96,6 +101,13 @@ class _Pool(RowPrimitive):
             route=params.get("route"),
         )
         entries = Entries(bags, rows, table, weights, pooled.winners)
+        if is_quantized(table):  # Only the weights can move, and they need the decoded rows.
+            values = take_rows(
+                table, rows, table.dtype, params["implementation"], params.get("route")
+            )
+            places = jnp.where(rows < 0, NO_ROW, jax.lax.iota(np.int32, rows.size))
+            entries, table_tangent = entries._replace(sources=places, values=values), None
+            to_bags = functools.partial(to_bags, of_table=False, route=None)
         tangent = _product_rule(to_bags, entries, table_tangent, weights_tangent)
         return pooled, Pooled(tangent, None, None)  # type: ignore[arg-type]
 
@@ -117,8 +129,10 @@ class _Pool(RowPrimitive):
 
     def batch(self, size: int, operands: tuple, batched: tuple, **params: Any) -> Any:
         table, policy = operands[0], params["policy"]
+        batched = (array_of(batched[0]), *batched[1:])
         if batched[0] and "route" in params:
-            return _one_by_one(self, operands, batched, params)
+            has_axis = jax.tree.map(lambda _: True, table), *batched[1:]
+            return _one_by_one(self, operands, has_axis, params)
         ids, offsets, weights = with_batch_axis(size, operands[1:], batched[1:])
         num_ids = ids.shape[1]
         rows, _ = locate.batch(
@@ -126,7 +140,8 @@ class _Pool(RowPrimitive):
             policy=policy, implementation=params["implementation"],
         )  # fmt: skip
         if batched[0]:
-            rows, table = stack_indices(rows, policy.num_rows), merge_first_axes(table)
+            rows = stack_indices(rows, policy.num_rows)
+            table = jax.tree.map(merge_first_axes, table)
         starts = jnp.arange(size, dtype=np.int32) * num_ids
         if offsets is not None:
             # Each lookup gets one more bag, which holds its spare capacity.

@@ -28,6 +28,7 @@ from jembed._kernel_types import MAX_ROWS, NO_ROW, IdPolicy, OutOfRange, Pooled,
 from jembed._lookup_primitives import find_rows, locate, pool
 from jembed._parts import has_parts, join_bags, unchecked_bags
 from jembed._placement import Placement, chosen, placed
+from jembed._quantized import is_quantized
 from jembed.sharding._batches import dimensions_of, over_batch, over_parts
 from jembed.sharding._mapping import open_mesh_of, retyped, spec_of, typed_axes
 from jembed.sharding._shard import Shard
@@ -50,7 +51,7 @@ def embedding(
     """Looks up one row for each id.
 
     Args:
-        table: [rows, features], of float32, bfloat16 or float16.
+        table: [rows, features], of float32, bfloat16 or float16, or a `QuantizedTable`.
         ids: integers of any shape. `Bags` give [capacity, features]: each id's row times its
             weight, and zeros for the spare ids. See `pad_sequences`.
         padding_id: an id that gives zeros and trains no row. It need not be a row.
@@ -155,9 +156,9 @@ def as_matrix(array: Array) -> Array:
 
 
 def as_table(table: Any, what: str = "the table") -> Any:
-    """An array or a `ShardedTable`."""
+    """An array, a `QuantizedTable` or a `ShardedTable`."""
     table = table.get_value() if isinstance(table, nnx.Variable) else table
-    table = table if is_sharded(table) else jnp.asarray(table)
+    table = table if is_sharded(table) or is_quantized(table) else jnp.asarray(table)
     if table.ndim != 2:
         raise ValueError(f"{what} has the shape {table.shape}, but must be [rows, features].")
     if not jnp.issubdtype(table.dtype, jnp.floating):

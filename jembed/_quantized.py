@@ -6,9 +6,10 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 from jax import Array
+from jax.sharding import NamedSharding, PartitionSpec
 from jax.typing import ArrayLike
 
-from jembed import _codecs
+from jembed import _codecs, _implementations
 from jembed._kernel_types import Codec
 
 
@@ -30,6 +31,7 @@ class QuantizedTable:
 
     packed: Array
     _codec: Codec
+    """Where columns are sharded, that of one device's part of a row."""
 
     def __init__(self, packed: ArrayLike, bits: int, features: int | None = None) -> None:
         array = _as_byte_matrix(packed)
@@ -38,6 +40,7 @@ class QuantizedTable:
         self._codec = Codec(bits, features)
         self._codec.check(array)
         self.packed = jnp.asarray(array)
+        _implementations.prepare_for_random_access(self.packed)
 
     @classmethod
     def from_fbgemm(cls, packed: ArrayLike, bits: int, features: int) -> Self:
@@ -52,7 +55,7 @@ class QuantizedTable:
     @property
     def shape(self) -> tuple[int, ...]:
         """That of the decoded table."""
-        return (*self.packed.shape[:-1], self._codec.width)
+        return (*self.packed.shape[:-1], self._num_parts * self._codec.width)
 
     @property
     def ndim(self) -> int:
@@ -67,9 +70,28 @@ class QuantizedTable:
     def nbytes(self) -> int:
         return self.packed.size
 
+    @property
+    def sharding(self) -> Any:
+        """Of `packed`. `nnx.eval_shape` would put a plain array for a value without it."""
+        anywhere = NamedSharding(jax.sharding.get_abstract_mesh(), PartitionSpec())
+        return getattr(self.packed, "sharding", None) or anywhere
+
     def dequantize(self) -> Array:
         """All the rows as float32."""
-        return _codecs.decode(self.packed, self._codec)
+        parts = self.packed.reshape(*self.shape[:-1], self._num_parts, self._codec.row_bytes)
+        return _codecs.decode(parts, self._codec).reshape(self.shape)
+
+    @property
+    def _num_parts(self) -> int:
+        return self.packed.shape[-1] // self._codec.row_bytes
+
+    def _encode(self, rows: Any) -> Array:
+        """As this table stores them."""
+        whole = Codec(self.bits, self.shape[-1])
+        return _codecs.cut_columns(_codecs.encode(rows, whole), whole, self._num_parts)
+
+    def _with(self, packed: Any) -> Self:
+        return self.tree_unflatten(self._codec, [packed])
 
     def __getitem__(self, index: Any) -> Self:
         """All of it, as NNX asks for with `[...]`, or a slice of the rows."""
@@ -77,7 +99,7 @@ class QuantizedTable:
             return self
         if not isinstance(index, slice):
             raise TypeError("a quantized table takes only slices. Use jembed.embedding for rows.")
-        return self.tree_unflatten(self._codec, [self.packed[index]])
+        return self._with(self.packed[index])
 
     def __array__(self, dtype: Any = None, copy: Any = None) -> np.ndarray:
         return np.asarray(self.dequantize(), dtype)
@@ -96,6 +118,18 @@ class QuantizedTable:
         table = object.__new__(cls)
         table._codec, (table.packed,) = codec, leaves
         return table
+
+
+def is_quantized(value: Any) -> bool:
+    return isinstance(value, QuantizedTable)
+
+
+def array_of(table: Any) -> Any:
+    return table.packed if is_quantized(table) else table
+
+
+def as_floats(table: Any) -> Any:
+    return table.dequantize() if is_quantized(table) else table
 
 
 def _as_byte_matrix(packed: Any) -> Any:

@@ -18,6 +18,7 @@ from jembed._implementations import Implementation
 from jembed._inputs import namespace
 from jembed._kernel_types import NO_ROW, IdPolicy, Window
 from jembed._keys import as_keys
+from jembed._quantized import is_quantized
 from jembed._table_param import TableParam, offloaded_of
 from jembed._update_primitives import set_rows
 from jembed._varying import vary_alike
@@ -183,9 +184,13 @@ def _write(table: Any, rows: Array, values: Array, implementation: Implementatio
     def set_last(array: Array, rows: Array, values: Array) -> Array:
         rows, order = lax.sort(vary_alike((rows, lax.iota(np.int32, rows.size))), num_keys=1)
         rows = jnp.where(jnp.append(rows[:-1] != rows[1:], True), rows, NO_ROW)
-        return set_rows(array, rows, values[order].astype(array.dtype), implementation)
+        return jax.tree.map(
+            lambda a: set_rows(a, rows, values[order].astype(a.dtype), implementation), array
+        )
 
     values = everywhere(values).reshape(-1, table.shape[1])
+    if is_quantized(stored := stored_array(table)):
+        values = stored._encode(values)
     if not is_sharded(found := as_found(table)):
         return set_last(table, rows, values)
     written = on_own_rows(set_last, found, rows, values)

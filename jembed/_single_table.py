@@ -22,6 +22,7 @@ from jembed._placement import (
     implementation_for,
     offload_of,
 )
+from jembed._quantized import as_floats
 from jembed._table import Table
 from jembed.sharding._rows import products_with_rows
 from jembed.sharding._sharded_table import is_sharded, stored_array
@@ -95,7 +96,8 @@ def attend(
     module: Settings, table: Any, query: Array, promote: Callable | None, out_sharding: Any = None
 ) -> Array:
     check_matches(table, module.placement, name_of(type(module), module, module.name))
-    query, stored = (promote or promote_dtype)((query, stored_array(table)), dtype=module.dtype)
+    stored = as_floats(stored_array(table))
+    query, stored = (promote or promote_dtype)((query, stored), dtype=module.dtype)
     if not is_sharded(table):
         return jnp.dot(query, stored.T, out_sharding=out_sharding)
     logits = products_with_rows(table._with(stored), query)

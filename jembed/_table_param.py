@@ -8,6 +8,7 @@ from flax.core.meta import AxisMetadata
 from jax import Array
 
 from jembed._kernel_types import Window
+from jembed._quantized import is_quantized
 from jembed.sharding._rows import holding
 from jembed.sharding._sharded_table import is_sharded
 
@@ -51,6 +52,10 @@ def refuse_offloaded(param: nnx.Variable, action: str) -> None:
         )
 
 
+class FrozenTable(nnx.Variable):
+    """A table of `quantize` or `for_serving`. It is no `Param`, so nothing trains it."""
+
+
 class TableStack(struct.PyTreeNode):
     """A Linen parameter that holds several tables, with their names and numbers of rows."""
 
@@ -77,16 +82,21 @@ class Leaf(NamedTuple):
     windows: Windows
 
 
+def is_table_value(node: Any) -> bool:
+    """Whether it is a pytree that stands for one array of tables."""
+    return is_sharded(node) or is_quantized(node)
+
+
 def describe_leaves(tree: Any) -> list[Leaf]:
     """Each leaf of a pytree, and whether its box or its name says that it is a table."""
 
     def is_box(node: Any) -> bool:
-        return isinstance(node, TableStack | AxisMetadata | nnx.Variable) or is_sharded(node)
+        return isinstance(node, TableStack | AxisMetadata | nnx.Variable) or is_table_value(node)
 
     leaves = []
     for keys, node in jax.tree.leaves_with_path(tree, is_leaf=is_box):
         path = tuple(jax.tree_util.keystr((key,), simple=True) for key in keys)
-        inside = jax.tree.leaves(node, is_leaf=is_sharded)
+        inside = jax.tree.leaves(node, is_leaf=is_table_value)
         for index, array in enumerate(inside):
             is_named = path[-1:] == ("embedding",) and getattr(array, "ndim", 0) == 2
             is_table = isinstance(node, TableStack | TableParam) or is_sharded(array)

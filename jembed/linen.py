@@ -22,9 +22,8 @@ from jembed._lookups import Mode
 from jembed._packing import PackedFeatures
 from jembed._placement import Placement
 from jembed._table import Table
-from jembed._table_param import TableStack
+from jembed._table_param import TableStack, is_table_value
 from jembed._tree_optimizer import TreeOptimizer
-from jembed.sharding._sharded_table import is_sharded
 
 __all__ = ["Embed", "EmbeddingBag", "EmbeddingCollection", "TrainState"]
 
@@ -34,7 +33,7 @@ def _param(module: nn.Module, name: str, shape: tuple[int, int], make: Callable)
     if not module.has_variable("params", name):
         return module.param(name, make)
     value = nn.meta.unbox(module.get_variable("params", name))
-    if (found := jax.tree.leaves(value, is_leaf=is_sharded)[0].shape) != shape:
+    if (found := jax.tree.leaves(value, is_leaf=is_table_value)[0].shape) != shape:
         path = "/".join((*module.path, name))
         raise ValueError(
             f"the parameter {path} has the shape {found}, but its module needs {shape}."

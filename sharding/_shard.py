@@ -12,6 +12,7 @@ from jembed._bad_ids import screen_offsets
 from jembed._kernel_types import IdPolicy, Pooled
 from jembed._lookup_primitives import find_rows, pool
 from jembed._parts import join_bags
+from jembed._quantized import array_of
 from jembed._varying import vary_along, varying_axes
 from jembed._xla_kernels import count_rows
 from jembed.sharding import _traffic
@@ -66,9 +67,9 @@ class Shard:
 
     def _pool_own_columns(self, bags: tuple, params: dict) -> Array:
         layout, checked = self.layout, tracks_varying_axes()
-        table = vary_along(self.local, layout.rows + layout.columns)
+        table = jax.tree.map(lambda a: vary_along(a, layout.rows + layout.columns), self.local)
         # Along these the devices have different columns, or different tables altogether.
-        shared = {*layout.columns, *without(varying_axes(table), layout.rows)}
+        shared = {*layout.columns, *without(varying_axes(array_of(table)), layout.rows)}
         senders = without(self.batch_axes, shared | {*layout.rows * self.has_own_rows})
         route = Route(
             layout.mesh, layout.rows, layout.columns, senders, self.has_own_rows,

@@ -11,6 +11,7 @@ from flax import serialization
 from jax import Array
 from jax.sharding import Mesh, NamedSharding, PartitionSpec
 
+from jembed._quantized import array_of, is_quantized
 from jembed.sharding._mapping import (
     AnyMesh,
     axes_in,
@@ -59,6 +60,11 @@ class ShardedTable:
     def spec(self) -> PartitionSpec:
         """How to pass it to `jax.shard_map`."""
         return self._layout.spec
+
+    @property
+    def sharding(self) -> NamedSharding:
+        """Of the stored array. `nnx.eval_shape` would put a plain one for a value without it."""
+        return NamedSharding(self._layout.mesh, self.spec)
 
     def __getitem__(self, index: Any) -> Any:
         from jembed.sharding._rows import whole
@@ -160,6 +166,11 @@ def as_placed(array: Array, scheme: Scheme, mesh: AnyMesh, table_name: str) -> S
             f"{table_name} is a plain array, which cannot lie on one device along"
             f" {name_axes(scheme._rows)}. TableWise is for the tables of a collection."
         )
+    if is_quantized(array) and scheme._columns:
+        raise ValueError(
+            f"{table_name} is quantized, so a function cannot cut its columns along"
+            f" {name_axes(scheme._columns)}. Quantize a module that has this placement."
+        )
     width = array.shape[1] * size_of(mesh, set(scheme._columns) & set(manual_axes()))
     check_scheme(table_name, scheme, mesh, width)
     if array.shape[0] % (count := size_of(mesh, not_manual(scheme._rows))):
@@ -176,6 +187,8 @@ def as_placed(array: Array, scheme: Scheme, mesh: AnyMesh, table_name: str) -> S
 
 def known_axes(array: Any) -> tuple[Axes, ...]:
     """The axes along each dimension: all of a concrete array's, and a tracer's Explicit ones."""
+    if is_quantized(array):  # Its bytes are not its columns.
+        return known_axes(array.packed)[0], ()
     is_concrete = isinstance(array, Array) and not isinstance(array, jax.core.Tracer)
     if not is_concrete or not isinstance(array.sharding, NamedSharding):
         return typed_axes(array)
@@ -190,7 +203,7 @@ def as_it_lies(matrix: Array, mesh: AnyMesh) -> ShardedTable:
 
 def as_found(table: Any, *others: Any) -> Any:
     """A matrix on a mesh, or used beside arrays on one, as a `ShardedTable`. Else the matrix."""
-    if not isinstance(table, Array) or 0 in table.shape:
+    if not isinstance(array_of(table), Array) or 0 in table.shape:
         return table
     if (mesh := open_mesh_of(table, others)) is None:
         return table

@@ -15,12 +15,13 @@ from jembed import _xla_kernels
 from jembed._implementations import prepare_for_random_access
 from jembed._kernel_types import NO_ROW, Entries, RowRule, Slots, Window, sum_dtype
 from jembed._lookup_primitives import take_rows
+from jembed._quantized import is_quantized
 from jembed._rounding import mix
 from jembed._sparse_grad import SparseGrad, entries_of, has_whole_rows, implementation_of
 from jembed._update_primitives import coalesce, set_rows, update
 from jembed._warnings import warn_slow
 from jembed.optim import _on_mesh
-from jembed.sharding._sharded_table import is_sharded
+from jembed.sharding._sharded_table import is_sharded, stored_array
 
 
 class RuleState(NamedTuple):
@@ -64,6 +65,8 @@ class Rule:
         return array, state
 
     def _init(self, array: Any, window: Window) -> RuleState:
+        if is_quantized(stored_array(array)):
+            raise ValueError("a quantized table cannot be trained. Train the table of floats.")
         if array.ndim == 0 or not jnp.issubdtype(array.dtype, jnp.floating):
             raise ValueError(
                 f"a rule updates rows of floats, not {array.dtype}{list(array.shape)}."

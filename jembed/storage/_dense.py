@@ -72,10 +72,22 @@ def check_concrete(value: Any, name: str) -> None:
         raise TypeError(f"{name} has no values. Use a real model, outside jit and eval_shape.")
 
 
+def sharding_of(value: Any) -> Any:
+    """Where an array is committed to, or where a ShapeDtypeStruct asks to be; else None."""
+    sharding = getattr(value, "sharding", None)
+    if isinstance(value, Array) and not value.committed:
+        return None
+    if isinstance(getattr(sharding, "mesh", None), jax.sharding.AbstractMesh):
+        assert sharding is not None
+        mesh = jax.sharding.get_mesh()
+        fits = not mesh.empty and mesh.shape == sharding.mesh.shape
+        return jax.sharding.NamedSharding(mesh, sharding.spec) if fits else None
+    return sharding
+
+
 def _is_spread(value: Any) -> bool:
     """Whether it has a place on a mesh of the whole job."""
-    sharding = getattr(value, "sharding", None)
-    if sharding is None or isinstance(getattr(sharding, "mesh", None), jax.sharding.AbstractMesh):
+    if (sharding := sharding_of(value)) is None:
         return False
     alone = jax.process_count() == 1
     return len(sharding.device_set) > 1 and (alone or not sharding.is_fully_addressable)
@@ -116,7 +128,7 @@ def load(folder: Path, manifest: Manifest, leaves: Mapping[str, Leaf]) -> dict[s
     for name, old in olds.items():
         if isinstance(place := manifest.arrays[name].place, int):
             wanted[str(place)] = (
-                ocp.ArrayRestoreArgs(sharding=old.sharding)
+                ocp.ArrayRestoreArgs(sharding=sharding_of(old))
                 if _is_spread(old) and not _is_key(old)
                 else ocp.RestoreArgs(restore_type=np.ndarray)
             )
@@ -146,6 +158,5 @@ def _like(old: Any, value: Any) -> Any:
         value = jax.random.wrap_key_data(value, dtype=old.dtype)
     elif old.weak_type and old.ndim == 0:
         value = value.item()
-    if _is_spread(old) or (isinstance(old, Array) and old.committed):
-        return jax.device_put(value, old.sharding)
-    return jnp.asarray(value)
+    sharding = sharding_of(old)
+    return jnp.asarray(value) if sharding is None else jax.device_put(value, sharding)

@@ -5,16 +5,25 @@ No name that it gives depends on how tables are stacked or placed.
 
 import collections
 import dataclasses
+import functools
 from typing import Any, NamedTuple
 
 import jax
 import numpy as np
 from flax import nnx
+from jax.sharding import Mesh, NamedSharding
 
+from jembed import _codecs
+from jembed._collection import EmbeddingCollection
 from jembed._kernel_types import Window
 from jembed._optimizer import Optimizer
-from jembed._table_param import TableParam, windows_of
-from jembed.storage._dense import Leaf
+from jembed._placement import Placement, device_for, mesh_for
+from jembed._quantized import is_quantized
+from jembed._row_access import RowAccess
+from jembed._table_param import FrozenTable, TableParam, windows_of
+from jembed.sharding._mapping import spec_of
+from jembed.sharding._sharded_table import is_sharded, stored_array
+from jembed.storage._dense import Leaf, sharding_of
 from jembed.storage._resident import Column, ResidentRows
 from jembed.storage._tables import ROWS, Field, Spec, TableRows
 
@@ -36,12 +45,12 @@ def take_inventory(model: Any, optimizer: Any = None) -> Inventory:
     if optimizer is not None and not isinstance(optimizer, nnx.Pytree):
         raise TypeError(f"optimizer is a {type(optimizer).__name__}, not a jembed.Optimizer.")
     variables = dict(nnx.to_flat_state(nnx.state(model)))
-    holders = {}
+    modules, holders = dict(nnx.iter_graph(model)), {}
     arrays: dict[str, Leaf] = {}
     for path, variable in variables.items():
         leaves = _leaves_of(model, path, variable)
-        if isinstance(variable, TableParam) and variable.get_value().ndim == 2:
-            holders[path] = _Holder(path, variable, *leaves.values())
+        if isinstance(variable, TableParam | FrozenTable) and variable.get_value().ndim == 2:
+            holders[path] = _Holder(modules, path, variable, *leaves.values())
         else:
             arrays |= _by_name("model", leaves, arrays)
     if optimizer is not None:
@@ -62,6 +71,7 @@ class _Table:
     name: str
     spec: Spec
     columns: dict[str, Column]
+    is_frozen: bool
 
     def add_state(self, name: str, column: Column) -> None:
         array = column.leaf.get()
@@ -70,33 +80,76 @@ class _Table:
         self.columns[name] = column
 
     def rows(self) -> TableRows:
-        return ResidentRows(self.name, self.spec, self.columns, False)
+        return ResidentRows(self.name, self.spec, self.columns, self.is_frozen)
 
 
 class _Holder:
     """The variable that stores one table, or a stack of them."""
 
-    def __init__(self, path: Path, variable: nnx.Variable, leaf: Leaf) -> None:
+    def __init__(self, modules: dict, path: Path, variable: nnx.Variable, leaf: Leaf) -> None:
         self.leaf, value = leaf, variable.get_value()
         stacked = variable.get_metadata().get("tables")
-        module = path[:-2] if stacked else path[:-1] if path[-1:] == ("embedding",) else path
+        owner = path[:-2] if stacked else path[:-1] if path[-1:] == ("embedding",) else path
+        self._layout = value._layout if is_sharded(value) else None
+        self._placement = _placement_of(modules.get(owner), path)
+        self._name, stored = f"table {dotted(owner or path)!r}", stored_array(value)
+        precision = f"int{stored.bits}" if is_quantized(stored) else np.dtype(value.dtype).name
         self.tables: dict[Window, _Table] = {}
         for name, window in windows_of(value, stacked).items():
-            spec = Spec(window.num_rows, value.shape[1], np.dtype(value.dtype).name)
-            own = (*module, name) if stacked else module or path
-            self.tables[window] = _Table(dotted(own), spec, {ROWS: self.column(leaf, window)})
+            spec, rows = Spec(window.num_rows, value.shape[1], precision), self.column(leaf, window)
+            if spec.codec is not None:
+                cut = {"codec": spec.codec, "count": stored._num_parts}
+                rows = dataclasses.replace(
+                    rows,
+                    to_stored=functools.partial(_codecs.cut_columns, **cut),
+                    to_logical=functools.partial(_codecs.join_columns, **cut),
+                )
+            own = dotted((*owner, name) if stacked else owner or path)
+            self.tables[window] = _Table(own, spec, {ROWS: rows}, isinstance(variable, FrozenTable))
 
     def within(self, outer: Window) -> dict[Window, _Table]:
         inside = range(outer.first_row, sum(outer))
         return {window: table for window, table in self.tables.items() if window[0] in inside}
 
     def column(self, leaf: Leaf, window: Window, outer: Window | None = None) -> Column:
-        """`leaf` has an entry for each row of the `outer` window, or of the whole variable."""
-        first_row = window.first_row - (outer.first_row if outer else 0)
-        return Column(leaf, lambda ids: ids + first_row, lambda: None)
+        """`leaf` is laid out as the rows are, or is a rule's state for the `outer` window."""
+
+        def locate(ids: np.ndarray) -> np.ndarray:
+            rows = ids + window.first_row
+            if self._layout is None:
+                return rows if outer is None else rows - outer.first_row
+            order = self._layout.order
+            return order.stored_rows(rows) if outer is None else order.state_rows(outer, rows)
+
+        return Column(leaf, locate, functools.partial(self._sharding_for, leaf))
 
     def has_rows(self, leaf: Leaf, outer: Window) -> bool:
-        return np.shape(leaf.get())[:1] == (outer.num_rows,)
+        num_rows = outer.num_rows
+        if self._layout is not None:
+            order = self._layout.order
+            num_rows = order.num_shards * order.local_window(outer).num_rows
+        return np.shape(leaf.get())[:1] == (num_rows,)
+
+    def _sharding_for(self, leaf: Leaf) -> Any:
+        """`nnx.eval_shape` forgets the devices, but the placement has them."""
+        array, layout = leaf.get(), self._layout
+        if layout is None:
+            device = device_for(self._placement)
+            return device or sharding_of(array)
+        mesh = getattr(sharding_of(self.leaf.get()), "mesh", None)
+        mesh = mesh or mesh_for(self._placement or Placement(), self._name)
+        if not isinstance(mesh, Mesh) or mesh.shape != layout.mesh.shape:
+            raise ValueError(
+                f"{self._name} needs the devices of its mesh {dict(layout.mesh.shape)}. Call this"
+                " under jax.set_mesh(mesh)."
+            )
+        return NamedSharding(mesh, spec_of(*(layout.rows, layout.columns)[: array.ndim]))
+
+
+def _placement_of(module: Any, path: Path) -> Placement | None:
+    if isinstance(module, EmbeddingCollection):
+        return module._layout.stacks[int(path[-1])].placement
+    return module.placement if isinstance(module, RowAccess) else None  # type: ignore[attr-defined]
 
 
 def _sort_optimizer(
@@ -124,7 +177,9 @@ def _sort_optimizer(
             mirrored = holders.get(outer_path[cut:])
             if mirrored and np.shape(leaf.get()) == np.shape(mirrored.leaf.get()):
                 for window, table in mirrored.tables.items():
-                    table.add_state(dotted(("tx", *path[1:cut])), mirrored.column(leaf, window))
+                    table.add_state(
+                        dotted(("tx", *outer_path[1:cut])), mirrored.column(leaf, window)
+                    )
             else:
                 arrays |= _by_name("optimizer", {path: leaf}, arrays)
     return arrays

@@ -33,7 +33,7 @@ class Column:
     locate: Callable[[np.ndarray], np.ndarray]
     """From ids to the array's rows."""
     sharding: Callable[[], Any]
-    """Where to make the array if the model has only its shape; None for the default device."""
+    """Where to make the array if the model has only its shape: a sharding, a device or None."""
     to_stored: Callable[[np.ndarray], np.ndarray] = _unchanged
     to_logical: Callable[[np.ndarray], np.ndarray] = _unchanged
 
@@ -47,6 +47,12 @@ class ResidentRows(TableRows):
         assert spec.num_rows is not None
         self.spec, self.is_frozen = spec, is_frozen
         self._name, self._num_rows, self._columns = name, spec.num_rows, columns
+
+    @property
+    def has_values(self) -> bool:
+        return not isinstance(
+            self._columns[ROWS].leaf.get(), jax.ShapeDtypeStruct | jax.core.Tracer
+        )
 
     def share(self) -> Iterator[Block]:
         me, count = jax.process_index(), jax.process_count()
@@ -72,11 +78,16 @@ class ResidentRows(TableRows):
     def read(self, ids: np.ndarray) -> np.ndarray:
         return self._take(ROWS, ids, True)
 
+    def check(self) -> None:
+        for column in self._columns.values():
+            if not isinstance(column.leaf.get(), Array):
+                column.sharding()
+
     def wants(self, ids: np.ndarray) -> bool:
         for column in self._columns.values():
             array = column.leaf.get()
             sharding = array.sharding if isinstance(array, Array) else column.sharding()
-            if sharding is None or sharding.is_fully_addressable:
+            if not isinstance(sharding, jax.sharding.Sharding) or sharding.is_fully_addressable:
                 return True
             rows = column.locate(ids)
             for index in sharding.addressable_devices_indices_map(array.shape).values():

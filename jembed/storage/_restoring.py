@@ -81,6 +81,7 @@ class Restoring:
             raise self._misfit("it was saved without an optimizer. Restore the model alone")
         self._check_names("table", manifest.tables, tables)
         for name, table in tables.items():
+            table.check()
             saved = manifest.tables[name].spec
             precision = saved.precision if table.is_frozen else table.spec.precision
             found = (table.spec.num_rows, table.spec.features, precision)

@@ -84,6 +84,11 @@ class TableRows:
     is_frozen: bool = False
     """Whether it is only served, and so may take rows of another precision."""
 
+    @property
+    def has_values(self) -> bool:
+        """False in a model from `nnx.eval_shape`, and under `jit`."""
+        raise NotImplementedError
+
     def share(self) -> Iterator[Block]:
         """This process's part of the rows, with their state. Each row is in one process's part."""
         raise NotImplementedError
@@ -95,6 +100,9 @@ class TableRows:
     def read(self, ids: np.ndarray) -> np.ndarray:
         """The stored form of a few rows that exist."""
         raise NotImplementedError
+
+    def check(self) -> None:
+        """Raises now what `replace` would raise about the table itself."""
 
     def wants(self, ids: np.ndarray) -> bool:
         """Whether this process stores any of these rows."""

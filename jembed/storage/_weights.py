@@ -71,6 +71,9 @@ def load_tables(
         tables, keys = _choose(model, names)
         if names is None:
             keys = _find(keys, arrays)
+        for name in sorted(tables.keys() - keys.keys()):
+            if not tables[name].has_values:  # It may share an array with one that is loaded.
+                raise ValueError(f"table {name!r} has no values yet, so names must list it too.")
         readers = {
             name: _Reader(name, tables[name].spec, arrays, key, fused) for name, key in keys.items()
         }

@@ -1,0 +1,158 @@
+"""Times sum lookups in 8-bit and 4-bit tables on a CPU: jembed, FBGEMM and PyTorch in turns."""
+
+import argparse
+import contextlib
+import dataclasses
+import itertools
+import time
+from collections.abc import Iterator
+from typing import Any
+
+import numpy as np
+
+from benchmarks.__main__ import find_device, is_installed
+from benchmarks.contenders import QUANTIZED_ENTRIES
+from benchmarks.worker import Worker
+from benchmarks.workload import Workload, ids_of
+
+DISTRIBUTIONS = ("uniform", "zipf")
+
+
+@dataclasses.dataclass(frozen=True)
+class QuantizedWorkload(Workload):
+    bits: int
+
+    def code_blocks(self) -> Iterator[tuple[slice, np.ndarray, np.ndarray]]:
+        """Some rows, their codes' bytes, and a scale and a bias for each that float16 can hold."""
+        rng = np.random.default_rng(0)
+        for start in range(0, self.rows, 1 << 16):
+            count = min(1 << 16, self.rows - start)
+            codes = rng.integers(0, 256, (count, self.width * self.bits // 8), np.uint8)
+            ends = rng.uniform([0.5 / 2**self.bits, -0.5], [1 / 2**self.bits, -0.2], (count, 2))
+            yield slice(start, start + count), codes, ends.astype(np.float16)
+
+    def fill_as_pytorch(self, table: Any) -> Any:
+        for rows, codes, ends in self.code_blocks():
+            ends = ends.astype(np.float32 if self.bits == 8 else np.float16)
+            table[rows] = np.hstack([codes, ends.view(np.uint8)])
+        return table
+
+    @property
+    def row_bytes(self) -> int:
+        return self.width * self.bits // 8 + self.bits
+
+
+class _Contender:
+    """As `Contender`, but with no step to take."""
+
+    def step(self, batch: Any) -> None:
+        return None
+
+    def wait(self, result: Any) -> None:
+        pass
+
+    def to_numpy(self, result: Any) -> np.ndarray:
+        return np.array(result.numpy() if hasattr(result, "numpy") else result)
+
+
+class Jembed(_Contender):
+    """With its check of the ids."""
+
+    def __init__(self, workload: QuantizedWorkload, device: str) -> None:
+        import jax
+
+        import jembed
+
+        packed = workload.fill_as_pytorch(np.empty((workload.rows, workload.row_bytes), np.uint8))
+        table = jembed.QuantizedTable(packed, workload.bits)
+        pool = jax.jit(lambda t, bags: jembed.embedding_bag(t, bags, implementation="native"))
+        self.lookup = lambda bags: pool(table, bags).block_until_ready()
+        self.load = lambda ids: jax.device_put(jembed.Bags(ids, workload.offsets()))
+
+
+class _Torch(_Contender):
+    def __init__(self, workload: QuantizedWorkload) -> None:
+        import torch
+
+        torch.set_grad_enabled(False)
+        self.load = lambda ids: (torch.tensor(ids), torch.tensor(workload.offsets()))
+
+
+class Fbgemm(_Torch):
+    """The table-batched module for inference, with its check of the ids off."""
+
+    def __init__(self, workload: QuantizedWorkload, device: str) -> None:
+        import torch
+        from fbgemm_gpu import split_table_batched_embeddings_ops_inference as tbe
+
+        super().__init__(workload)
+        kind = tbe.SparseType.INT8 if workload.bits == 8 else tbe.SparseType.INT4
+        module = tbe.IntNBitTableBatchedEmbeddingBagsCodegen(
+            [("", workload.rows, workload.width, kind, tbe.EmbeddingLocation.HOST)],
+            device="cpu",
+            output_dtype=tbe.SparseType.FP32,
+            bounds_check_mode=tbe.BoundsCheckMode.NONE,
+        )
+        module.initialize_weights()
+        ((all_codes, all_ends),) = module.split_embedding_weights()
+        for rows, codes, ends in workload.code_blocks():
+            all_codes[rows, : codes.shape[1]] = torch.from_numpy(codes)
+            all_ends[rows] = torch.from_numpy(ends.view(np.uint8))
+        self.lookup = lambda batch: module(*batch)
+
+
+class Torch(_Torch):
+    def __init__(self, workload: QuantizedWorkload, device: str) -> None:
+        import torch
+
+        super().__init__(workload)
+        table = torch.empty((workload.rows, workload.row_bytes), dtype=torch.uint8)
+        workload.fill_as_pytorch(table.numpy())
+        kind = "byte" if workload.bits == 8 else "4bit"
+        pool = getattr(torch.ops.quantized, f"embedding_bag_{kind}_rowwise_offsets")
+        self.lookup = lambda batch: pool(table, *batch, include_last_offset=True)
+
+
+def race(names: list[str], workload: QuantizedWorkload, rounds: int) -> dict[str, list[float]]:
+    """Each contender's median in milliseconds, by distribution."""
+    with contextlib.ExitStack() as stack:
+        workers = [
+            stack.enter_context(contextlib.closing(Worker(name, workload, "cpu"))) for name in names
+        ]
+        for distribution in DISTRIBUTIONS:
+            for worker in workers:
+                worker.call("load", distribution, ids_of(workload, distribution))
+            first, *others = (worker.call("results", distribution)[0] for worker in workers)
+            for name, other in zip(names[1:], others, strict=True):
+                if not np.abs(other - first).max() < 1e-4 * np.abs(first).max():
+                    raise RuntimeError(f"the lookup of {name} differs from that of {names[0]}.")
+        seconds: dict[tuple[str, Worker], list[float]] = {}
+        for _, distribution, worker in itertools.product(range(rounds), DISTRIBUTIONS, workers):
+            time.sleep(0.05)  # PyTorch's threads spin for a while after their work.
+            times = worker.call("time", "lookup", distribution, 32)
+            seconds.setdefault((distribution, worker), []).extend(times)
+    return {d: [1e3 * float(np.median(seconds[d, w])) for w in workers] for d in DISTRIBUTIONS}
+
+
+def main() -> None:
+    parser = argparse.ArgumentParser("python -m benchmarks.quantized", description=__doc__)
+    add = parser.add_argument
+    add("--rows", type=int, default=4_000_000)
+    add("--widths", type=int, nargs="+", default=[64, 128])
+    add("--bits", type=int, nargs="+", choices=(8, 4), default=[8, 4])
+    add("--bags", type=int, default=4096)
+    add("--bag-size", type=int, default=20)
+    add("--rounds", type=int, default=8)
+    options = parser.parse_args()
+    names = [name for name in QUANTIZED_ENTRIES if is_installed(name, "cpu")]
+    print(f"{find_device('cpu')[1]}; milliseconds, and the ratio to jembed's")
+    print("bits width ids     ", *(f"{name.removesuffix('-quantized'):>14}" for name in names))
+    for bits, width in itertools.product(options.bits, options.widths):
+        workload = QuantizedWorkload(options.rows, width, options.bags, options.bag_size, bits)
+        for distribution, times in race(names, workload, options.rounds).items():
+            cells = (f"{each:7.3f} ({each / times[0]:.2f})" for each in times)
+            print(f"{bits:4} {width:5} {distribution:8}", *cells, flush=True)
+
+
+if __name__ == "__main__":
+    main()
