@@ -32,6 +32,7 @@ class Load(NamedTuple):
     num_bags: int
     group: tuple
     """Equal for the tables of a stack that one kernel call serves."""
+    is_cache: bool = False
 
 
 @functools.lru_cache(maxsize=256)
@@ -58,6 +59,7 @@ def memory_of(loads: Sequence[Load], schemes: Sequence[Scheme], mesh: AnyMesh) -
     for rule, run in itertools.groupby(loads, key=lambda load: load.rule):
         window = Window(first_row, sum(load.num_rows for load in run))
         of_elements, of_rows = state_bytes(rule, loads[0].width, dtype)
+        of_rows += 4 * (loads[0].is_cache and dtype.itemsize == 2)  # the tags of their rounding
         total += order.local_window(window).num_rows * (width * of_elements + of_rows)
         first_row = sum(window)
     return total

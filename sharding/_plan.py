@@ -5,7 +5,7 @@ import textwrap
 from collections.abc import Mapping, Sequence
 from typing import NamedTuple
 
-from jembed._placement import Placement
+from jembed._placement import Placement, offload_of
 from jembed._table import Table
 from jembed.sharding._schemes import TableWise
 
@@ -25,6 +25,7 @@ class Plan(dict[str, Placement]):
     Attributes:
         memory_bytes: of the rows, their padding and their optimizer state, on each device.
         traffic_bytes: in each device's collectives for these tables, in one training step.
+        excess_bytes: by how much each device was too full, so that tables were offloaded; or 0.
     """
 
     def __init__(
@@ -38,6 +39,7 @@ class Plan(dict[str, Placement]):
         self._shares, self._num_devices, self._limit = shares, num_devices, limit
         self.memory_bytes = sum(share.memory_bytes for share in shares)
         self.traffic_bytes = sum(share.traffic_bytes for share in shares)
+        self.excess_bytes = 0.0
 
     def apply(self, tables: Mapping[str, Table]) -> dict[str, Table]:
         """The tables with their placements, for `EmbeddingCollection`."""
@@ -48,6 +50,8 @@ class Plan(dict[str, Placement]):
         for names, width, *sizes in self._shares:
             scheme = self[names[0]].sharding
             label = f"TableWise({scheme.axis!r}, ...)" if isinstance(scheme, TableWise) else scheme
+            if offload := offload_of(self[names[0]]):
+                label = f"{label}, cache of {offload.backend.name}"  # type: ignore[assignment]
             listed = f"{len(names):,}: " + textwrap.shorten(
                 ", ".join(names), 44, placeholder=" ..."
             )
@@ -56,10 +60,12 @@ class Plan(dict[str, Placement]):
         used = f"{self.memory_bytes / self._limit:.0%} of {show_bytes(self._limit)}"
         rows.append((f"Each of {self._num_devices:,} devices", "", *totals, used))
         first, *middle = (max(len(row[column]) for row in rows) for column in range(4))
-        return "\n".join(
+        table = "\n".join(
             "  ".join([name.ljust(first), *map(str.rjust, numbers, middle), last])
             for name, *numbers, last in rows
         )
+        excess = f"\nWithout offloading, each would need {show_bytes(self.excess_bytes)} more."
+        return table + excess * (self.excess_bytes > 0)
 
 
 def show_bytes(count: float) -> str:

@@ -13,10 +13,12 @@ from jembed import _lookups
 from jembed._assignment import Sparse, rules_by_name
 from jembed._kernel_types import MAX_ROWS
 from jembed._layout import check_known, lay_out
-from jembed._placement import Placement, scheme_of
+from jembed._offload_options import BackendType, Offload
+from jembed._placement import Placement, offload_of, scheme_of
 from jembed._table import Table
-from jembed.sharding._costs import Load, memory_of, traffic_of
+from jembed.sharding._costs import Load, memory_of, state_bytes, traffic_of
 from jembed.sharding._mapping import AnyMesh, size_of, without
+from jembed.sharding._overflow import offload_until_it_fits
 from jembed.sharding._plan import Plan, Share, show_bytes
 from jembed.sharding._schemes import ColumnWise, Grid, Replicated, RowWise, Scheme, TableWise
 from jembed.sharding._shard_layout import check_scheme
@@ -34,6 +36,7 @@ def plan(
     sparse: Sparse,
     memory_bytes: float,
     batch_size: int | None = None,
+    offload: str | BackendType | Offload | None = "dram",
 ) -> Plan:
     """Gives each table of a collection the placement with the least traffic that fits.
 
@@ -47,13 +50,16 @@ def plan(
             rest of the model and for the batch.
         batch_size: how many bags a global batch has for a pooled table. By default it is the
             least of `ids_per_batch`, as if that table had one id in each bag.
+        offload: where tables go if the devices are full. Their caches get the memory that is left,
+            and they are then fed through `jembed.prefetch`. A table whose placement has a `memory`
+            keeps it. None allows no table to go.
 
     Returns:
         A dict of placements by name, which prints as a table of each device's memory and traffic.
         Its `apply(tables)` gives the tables with these placements.
 
     Raises:
-        ValueError: if the tables do not fit, saying by how much.
+        ValueError: if the tables do not fit even so, saying by how much.
     """
     lay_out(tables, None, None)
     loads = _loads(tables, mesh, ids_per_batch, sparse, batch_size)
@@ -77,20 +83,67 @@ def plan(
     if priced(schemes).memory_bytes > memory_bytes:
         schemes = {load.name: _cheapest(memory_of, load, cuts[load.name], mesh) for load in free}
     if (needed := priced(schemes).memory_bytes) > memory_bytes:
-        raise ValueError(
-            f"the tables and their state need {show_bytes(needed)} of each of the {mesh.size}"
-            f" devices, which is {show_bytes(needed - memory_bytes)} more than memory_bytes."
-            " Use more devices, a 16-bit param_dtype, or a rule with less state."
-        )
+        every_scheme = {**schemes, **fixed}
+        smaller = _with_caches(tables, loads, every_scheme, mesh, memory_bytes, offload)
+        if smaller is None:
+            raise ValueError(
+                f"the tables and their state need {show_bytes(needed)} of each of the {mesh.size}"
+                f" devices, which is {show_bytes(needed - memory_bytes)} more than memory_bytes."
+                + " Offloading them does not make them fit." * (offload is not None)
+                + " Use more devices, a 16-bit param_dtype, or a rule with less state."
+            )
+        result = _price(smaller, _resized(loads, smaller), every_scheme, mesh, memory_bytes)
+        result.excess_bytes = needed - memory_bytes
+        return result
     schemes = better(schemes, _worth_replicating(free, schemes, mesh, memory_bytes - needed))
     alike = collections.defaultdict(list)
     for load in free:
-        if not isinstance(schemes[load.name], Replicated):
+        if not isinstance(schemes[load.name], Replicated) and not load.is_cache:
             alike[load.width, load.dtype].append(load)
     for same in alike.values():
         if homes := _homes(same, mesh):
             schemes = better(schemes, homes)
     return priced(schemes)
+
+
+def _with_caches(
+    tables: Mapping[str, Table],
+    loads: Mapping[str, Load],
+    schemes: Mapping[str, Scheme],
+    mesh: AnyMesh,
+    limit: float,
+    offload: str | BackendType | Offload | None,
+) -> dict[str, Table] | None:
+    if offload is None:
+        return None
+    row_bytes = {
+        name: load.width * (load.dtype.itemsize + of_elements) + of_rows
+        for name, load in loads.items()
+        for of_elements, of_rows in [state_bytes(load.rule, load.width, load.dtype)]
+        if load.rule is not None and (tables[name].placement or Placement()).memory is None
+    }
+
+    def fits(changed: Mapping[str, Table]) -> bool:
+        stacks = _stacks(changed, schemes, mesh)[1]
+        resized = _resized(loads, changed)
+        sizes = (
+            memory_of([resized[name] for name in names], [schemes[name] for name in names], mesh)
+            for names in stacks
+        )
+        return sum(sizes) <= limit
+
+    ids = {name: load.num_ids * mesh.size for name, load in loads.items()}
+    offload = offload if isinstance(offload, Offload) else Offload(offload)
+    return offload_until_it_fits(tables, row_bytes, ids, offload, fits)
+
+
+def _resized(loads: Mapping[str, Load], tables: Mapping[str, Table]) -> dict[str, Load]:
+    return {
+        name: loads[name]._replace(
+            num_rows=table._device_rows, is_cache=offload_of(table.placement) is not None
+        )
+        for name, table in tables.items()
+    }
 
 
 def _loads(
@@ -114,6 +167,7 @@ def _loads(
             int(-(-ids[name] // mesh.size)),
             int(-(-(batch_size if table.mode else ids[name]) // mesh.size)),
             (table.mode or "sum", table.dtype),
+            offload_of(table.placement) is not None,
         )
         for name, table in tables.items()
     }
@@ -186,7 +240,19 @@ def _price(
     mesh: AnyMesh,
     limit: float,
 ) -> Plan:
-    """Stack by stack, as a collection would lay the tables out."""
+    placements, stacks = _stacks(tables, schemes, mesh)
+    shares = []
+    for names in stacks:
+        arguments = [loads[name] for name in names], [schemes[name] for name in names], mesh
+        width = loads[names[0]].width
+        shares.append(Share(names, width, memory_of(*arguments), traffic_of(*arguments)))
+    return Plan(placements, shares, mesh.size, limit)
+
+
+def _stacks(
+    tables: Mapping[str, Table], schemes: Mapping[str, Scheme], mesh: AnyMesh
+) -> tuple[dict[str, Placement], list[tuple[str, ...]]]:
+    """The placements, and the tables of each stack, as a collection would lay them out."""
     placements = {
         name: dataclasses.replace(
             table.placement or Placement(), device=mesh, sharding=schemes[name]
@@ -196,9 +262,5 @@ def _price(
     placed = {
         name: dataclasses.replace(t, placement=placements[name]) for name, t in tables.items()
     }
-    shares = []
-    for stack in lay_out(placed, None, None).stacks:
-        names = tuple(name for name, _ in stack.tables)
-        arguments = [loads[name] for name in names], [schemes[name] for name in names], mesh
-        shares.append(Share(names, stack.width, memory_of(*arguments), traffic_of(*arguments)))
-    return Plan(placements, shares, mesh.size, limit)
+    stacks = lay_out(placed, None, None).stacks
+    return placements, [tuple(name for name, _ in stack.tables) for stack in stacks]

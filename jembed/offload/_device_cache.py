@@ -15,6 +15,7 @@ from flax import nnx
 from jax import Array, lax
 from jax.sharding import PartitionSpec
 
+from jembed._factored import zero_after
 from jembed._implementations import Implementation
 from jembed._kernel_types import NO_ROW
 from jembed._update_primitives import set_rows
@@ -108,7 +109,8 @@ def first_tags(table: Any) -> Array | None:
     layout = table._layout
 
     def zeros(shard: Array) -> Array:
-        return jnp.zeros(len(shard), np.uint32)
+        # jit drops an argument that is not used, and would then not know the devices.
+        return jnp.full(len(shard), zero_after(shard).astype(np.uint32))
 
     make = per_shard(zeros, layout.mesh, (layout.spec,), spec_of(layout.rows), checked=False)
     return make(table._stored)

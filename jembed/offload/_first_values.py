@@ -14,11 +14,11 @@ from jax import Array
 from jembed import _implementations
 from jembed._first_rows import NotRowByRow, first_rows
 from jembed._first_values import Part, make_array
-from jembed._inputs import is_traced
 from jembed._kernel_types import MAX_ROWS
 from jembed._table import Table
 from jembed._threefry import fusable
 from jembed._warnings import LARGE_TABLE_BYTES, warn_slow
+from jembed.sharding._mapping import is_tracing
 
 _SMALLEST_PADDING = 256
 
@@ -51,7 +51,7 @@ class FirstValues:
         self._whole: tuple[Any, np.ndarray] | None = None
         self._draw = self._choose_draw()
         self.seed: tuple[int, ...] | None = None
-        if is_traced(data := jax.random.key_data(key)):
+        if is_tracing(data := jax.random.key_data(key)):
             jax.debug.callback(self._take_seed, data)
         else:
             self._take_seed(data)

@@ -15,7 +15,6 @@ from jax import Array
 
 from jembed import _bad_ids
 from jembed._first_values import Part
-from jembed._inputs import is_traced
 from jembed._kernel_types import IdPolicy
 from jembed._keys import as_keys
 from jembed._new_tables import make_tables
@@ -31,6 +30,7 @@ from jembed.offload._peers import Peers
 from jembed.offload._store import Records, StoreError, TierStats, rows_per_block
 from jembed.offload._table_store import Flush, Identity, TableStore
 from jembed.offload._trainer import Trainer
+from jembed.sharding._mapping import is_tracing
 from jembed.sharding._sharded_table import stored_array
 
 
@@ -45,7 +45,7 @@ def new_cache(
     """The cache of a new offloaded table. The table itself is its metadata `offloaded`."""
     offloaded = OffloadedTable(table, key, name, label)
     param = TableParam(offloaded.empty_cache(), offloaded=offloaded, **metadata)
-    if not is_traced(key) and not is_traced(stored_array(param.get_value())):
+    if not is_tracing((key, param.get_value())):
         offloaded.use(param).cache  # noqa: B018 A store that cannot be opened is reported at once.
     return param
 
@@ -87,7 +87,7 @@ class OffloadedTable:
     def use(self, param: nnx.Variable) -> "OffloadedTable":
         """Takes the cache to be this variable, which `nnx.merge` may have made anew."""
         array = stored_array(param.get_value())
-        if is_traced(array):
+        if is_tracing(array):
             raise TypeError(f"the rows of {self.label} are on the host. Do this outside jit.")
         if self._param is not None and self._cache is not None and len(self._cache.map):
             self._check_succeeds(param, self._param, "model")

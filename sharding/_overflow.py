@@ -1,0 +1,51 @@
+"""Chooses the tables to offload when the devices are full, and the sizes of their caches."""
+
+import bisect
+import dataclasses
+import math
+from collections.abc import Callable, Mapping
+
+from jembed._offload_options import Offload
+from jembed._placement import Placement
+from jembed._table import Table
+
+_BATCHES_IN_CACHE = 3
+"""The one in the step, and the two that `prefetch` reads ahead."""
+_SHARES = 256
+
+
+def offload_until_it_fits(
+    tables: Mapping[str, Table],
+    row_bytes: Mapping[str, int],
+    ids_per_batch: Mapping[str, int],
+    offload: Offload,
+    fits: Callable[[Mapping[str, Table]], bool],
+) -> dict[str, Table] | None:
+    """The fewest tables go, and their caches share the memory that is left. None if none helps."""
+    least = {
+        name: offload.cache_rows or _BATCHES_IN_CACHE * ids_per_batch[name] for name in row_bytes
+    }
+    saved = {name: (tables[name]._device_rows - least[name]) * row_bytes[name] for name in least}
+    # A cache costs time for each id, so the tables that free most for each id go first.
+    order = sorted(
+        (name for name in saved if saved[name] > 0),
+        key=lambda name: -saved[name] / ids_per_batch[name],
+    )
+
+    def moved(count: int, share: float = 0) -> dict[str, Table]:
+        changed = dict(tables)
+        for name in order[:count]:
+            table = tables[name]
+            rows = offload.cache_rows or max(least[name], math.floor(share * table._device_rows))
+            memory = dataclasses.replace(offload, cache_rows=rows)
+            placement = dataclasses.replace(table.placement or Placement(), memory=memory)
+            changed[name] = dataclasses.replace(table, placement=placement)
+        return changed
+
+    count = bisect.bisect_left(range(len(order) + 1), True, key=lambda count: fits(moved(count)))
+    if count > len(order):
+        return None
+    # Cubes, so that small shares, which huge tables get, are closely spaced.
+    shares = [(step / _SHARES) ** 3 for step in range(_SHARES)]
+    too_large = bisect.bisect_left(shares, True, key=lambda share: not fits(moved(count, share)))
+    return moved(count, shares[too_large - 1])
