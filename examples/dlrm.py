@@ -53,13 +53,16 @@ class CrossLayer(nnx.Module):
         return first * self.up(self.down(x)) + x
 
 
+def make_tables(sizes: dict[str, int]) -> dict[str, jembed.Table]:
+    small = nnx.initializers.normal(0.01)
+    return {
+        name: jembed.Table(size, FEATURES, embedding_init=small, padding_id=PADDING)
+        for name, size in sizes.items()
+    }
+
+
 class DLRM(nnx.Module):
-    def __init__(self, num_numbers: int, table_sizes: dict[str, int], rngs: nnx.Rngs) -> None:
-        small = nnx.initializers.normal(0.01)
-        tables = {
-            name: jembed.Table(size, FEATURES, embedding_init=small, padding_id=PADDING)
-            for name, size in table_sizes.items()
-        }
+    def __init__(self, num_numbers: int, tables: dict[str, jembed.Table], rngs: nnx.Rngs) -> None:
         width = (1 + len(tables)) * FEATURES
         self.embeddings = jembed.EmbeddingCollection(tables, rngs=rngs)
         self.bottom = mlp(num_numbers, 64, FEATURES, rngs=rngs)
@@ -109,7 +112,7 @@ def main() -> None:
     batch_size = min(BATCH_SIZE, num_rows)
     steps = num_rows // batch_size
     total_steps = options.epochs * steps
-    model = DLRM(train.numbers.shape[1], table_sizes, nnx.Rngs(options.seed))
+    model = DLRM(train.numbers.shape[1], make_tables(table_sizes), nnx.Rngs(options.seed))
     optimizer = jembed.Optimizer(
         model,
         optax.adam(optax.cosine_decay_schedule(DENSE_LEARNING_RATE, total_steps)),

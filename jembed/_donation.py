@@ -31,15 +31,18 @@ class _Program:
         self.kept: collections.Counter = collections.Counter()
         self.donated: collections.Counter = collections.Counter()
         self.results: collections.Counter = collections.Counter()
+        self.sharded: collections.Counter = collections.Counter()
         module: Any = context.module_context.module
         for function in module.body.operations:
             attributes = function.attributes
             if "sym_name" not in attributes or attributes["sym_name"].value != "main":
                 continue
             for index, argument in enumerate(function.type.inputs):
-                marks = attributes["arg_attrs"][index] if "arg_attrs" in attributes else ()
+                marks: Any = attributes["arg_attrs"][index] if "arg_attrs" in attributes else ()
                 donated = any(mark in marks for mark in _DONATION_MARKS)
                 (self.donated if donated else self.kept)[str(argument)] += 1
+                if "sdy.sharding" in marks and '{"' in str(marks["sdy.sharding"]):
+                    self.sharded[str(argument)] += 1
             self.results.update(str(result) for result in function.type.results)
 
 
@@ -86,4 +89,21 @@ def check_lookup(context: mlir.LoweringRuleContext, table: ShapedArray) -> None:
             f"every call returns a copy of a whole table ({_describe(table)}), because it is not"
             " donated. nnx.jit does that even if the model is only read: pass"
             " donate_argnums for the model, or graph_updates=False."
+        )
+
+
+def check_shard(
+    context: mlir.LoweringRuleContext, shard: ShapedArray, shape: tuple[int, int], only_reads: bool
+) -> None:
+    """`check_lookup` for one shard of a table of `shape`. Also warns if that is gathered."""
+    table = ShapedArray(shape, shard.dtype)
+    if only_reads:
+        check_lookup(context, table)
+    if shape != shard.shape or not _is_large(table):
+        return
+    program, kind = _Program(context), _type(table)
+    if program.sharded[kind] == program.kept[kind] + program.donated[kind] > 0:
+        warn_slow(
+            f"every call gathers a whole sharded table ({_describe(table)}) on each device, because"
+            " the lookup cannot see how it is cut. Pass placement=, or use Explicit mesh axes."
         )

@@ -74,6 +74,15 @@ class _Pool(RowPrimitive):
     def run_routed(self, route: Any, *operands: Any, **params: Any) -> Any:
         return route.pool(*operands, **params)
 
+    def before_routing(self, context: Any, operands: tuple, route: Any, params: dict) -> None:
+        if params["role"] != "rows":
+            _donation.check_shard(
+                context,
+                operands[0],
+                route.whole_shape(operands[0].shape),
+                params["role"] == "table",
+            )
+
     def before_lowering(self, context: Any, operands: tuple, params: dict[str, Any]) -> Any:
         if params["role"] == "table":
             _donation.check_lookup(context, array_of(operands[0]))

@@ -77,6 +77,9 @@ class RowPrimitive:
         """`run` for a table whose rows are on other devices, as the param `route` says."""
         raise NotImplementedError
 
+    def before_routing(self, context: Any, operands: tuple, route: Any, params: dict) -> None:
+        """`before_lowering`, where there is a route."""
+
     def __call__(self, *operands: Any, **params: Any) -> Any:
         if params.get("route") is None:
             params.pop("route", None)
@@ -115,6 +118,7 @@ class RowPrimitive:
         **params: Any,
     ) -> Any:
         if route := params.pop("route", None):
+            self.before_routing(context, tree.unflatten(context.avals_in), route, params)
 
             def routed(*leaves: Array) -> list[Array]:
                 results = self.run_routed(route, *tree.unflatten(leaves), **params)

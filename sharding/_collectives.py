@@ -1,13 +1,29 @@
 """The collectives that the exchanges are made of."""
 
+from collections.abc import Callable
 from typing import Any
 
 import jax
+import jax.numpy as jnp
+import numpy as np
 from jax import Array, lax
 
 from jembed._varying import vary_along
 from jembed.sharding._mapping import tracks_varying_axes
 from jembed.sharding._schemes import Axes
+
+
+def _as_bits(move: Callable[[Array], Array]) -> Callable[[Array], Array]:
+    """On CPUs, XLA would send 16-bit floats as float32."""
+
+    @jax.custom_jvp
+    def narrow(array: Array) -> Array:
+        return lax.bitcast_convert_type(
+            move(lax.bitcast_convert_type(array, np.uint16)), array.dtype
+        )
+
+    narrow.defjvp(lambda primals, tangents: (narrow(*primals), move(*tangents)))
+    return lambda array: (narrow if array.dtype in (jnp.bfloat16, jnp.float16) else move)(array)
 
 
 def gather(tree: Any, axes: Axes) -> Any:
@@ -20,7 +36,7 @@ def gather(tree: Any, axes: Axes) -> Any:
             return lax.all_gather(array, axes)
         return lax.all_gather(vary_along(array, axes), axes, to="invarying")
 
-    return jax.tree.map(one, tree)
+    return jax.tree.map(_as_bits(one), tree)
 
 
 def swap(tree: Any, axes: Axes) -> Any:
@@ -29,4 +45,4 @@ def swap(tree: Any, axes: Axes) -> Any:
     def one(array: Array) -> Array:
         return lax.all_to_all(vary_along(array, axes), axes, 0, 0) if axes else array
 
-    return jax.tree.map(one, tree)
+    return jax.tree.map(_as_bits(one), tree)

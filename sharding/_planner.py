@@ -32,7 +32,7 @@ def plan(
     tables: Mapping[str, Table],
     mesh: AnyMesh,
     *,
-    ids_per_batch: int | Mapping[str, int],
+    ids_per_batch: float | Mapping[str, float],
     sparse: Sparse,
     memory_bytes: float,
     batch_size: int | None = None,

@@ -65,6 +65,10 @@ class Route:
         """How many of the `num_rows` that are seen here each shard has."""
         return num_rows // size_of(self.mesh, not_manual(self.rows))
 
+    def whole_shape(self, shard_shape: tuple[int, int]) -> tuple[int, int]:
+        rows, columns = shard_shape
+        return rows * size_of(self.mesh, self.rows), columns * size_of(self.mesh, self.columns)
+
     def own_rows(self, rows: Array, rows_each: int) -> Array:
         """The places in this device's shard of those `rows` that it has; NO_ROW for the others."""
         if not self.owners:

@@ -1,10 +1,13 @@
 """The command line."""
 
 import argparse
+from collections.abc import Callable
 from pathlib import Path
 
 
-def parse_options(description: str, *, data: str, epochs: int) -> argparse.Namespace:
+def parse_options(
+    description: str, *, data: str, epochs: int, add_more: Callable | None = None
+) -> argparse.Namespace:
     """`data` says what --data takes, and `epochs` is the default of --epochs."""
     parser = argparse.ArgumentParser(description=description)
     parser.add_argument(
@@ -20,6 +23,8 @@ def parse_options(description: str, *, data: str, epochs: int) -> argparse.Names
         help="set the test rows aside and measure on the rows before them, to choose settings",
     )
     parser.add_argument("--json", action="store_true", help="end with the figures as one JSON line")
+    if add_more:
+        add_more(parser)
     options = parser.parse_args()
     if options.epochs < 1:
         parser.error(f"--epochs is {options.epochs}, but must be 1 or more.")

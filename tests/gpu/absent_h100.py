@@ -79,19 +79,24 @@ class Program:
     aliased_bytes: int
 
 
+def h100s(count):
+    options = {"platform": "cuda", "target_config": _TARGET, "topology": f"1x1x{count}"}
+    return topologies.get_topology_desc(**options).devices
+
+
 def compile_for_h100(function, *args, donate_argnums=()):
     """Compiles `function` for pytrees of arrays or `ShapeDtypeStruct`s, allocating nothing."""
-    topology = topologies.get_topology_desc(
-        platform="cuda", target_config=_TARGET, topology="1x1x1"
-    )
-    device = topology.devices[0]
+    (device,) = h100s(1)
     sharding = jax.sharding.make_single_device_sharding(device)
     args = jax.tree.map(lambda x: jax.ShapeDtypeStruct(x.shape, x.dtype, sharding=sharding), args)
     gpu = AbstractDevice(device_kind=device.device_kind, num_cores=None, platform="gpu")
-    with (
-        jax.sharding.use_abstract_mesh(AbstractMesh((), (), abstract_device=gpu)),
-        _mosaic_dumps() as folder,
-    ):
+    with jax.sharding.use_abstract_mesh(AbstractMesh((), (), abstract_device=gpu)):
+        return compile_as_placed(function, *args, donate_argnums=donate_argnums)
+
+
+def compile_as_placed(function, *args, donate_argnums=()):
+    """For arguments whose shardings are over `h100s`."""
+    with _mosaic_dumps() as folder:
         compiled = jax.jit(function, donate_argnums=donate_argnums).trace(*args).lower().compile()
         kernels = [_read_kernel(path) for path in sorted(folder.glob("*.ptx"))]
     memory = compiled.memory_analysis()

@@ -11,9 +11,12 @@ import jax.numpy as jnp
 import numpy as np
 import optax
 from flax import nnx
+from jax.sharding import AxisType, Mesh, NamedSharding
+from jax.sharding import PartitionSpec as P
 
 import jembed
 from jembed import optim
+from jembed.sharding import Grid, RowWise, TableWise
 
 ROWS, WIDTH = 40_000_000, 128
 TABLE_BYTES = ROWS * WIDTH * 4
@@ -35,9 +38,39 @@ def compile_step(make_model, loss_fn, **options):
     return absent_h100.compile_for_h100(function, *jax.eval_shape(make), IDS, donate_argnums=(0, 1))
 
 
+def compile_sharded_step():
+    devices = np.array(absent_h100.h100s(4)).reshape(2, 2)
+    mesh = Mesh(devices, ("x", "y"), axis_types=(AxisType.Explicit,) * 2)
+    schemes = {
+        "rows": RowWise(("x", "y"), exchange="all_to_all"),
+        "grid": Grid("x", "y", exchange="gather"),
+        "home": TableWise(("x", "y"), 3),
+    }
+    tables = {
+        name: jembed.Table(ROWS, WIDTH, placement=jembed.Placement(sharding=scheme))
+        for name, scheme in schemes.items()
+    }
+
+    def make():
+        model = jembed.EmbeddingCollection(tables, rngs=nnx.Rngs(0))
+        return model, jembed.Optimizer(model, optax.sgd(0.1), sparse=optim.rowwise_adagrad(0.1))
+
+    def on_mesh(array, spec):
+        return jax.ShapeDtypeStruct(array.shape, array.dtype, sharding=NamedSharding(mesh, spec))
+
+    with jax.set_mesh(mesh):
+        state = jax.eval_shape(make)
+        state = jax.tree.map(lambda a: on_mesh(a, a.sharding.spec if a.sharding else P()), state)
+        loss_fn = lambda model, ids: (jnp.sin(model(ids, concat=True)).sum(), None)
+        ids = dict.fromkeys(tables, on_mesh(IDS[:48, :3], P(("x", "y"))))
+        function = functools.partial(step, loss_fn)
+        return absent_h100.compile_as_placed(function, *state, ids, donate_argnums=(0, 1))
+
+
 def compile_all():
     tables = {name: jembed.Table(ROWS // 2, WIDTH, mode="mean") for name in "ab"}
     return {
+        "four cards": compile_sharded_step(),
         "a linear loss and a metric": compile_step(
             functools.partial(jembed.EmbeddingBag, ROWS, WIDTH),
             lambda model, ids: (model(ids).sum(), model(ids + 1)),
