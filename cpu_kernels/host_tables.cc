@@ -37,15 +37,19 @@ JEMBED_EXPORT int64_t jembed_distinct(const int64_t* keys, int64_t n, int32_t* t
   for (int64_t i = 0; i < n; ++i) {
     if (i + kKeysAhead < n) __builtin_prefetch(&table[HashKey(keys[i + kKeysAhead]) & mask]);
     const int64_t key = keys[i];
+    // Whether a key is new cannot be predicted, so an empty entry is made to look like a match.
+    distinct[found] = key;
+    counts[found] = 0;
     uint64_t at = HashKey(key) & mask;
-    while (table[at] && distinct[table[at] - 1] != key) at = (at + 1) & mask;
-    if (!table[at]) {
-      distinct[found] = key;
-      counts[found] = 0;
-      table[at] = ++found;
+    int32_t number;
+    for (;; at = (at + 1) & mask) {
+      number = table[at] - 1 + (-static_cast<int32_t>(table[at] == 0) & (found + 1));
+      if (distinct[number] == key) break;
     }
-    numbers[i] = table[at] - 1;
-    ++counts[numbers[i]];
+    table[at] = number + 1;
+    found += number == found;
+    numbers[i] = number;
+    ++counts[number];
   }
   return found;
 }
@@ -68,20 +72,22 @@ JEMBED_EXPORT bool jembed_index_set(KeyIndex* index, const int64_t* keys, int64_
                                     const int64_t* values) {
   return Allocating([&] {
     for (int64_t i = 0; i < n; ++i) {
-      if (i + kKeysAhead < n) index->Prefetch(keys[i + kKeysAhead]);
+      if (i + kKeysAhead < n) index->PrefetchToChange(keys[i + kKeysAhead]);
       values[i] < 0 ? index->Erase(keys[i]) : index->Set(keys[i], values[i]);
     }
   });
 }
 
 // Gives `mark` to at most `limit` of the slots that lack it, and returns to how many.
+// `marks` has one more entry, which stands for all that are not slots.
 JEMBED_EXPORT int64_t jembed_mark_slots(uint8_t* marks, int64_t num_slots, uint8_t mark,
                                         const int64_t* slots, int64_t n, int64_t limit) {
   int64_t marked = 0;
+  marks[num_slots] = mark;
   for (int64_t i = 0; i < n && marked < limit; ++i) {
-    if (slots[i] < 0 || slots[i] >= num_slots) continue;
-    marked += marks[slots[i]] != mark;
-    marks[slots[i]] = mark;
+    const uint64_t slot = std::min<uint64_t>(slots[i], num_slots);
+    marked += marks[slot] != mark;
+    marks[slot] = mark;
   }
   return marked;
 }

@@ -5,6 +5,7 @@
 
 #include <algorithm>
 #include <cstdint>
+#include <cstdlib>
 #include <cstring>
 #include <memory>
 #include <new>
@@ -12,7 +13,7 @@
 namespace jembed {
 
 constexpr int64_t kAbsent = -1;
-constexpr int64_t kKeysAhead = 16;
+constexpr int64_t kKeysAhead = 24;
 
 inline uint64_t HashKey(int64_t key) {
   uint64_t bits = static_cast<uint64_t>(key);
@@ -21,34 +22,55 @@ inline uint64_t HashKey(int64_t key) {
   return bits ^ (bits >> 32);
 }
 
-// Zeroed memory that goes back to the system when it is freed, which malloc does not promise.
+// Zeroed memory, in whole cache lines. A large piece goes back to the system when it is freed,
+// which malloc does not promise. A small one is reused, which spares the page faults.
 class Pages {
  public:
-  explicit Pages(int64_t bytes) : data_(nullptr, Unmap{bytes}) {
-    void* data = mmap(nullptr, bytes, PROT_READ | PROT_WRITE, MAP_PRIVATE | MAP_ANONYMOUS, -1, 0);
-    if (data == MAP_FAILED) throw std::bad_alloc();
-    data_.reset(static_cast<uint8_t*>(data));
+  explicit Pages(int64_t bytes) : data_(nullptr, Free{bytes}) {
+    void* data;
+    if (bytes < kLarge) {
+      if (posix_memalign(&data, 64, bytes) != 0) throw std::bad_alloc();
+      std::memset(data, 0, bytes);
+    } else {
+      data = mmap(nullptr, bytes, PROT_READ | PROT_WRITE, MAP_PRIVATE | MAP_ANONYMOUS, -1, 0);
+      if (data == MAP_FAILED) throw std::bad_alloc();
 #if defined(__linux__)
-    madvise(data, bytes, MADV_HUGEPAGE);
+      madvise(data, bytes, MADV_HUGEPAGE);
 #endif
+    }
+    data_.reset(static_cast<uint8_t*>(data));
   }
   uint8_t* data() const { return data_.get(); }
 
  private:
-  struct Unmap {
+  static constexpr int64_t kLarge = 4 << 20;
+  struct Free {
     int64_t bytes;
-    void operator()(uint8_t* data) const { munmap(data, bytes); }
+    void operator()(uint8_t* data) const {
+      bytes < kLarge ? std::free(data) : static_cast<void>(munmap(data, bytes));
+    }
   };
-  std::unique_ptr<uint8_t, Unmap> data_;
+  std::unique_ptr<uint8_t, Free> data_;
 };
 
 // Linear probing. Erasing shifts entries back, so a cache's endless turnover leaves no tombstones.
+// A search starts at a cache line's first entry, so it nearly always ends within the one line that
+// was fetched ahead, and takes no branch that is hard to predict.
 class KeyIndex {
  public:
   int64_t size() const { return size_; }
   int64_t bytes() const { return (mask_ + 1) * sizeof(Entry); }
 
-  void Prefetch(int64_t key) const { __builtin_prefetch(&entries()[Home(key)]); }
+  // GCC drops a call to a function that only prefetches, unless it is inlined first.
+  [[gnu::always_inline]] void Prefetch(int64_t key) const {
+    __builtin_prefetch(&entries()[Home(key)]);
+  }
+
+  // A change of a full line goes on into the next one.
+  [[gnu::always_inline]] void PrefetchToChange(int64_t key) const {
+    __builtin_prefetch(&entries()[Home(key)], 1);
+    __builtin_prefetch(&entries()[(Home(key) + kLine) & mask_], 1);
+  }
 
   int64_t Find(int64_t key) const { return entries()[Place(key)].value_plus_one - 1; }
 
@@ -101,17 +123,22 @@ class KeyIndex {
     int64_t key;
     int64_t value_plus_one;  // So that zeroed pages are empty, and no key is reserved.
   };
+  static constexpr uint64_t kLine = 64 / sizeof(Entry);
   static constexpr uint64_t kFirstCapacity = 256;
 
   Entry* entries() const { return reinterpret_cast<Entry*>(pages_.data()); }
-  uint64_t Home(int64_t key) const { return HashKey(key) & mask_; }
+  uint64_t Home(int64_t key) const { return HashKey(key) & mask_ & ~(kLine - 1); }
 
   // Where the key is, or else where it would go.
   uint64_t Place(int64_t key) const {
     const Entry* table = entries();
-    uint64_t at = Home(key);
-    while (table[at].value_plus_one && table[at].key != key) at = (at + 1) & mask_;
-    return at;
+    for (uint64_t line = Home(key);; line = (line + kLine) & mask_) {
+      unsigned ends = 0;
+      for (uint64_t i = 0; i < kLine; ++i) {
+        ends |= ((table[line + i].key == key) | (table[line + i].value_plus_one == 0)) << i;
+      }
+      if (ends) return line + __builtin_ctz(ends);
+    }
   }
 
   void Resize(uint64_t capacity) {

@@ -28,7 +28,7 @@ class Slab {
   }
   Marks& MarksOf(int64_t row) const { return *reinterpret_cast<Marks*>(Record(row) + length_); }
 
-  void Prefetch(int64_t row) const {
+  [[gnu::always_inline]] void Prefetch(int64_t row) const {
     const uint8_t* record = Record(row);
     for (int64_t at = 0; at < std::min<int64_t>(stride_ + 63, 1024); at += 64) {
       __builtin_prefetch(record + at);
@@ -147,17 +147,17 @@ class RecordMap {
   // Calls visit(i, place) with the index's entries and the records fetched ahead.
   template <typename Visit>
   void ForEach(const int64_t* keys, int64_t n, Visit visit) {
-    constexpr int64_t kGroup = 256, kRecordsAhead = 8;
+    constexpr int64_t kGroup = 1024, kRecordsAhead = 8;
     int64_t places[kGroup];
     for (int64_t start = 0; start < n; start += kGroup) {
       const int64_t count = std::min(kGroup, n - start);
       index_.FindEach(keys + start, count, places);
-      for (int64_t i = 0; i < count; ++i) {
+      for (int64_t i = -kRecordsAhead; i < count; ++i) {
         const int64_t ahead = i + kRecordsAhead < count ? places[i + kRecordsAhead] : kAbsent;
         if (ahead != kAbsent && RowOf(ahead) < SlabOf(ahead).size()) {
           SlabOf(ahead).Prefetch(RowOf(ahead));
         }
-        visit(start + i, places[i]);
+        if (i >= 0) visit(start + i, places[i]);
       }
     }
   }

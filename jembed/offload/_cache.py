@@ -16,7 +16,7 @@ from jembed.offload._first_values import FirstValues
 from jembed.offload._format import HEADER_BYTES, RecordFormat, header_of
 from jembed.offload._native import ABSENT
 from jembed.offload._queue import ReadAhead
-from jembed.offload._slot_map import SlotMap
+from jembed.offload._slot_map import SlotMap, Wanted
 from jembed.offload._store import Records, TierStats, rows_per_block
 from jembed.offload._table_store import TableStore
 
@@ -51,11 +51,11 @@ class Cache:
         """Of the stored records. The device has their state only while it has an optimizer's."""
         self._leases: list[Lease] = []
 
-    def read_ahead(self, keys: np.ndarray) -> ReadAhead:
-        missing = keys[self.map.find(keys) == ABSENT]
-        return self.store.queue.read_ahead(
-            missing[self.store.peers.own(missing)], self.format.width
-        )
+    def read_ahead(self, keys: np.ndarray) -> tuple[Wanted, ReadAhead]:
+        slots = self.map.find(keys)
+        missing = keys[np.flatnonzero(slots == ABSENT)]
+        own = missing[self.store.peers.own(missing)]
+        return Wanted(keys, slots), self.store.queue.read_ahead(own, self.format.width)
 
     def prepare(self, keys: np.ndarray, ahead: ReadAhead | None, trains: bool) -> Swap:
         """For a batch with these distinct keys."""
@@ -94,7 +94,7 @@ class Cache:
         return self.format.complete(found)
 
     def apply(
-        self, swap: Swap, counts: np.ndarray | None, wanted: Iterable[np.ndarray]
+        self, swap: Swap, counts: np.ndarray | None, wanted: Iterable[Wanted]
     ) -> tuple[np.ndarray, Lease]:
         """Returns each key's slot or NO_ROW. `counts` are None unless the batch is for training."""
         slots, arriving, records, first_rows = swap

@@ -62,10 +62,10 @@ class DeviceCache:
 
     @property
     def arrays(self) -> list[Any]:
-        return [stored_array(variable.get_value()) for variable in self.variables]
+        return [stored_array(variable.get_raw_value()) for variable in self.variables]
 
     def _kind(self) -> _Kind:
-        table = self.param.get_value()
+        table = self.param.get_raw_value()
         return _Kind(self.format, table._layout if is_sharded(table) else None, self.implementation)
 
     def _places(self, slots: np.ndarray) -> np.ndarray:
@@ -91,7 +91,7 @@ class DeviceCache:
         tags = [] if self.tags is None else [padded(_tags_of(keys))]
         arrays = program(self._kind(), self.arrays, self._places(slots), values, tags)
         for variable, array in zip(self.variables, arrays, strict=True):
-            old = variable.get_value()
+            old = variable.get_raw_value()
             variable.set_value(old._with(array) if is_sharded(old) else array)
 
 

@@ -1,6 +1,7 @@
 """The first values of an offloaded table's rows, which follow from the seed and the key alone."""
 
 import functools
+import math
 from collections.abc import Callable
 from typing import Any
 
@@ -29,7 +30,11 @@ def padded_size(size: int) -> int:
 
 
 def padded(array: np.ndarray, value: int = 0) -> np.ndarray:
-    result = np.empty((padded_size(len(array)), *array.shape[1:]), array.dtype)
+    """A copy that is aligned to 64 bytes, so that JAX need not copy it again on a CPU."""
+    shape = padded_size(len(array)), *array.shape[1:]
+    size = math.prod(shape) * array.itemsize
+    buffer = np.empty(size + 64, np.uint8)
+    result = buffer[-buffer.ctypes.data % 64 :][:size].view(array.dtype).reshape(shape)
     result[: len(array)], result[len(array) :] = array, value
     return result
 

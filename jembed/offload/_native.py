@@ -110,7 +110,7 @@ class KeyIndex:
     def set(self, keys: np.ndarray, values: np.ndarray | int) -> None:
         """ABSENT erases a key."""
         keys = _int64s(keys)
-        values = _int64s(np.broadcast_to(values, keys.shape))
+        values = np.full(keys.size, values, np.int64)
         _allocating("index_set", self._handle, keys, keys.size, values)
 
 
@@ -118,8 +118,10 @@ class Clock:
     """Chooses the slots of a cache whose rows have to go."""
 
     def __init__(self, num_slots: int, highest_score: int) -> None:
-        self._scores = np.zeros(num_slots, np.uint8)
-        self._marks = np.zeros(num_slots, np.uint8)
+        # The last entries stand for ABSENT, which then need not be filtered out.
+        self._scores = np.zeros(num_slots + 1, np.uint8)
+        self._marks = np.zeros(num_slots + 1, np.uint8)
+        self._size = num_slots
         self._highest_score = np.uint8(highest_score)
         self._mark, self._hand, self.num_unprotected = 1, 0, num_slots
 
@@ -137,13 +139,13 @@ class Clock:
         self._mark = self._mark % 255 + 1
         if self._mark == 1:
             self._marks.fill(0)
-        self.num_unprotected = self._marks.size
+        self.num_unprotected = self._size
 
     def protect(self, slots: np.ndarray, leaving: int = 0) -> None:
         """Keeps `choose` from the slots, as far as that leaves it `leaving` others."""
         slots, marks, limit = _int64s(slots), self._marks, self.num_unprotected - leaving
         self.num_unprotected -= _call(
-            "mark_slots", marks, marks.size, self._mark, slots, slots.size, limit
+            "mark_slots", marks, self._size, self._mark, slots, slots.size, limit
         )
 
     def choose(self, count: int) -> np.ndarray:
@@ -151,7 +153,7 @@ class Clock:
             raise ValueError(f"{count} slots are needed, but only {self.num_unprotected} are left.")
         chosen, marks = np.empty(count, np.int64), self._marks
         self._hand = _call(
-            "choose_slots", self._scores, marks, marks.size, self._mark, self._hand, chosen, count
+            "choose_slots", self._scores, marks, self._size, self._mark, self._hand, chosen, count
         )
         self.num_unprotected -= count
         return chosen

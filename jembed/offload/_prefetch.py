@@ -131,9 +131,8 @@ class Prefetcher(Iterator[Any]):
         if batch is None:
             self._source = None
             return
-        for table, request in batch.requests.items():
-            request.share(table.cache.store.peers)
-            request.ahead = table.cache.read_ahead(request.keys)
+        for request in batch.requests.values():
+            request.read_ahead()
         self._waiting.append(batch)
 
     def _read_source(self) -> _Waiting | None:
@@ -184,7 +183,7 @@ class Prefetcher(Iterator[Any]):
             self._held.append([])
             for table, request in batch.requests.items():
                 counts = request.counts if table in self._trained else None
-                wanted = (requests[table].keys for requests in later if table in requests)
+                wanted = (requests[table].wanted for requests in later if table in requests)
                 slots, lease = table.cache.apply(swaps[table], counts, wanted)
                 self._held[-1].append(lease)
                 for place, answer in zip(

@@ -12,12 +12,11 @@ from jembed._keys import Keys
 from jembed._slots import Lease, Slots
 from jembed.offload._native import distinct
 from jembed.offload._peers import Peers
-from jembed.offload._queue import ReadAhead
 from jembed.offload._table import OffloadedTable
 
 
 class Request:
-    """Its `keys` are distinct, and occur `counts` times: after `share`, in all the processes."""
+    """Its `keys` are distinct, and occur `counts` times: after `read_ahead`, in all processes."""
 
     def __init__(self, table: OffloadedTable, features: Sequence[Keys]) -> None:
         self._table, self._features = table, []
@@ -32,9 +31,14 @@ class Request:
         self.keys, self.counts, self._numbers = distinct(
             usable[0] if len(usable) == 1 else np.concatenate(usable)
         )
-        self.ahead: ReadAhead | None = None
 
-    def share(self, peers: Peers) -> None:
+    def read_ahead(self) -> None:
+        """It is a collective."""
+        cache = self._table.cache
+        self._share(cache.store.peers)
+        self.wanted, self.ahead = cache.read_ahead(self.keys)
+
+    def _share(self, peers: Peers) -> None:
         if peers.count > 1:
             parts = peers.share(np.stack([self.keys, self.counts.astype(np.int64)], axis=1))
             keys, counts = np.concatenate(parts).T

@@ -1,6 +1,7 @@
 """Which key's row is in which slot of a device's cache."""
 
 from collections.abc import Iterable
+from typing import NamedTuple
 
 import numpy as np
 
@@ -8,6 +9,13 @@ from jembed.offload._native import ABSENT, Clock, KeyIndex
 
 _HIGHEST_SCORE = {"lru": 1, "lfu": 15}
 _MOST_COUNTS = 2**32 - 1
+
+
+class Wanted(NamedTuple):
+    """The distinct keys of a batch that waits, and the slots in which they were last found."""
+
+    keys: np.ndarray
+    slots: np.ndarray
 
 
 class SlotMap:
@@ -43,15 +51,17 @@ class SlotMap:
             self._clock.protect(slots)
         return self._clock.num_unprotected
 
-    def choose(self, count: int, hits: np.ndarray, wanted: Iterable[np.ndarray]) -> np.ndarray:
+    def choose(self, count: int, hits: np.ndarray, wanted: Iterable[Wanted]) -> np.ndarray:
         """Slots for `count` new keys. The `wanted` keys stay, in order, as far as there is room."""
-        self._clock.use(hits[hits != ABSENT])
-        for keys in wanted if count else ():
-            self._clock.protect(self.find(keys), leaving=count)
+        self._clock.use(hits)
+        for keys, slots in wanted if count else ():
+            missing = np.flatnonzero(slots == ABSENT)  # They may have come in since.
+            slots[missing] = self.find(keys[missing])
+            self._clock.protect(slots, leaving=count)
         return self._clock.choose(count)
 
     def give(self, slots: np.ndarray, keys: np.ndarray) -> None:
-        self._index.set(self.keys[slots[self.is_taken[slots]]], ABSENT)
+        self._index.set(self.keys[slots][self.is_taken[slots]], ABSENT)
         self._index.set(keys, slots)
         self.keys[slots], self.is_taken[slots], self.is_changed[slots] = keys, True, False
 

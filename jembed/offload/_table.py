@@ -45,7 +45,7 @@ def new_cache(
     """The cache of a new offloaded table. The table itself is its metadata `offloaded`."""
     offloaded = OffloadedTable(table, key, name, label)
     param = TableParam(offloaded.empty_cache(), offloaded=offloaded, **metadata)
-    if not is_tracing((key, param.get_value())):
+    if not is_tracing((key, param.get_raw_value())):
         offloaded.use(param).cache  # noqa: B018 A store that cannot be opened is reported at once.
     return param
 
@@ -86,7 +86,7 @@ class OffloadedTable:
 
     def use(self, param: nnx.Variable) -> "OffloadedTable":
         """Takes the cache to be this variable, which `nnx.merge` may have made anew."""
-        array = stored_array(param.get_value())
+        array = stored_array(param.get_raw_value())
         if is_tracing(array):
             raise TypeError(f"the rows of {self.label} are on the host. Do this outside jit.")
         if self._param is not None and self._cache is not None and len(self._cache.map):
@@ -97,7 +97,7 @@ class OffloadedTable:
         return self
 
     def _check_succeeds(self, new: nnx.Variable, old: nnx.Variable, what: str) -> None:
-        before, after = (stored_array(variable.get_value()) for variable in (old, new))
+        before, after = (stored_array(variable.get_raw_value()) for variable in (old, new))
         if before is not after and not before.is_deleted():
             raise ValueError(
                 f"there are two copies of the {what} with different caches of {self.label}, but"
@@ -115,7 +115,7 @@ class OffloadedTable:
             if cache.map.is_changed.any():
                 self.cache.write_all_back()
             cache.forget_all()
-            trainer.make_real(self._param.get_value())
+            trainer.make_real(self._param.get_raw_value())
         self._trainer, cache.format = trainer, cache.store.format_with(trainer.training)
         cache.device = dataclasses.replace(
             cache.device, format=cache.format, state=trainer.state, tags=trainer.tags
@@ -141,7 +141,7 @@ class OffloadedTable:
         if self._is_closed:
             raise ValueError(f"{self.label} is closed. Make the model again to reopen its store.")
         if self._cache is None:
-            if not isinstance(stored_array(self._param.get_value()), Array):  # from eval_shape
+            if not isinstance(stored_array(self._param.get_raw_value()), Array):  # from eval_shape
                 self._param.set_value(self.empty_cache())
             self._cache = self._open()
             _open_tables[self] = os.getpid()
@@ -149,7 +149,7 @@ class OffloadedTable:
         return self._cache
 
     def _open(self) -> Cache:
-        array, peers = stored_array(self._param.get_value()), Peers()
+        array, peers = stored_array(self._param.get_raw_value()), Peers()
         if not array.is_fully_addressable:
             peers = Peers(jax.process_index(), jax.process_count())
             if len({device.process_index for device in array.sharding.device_set}) < peers.count:
@@ -355,13 +355,13 @@ class OffloadedTable:
         return flush
 
     def _note_flushed(self) -> None:
-        self._flushed = weakref.ref(stored_array(self._param.get_value()))
+        self._flushed = weakref.ref(stored_array(self._param.get_raw_value()))
 
     def _is_flushed(self) -> bool:
         if self._flushed is None or self._cache is None:
             return False
         # Rows that are still marked belong to a held batch, whose step would replace the array.
-        is_same = self._flushed() is stored_array(self._param.get_value())
+        is_same = self._flushed() is stored_array(self._param.get_raw_value())
         return is_same or not self._cache.map.is_changed.any()
 
     def close(self, flush: bool = True) -> None:
