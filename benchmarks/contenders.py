@@ -1,4 +1,4 @@
-"""Who takes part. Each does a sum lookup, and a step of row-wise Adagrad with its lookup."""
+"""Who takes part. Each does a sum lookup, and a rule's step with its lookup."""
 
 import dataclasses
 from collections.abc import Mapping
@@ -6,16 +6,24 @@ from typing import Any, Protocol
 
 import numpy as np
 
+from benchmarks.workload import Batch, Workload
+
 
 class Contender(Protocol):
     """Made from a `Workload` and a device: "cpu" or "gpu"."""
 
-    def load(self, ids: np.ndarray) -> Any:
+    def use_rule(self, name: str) -> None:
+        """Starts one of RULES afresh, or raises NotImplementedError."""
+
+    def load(self, workload: Workload, batch: Batch) -> Any:
         """A batch in the contender's own form, on the device."""
 
-    def lookup(self, batch: Any) -> Any: ...
+    def to_device(self, array: np.ndarray) -> Any: ...
 
-    def step(self, batch: Any) -> Any: ...
+    def lookup(self, batch: Any) -> Any:
+        """[bags, tables × width]."""
+
+    def step(self, batch: Any, cotangent: Any) -> Any: ...
 
     def wait(self, result: Any) -> None: ...
 
@@ -31,6 +39,10 @@ class Entry:
     packages: tuple[str, ...]
     environment: Mapping[str, str]
 
+    @property
+    def spins(self) -> bool:
+        return "torch" in self.packages or self.module == "limit"
+
 
 # jembed asks for huge pages by itself. The peers get them too, which makes them faster.
 _HUGE_PAGES = {"GLIBC_TUNABLES": "glibc.malloc.hugetlb=1", "THP_MEM_ALLOC_ENABLE": "1"}
@@ -44,6 +56,7 @@ ENTRIES = {
     "sparse-jax": Entry("jax_contenders", "SparseJax", (), _HUGE_PAGES),
     "nnx-optax": Entry("jax_contenders", "FlaxEmbed", (), _HUGE_PAGES),
 }
+LIMIT = "limit"
 QUANTIZED_ENTRIES = {
     "jembed-quantized": Entry("quantized", "Jembed", (), {}),
     "fbgemm-quantized": Entry("quantized", "Fbgemm", ("torch", "fbgemm_gpu"), _HUGE_PAGES),
@@ -53,4 +66,4 @@ DEFAULT_NAMES = {
     "cpu": ("jembed", "fbgemm", "torch", "sparse-jax", "nnx-optax"),
     "gpu": tuple(ENTRIES),
 }
-ENTRIES |= QUANTIZED_ENTRIES
+ENTRIES |= QUANTIZED_ENTRIES | {LIMIT: Entry("limit", "Limit", (), {})}

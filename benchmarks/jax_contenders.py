@@ -1,6 +1,7 @@
 """jembed and its peers in JAX."""
 
 import functools
+from collections.abc import Callable
 from typing import Any
 
 import jax
@@ -11,7 +12,7 @@ from flax import nnx
 from jax import Array
 
 import jembed
-from benchmarks.workload import EPS, LEARNING_RATE, Workload
+from benchmarks.workload import B1, B2, EPS, LEARNING_RATE, Batch, Workload
 
 
 class _Jax:
@@ -19,41 +20,46 @@ class _Jax:
         if jax.default_backend() != device:
             raise RuntimeError(f"JAX runs on the {jax.default_backend()}, not on the {device}")
         self.workload = workload
-        self.cotangent = jnp.asarray(workload.cotangent())
 
     def table(self, *_: Any) -> Array:
         place = jax.jit(jax.lax.dynamic_update_slice, donate_argnums=0)
-        table = jnp.zeros((self.workload.rows, self.workload.width))
-        for start, block in self.workload.table_blocks():
-            table = place(table, block, (start, 0)).block_until_ready()
+        firsts = self.workload.first_rows
+        table = jnp.zeros((firsts[-1], self.workload.width), self.workload.dtype)
+        for index, start, block in self.workload.table_blocks():
+            table = place(table, block, (firsts[index] + start, 0)).block_until_ready()
         return table
 
-    def load(self, ids: np.ndarray) -> Any:
-        # Bags of one length need no offsets, which is the best case for XLA.
-        return jnp.asarray(ids.reshape(self.workload.bags, -1))
+    def to_device(self, array: np.ndarray) -> Array:
+        return jax.device_put(array)
 
     def wait(self, result: Array) -> None:
         result.block_until_ready()
 
     def to_numpy(self, result: Array) -> np.ndarray:
-        return np.array(result)
+        return np.array(result, np.float32)
 
     def peak_gpu_bytes(self) -> int:
         return jax.devices()[0].memory_stats()["peak_bytes_in_use"]
 
 
-class _Flax(_Jax):
-    """A model and an optimizer, used as Flax's own guide shows."""
+def _loss(pooled: Array, cotangent: Array) -> Array:
+    return (pooled.astype(np.float32) * cotangent).sum()
 
-    def compile(self, model: Any, optimizer: Any, value_and_grad: Any, pool: Any) -> None:
-        @nnx.jit(donate_argnums=(0, 1))
+
+class _Flax(_Jax):
+    """A model and an optimizer, bound to their step as Flax's guide to performance shows."""
+
+    def compile_lookup(self, model: Any, pool: Callable) -> None:
+        self.model, self.pool = model, pool
+        self.lookup = nnx.jit_partial(pool, model, graph=False)
+
+    def compile_step(self, optimizer: Any, value_and_grad: Callable) -> None:
         def step(model: Any, optimizer: Any, batch: Any, cotangent: Array) -> Array:
-            loss, grads = value_and_grad(lambda m: jnp.vdot(pool(m, batch), cotangent))(model)
+            loss, grads = value_and_grad(lambda m: _loss(self.pool(m, batch), cotangent))(model)
             optimizer.update(model, grads)
             return loss
 
-        self.lookup = functools.partial(jax.jit(pool), model)
-        self.step = lambda batch: step(model, optimizer, batch, self.cotangent)
+        self.step: Any = nnx.jit_partial(step, self.model, optimizer, donate_argnums=0, graph=False)
 
 
 class Jembed(_Flax):
@@ -64,23 +70,43 @@ class Jembed(_Flax):
         super().__init__(workload, device)
         # Asked for by name, the kernels fail where they would otherwise fall back to XLA.
         implementation = self.implementation or {"cpu": "native", "gpu": "pallas"}[device]
-        model = jembed.EmbeddingBag(
-            workload.rows,
-            workload.width,
-            embedding_init=nnx.initializers.zeros,
-            out_of_range=self.out_of_range,
-            placement=jembed.Placement(implementation=implementation),  # type: ignore[arg-type]
-            rngs=nnx.Rngs(0),
-        )
-        for start, block in workload.table_blocks():
-            model.write(np.arange(start, start + len(block)), block)
+        options: dict[str, Any] = {
+            "param_dtype": workload.dtype,
+            "embedding_init": nnx.initializers.zeros,
+            "out_of_range": self.out_of_range,
+            "placement": jembed.Placement(implementation=implementation),  # type: ignore[arg-type]
+        }
+        model: Any
+        if isinstance(workload.rows, tuple):
+            specs = {
+                str(i): jembed.Table(n, workload.width, **options)
+                for i, n in enumerate(workload.rows)
+            }
+            model = jembed.EmbeddingCollection(specs, rngs=nnx.Rngs(0))
+            tables = list(model.tables.values())
+            self.compile_lookup(model, lambda model, features: model(features, concat=True))
+        else:
+            module = jembed.EmbeddingBag if workload.bag_size else jembed.Embed
+            model = module(workload.rows, workload.width, **options, rngs=nnx.Rngs(0))
+            tables = [model]
+            self.compile_lookup(model, lambda model, bags: model(bags))
+        for index, start, block in workload.table_blocks():
+            tables[index].write(np.arange(start, start + len(block)), block)
             jax.block_until_ready(model)
-        rule = jembed.optim.rowwise_adagrad(LEARNING_RATE, eps=EPS)
-        optimizer = jembed.Optimizer(model, optax.sgd(LEARNING_RATE), sparse=rule)
-        self.compile(model, optimizer, jembed.value_and_grad, lambda model, bags: model(bags))
 
-    def load(self, ids: np.ndarray) -> Any:
-        return jax.device_put(jembed.Bags(ids, self.workload.offsets()))
+    def use_rule(self, name: str) -> None:
+        self.step = None  # It holds the state of the rule before.
+        options = {} if name == "sgd" else {"eps": EPS}
+        # No peer rounds stochastically on a CPU.
+        rule = getattr(jembed.optim, name)(LEARNING_RATE, **options, stochastic_rounding=False)
+        optimizer = jembed.Optimizer(self.model, optax.sgd(LEARNING_RATE), sparse=rule)
+        self.compile_step(optimizer, jembed.value_and_grad)
+
+    def load(self, workload: Workload, batch: Batch) -> Any:
+        if isinstance(workload.rows, tuple):
+            bags = {str(i): jembed.Bags(*own) for i, own in enumerate(workload.by_table(batch))}
+            return jax.device_put(self.model.pack(bags))
+        return jax.device_put(jembed.Bags(*batch) if workload.bag_size else batch.ids)
 
 
 class JembedUnchecked(Jembed):
@@ -92,14 +118,15 @@ class JembedOnXla(JembedUnchecked):
 
 
 class FlaxEmbed(_Flax):
-    """`nnx.Embed` with optax. The rule is row-wise, which costs less than `optax.adagrad`."""
+    """`nnx.Embed` with optax, for one table. Row-wise Adagrad costs less than `optax.adagrad`."""
 
     def __init__(self, workload: Workload, device: str) -> None:
         super().__init__(workload, device)
-        model = nnx.Embed(
-            workload.rows, workload.width, embedding_init=self.table, rngs=nnx.Rngs(0)
-        )
+        (rows,) = workload.sizes
+        model = nnx.Embed(rows, workload.width, embedding_init=self.table, rngs=nnx.Rngs(0))
+        self.compile_lookup(model, lambda model, ids: model(ids).sum(1))
 
+    def use_rule(self, name: str) -> None:
         def init(params: Any) -> Any:
             return jax.tree.map(lambda table: jnp.zeros((len(table), 1)), params)
 
@@ -107,8 +134,13 @@ class FlaxEmbed(_Flax):
             sums = jax.tree.map(lambda s, g: s + jnp.mean(g * g, 1, keepdims=True), sums, grads)
             return jax.tree.map(lambda s, g: g * -_rate(s), sums, grads), sums
 
-        optimizer = nnx.Optimizer(model, optax.GradientTransformation(init, update), wrt=nnx.Param)
-        self.compile(model, optimizer, nnx.value_and_grad, lambda model, ids: model(ids).sum(1))
+        if name != "rowwise_adagrad":
+            raise NotImplementedError(name)
+        tx = optax.GradientTransformation(init, update)
+        self.compile_step(nnx.Optimizer(self.model, tx, wrt=nnx.Param), nnx.value_and_grad)
+
+    def load(self, workload: Workload, batch: Batch) -> Any:
+        return jax.device_put(batch.ids.reshape(workload.bags, -1))
 
 
 def _rate(sums: Array) -> Array:
@@ -116,38 +148,81 @@ def _rate(sums: Array) -> Array:
 
 
 class SparseJax(_Jax):
-    """Sorts the ids, sums each one's gradient and scatters into a donated table."""
+    """Scatters into one donated array of all the tables, after a sort if the rule has state."""
 
     def __init__(self, workload: Workload, device: str) -> None:
         super().__init__(workload, device)
-        self.state = self.table(), jnp.zeros(workload.rows)
+        self.weights = self.table()
 
-    def lookup(self, ids: Array) -> Array:
-        return _pool(self.state[0], ids)
+    def use_rule(self, name: str) -> None:
+        self.rule, self.state = name, []
+        shapes = {"sgd": [], "rowwise_adagrad": [self.weights.shape[:1]]}
+        self.state = [*map(jnp.zeros, shapes.get(name, [self.weights.shape] * 2 + [()]))]
 
-    def step(self, ids: Array) -> Array:
-        loss, self.state = _sparse_step(self.state, ids, self.cotangent)
+    def load(self, workload: Workload, batch: Batch) -> Any:
+        ids, lengths = workload.stacked_ids(batch), np.diff(batch.offsets)
+        tables = len(workload.sizes)
+        places = np.arange(lengths.size, dtype=np.int32).reshape(-1, tables).T.reshape(-1)
+        if lengths.min() < lengths.max():
+            return jax.device_put((ids, np.repeat(places, lengths))), lengths.size, tables
+        # Bags of one length need no offsets, which is the best case for XLA.
+        by_place = ids.reshape(lengths.size, -1)[np.argsort(places)]
+        return jax.device_put((by_place, None)), lengths.size, tables
+
+    def lookup(self, batch: Any) -> Array:
+        return _pool(self.weights, *batch)
+
+    def step(self, batch: Any, cotangent: Array) -> Array:
+        loss, self.weights, self.state = _sparse_step(
+            self.weights, self.state, cotangent, self.rule, *batch
+        )
         return loss
 
 
-@jax.jit
-def _pool(table: Array, ids: Array) -> Array:
-    # XLA fuses a gather into each addition, but not into a sum over an axis.
-    return sum(table.at[column].get(mode="promise_in_bounds") for column in ids.T)  # type: ignore[return-value]
+@functools.partial(jax.jit, static_argnums=(2, 3))
+def _pool(table: Array, batch: Any, num_bags: int, tables: int) -> Array:
+    ids, bags = batch
+
+    def rows(ids: Array) -> Array:
+        return table.at[ids].get(mode="promise_in_bounds").astype(np.float32)
+
+    if bags is not None:
+        sums = jax.ops.segment_sum(rows(ids), bags, num_bags, indices_are_sorted=tables == 1)
+    elif ids.shape[1] <= 20:  # XLA fuses a gather into each addition, but not into a sum.
+        sums = functools.reduce(jnp.add, map(rows, ids.T))
+    else:
+        twenties = ids.reshape(num_bags, -1, 20).swapaxes(0, 1)
+        sums = jax.lax.map(lambda own: _pool(table, (own, None), num_bags, 1), twenties).sum(0)
+    return sums.reshape(num_bags // tables, -1)
 
 
-@functools.partial(jax.jit, donate_argnums=0)
-def _sparse_step(state: tuple[Array, Array], ids: Array, cotangent: Array) -> tuple[Array, Any]:
-    table, sums = state
-    loss = jnp.vdot(_pool(table, ids), cotangent)
-    bags = jnp.arange(ids.size) // ids.shape[1]
-    ordered, bags = jax.lax.sort((ids.reshape(-1), bags), num_keys=1, is_stable=False)
+@functools.partial(jax.jit, donate_argnums=(0, 1), static_argnums=(3, 5, 6))
+def _sparse_step(
+    table: Array, state: list, cotangent: Array, rule: str, batch: Any, num_bags: int, tables: int
+) -> tuple[Array, Array, list]:
+    loss = _loss(_pool(table, batch, num_bags, tables), cotangent)
+    ids, bags = batch
+    bags = jnp.arange(ids.size) // ids.shape[1] if bags is None else bags
+    # Unless the update depends on the lookup, XLA copies the table.
+    ids, cotangent = ids.reshape(-1) + jnp.isnan(loss), cotangent.reshape(num_bags, -1)
+    if rule == "sgd":
+        changes = (cotangent * -LEARNING_RATE).astype(table.dtype)[bags]
+        return loss, table.at[ids].add(changes, mode="promise_in_bounds"), state
+
+    ordered, bags = jax.lax.sort((ids, bags), num_keys=1, is_stable=False)
     runs = jnp.cumsum(jnp.diff(ordered, prepend=ordered[:1]) != 0)
     grads = jax.ops.segment_sum(cotangent[bags], runs, ids.size, indices_are_sorted=True)
     rows = (len(table) + jnp.arange(ids.size)).at[runs].set(ordered, indices_are_sorted=True)
-    # Unless the update depends on the lookup, XLA copies the table.
-    rows += jnp.isnan(loss)
-    distinct: dict[str, Any] = {"indices_are_sorted": True, "unique_indices": True}
-    row_sums = sums.at[rows].get(mode="clip") + jnp.mean(grads * grads, axis=1)
-    table = table.at[rows].add(grads * -_rate(row_sums)[:, None], mode="drop", **distinct)
-    return loss, (table, sums.at[rows].set(row_sums, mode="drop", **distinct))
+    distinct: dict[str, Any] = {"mode": "drop", "indices_are_sorted": True, "unique_indices": True}
+    old = [slot.at[rows].get(mode="clip") for slot in state[:2]]
+    if rule == "rowwise_adagrad":
+        new = [old[0] + jnp.mean(grads * grads, axis=1)]
+        changes, counts = grads * -_rate(new[0])[:, None], []
+    else:
+        new = [B1 * old[0] + (1 - B1) * grads, B2 * old[1] + (1 - B2) * grads * grads]
+        counts = [state[2] + 1]
+        changes = new[0] / (1 - B1 ** counts[0]) * -_rate(new[1] / (1 - B2 ** counts[0]))
+    slots = [
+        slot.at[rows].set(values, **distinct) for slot, values in zip(state, new, strict=False)
+    ]
+    return loss, table.at[rows].add(changes.astype(table.dtype), **distinct), slots + counts

@@ -1,25 +1,24 @@
 """Times sum lookups in 8-bit and 4-bit tables on a CPU: jembed, FBGEMM and PyTorch in turns."""
 
 import argparse
-import contextlib
 import dataclasses
 import itertools
-import time
 from collections.abc import Iterator
 from typing import Any
 
 import numpy as np
 
-from benchmarks.__main__ import find_device, is_installed
 from benchmarks.contenders import QUANTIZED_ENTRIES
-from benchmarks.worker import Worker
-from benchmarks.workload import Workload, ids_of
+from benchmarks.machine import find_device, is_installed
+from benchmarks.race import LOOKUP, race, started
+from benchmarks.workload import Workload, batches_of
 
 DISTRIBUTIONS = ("uniform", "zipf")
 
 
 @dataclasses.dataclass(frozen=True)
 class QuantizedWorkload(Workload):
+    rows: int
     bits: int
 
     def code_blocks(self) -> Iterator[tuple[slice, np.ndarray, np.ndarray]]:
@@ -45,7 +44,7 @@ class QuantizedWorkload(Workload):
 class _Contender:
     """As `Contender`, but with no step to take."""
 
-    def step(self, batch: Any) -> None:
+    def to_device(self, array: np.ndarray) -> None:
         return None
 
     def wait(self, result: Any) -> None:
@@ -67,7 +66,7 @@ class Jembed(_Contender):
         table = jembed.QuantizedTable(packed, workload.bits)
         pool = jax.jit(lambda t, bags: jembed.embedding_bag(t, bags, implementation="native"))
         self.lookup = lambda bags: pool(table, bags).block_until_ready()
-        self.load = lambda ids: jax.device_put(jembed.Bags(ids, workload.offsets()))
+        self.load = lambda _, batch: jax.device_put(jembed.Bags(*batch))
 
 
 class _Torch(_Contender):
@@ -75,7 +74,7 @@ class _Torch(_Contender):
         import torch
 
         torch.set_grad_enabled(False)
-        self.load = lambda ids: (torch.tensor(ids), torch.tensor(workload.offsets()))
+        self.load = lambda _, batch: [*map(torch.tensor, batch)]
 
 
 class Fbgemm(_Torch):
@@ -113,27 +112,6 @@ class Torch(_Torch):
         self.lookup = lambda batch: pool(table, *batch, include_last_offset=True)
 
 
-def race(names: list[str], workload: QuantizedWorkload, rounds: int) -> dict[str, list[float]]:
-    """Each contender's median in milliseconds, by distribution."""
-    with contextlib.ExitStack() as stack:
-        workers = [
-            stack.enter_context(contextlib.closing(Worker(name, workload, "cpu"))) for name in names
-        ]
-        for distribution in DISTRIBUTIONS:
-            for worker in workers:
-                worker.call("load", distribution, ids_of(workload, distribution))
-            first, *others = (worker.call("results", distribution)[0] for worker in workers)
-            for name, other in zip(names[1:], others, strict=True):
-                if not np.abs(other - first).max() < 1e-4 * np.abs(first).max():
-                    raise RuntimeError(f"the lookup of {name} differs from that of {names[0]}.")
-        seconds: dict[tuple[str, Worker], list[float]] = {}
-        for _, distribution, worker in itertools.product(range(rounds), DISTRIBUTIONS, workers):
-            time.sleep(0.05)  # PyTorch's threads spin for a while after their work.
-            times = worker.call("time", "lookup", distribution, 32)
-            seconds.setdefault((distribution, worker), []).extend(times)
-    return {d: [1e3 * float(np.median(seconds[d, w])) for w in workers] for d in DISTRIBUTIONS}
-
-
 def main() -> None:
     parser = argparse.ArgumentParser("python -m benchmarks.quantized", description=__doc__)
     add = parser.add_argument
@@ -149,8 +127,11 @@ def main() -> None:
     print("bits width ids     ", *(f"{name.removesuffix('-quantized'):>14}" for name in names))
     for bits, width in itertools.product(options.bits, options.widths):
         workload = QuantizedWorkload(options.rows, width, options.bags, options.bag_size, bits)
-        for distribution, times in race(names, workload, options.rounds).items():
-            cells = (f"{each:7.3f} ({each / times[0]:.2f})" for each in times)
+        streams = {each: (workload, batches_of(workload, each)) for each in DISTRIBUTIONS}
+        with started(names, streams, "cpu") as workers:
+            results = race(workers, LOOKUP, DISTRIBUTIONS, options.rounds, 0.05)
+        for distribution, times in results.items():
+            cells = (f"{each:7.3f} ({each / times[names[0]]:.2f})" for each in times.values())
             print(f"{bits:4} {width:5} {distribution:8}", *cells, flush=True)
 
 

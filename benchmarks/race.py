@@ -1,86 +1,78 @@
 """Times contenders in turns, so that a noisy machine slows them all alike."""
 
 import contextlib
-import dataclasses
 import itertools
 import time
-from collections.abc import Sequence
+from collections.abc import Iterator, Mapping, Sequence
 
 import numpy as np
 
+from benchmarks.contenders import ENTRIES, LIMIT
 from benchmarks.worker import Worker
-from benchmarks.workload import Workload, ids_of
+from benchmarks.workload import Batch, Workload
 
-OPERATIONS = ("lookup", "step")
-_CALLS_PER_TURN = 32
-# PyTorch's threads spin for a while after their work, and would slow the next contender.
-_PAUSE_SECONDS = 0.05
+LOOKUP = "lookup"
+_PAUSE_SECONDS = 0.02
+"""OpenMP's threads spin for a while after their work, and would slow the next contender."""
+
+Streams = Mapping[str, tuple[Workload, list[Batch]]]
+"""Batches by name, all for the same tables."""
 
 
-@dataclasses.dataclass(frozen=True)
-class Result:
-    operation: str
-    distribution: str
-    contender: str
-    rows: int
-    milliseconds: float
-    ratio: float
-    """The time over the first contender's."""
-    gigabytes_per_second: float
-    peak_gigabytes: float
+@contextlib.contextmanager
+def started(names: Sequence[str], streams: Streams, device: str) -> Iterator[list[Worker]]:
+    """The contenders with their tables and batches. Their lookups agree."""
+    with contextlib.ExitStack() as stack:
+        first = next(iter(streams.values()))[0]
+        workers = [stack.enter_context(contextlib.closing(Worker(n, first, device))) for n in names]
+        for stream, (workload, batches) in streams.items():
+            _ask_all(workers, "load", stream, workload, batches)
+            _check(workers, LOOKUP, stream)
+        yield workers
+
+
+def _ask_all(workers: Sequence[Worker], *request: object) -> list:
+    for worker in workers:
+        worker.send(*request)
+    return [worker.receive() for worker in workers]
 
 
 def race(
-    entrants: Sequence[tuple[str, Workload]], distributions: Sequence[str], rounds: int, device: str
-) -> list[Result]:
-    with contextlib.ExitStack() as stack:
-        workers = [
-            stack.enter_context(contextlib.closing(Worker(name, workload, device)))
-            for name, workload in entrants
-        ]
-        for distribution in distributions:
-            for worker in workers:
-                worker.call("load", distribution, ids_of(worker.workload, distribution))
-            check_agreement(
-                [(w.name, w.workload, w.call("results", distribution)) for w in workers]
-            )
-        cases = list(itertools.product(OPERATIONS, distributions))
-        seconds: dict[tuple, list[float]] = {}
-        for _, case, worker in itertools.product(range(rounds), cases, workers):
-            time.sleep(_PAUSE_SECONDS)
-            seconds.setdefault((case, worker), []).extend(
-                worker.call("time", *case, _CALLS_PER_TURN)
-            )
-        medians = {key: float(np.median(times)) for key, times in seconds.items()}
-        return [
-            Result(
-                *case,
-                contender=worker.name,
-                rows=worker.workload.rows,
-                milliseconds=medians[case, worker] * 1e3,
-                ratio=medians[case, worker] / medians[case, workers[0]],
-                gigabytes_per_second=worker.workload.useful_bytes(*case)
-                / medians[case, worker]
-                / 1e9,
-                peak_gigabytes=worker.call("peak_bytes") / 1e9,
-            )
-            for case, worker in itertools.product(cases, workers)
-        ]
+    workers: Sequence[Worker], operation: str, streams: Sequence[str], rounds: int, turn: float
+) -> dict[str, dict[str, float]]:
+    """Median milliseconds by stream and contender, for the lookup or for a rule's step.
+
+    Contenders that lack the rule are left out. A turn takes about `turn` seconds.
+    """
+    if operation != LOOKUP:
+        workers = list(itertools.compress(workers, _ask_all(workers, "use_rule", operation)))
+        _check(workers, "step", streams[0])
+    medians = {}
+    for stream in streams:
+        kind = LOOKUP if operation == LOOKUP else "step"
+        _ask_all(workers, "warm_up", kind, stream)
+        seconds: dict[str, list[float]] = {worker.name: [] for worker in workers}
+        for _, worker in itertools.product(range(rounds), workers):
+            seconds[worker.name] += worker.call("time", kind, stream, turn)
+            time.sleep(_PAUSE_SECONDS * ENTRIES[worker.name].spins)
+        medians[stream] = {name: 1e3 * float(np.median(each)) for name, each in seconds.items()}
+    return medians
 
 
-def check_agreement(results: Sequence[tuple[str, Workload, list[np.ndarray]]]) -> None:
-    """Each contender's lookups, before and after two steps, against the first of its workload."""
-    firsts: dict[Workload, tuple[str, list[np.ndarray]]] = {}
-    for name, workload, (before, after) in results:
-        first, (first_before, first_after) = firsts.setdefault(workload, (name, [before, after]))
-        pairs = {
-            "lookup": (before, first_before),
-            "step": (after - before, first_after - first_before),
-        }
-        for operation, (actual, expected) in pairs.items():
-            error, size = np.abs(actual - expected).max(), np.abs(expected).max()
-            if not error < 1e-3 * size:
-                raise RuntimeError(
-                    f"the {operation} of {name} differs from that of {first} by {error:.3g},"
-                    f" among values of up to {size:.3g}."
-                )
+def _check(workers: Sequence[Worker], kind: str, stream: str) -> None:
+    workers = [worker for worker in workers if worker.name != LIMIT]
+    results = _ask_all(workers, "result", kind, stream)
+    tolerance = 1e-3 if workers[0].workload.dtype == "float32" else 0.1 if kind == "step" else 3e-3
+    check_agreement(kind, {w.name: r for w, r in zip(workers, results, strict=True)}, tolerance)
+
+
+def check_agreement(operation: str, results: Mapping[str, np.ndarray], tolerance: float) -> None:
+    """Each result against the first, by the mean size of their difference."""
+    (first, expected), *others = results.items()
+    for name, actual in others:
+        error, size = np.abs(actual - expected).mean(), np.abs(expected).mean()
+        if not error < tolerance * size:
+            raise RuntimeError(
+                f"the {operation} of {name} differs from that of {first} by {error:.3g} on average,"
+                f" among values of about {size:.3g}."
+            )

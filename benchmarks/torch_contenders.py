@@ -4,88 +4,118 @@ from typing import Any
 
 import numpy as np
 import torch
+from torch.nn import functional
 
-from benchmarks.workload import EPS, LEARNING_RATE, Workload
+from benchmarks.workload import EPS, LEARNING_RATE, Batch, Workload
 
 
 class _Torch:
-    module: Any
-
     def __init__(self, workload: Workload, device: str) -> None:
         self.workload = workload
         self.device = torch.device({"cpu": "cpu", "gpu": "cuda"}[device])
-        self.cotangent = torch.from_numpy(workload.cotangent()).to(self.device)
 
-    def fill(self, table: Any) -> Any:
-        for start, block in self.workload.table_blocks():
-            table[start : start + len(block)] = torch.from_numpy(block)
-        return table
+    def fill(self, tables: list) -> list:
+        for index, start, block in self.workload.table_blocks():
+            tables[index][start : start + len(block)] = torch.from_numpy(block)
+        return tables
 
-    def load(self, ids: np.ndarray) -> Any:
-        return [torch.tensor(array, device=self.device) for array in (ids, self.workload.offsets())]
-
-    def lookup(self, batch: Any) -> Any:
-        with torch.no_grad():
-            return self.module(*batch)
-
-    def loss(self, batch: Any) -> Any:
-        return torch.dot(self.module(*batch).view(-1), self.cotangent.view(-1))
+    def to_device(self, array: np.ndarray) -> Any:
+        return torch.tensor(array, device=self.device)
 
     def wait(self, result: Any) -> None:
         if self.device.type == "cuda":
             torch.cuda.synchronize()
 
     def to_numpy(self, result: Any) -> np.ndarray:
-        return result.cpu().numpy()
+        return result.detach().cpu().float().numpy()
 
     def peak_gpu_bytes(self) -> int:
         return torch.cuda.max_memory_allocated()
+
+
+def _loss(pooled: Any, cotangent: Any) -> Any:
+    return torch.dot(pooled.float().view(-1), cotangent.view(-1))
 
 
 class Fbgemm(_Torch):
     """The table-batched module with its fused optimizer, and with its check of the ids off."""
 
     def __init__(self, workload: Workload, device: str) -> None:
+        super().__init__(workload, device)
+        self.rule = ""
+        self.use_rule("sgd")
+
+    def use_rule(self, name: str) -> None:
         from fbgemm_gpu import split_table_batched_embeddings_ops_training as tbe
 
-        super().__init__(workload, device)
+        if name == "adam" and self.device.type == "cpu":
+            raise NotImplementedError(name)
+        if name == self.rule:
+            return
         place = (tbe.EmbeddingLocation.HOST, tbe.ComputeDevice.CPU)
-        if device == "gpu":
+        if self.device.type == "cuda":
             place = (tbe.EmbeddingLocation.DEVICE, tbe.ComputeDevice.CUDA)
+        self.rule = name
+        self.module: Any = None
         self.module = tbe.SplitTableBatchedEmbeddingBagsCodegen(
-            [(workload.rows, workload.width, *place)],
-            optimizer=tbe.OptimType.EXACT_ROWWISE_ADAGRAD,
+            [(rows, self.workload.width, *place) for rows in self.workload.sizes],
+            optimizer=tbe.OptimType["ADAM" if name == "adam" else f"EXACT_{name.upper()}"],
+            weights_precision=tbe.SparseType.from_dtype(getattr(torch, self.workload.dtype)),
             learning_rate=LEARNING_RATE,
             eps=EPS,
+            stochastic_rounding=False,
             bounds_check_mode=tbe.BoundsCheckMode.NONE,
         )
-        self.fill(self.module.split_embedding_weights()[0])
+        self.fill(self.module.split_embedding_weights())
 
-    def load(self, ids: np.ndarray) -> Any:
-        return [tensor.long() for tensor in super().load(ids)]  # It would convert them each time.
+    def load(self, workload: Workload, batch: Batch) -> Any:
+        return [self.to_device(array).long() for array in batch]  # It would convert them each time.
 
-    def step(self, batch: Any) -> None:
-        self.loss(batch).backward()
+    def lookup(self, batch: Any) -> Any:
+        with torch.no_grad():
+            return self.module(*batch)
+
+    def step(self, batch: Any, cotangent: Any) -> None:
+        _loss(self.module(*batch), cotangent).backward()
 
 
 class TorchEmbeddingBag(_Torch):
-    """With a sparse gradient. PyTorch has no row-wise Adagrad, so that is written out."""
+    """A call of the function for each table. It has no row-wise Adagrad, so that is written out."""
 
     def __init__(self, workload: Workload, device: str) -> None:
         super().__init__(workload, device)
-        table = self.fill(torch.empty(workload.rows, workload.width, device=self.device))
-        self.module = torch.nn.EmbeddingBag.from_pretrained(
-            table, freeze=False, mode="sum", sparse=True, include_last_offset=True
-        )
-        self.sums = torch.zeros(workload.rows, device=self.device)
+        options = {"device": self.device, "dtype": getattr(torch, workload.dtype)}
+        self.tables = self.fill([torch.empty(n, workload.width, **options) for n in workload.sizes])
 
-    def step(self, batch: Any) -> None:
-        table = self.module.weight
-        (grad,) = torch.autograd.grad(self.loss(batch), table)
-        with torch.no_grad():
-            grad = grad.coalesce()
-            rows, values = grad.indices()[0], grad.values()
-            sums = self.sums[rows] + torch.einsum("ij,ij->i", values, values) / values.shape[1]
-            self.sums[rows] = sums
-            values.mul_((-LEARNING_RATE / (sums.sqrt() + EPS))[:, None])
-            table.add_(grad)
+    def use_rule(self, name: str) -> None:
+        if name != "rowwise_adagrad" or len(self.tables) > 1:
+            raise NotImplementedError(name)
+        self.sums = torch.zeros(len(self.tables[0]), device=self.device)
+
+    def load(self, workload: Workload, batch: Batch) -> Any:
+        return [[*map(self.to_device, own)] for own in workload.by_table(batch)]
+
+    def _pool(self, table: Any, ids: Any, offsets: Any) -> Any:
+        if self.workload.bag_size is None:
+            return functional.embedding(ids, table, sparse=True)
+        return functional.embedding_bag(
+            ids, table, offsets, mode="sum", sparse=True, include_last_offset=True
+        )
+
+    def lookup(self, batch: Any) -> Any:
+        if len(batch) == 1:
+            return self._pool(self.tables[0], *batch[0])
+        return torch.cat(
+            [self._pool(t, *own) for t, own in zip(self.tables, batch, strict=True)], 1
+        )
+
+    def step(self, batch: Any, cotangent: Any) -> None:
+        table = self.tables[0]
+        trained = table.detach().requires_grad_()
+        (grad,) = torch.autograd.grad(_loss(self._pool(trained, *batch[0]), cotangent), trained)
+        grad = grad.coalesce()
+        rows, values = grad.indices()[0], grad.values()
+        sums = self.sums[rows] + torch.einsum("ij,ij->i", values, values) / values.shape[1]
+        self.sums[rows] = sums
+        values.mul_((-LEARNING_RATE / (sums.sqrt() + EPS))[:, None])
+        table.add_(grad)

@@ -68,7 +68,7 @@ def rewritten(source: str, table: Mapping[str, BlockSizes]) -> str:
 def calls(kind: str, case: Case, implementation: Any) -> Iterator[jax.Array]:
     """Lookups, or steps that each yield a few of the rows that they trained, without end."""
     workload = case.workload
-    table = jax.random.uniform(jax.random.key(0), (workload.rows, workload.width), case.dtype)
+    table = jax.random.uniform(jax.random.key(0), (*workload.sizes, workload.width), case.dtype)
     state, cotangent = RULE.init(table), jnp.asarray(workload.cotangent(), case.dtype)
     all_ids = ids_of(workload, case.distribution)
     batches = jax.device_put([jembed.Bags(ids, workload.offsets()) for ids in all_ids])

@@ -2,12 +2,14 @@
 
 import contextlib
 import importlib
+import itertools
 import multiprocessing
 import os
 import resource
 import sys
 import time
 import traceback
+from collections.abc import Iterator
 from multiprocessing.connection import Connection
 from pathlib import Path
 from typing import Any
@@ -16,9 +18,9 @@ from unittest import mock
 import numpy as np
 
 from benchmarks.contenders import ENTRIES, Contender
-from benchmarks.workload import Workload
+from benchmarks.workload import Batch, Workload
 
-_LONGEST_TURN_SECONDS = 0.5
+_MOST_CALLS_IN_A_TURN = 100
 
 
 class _Server:
@@ -27,38 +29,59 @@ class _Server:
         factory = getattr(importlib.import_module(f"benchmarks.{entry.module}"), entry.factory)
         self.contender: Contender = factory(workload, device)
         self.device = device
-        self.batches: dict[str, list] = {}
-        self.turn = 0
+        self.streams: dict[str, tuple[Iterator, Any]] = {}
+        self.firsts: dict[str, Any] = {}
+        self.tuned: tuple = ()
 
-    def load(self, distribution: str, ids: np.ndarray) -> None:
-        self.batches[distribution] = [self.contender.load(batch) for batch in ids]
+    def load(self, stream: str, workload: Workload, batches: list[Batch]) -> None:
+        loaded = [self.contender.load(workload, batch) for batch in batches]
+        cotangent = self.contender.to_device(workload.cotangent())
+        self.streams[stream] = itertools.cycle(loaded), cotangent
+        self.firsts[stream] = loaded[0]
 
-    def results(self, distribution: str) -> list[np.ndarray]:
-        """A lookup, and the same lookup after two steps on its rows."""
-        contender, batch = self.contender, self.batches[distribution][0]
+    def use_rule(self, name: str) -> bool:
+        try:
+            self.contender.use_rule(name)
+        except NotImplementedError:
+            return False
+        return True
+
+    def result(self, kind: str, stream: str) -> np.ndarray:
+        """A lookup, or what two steps on its rows add to it."""
+        contender, batch = self.contender, self.firsts[stream]
         before = contender.to_numpy(contender.lookup(batch))
+        if kind != "step":
+            return before
         for _ in range(2):
-            contender.wait(contender.step(batch))
-        return [before, contender.to_numpy(contender.lookup(batch))]
+            contender.wait(contender.step(batch, self.streams[stream][1]))
+        return contender.to_numpy(contender.lookup(batch)) - before
 
-    def time(self, operation: str, distribution: str, calls: int) -> list[float]:
-        """Seconds for each call, in bursts, after one call that wakes the threads."""
-        call, batches = getattr(self.contender, operation), self.batches[distribution]
+    def _burst(self, kind: str, stream: str, calls: int) -> float:
+        (batches, cotangent), call = self.streams[stream], getattr(self.contender, kind)
+        others = (cotangent,) if kind == "step" else ()
+        start = time.perf_counter()
+        for _ in range(calls):
+            result = call(next(batches), *others)
+        self.contender.wait(result)
+        return (time.perf_counter() - start) / calls
 
-        def burst(size: int) -> float:
-            start = time.perf_counter()
-            for _ in range(size):
-                self.turn += 1
-                result = call(batches[self.turn % len(batches)])
-            self.contender.wait(result)
-            return (time.perf_counter() - start) / size
+    def warm_up(self, kind: str, stream: str) -> None:
+        self._burst(kind, stream, 1)
+        self.tuned = ()
 
-        calls = int(np.clip(_LONGEST_TURN_SECONDS / burst(1), 1, calls))
+    def time(self, kind: str, stream: str, seconds: float) -> list[float]:
+        """Seconds for each call, after one call that wakes the threads."""
+        if hasattr(self.contender, "tune") and self.tuned != (kind, stream):
+            self.contender.tune(lambda: self._burst(kind, stream, 1), kind == "step")
+            self.tuned = kind, stream
+        if (first := self._burst(kind, stream, 1)) > seconds:
+            return [first]
+        calls = int(np.clip(seconds / first, 2, _MOST_CALLS_IN_A_TURN))
         # Each step needs the one before, so steps are queued as a training loop queues them. A
         # CPU would run queued lookups side by side, so there each is waited for.
-        if operation == "step" or self.device == "gpu":
-            return [burst(calls)]
-        return [burst(1) for _ in range(calls)]
+        if kind == "step" or self.device == "gpu":
+            return [self._burst(kind, stream, calls)]
+        return [self._burst(kind, stream, 1) for _ in range(calls)]
 
     def peak_bytes(self) -> int:
         if self.device == "gpu":
@@ -97,10 +120,16 @@ class Worker:
             self._process.start()
         theirs.close()
 
-    def call(self, method: str, *values: Any) -> Any:
+    def call(self, *request: Any) -> Any:
+        self.send(*request)
+        return self.receive()
+
+    def send(self, method: Any, *values: Any) -> None:
+        with contextlib.suppress(BrokenPipeError):  # Its last words are still to be read.
+            self._connection.send((method, values))
+
+    def receive(self) -> Any:
         try:
-            with contextlib.suppress(BrokenPipeError):  # Its last words are still to be read.
-                self._connection.send((method, values))
             result = self._connection.recv()
         except (EOFError, ConnectionResetError):
             raise RuntimeError(f"{self.name} died, perhaps for lack of memory.") from None

@@ -1,62 +1,114 @@
-"""The table and the batches that every contender gets."""
+"""The tables and the batches that every contender gets."""
 
 import dataclasses
 import functools
+import itertools
 from collections.abc import Iterator
+from typing import Literal, NamedTuple
 
 import numpy as np
 
-LEARNING_RATE, EPS = 0.05, 1e-3
-NUM_BATCHES = 32
-"""Enough that a batch's rows have left the caches when its turn comes again."""
+LEARNING_RATE, EPS, B1, B2 = 0.05, 1e-3, 0.9, 0.999
+RULES = ("sgd", "rowwise_adagrad", "adam")
 DISTRIBUTIONS = ("uniform", "zipf", "one-id")
 _ZIPF_EXPONENT = 1.05
 _BLOCK_ROWS = 1 << 15
+_ROTATED_BYTES = 256 << 20
+"""Enough that a batch's rows have left the caches when its turn comes again."""
+_MOST_BATCHES = 1500
+"""More than one operation is ever timed on."""
+
+
+class Batch(NamedTuple):
+    """Each table's bags after those of the table before, in int32."""
+
+    ids: np.ndarray
+    offsets: np.ndarray
 
 
 @dataclasses.dataclass(frozen=True)
 class Workload:
-    """One float32 table, and bags of one length."""
+    """One table or several of one width, and the shape of a batch."""
 
-    rows: int
+    rows: int | tuple[int, ...]
     width: int
     bags: int
-    bag_size: int
+    bag_size: int | tuple[int, ...] | Literal["skewed"] | None
+    """For all the tables or for each. None stands for one id that is not pooled."""
+    dtype: str = dataclasses.field(default="float32", kw_only=True)
 
-    def table_blocks(self) -> Iterator[tuple[int, np.ndarray]]:
-        """The first row of each block, and its values. So no one needs a second table."""
+    @property
+    def sizes(self) -> tuple[int, ...]:
+        return self.rows if isinstance(self.rows, tuple) else (self.rows,)
+
+    @property
+    def first_rows(self) -> list[int]:
+        """Of each table, if they are stacked; and the end."""
+        return list(itertools.accumulate(self.sizes, initial=0))
+
+    def table_blocks(self) -> Iterator[tuple[int, int, np.ndarray]]:
+        """Each block's table, first row and values. So no one needs a second table."""
         rng = np.random.default_rng(0)
-        for start in range(0, self.rows, _BLOCK_ROWS):
-            shape = (min(_BLOCK_ROWS, self.rows - start), self.width)
-            yield start, rng.random(shape, np.float32) - np.float32(0.5)
+        values = (rng.random((2 * _BLOCK_ROWS, self.width), np.float32) - 0.5).astype(self.dtype)
+        for table, size in enumerate(self.sizes):
+            for start in range(0, size, _BLOCK_ROWS):
+                yield (
+                    table,
+                    start,
+                    values[rng.integers(_BLOCK_ROWS) :][: min(_BLOCK_ROWS, size - start)],
+                )
 
     def cotangent(self) -> np.ndarray:
-        """The loss's gradient by the pooled rows."""
-        return np.random.default_rng(1).standard_normal((self.bags, self.width), np.float32)
+        """The loss's gradient by the pooled rows, as [bags, tables × width]."""
+        shape = (self.bags, len(self.sizes) * self.width)
+        return np.random.default_rng(1).standard_normal(shape, np.float32)
+
+    def lengths(self) -> np.ndarray:
+        """[tables, bags]. Skewed ones are log-normal, with a median of 6 and a mean of about 20."""
+        shape = (len(self.sizes), self.bags)
+        if self.bag_size == "skewed":
+            return np.random.default_rng(3).lognormal(1.9, 1.5, shape).astype(np.int32)
+        return np.broadcast_to(np.reshape(self.bag_size or 1, (-1, 1)), shape)
 
     def offsets(self) -> np.ndarray:
-        return np.arange(self.bags + 1, dtype=np.int32) * self.bag_size
+        return np.pad(np.cumsum(self.lengths(), dtype=np.int32), (1, 0))
 
-    def useful_bytes(self, operation: str, distribution: str) -> float:
-        """What must cross the memory bus. A repeated id's row counts once."""
-        batches = ids_of(self, distribution)
-        distinct = np.mean([np.unique(ids).size for ids in batches[:4]])
-        row_bytes = 4 * self.width
-        lookup = (distinct + self.bags) * row_bytes + batches[0].nbytes
-        update = self.bags * row_bytes + 2 * distinct * (row_bytes + 4)
-        return float(lookup if operation == "lookup" else lookup + update)
+    def stacked_ids(self, batch: Batch) -> np.ndarray:
+        """As rows of all the tables stacked."""
+        counts = np.diff(batch.offsets[:: self.bags])
+        return batch.ids + np.repeat(np.array(self.first_rows[:-1], np.int32), counts)
+
+    def by_table(self, batch: Batch) -> Iterator[Batch]:
+        for table in range(len(self.sizes)):
+            offsets = batch.offsets[table * self.bags :][: self.bags + 1]
+            yield Batch(batch.ids[offsets[0] : offsets[-1]], offsets - offsets[0])
 
 
-@functools.cache
+@functools.lru_cache(maxsize=4)
+def _zipf(rows: int) -> tuple[np.ndarray, np.ndarray]:
+    """The ranks' cumulative probabilities, and their rows."""
+    cumulative = np.cumsum(np.arange(1, rows + 1) ** -_ZIPF_EXPONENT)
+    return cumulative / cumulative[-1], np.random.default_rng(4).permutation(rows)
+
+
 def ids_of(workload: Workload, distribution: str) -> np.ndarray:
-    """int32 [NUM_BATCHES, bags * bag_size]. Zipf's ranks are shuffled over the rows."""
-    rng, shape = np.random.default_rng(2), (NUM_BATCHES, workload.bags * workload.bag_size)
-    if distribution == "uniform":
-        ids = rng.integers(0, workload.rows, shape)
-    elif distribution == "one-id":
-        ids = np.broadcast_to(rng.integers(0, workload.rows, (NUM_BATCHES, 1)), shape)
-    else:
-        cumulative = np.cumsum(np.arange(1, workload.rows + 1) ** -_ZIPF_EXPONENT)
-        ranks = np.searchsorted(cumulative, rng.random(shape) * cumulative[-1])
-        ids = rng.permutation(workload.rows)[ranks]
-    return np.ascontiguousarray(ids, np.int32)
+    """int32 [batches, ids]. Zipf's ranks are shuffled over the rows."""
+    rng, counts = np.random.default_rng(2), workload.lengths().sum(axis=1)
+    row_bytes = max(workload.width * np.dtype(workload.dtype).itemsize, 64)
+    batches = int(np.clip(_ROTATED_BYTES // (counts.sum() * row_bytes), 8, _MOST_BATCHES))
+
+    def draw(rows: int, count: int) -> np.ndarray:
+        if distribution == "uniform":
+            return rng.integers(0, rows, (batches, count))
+        if distribution == "one-id":
+            return np.broadcast_to(rng.integers(0, rows, (batches, 1)), (batches, count))
+        cumulative, shuffled = _zipf(rows)
+        ranks = np.searchsorted(cumulative, np.sort(rng.random(batches * count)))
+        return rng.permutation(shuffled[ranks]).reshape(batches, count)
+
+    return np.hstack([*map(draw, workload.sizes, counts)]).astype(np.int32)
+
+
+def batches_of(workload: Workload, distribution: str) -> list[Batch]:
+    offsets = workload.offsets()
+    return [Batch(ids, offsets) for ids in ids_of(workload, distribution)]

@@ -17,21 +17,17 @@ from support import normal
 def test_all_installed_contenders_agree():
     options = "--rows 300 --width 8 --bags 16 --bag-size 3 --rounds 1 --json"
     command = [sys.executable, "-m", "benchmarks", *options.split()]
-    results = json.loads(subprocess.check_output(command, cwd=Path(__file__).parents[1]))["results"]
-    names = {result["contender"] for result in results}
-    assert names >= {"jembed", "sparse-jax", "nnx-optax"}
-    assert len(results) == 4 * len(names)
-    assert {result["ratio"] for result in results if result["contender"] == "jembed"} == {1}
+    output = json.loads(subprocess.check_output(command, cwd=Path(__file__).parents[1]))
+    for operation in ("lookup", "rowwise_adagrad"):
+        for distribution in ("uniform", "zipf"):
+            names = set(output["milliseconds"][operation][distribution])
+            assert names >= {"jembed", "sparse-jax", "nnx-optax"}
 
 
-@pytest.mark.parametrize(
-    ("operation", "change"), [("lookup", [0.01, 0.01]), ("step", [0, 0.01]), ("step", [0, np.nan])]
-)
-def test_a_contender_that_differs_is_noticed(operation, change):
-    workload, right = Workload(9, 2, 4, 1), [normal(4, 2), normal(4, 2, seed=1)]
-    wrong = [array + by for array, by in zip(right, change, strict=True)]
-    with pytest.raises(RuntimeError, match=f"the {operation} of b differs"):
-        check_agreement([("a", workload, right), ("b", workload, wrong)])
+@pytest.mark.parametrize("change", [0.01, np.nan])
+def test_a_contender_that_differs_is_noticed(change):
+    with pytest.raises(RuntimeError, match="the step of b differs"):
+        check_agreement("step", {"a": normal(4, 2), "b": normal(4, 2) + change}, 1e-3)
 
 
 def test_zipf_ids_follow_their_law():

@@ -1,0 +1,87 @@
+"""Times lookups and steps over the shapes that people run, and prints a line of JSON for each.
+
+`python -m benchmarks.report` makes tables and a plot of those lines.
+"""
+
+import argparse
+import importlib.metadata
+import itertools
+import json
+import os
+from collections.abc import Iterator
+from pathlib import Path
+
+from benchmarks import mlperf
+from benchmarks.contenders import LIMIT
+from benchmarks.machine import find_device, is_installed
+from benchmarks.race import LOOKUP, Streams, race, started
+from benchmarks.real_ids import real_streams
+from benchmarks.workload import RULES, Workload, batches_of
+
+ROWS = 4_000_000
+DISTRIBUTIONS = ("uniform", "zipf")
+CONTENDERS = ("jembed", "fbgemm", "torch", "sparse-jax", LIMIT)
+
+
+def _drawn(*workloads: Workload, distributions: tuple[str, ...] = DISTRIBUTIONS) -> Streams:
+    def name(workload: Workload, distribution: str) -> str:
+        size = "mixed" if isinstance(workload.bag_size, tuple) else workload.bag_size or 1
+        return f"{workload.bags} × {size}, {distribution}"
+
+    pairs = itertools.product(workloads, distributions)
+    return {name(*pair): (pair[0], batches_of(*pair)) for pair in pairs}
+
+
+def groups(only: list[str] | None, data: Path) -> Iterator[tuple[str, Streams]]:
+    """Each set of tables, with its streams of batches."""
+
+    def is_wanted(name: str) -> bool:
+        return not only or any(name.startswith(start) for start in only)
+
+    for width, dtype in itertools.product((16, 64, 100, 128), ("float32", "float16")):
+        if is_wanted(name := f"{width} {dtype}"):
+            shapes = itertools.product((4096, 128), (20, 1, 100, "skewed"))
+            yield name, _drawn(*(Workload(ROWS, width, *shape, dtype=dtype) for shape in shapes))  # type: ignore[arg-type]
+    if is_wanted(name := "MLPerf"):
+        rows = tuple(min(size, mlperf.CAPPED_ROWS) for size in mlperf.ROWS)
+        yield name, _drawn(Workload(rows, 128, 4096, mlperf.BAG_SIZES))
+    if is_wanted(name := "200 tables"):
+        yield name, _drawn(Workload((10_000,) * 200, 32, 512, 4))
+    if is_wanted(name := "vocabulary"):
+        yield name, _drawn(Workload(128 * 1024, 1024, 4096, None))
+    for name, workload, batches in real_streams(data):
+        if is_wanted(name):
+            yield name, {f"{workload.bags} × real, real": (workload, batches)}
+
+
+def main() -> None:
+    parser = argparse.ArgumentParser("python -m benchmarks.grid", description=__doc__)
+    add = parser.add_argument
+    add("--only", nargs="+", help='tables whose names start so, such as "64 float32" or MLPerf')
+    add("--streams", nargs="+", help='those whose names hold one of these, such as "4096 × 20"')
+    add("--operations", nargs="+", choices=(LOOKUP, *RULES), default=(LOOKUP, *RULES))
+    add("--contenders", nargs="+", choices=CONTENDERS, default=CONTENDERS)
+    add("--cores", type=int, help="how many to use; all by default")
+    add("--rounds", type=int, default=3)
+    add("--data", type=Path, default=Path("../shared/data"), help="a folder of real data sets")
+    options = parser.parse_args()
+    if options.cores:
+        os.sched_setaffinity(0, sorted(os.sched_getaffinity(0))[-options.cores :])
+    names = [name for name in options.contenders if is_installed(name, "cpu")]
+    setting = {"hardware": find_device("cpu")[1], "jax": importlib.metadata.version("jax")}
+    for tables, streams in groups(options.only, options.data):
+        wanted = options.streams or [""]
+        streams = {name: each for name, each in streams.items() if any(w in name for w in wanted)}
+        with started(names, streams, "cpu") as workers:
+            for operation in options.operations:
+                # PyTorch's own steps are far behind FBGEMM's, and would only take time.
+                racing = [w for w in workers if operation == LOOKUP or w.name != "torch"]
+                for stream, times in race(
+                    racing, operation, list(streams), options.rounds, 0.02
+                ).items():
+                    row = {"tables": tables, "stream": stream, "operation": operation, "ms": times}
+                    print(json.dumps(setting | row, ensure_ascii=False), flush=True)
+
+
+if __name__ == "__main__":
+    main()
