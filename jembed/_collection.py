@@ -14,6 +14,7 @@ from jembed._collection_lookup import look_up_features
 from jembed._layout import Stack, lay_out, make_stack
 from jembed._lookups import Mode, table_name_of
 from jembed._packing import PackedFeatures
+from jembed._pinned import pin_table
 from jembed._placement import implementation_for, offload_of
 from jembed._row_access import Location, RowAccess
 from jembed._slots import ids_for
@@ -49,9 +50,10 @@ class EmbeddingCollection(nnx.Module):
         keys = {name: rngs.params() for name in tables}
 
         def parameter(stack: Stack) -> TableParam:
+            name = stack.tables[0][0]
             if offload_of(stack.placement) is None:
-                return TableParam(make_stack(stack, tables, keys.__getitem__), tables=stack.tables)
-            ((name, _),) = stack.tables
+                param = TableParam(make_stack(stack, tables, keys.__getitem__), tables=stack.tables)
+                return pin_table(param, stack.placement, table_name_of(name))
             return new_cache(
                 tables[name], keys[name], name, table_name_of(name), tables=stack.tables
             )

@@ -14,7 +14,7 @@ from jembed._first_values import Part
 from jembed._kernel_types import MAX_ROWS, IdPolicy, Window
 from jembed._lookups import Mode
 from jembed._new_tables import make_tables
-from jembed._placement import Placement, check_resident, offload_of, scheme_of
+from jembed._placement import Placement, offload_of, scheme_of
 from jembed._table import Table, check_mode, on_device
 from jembed.sharding._schemes import TableWise
 
@@ -142,7 +142,6 @@ def check_known(kind: str, name: Any, known: Mapping[str, Any], who: str) -> Non
 
 
 def make_stack(stack: Stack, tables: Mapping[str, Table], key_of: Callable[[str], Array]) -> Any:
-    check_resident(stack.placement, _lookups.table_name_of(stack.tables[0][0]))
     members = [
         (
             _lookups.table_name_of(name),

@@ -15,6 +15,7 @@ from jembed._bags import Bags, Numbers
 from jembed._first_values import DEFAULT_INITIALIZER
 from jembed._kernel_types import OutOfRange, Window
 from jembed._lookups import Mode
+from jembed._pinned import pin_table
 from jembed._placement import Placement, implementation_for, offload_of
 from jembed._row_access import Location, RowAccess
 from jembed._slots import Slots, ids_for
@@ -32,7 +33,7 @@ class _TableModule(RowAccess, nnx.Module):
         table_name = _single_table.name_of(type(self), table, name)
         if offload_of(table.placement) is None:
             first = _single_table.first_value(table, rngs.params(), table_name)
-            self.embedding = TableParam(first, **metadata)
+            self.embedding = pin_table(TableParam(first, **metadata), table.placement, table_name)
         else:
             self.embedding = new_cache(table, rngs.params(), name, table_name, **metadata)
         self.num_embeddings = table.num_embeddings

@@ -12,6 +12,7 @@ from flax import nnx
 
 from jembed import _step
 from jembed._assignment import NamedTable, Sparse, assign, first_state, path_names
+from jembed._pinned import is_pinned, pin
 from jembed._sparse_grad import is_sparse
 from jembed._table_param import TableParam, offloaded_of, refuse_offloaded, windows_of
 from jembed.offload._device_cache import CacheVariable, first_tags
@@ -59,6 +60,11 @@ class Optimizer(nnx.Pytree):
         assignments = assign(_tables_of(model, trained), sparse)
         for path in trained.keys() - {assignment.path for assignment in assignments}:
             refuse_offloaded(trained[path], "be trained by tx. Give it a rule, with `sparse`")
+            if is_pinned(trained[path]):
+                raise TypeError(
+                    f"the table at {path} is in pinned_host, so it cannot be trained by tx. Give it"
+                    " a rule, with `sparse`."
+                )
         caches = nnx.to_flat_state(nnx.state(model, TableParam))
         offloaded = tuple((table, path) for path, param in caches if (table := offloaded_of(param)))
 
@@ -77,6 +83,8 @@ class Optimizer(nnx.Pytree):
                 for a in assignments
             }
         )
+        for assignment in (a for a in assignments if is_pinned(trained[a.path])):
+            jax.tree.map(pin, self.table_states[assignment.label].slots, is_leaf=_is_variable)
         self._offloaded = nnx.static(offloaded)
         # It tells a copy of this optimizer, with the state of the cached rows, from another one.
         self._identity = nnx.static(object() if offloaded else None)
@@ -114,7 +122,7 @@ class Optimizer(nnx.Pytree):
         holders = [self.table_states[assignment.label] for assignment in self._assignments]
         arrays, states = _step.update_tables(
             {path: tables[path].get_value() for path in prepared.tables},
-            nnx.as_pure(holders),
+            jax.tree.map(lambda variable: variable.get_value(), holders, is_leaf=_is_variable),
             self._assignments,
             prepared,
             {a.path: self._tags[a.label][...] for a in self._assignments if a.label in self._tags},
@@ -132,8 +140,12 @@ def _store(variables: Any, values: Any) -> None:
         lambda variable, value: variable.set_value(value),
         variables,
         values,
-        is_leaf=lambda node: isinstance(node, nnx.Variable),
+        is_leaf=_is_variable,
     )
+
+
+def _is_variable(node: Any) -> bool:
+    return isinstance(node, nnx.Variable)
 
 
 @dataclasses.dataclass(frozen=True)

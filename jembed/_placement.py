@@ -105,7 +105,7 @@ class Placement:
 
 
 def _as_memory(memory: Any) -> str | Offload | None:
-    if memory is None or isinstance(memory, Offload) or memory == "device":
+    if memory is None or isinstance(memory, Offload) or memory in ("device", "pinned_host"):
         return memory
     if isinstance(memory, BackendType) or str(memory).upper() in BackendType.__members__:
         return Offload(memory)
@@ -121,10 +121,10 @@ def offload_of(placement: Placement | None) -> Offload | None:
 
 
 def check_resident(placement: Placement | None, table_name: str) -> None:
-    if offload_of(placement) is not None:
+    if placement is not None and placement.memory not in (None, "device"):
         raise ValueError(
-            f"{table_name} cannot be offloaded: only jembed's NNX modules have a cache and a store."
-            " Use one of those, or leave `memory` out."
+            f"{table_name} has memory={placement.memory!r}, but only jembed's NNX modules can keep"
+            " a table off its device. Use one of those, or leave `memory` out."
         )
 
 

@@ -18,7 +18,6 @@ from jembed._new_tables import make_tables
 from jembed._placement import (
     Placement,
     check_matches,
-    check_resident,
     implementation_for,
     offload_of,
 )
@@ -42,7 +41,6 @@ class Settings(Protocol):
 
 def first_value(table: Table, key: Array, table_name: str) -> Any:
     """The table's array, inside the box that an initializer `with_partitioning` puts it in."""
-    check_resident(table.placement, table_name)
     boxes = []
 
     def unboxed(*arguments: Any) -> Any:

@@ -79,7 +79,7 @@ def _reshape(evaluator: Evaluator, eqn: JaxprEqn, inputs: list[Any]) -> list | N
 
 
 def _unchanged(evaluator: Evaluator, eqn: JaxprEqn, inputs: list[Any]) -> list | None:
-    return inputs if is_factored(inputs[0]) and inputs[0].terms else None
+    return inputs if all(is_factored(each) and each.terms for each in inputs) else None
 
 
 def _call(evaluator: Evaluator, eqn: JaxprEqn, inputs: list[Any]) -> list | None:
@@ -105,6 +105,7 @@ RULES: Rules = {
     "squeeze": _reshape,
     "reduce_sum": _reshape,
     "copy": _unchanged,
+    "device_put": _unchanged,
     "name": _unchanged,
     "sharding_constraint": _unchanged,
     "reshard": _unchanged,

@@ -18,9 +18,9 @@ from jembed._collection_lookup import look_up_features
 from jembed._first_values import DEFAULT_INITIALIZER
 from jembed._kernel_types import OutOfRange
 from jembed._layout import Layout, Stack, lay_out, make_stack
-from jembed._lookups import Mode
+from jembed._lookups import Mode, table_name_of
 from jembed._packing import PackedFeatures
-from jembed._placement import Placement
+from jembed._placement import Placement, check_resident
 from jembed._table import Table
 from jembed._table_param import TableStack, is_table_value
 from jembed._tree_optimizer import TreeOptimizer
@@ -62,6 +62,7 @@ class _TableModule(nn.Module):
             out_of_range=self.out_of_range,
             placement=self.placement,
         )
+        check_resident(self.placement, table_name_of(self.name))
         shape = (table._device_rows, table.features)
         name = _single_table.name_of(type(self), table, self.name)
         self.embedding = _param(
@@ -104,6 +105,8 @@ class EmbeddingCollection(nn.Module):
 
     def setup(self) -> None:
         def parameter(index: int, stack: Stack) -> Array:
+            check_resident(stack.placement, table_name_of(stack.tables[0][0]))
+
             def make(key: Array) -> TableStack:
                 places = {name: place for place, (name, _) in enumerate(stack.tables)}
                 array = make_stack(stack, self.tables, lambda n: jax.random.fold_in(key, places[n]))

@@ -223,6 +223,22 @@ def test_offloaded_and_resident_tables_mix_in_a_collection(offload, implementati
     assert run(offload("ssd", cache_rows=12)) == run(None)
 
 
+@pytest.mark.parametrize("is_sharded", [False, True])
+def test_a_table_and_its_state_stay_in_pinned_host_memory(is_sharded, tmp_path):
+    placed = {}
+    if is_sharded:
+        mesh = jax.sharding.Mesh(jax.devices()[:2], ("x",))
+        placed = {"device": mesh, "sharding": jembed.sharding.ColumnWise("x")}
+    model, optimizer = make("pinned_host", ADAM, placed=placed)
+    losses = train(model, optimizer, batches(STEPS))
+    model.item.write([3], model.item.read([3]))
+    jembed.save(tmp_path / "saved", model, optimizer)
+    jembed.restore(tmp_path / "saved", model, optimizer)
+    arrays = jax.tree.leaves((model.item, optimizer.table_states["item"].slots))
+    assert [array.sharding.memory_kind for array in arrays] == ["pinned_host"] * 3
+    assert (losses, rows_of(model.item)) == resident(ADAM)[:2]
+
+
 def test_a_second_optimizer_goes_on_from_the_stored_state():
     model, first = make(SMALL)
     source = batches(STEPS)
