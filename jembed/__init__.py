@@ -17,6 +17,7 @@ from jembed._quantized import QuantizedTable
 from jembed._sequences import pad_sequences
 from jembed._slots import Slots
 from jembed._sparse_grad import SparseGrad
+from jembed._split_keys import SplitKeys
 from jembed._table import Table
 from jembed._table_param import TableParam
 from jembed._tree_optimizer import TreeOptimizer
@@ -26,7 +27,7 @@ from jembed.offload._prefetch import prefetch
 from jembed.offload._store import StoreError
 from jembed.storage._checkpoints import Checkpoint, restore, save
 from jembed.storage._deltas import apply_delta, save_delta
-from jembed.storage._freezing import quantize
+from jembed.storage._freezing import for_serving, quantize
 from jembed.storage._manifest import CheckpointError
 from jembed.storage._weights import load_tables, read_table, save_tables
 
@@ -51,6 +52,7 @@ __all__ = [
     "RecoveryWarning",
     "Slots",
     "SparseGrad",
+    "SplitKeys",
     "StoreError",
     "Table",
     "TableParam",
@@ -59,6 +61,7 @@ __all__ = [
     "batch_index_select",
     "embedding",
     "embedding_bag",
+    "for_serving",
     "grad",
     "hash_ids",
     "index_add",

@@ -18,10 +18,16 @@ from jembed._pinned import pin_table
 from jembed._placement import implementation_for, offload_of
 from jembed._row_access import Location, RowAccess
 from jembed._slots import ids_for
+from jembed._split_keys import KeyIndex, served_ids
 from jembed._table import Table
-from jembed._table_param import TableParam, offloaded_of, refuse_offloaded
+from jembed._table_param import (
+    FrozenTable,
+    TableParam,
+    is_table_value,
+    offloaded_of,
+    refuse_offloaded,
+)
 from jembed.offload._table import new_cache
-from jembed.sharding._sharded_table import is_sharded
 
 
 class EmbeddingCollection(nnx.Module):
@@ -37,6 +43,9 @@ class EmbeddingCollection(nnx.Module):
         feature_modes: for features whose mode is not their table's.
         rngs: each table draws one key, in order, as separate modules would.
     """
+
+    _key_indices: Mapping[int, KeyIndex] = MappingProxyType({})
+    """Those of frozen virtual tables, by stack."""
 
     def __init__(
         self,
@@ -105,8 +114,14 @@ class EmbeddingCollection(nnx.Module):
         if not isinstance(features, Mapping):
             return features
         tables, known = [offloaded_of(stack) for stack in self.stacks], self._layout.features
+
+        def ids_of(stack: int, inputs: Any) -> Any:
+            if isinstance(self.stacks[stack], FrozenTable):
+                inputs = served_ids(self._key_indices.get(stack), inputs)
+            return ids_for(tables[stack], inputs)
+
         return {
-            name: ids_for(tables[known[name].table.stack], value) if name in known else value
+            name: ids_of(known[name].table.stack, value) if name in known else value
             for name, value in features.items()
         }
 
@@ -126,6 +141,8 @@ class CollectionTable(RowAccess):
     @property
     def num_embeddings(self) -> int | None:
         param, window, *_ = self._location()
+        if self._key_index() is not None:
+            return None
         return window.num_rows if (table := offloaded_of(param)) is None else table.num_embeddings
 
     @property
@@ -137,12 +154,16 @@ class CollectionTable(RowAccess):
         """A copy of all the rows. Change them with `write`."""
         param, (first_row, num_rows), *_ = self._location()
         refuse_offloaded(param, "be used as one array. Use its `read` and `iter_rows`")
-        if is_sharded(param.get_value()):
+        self._refuse_keyed("be used as one array")
+        if is_table_value(param.get_value()):
             return self.read(np.arange(num_rows))
         return param[...][first_row : first_row + num_rows]
 
     def _parameter(self) -> TableParam:
         return self._collection.stacks[self._collection._layout.tables[self.name].stack]
+
+    def _key_index(self) -> KeyIndex | None:
+        return self._collection._key_indices.get(self._collection._layout.tables[self.name].stack)
 
     def _location(self) -> Location:
         layout = self._collection._layout

@@ -19,14 +19,18 @@ from jembed._pinned import pin_table
 from jembed._placement import Placement, implementation_for, offload_of
 from jembed._row_access import Location, RowAccess
 from jembed._slots import Slots, ids_for
+from jembed._split_keys import KeyIndex, served_ids
 from jembed._table import Table
-from jembed._table_param import TableParam, offloaded_of, refuse_offloaded
+from jembed._table_param import FrozenTable, TableParam, offloaded_of, refuse_offloaded
 from jembed.offload._table import new_cache
 
 _NO_METADATA: Mapping[str, Any] = MappingProxyType({})
 
 
 class _TableModule(RowAccess, nnx.Module):
+    _key_indices: Mapping[int, KeyIndex] = MappingProxyType({})
+    """A frozen virtual table has one, under 0."""
+
     def __init__(
         self, table: Table, name: str | None, metadata: Mapping[str, Any], rngs: nnx.Rngs
     ) -> None:
@@ -47,6 +51,14 @@ class _TableModule(RowAccess, nnx.Module):
 
     def _parameter(self) -> TableParam:
         return self.embedding
+
+    def _key_index(self) -> KeyIndex | None:
+        return self._key_indices.get(0)
+
+    def _ids_of(self, inputs: Any) -> Any:
+        if isinstance(self.embedding, FrozenTable):
+            inputs = served_ids(self._key_index(), inputs)
+        return ids_for(offloaded_of(self.embedding), inputs)
 
     def _location(self) -> Location:
         policy = _single_table.policy_of(self, _lookups.as_table(self.embedding.get_value()))
@@ -98,7 +110,7 @@ class Embed(_TableModule):
 
     def __call__(self, inputs: Bags | Slots | Numbers, out_sharding: Any = None) -> Array:
         """The rows of integer `inputs`, as [*inputs.shape, features]; see `jembed.embedding`."""
-        ids = ids_for(offloaded_of(self.embedding), inputs)
+        ids = self._ids_of(inputs)
         rows = _single_table.embed(self, self.embedding.get_value(), ids, self.promote_dtype)
         return rows if out_sharding is None else jax.sharding.reshard(rows, out_sharding)
 
@@ -108,6 +120,7 @@ class Embed(_TableModule):
         This reads the whole table, so its gradient is dense.
         """
         refuse_offloaded(self.embedding, "attend. Look up a sample of candidates instead")
+        self._refuse_keyed("attend")
         table = self.embedding.get_value()
         return _single_table.attend(self, table, query, self.promote_dtype, out_sharding)
 
@@ -148,5 +161,5 @@ class EmbeddingBag(_TableModule):
 
     def __call__(self, bags: Bags | Slots | Numbers, weights: Numbers | None = None) -> Array:
         """One row for each of the `Bags`, or for each row of an array of ids with its `weights`."""
-        bags = ids_for(offloaded_of(self.embedding), bags)
+        bags = self._ids_of(bags)
         return _single_table.embed_bags(self, self.embedding.get_value(), bags, weights, self.mode)

@@ -18,7 +18,8 @@ from jembed._implementations import Implementation
 from jembed._inputs import namespace
 from jembed._kernel_types import NO_ROW, IdPolicy, Window
 from jembed._keys import as_keys
-from jembed._quantized import is_quantized
+from jembed._quantized import array_of, is_quantized
+from jembed._split_keys import KeyIndex, contents_of, find_keys
 from jembed._table_param import TableParam, offloaded_of
 from jembed._update_primitives import set_rows
 from jembed._varying import vary_alike
@@ -50,6 +51,15 @@ class RowAccess:
     def _parameter(self) -> TableParam:
         raise NotImplementedError
 
+    def _key_index(self) -> KeyIndex | None:
+        """That of a frozen virtual table."""
+        raise NotImplementedError
+
+    def _refuse_keyed(self, action: str) -> None:
+        if self._key_index() is not None:
+            name = self._location().policy.table_name
+            raise TypeError(f"{name} is virtual and frozen, so it cannot {action}.")
+
     def _offloaded_table(self) -> Any:
         table = offloaded_of(param := self._parameter())
         return table and table.use(param)
@@ -62,6 +72,8 @@ class RowAccess:
         """
         if offloaded := self._offloaded_table():
             return jnp.asarray(offloaded.read(ids))
+        if (index := self._key_index()) is not None:
+            ids = find_keys(index, ids)
         param, window, policy, implementation = self._location()
         rows, shape = _stored_rows(ids, window, policy)
         table = param.get_value()
@@ -77,6 +89,7 @@ class RowAccess:
         """
         if offloaded := self._offloaded_table():
             return offloaded.write(ids, rows)
+        self._refuse_keyed("be written to. jembed.apply_delta changes it")
         param, window, policy, implementation = self._location()
         targets, shape = _stored_rows(ids, window, policy)
         table, values = param.get_value(), jnp.asarray(rows)
@@ -101,9 +114,11 @@ class RowAccess:
             return offloaded.iter_rows(batch_size)
 
         def batches() -> Iterator[tuple[np.ndarray, np.ndarray]]:
-            num_rows = self._location().window.num_rows
+            keys = None if (index := self._key_index()) is None else contents_of(index)[0]
+            num_rows = self._location().window.num_rows if keys is None else keys.size
             for start in range(0, num_rows, batch_size):
                 ids = np.arange(start, min(start + batch_size, num_rows))
+                ids = ids if keys is None else keys[ids]
                 yield ids, to_host(self.read(ids))
 
         return batches()
@@ -112,6 +127,8 @@ class RowAccess:
         """Whether each of `ids` has a row."""
         if offloaded := self._offloaded_table():
             return offloaded.contains(ids)
+        if (index := self._key_index()) is not None:
+            return np.asarray(find_keys(index, ids)) != NO_ROW
         keys = as_keys(ids)
         return (keys >= 0) & (keys < self._location().window.num_rows)
 
@@ -131,6 +148,7 @@ class RowAccess:
             seen_fewer_than: training has seen it fewer times than this.
             norm_below: its row's Euclidean norm is less.
         """
+        self._refuse_keyed("evict. jembed.apply_delta changes it")
         table = self._offloaded_table()
         if table is None or table.num_embeddings is not None:
             raise TypeError(
@@ -161,7 +179,8 @@ class RowAccess:
         if offloaded := self._offloaded_table():
             return offloaded.stats()
         param, window, *_ = self._location()
-        row_bytes = param.shape[1] * stored_array(param.get_value()).dtype.itemsize
+        array = array_of(stored_array(param.get_value()))
+        row_bytes = array.shape[1] * array.dtype.itemsize
         return {"device": TierStats(bytes_held=window.num_rows * row_bytes)}
 
 

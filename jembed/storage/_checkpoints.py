@@ -94,6 +94,7 @@ def restore(path: PathLike, model: Any, optimizer: Any = None) -> Any:
     restoring = checked(path, "checkpoint", model, optimizer)
     put_arrays = restoring.load_arrays()
     for name, table in restoring.inventory.tables.items():
+        table.reserve(restoring.counts[name])
         table.replace(restoring.blocks(name), restoring.manifest.tables[name].notes)
     put_arrays()
     return restoring.manifest.extra
@@ -124,11 +125,14 @@ def write(
 ) -> Checkpoint:
     _dense.orbax()
     Saving.wait_for_latest()
+    for name, table in inventory.tables.items():
+        if not table.has_values:
+            raise TypeError(f"table {name!r} has no values. Save it outside jit and eval_shape.")
     entries, tree = _dense.describe(inventory.arrays)
     manifest = Manifest(
         kind, identity="", generation=1, tables=tables, arrays=entries, arrays_checksum=0,
-        has_optimizer=has_optimizer, batches=None, extra=_manifest.checked_extra(extra),
-        follows=follows,
+        has_optimizer=has_optimizer, batches=inventory.batches,
+        extra=_manifest.checked_extra(extra), follows=follows,
     )  # fmt: skip
     checkpoint = object.__new__(Checkpoint)
     checkpoint.path, checkpoint._manifest = as_path(path), manifest

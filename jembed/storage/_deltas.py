@@ -73,6 +73,9 @@ def apply_delta(path: PathLike, model: Any) -> Any:
     """
     restoring = _checkpoints.checked(path, "delta", model, None)
     tables = restoring.inventory.tables
+    for name, table in tables.items():
+        if not table.has_values:
+            raise TypeError(f"table {name!r} has no values. Restore the checkpoint first.")
     with _processes.all_or_none():
         removed = {name: restoring.removed_keys(name) for name in tables}
         witnesses = {

@@ -12,9 +12,9 @@ import numpy as np
 from jax import Array
 
 from jembed.storage._manifest import Manifest, SavedArray, damaged
+from jembed.storage._processes import PATIENCE_SECONDS
 
 FOLDER_NAME = "arrays"
-_DAY_IN_SECONDS = 86_400
 
 
 @dataclasses.dataclass(frozen=True)
@@ -98,7 +98,7 @@ def start_saving(folder: Path, tree: dict[str, Any]) -> Callable[[], None]:
     if not tree:
         return lambda: None
     ocp = orbax()
-    checkpointer = ocp.AsyncCheckpointer(ocp.PyTreeCheckpointHandler(), _DAY_IN_SECONDS)
+    checkpointer = ocp.AsyncCheckpointer(ocp.PyTreeCheckpointHandler(), PATIENCE_SECONDS)
     checkpointer.save(folder / FOLDER_NAME, args=ocp.args.PyTreeSave(tree))
     return checkpointer.close
 

@@ -1,5 +1,7 @@
 """`quantize` and `for_serving`: copies of a model whose tables nothing trains."""
 
+import contextlib
+import dataclasses
 from collections.abc import Iterator
 from typing import Any
 
@@ -8,18 +10,26 @@ import jax.numpy as jnp
 import numpy as np
 from flax import nnx
 from jax import Array
+from jax.sharding import NamedSharding, PartitionSpec
 
-from jembed import _codecs
-from jembed._inputs import is_traced
-from jembed._kernel_types import Codec
-from jembed._quantized import QuantizedTable, array_of, as_floats
-from jembed._table_param import FrozenTable, TableParam, describe_leaves, is_table_value
-from jembed.sharding._mapping import size_of
-from jembed.sharding._sharded_table import is_sharded, stored_array
-from jembed.storage import _precision
-from jembed.storage._dense import sharding_of
+from jembed._collection import EmbeddingCollection
+from jembed._kernel_types import NO_ROW
+from jembed._placement import Placement, device_for, mesh_for, offload_of, scheme_of
+from jembed._row_access import RowAccess
+from jembed._split_keys import KeyIndex, unfilled_index
+from jembed._table_param import (
+    FrozenTable,
+    TableParam,
+    describe_leaves,
+    is_table_value,
+    offloaded_of,
+)
+from jembed.sharding._mapping import is_tracing, to_host
+from jembed.storage import _precision, _unfilled
 from jembed.storage._inventory import take_inventory
-from jembed.storage._tables import ROWS, Block, Spec, TableRows
+from jembed.storage._keyed import capacity_for
+from jembed.storage._tables import ROWS, Block, Spec, TableRows, precision_of
+from jembed.storage._unfilled import Spot
 
 _PRECISIONS = ("int8", "int4", "bfloat16", "float16", "float32")
 
@@ -27,8 +37,8 @@ _PRECISIONS = ("int8", "int4", "bfloat16", "float16", "float32")
 def quantize(model_or_array: Any, dtype: Any = "int8") -> Any:
     """A copy whose tables take less memory. Lookups decode rows as they read them.
 
-    The tables keep their placement and their results' dtype, and are no longer trained. They are
-    converted block by block.
+    The tables are converted block by block, and are no longer trained. They keep their results'
+    dtype and their placement, but an offloaded one becomes resident, as in `for_serving`.
 
     Args:
         model_or_array: an NNX module, which may come from `nnx.eval_shape`; Linen's parameters; or
@@ -38,7 +48,7 @@ def quantize(model_or_array: Any, dtype: Any = "int8") -> Any:
     Raises:
         ValueError: for a row that the precision cannot hold, such as one with a NaN.
     """
-    precision = as_precision(dtype)
+    precision = _as_precision(dtype)
     if isinstance(model_or_array, nnx.Module):
         return _frozen_model(model_or_array, precision)
     if hasattr(model_or_array, "shape"):
@@ -55,7 +65,58 @@ def quantize(model_or_array: Any, dtype: Any = "int8") -> Any:
     )
 
 
-def as_precision(dtype: Any) -> str:
+def for_serving(model: Any, *, dtype: Any = None, placement: Placement | None = None) -> Any:
+    """A copy in evaluation mode that is only arrays, so that `jax.export` accepts it.
+
+    Sharded and offloaded tables are gathered, and nothing trains them any more. A table that was
+    offloaded takes `Keys`, or under `jit` `SplitKeys`, and treats an unknown key as padding.
+    `out_of_range="error"` becomes "warn", which an exported program takes as "skip".
+
+    Args:
+        model: an NNX module, which may come from `nnx.eval_shape`.
+        dtype: as in `quantize`. By default each table keeps its own.
+        placement: of all the tables. By default they are on the default device.
+    """
+    if not isinstance(model, nnx.Module):
+        raise TypeError(f"model is a {type(model).__name__}, but must be an NNX module.")
+    if is_tracing(nnx.state(model)):
+        raise TypeError("for_serving cannot be traced. Give it the result of nnx.eval_shape.")
+    if offload_of(placement) is not None:
+        raise ValueError("a model for serving has no store, so its placement cannot offload.")
+    copy = _frozen_model(model, None if dtype is None else _as_precision(dtype), _Move(placement))
+    copy.eval()
+    return copy
+
+
+@dataclasses.dataclass(frozen=True)
+class _Move:
+    placement: Placement | None
+
+    def context(self) -> Any:
+        """In which new arrays do not lie on the mesh that the model was trained on."""
+        is_alone = scheme_of(self.placement) is None
+        return jax.set_mesh(None) if is_alone else contextlib.nullcontext()
+
+    def array(self, value: Any) -> Any:
+        """A copy of what is not a table, whole on each of the tables' devices."""
+        if isinstance(value, jax.ShapeDtypeStruct):
+            return jax.ShapeDtypeStruct(value.shape, value.dtype, weak_type=value.weak_type)
+        if not isinstance(value, Array):
+            return _copied(value)
+        if jnp.issubdtype(value.dtype, jax.dtypes.prng_key):
+            data = self.array(jax.random.key_data(value))
+            with self.context():
+                return jax.random.wrap_key_data(data, impl=jax.random.key_impl(value))
+        if self.placement is not None and scheme_of(self.placement) is not None:
+            where = NamedSharding(mesh_for(self.placement, "the model"), PartitionSpec())
+        else:
+            where = device_for(self.placement)
+        on_host = to_host(value)
+        with self.context():
+            return jax.device_put(on_host, where)
+
+
+def _as_precision(dtype: Any) -> str:
     try:
         name = jnp.dtype(dtype).name
     except TypeError:
@@ -73,7 +134,7 @@ def _frozen_value(table: Any, precision: str) -> Any:
         )
     if not isinstance(table, np.ndarray):
         return _frozen_model(nnx.Dict(table=FrozenTable(table)), precision).table.get_value()
-    copy = nnx.Dict(table=FrozenTable(_unfilled(table, precision)))
+    copy = nnx.Dict(table=FrozenTable(_unfilled.like(table, precision)))
     target, source = (
         take_inventory(copy).tables["table"],
         Spec(len(table), table.shape[1], table.dtype.name),
@@ -89,27 +150,70 @@ def _frozen_value(table: Any, precision: str) -> Any:
     return copy.table.get_value()
 
 
-def _frozen_model(model: Any, precision: str) -> Any:
+def _frozen_model(model: Any, precision: str | None, move: _Move | None = None) -> Any:
     sources = take_inventory(model).tables
     if not sources:
         raise ValueError(
             "the model has none of jembed's tables. Use jembed.Embed in place of Flax's Embed."
         )
     copy = nnx.clone(model)
-    frozen: dict[int, FrozenTable] = {}
-    for _, node in list(nnx.iter_graph(copy)):
-        for name, variable in list(vars(node).items()) if isinstance(node, nnx.Pytree) else ():
-            if isinstance(variable, TableParam | FrozenTable):
-                if id(variable) not in frozen:
-                    frozen[id(variable)] = _frozen_variable(variable, precision)
-                setattr(node, name, frozen[id(variable)])
-    targets, arrays = take_inventory(copy)
+    _unfill(copy, precision, move)
+    targets, arrays, _ = take_inventory(copy)
     for leaf in arrays.values():  # The original's next step would take arrays that they shared.
-        leaf.set(_copied(leaf.get()))
+        leaf.set(_copied(leaf.get()) if move is None else move.array(leaf.get()))
     for name, source in sources.items():
         if source.has_values:
-            targets[name].replace(_converted(name, source, targets[name]))
+            if source.spec.num_rows is None:
+                targets[name].reserve(sum(block.ids.size for block in source.everything()))
+            with contextlib.nullcontext() if move is None else move.context():
+                targets[name].replace(_converted(name, source, targets[name]))
     return copy
+
+
+def _unfill(copy: Any, precision: str | None, move: _Move | None) -> None:
+    """Replaces each of the tables with a frozen one that has no values."""
+    nodes = [node for _, node in nnx.iter_graph(copy) if isinstance(node, nnx.Pytree)]
+    frozen: dict[int, FrozenTable] = {}
+    originals: dict[int, Any] = {}
+    for node in nodes:
+        for name, old in list(vars(node).items()):
+            if isinstance(old, TableParam | FrozenTable):
+                if id(old) not in frozen:
+                    frozen[id(old)] = _frozen_variable(
+                        old, precision or precision_of(old.get_value())
+                    )
+                originals[id(frozen[id(old)])] = old
+                setattr(node, name, frozen[id(old)])
+    for node in nodes:
+        if isinstance(node, EmbeddingCollection | RowAccess):
+            for stack in range(len(node.stacks) if isinstance(node, EmbeddingCollection) else 1):
+                spot = Spot(node, stack)
+                _settle(spot, offloaded_of(originals[id(spot.variable)]), move)
+
+
+def _settle(spot: Spot, offloaded: Any, move: _Move | None) -> None:
+    """Gives an offloaded table room for all its rows, and moves any table."""
+    if offloaded is None and move is None:
+        return
+    policies, placement = spot.policies, spot.placement
+    if offloaded is not None:
+        assert placement is not None
+        placement = dataclasses.replace(placement, memory=None)
+        size, padding_id = offloaded.num_embeddings, offloaded.padding_id
+        if size is None:
+            index = KeyIndex(unfilled_index(capacity_for(0)), padding_id=padding_id)
+            spot.module._key_indices = nnx.data({**spot.module._key_indices, spot.stack: index})
+            size, padding_id = capacity_for(0), NO_ROW
+        policies = [dataclasses.replace(policies[0], num_rows=size, padding_id=padding_id)]
+    if move is not None:
+        placement = move.placement
+        policies = [  # An exported program has no Python to raise from.
+            dataclasses.replace(policy, out_of_range="warn")
+            if policy.out_of_range == "error"
+            else policy
+            for policy in policies
+        ]
+    spot.rebuild(policies, precision_of(spot.variable.get_value()), placement)
 
 
 def _converted(name: str, source: TableRows, target: TableRows) -> Iterator[Block]:
@@ -124,29 +228,6 @@ def _copied(value: Any) -> Any:
 def _frozen_variable(variable: Any, precision: str) -> FrozenTable:
     value, metadata = variable.get_value(), variable.get_metadata()
     if value.ndim != 2:
-        raise ValueError(
-            f"a table has the shape {value.shape}. Quantize stacked models one by one."
-        )
+        raise ValueError(f"a table has the shape {value.shape}. Freeze stacked models one by one.")
     own = {"tables": metadata["tables"]} if "tables" in metadata else {}
-    return FrozenTable(_unfilled(value, precision), **own)
-
-
-def _unfilled(table: Any, precision: str) -> Any:
-    """The table's shape and place at another precision. A traced one is converted at once."""
-    stored, layout = stored_array(table), table._layout if is_sharded(table) else None
-    array, codec = array_of(stored), Spec(0, stored.shape[1], precision).codec
-    count = size_of(layout.mesh, layout.columns) if layout else 1
-    part = codec and Codec(codec.bits, codec.width // count)
-    if is_traced(array):
-        new = as_floats(stored)
-        new = _codecs.cut_columns(_codecs.encode(new, codec), codec, count) if codec else new
-        new = new if codec else new.astype(precision)
-    else:
-        sharding = sharding_of(array)
-        if codec and not layout and isinstance(sharding, jax.sharding.NamedSharding):
-            rows = jax.sharding.PartitionSpec(*sharding.spec[:1])
-            sharding = sharding.update(spec=rows)  # JAX would cut a row's bytes anywhere.
-        width, dtype = (count * part.row_bytes, "uint8") if part else (stored.shape[1], precision)
-        new = jax.ShapeDtypeStruct((stored.shape[0], width), jnp.dtype(dtype), sharding=sharding)
-    new = QuantizedTable.tree_unflatten(part, [new]) if part else new
-    return table._with(new) if layout else new
+    return FrozenTable(_unfilled.like(value, precision), **own)

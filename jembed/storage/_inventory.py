@@ -13,19 +13,22 @@ import numpy as np
 from flax import nnx
 from jax.sharding import Mesh, NamedSharding
 
-from jembed import _codecs
+from jembed import _codecs, offload
 from jembed._collection import EmbeddingCollection
 from jembed._kernel_types import Window
 from jembed._optimizer import Optimizer
 from jembed._placement import Placement, device_for, mesh_for
-from jembed._quantized import is_quantized
 from jembed._row_access import RowAccess
-from jembed._table_param import FrozenTable, TableParam, windows_of
+from jembed._split_keys import KeyIndex
+from jembed._table_param import FrozenTable, TableParam, offloaded_of, windows_of
 from jembed.sharding._mapping import spec_of
 from jembed.sharding._sharded_table import is_sharded, stored_array
 from jembed.storage._dense import Leaf, sharding_of
+from jembed.storage._keyed import KeyedRows
+from jembed.storage._offloaded import OffloadedRows
 from jembed.storage._resident import Column, ResidentRows
-from jembed.storage._tables import ROWS, Field, Spec, TableRows
+from jembed.storage._tables import ROWS, Field, Spec, TableRows, precision_of
+from jembed.storage._unfilled import Spot
 
 Path = tuple[Any, ...]
 
@@ -34,6 +37,8 @@ class Inventory(NamedTuple):
     tables: dict[str, TableRows]
     arrays: dict[str, Leaf]
     """Called "model.<path>" or "optimizer.<path>"."""
+    batches: int | None
+    """How many `prefetch` has yielded for training."""
 
 
 def take_inventory(model: Any, optimizer: Any = None) -> Inventory:
@@ -44,22 +49,23 @@ def take_inventory(model: Any, optimizer: Any = None) -> Inventory:
         )
     if optimizer is not None and not isinstance(optimizer, nnx.Pytree):
         raise TypeError(f"optimizer is a {type(optimizer).__name__}, not a jembed.Optimizer.")
+    offload.offloaded_tables(model, optimizer)
     variables = dict(nnx.to_flat_state(nnx.state(model)))
     modules, holders = dict(nnx.iter_graph(model)), {}
     arrays: dict[str, Leaf] = {}
     for path, variable in variables.items():
         leaves = _leaves_of(model, path, variable)
         if isinstance(variable, TableParam | FrozenTable) and variable.get_value().ndim == 2:
-            holders[path] = _Holder(modules, path, variable, *leaves.values())
-        else:
+            holders[path] = _Holder(modules, path, variable)
+        elif not isinstance(variable, KeyIndex):
             arrays |= _by_name("model", leaves, arrays)
     if optimizer is not None:
         arrays |= _sort_optimizer(optimizer, holders, set(variables))
-    found = [table for holder in holders.values() for table in holder.tables.values()]
-    for name, count in collections.Counter(table.name for table in found).items():
+    found = [named for holder in holders.values() for named in holder.named_rows()]
+    for name, count in collections.Counter(name for name, _ in found).items():
         if count > 1:
             raise ValueError(f"two tables have the path {name!r}. Rename one.")
-    return Inventory({table.name: table.rows() for table in found}, arrays)
+    return Inventory(dict(found), arrays, offload.batches_yielded(model))
 
 
 def dotted(path: Path) -> str:
@@ -79,21 +85,26 @@ class _Table:
         self.spec = dataclasses.replace(self.spec, state=state)
         self.columns[name] = column
 
-    def rows(self) -> TableRows:
+    def rows(self) -> ResidentRows:
         return ResidentRows(self.name, self.spec, self.columns, self.is_frozen)
 
 
 class _Holder:
     """The variable that stores one table, or a stack of them."""
 
-    def __init__(self, modules: dict, path: Path, variable: nnx.Variable, leaf: Leaf) -> None:
+    def __init__(self, modules: dict, path: Path, variable: nnx.Variable) -> None:
+        self._found = modules, path, variable
+        (leaf,) = _leaves_of(None, path, variable).values()
         self.leaf, value = leaf, variable.get_value()
         stacked = variable.get_metadata().get("tables")
         owner = path[:-2] if stacked else path[:-1] if path[-1:] == ("embedding",) else path
         self._layout = value._layout if is_sharded(value) else None
-        self._placement = _placement_of(modules.get(owner), path)
+        module = modules.get(owner)
+        has_spot = isinstance(module, EmbeddingCollection | RowAccess)
+        self._spot = Spot(module, int(path[-1]) if stacked else 0) if has_spot else None
+        self._placement = self._spot.placement if self._spot else None
         self._name, stored = f"table {dotted(owner or path)!r}", stored_array(value)
-        precision = f"int{stored.bits}" if is_quantized(stored) else np.dtype(value.dtype).name
+        precision = precision_of(value)
         self.tables: dict[Window, _Table] = {}
         for name, window in windows_of(value, stacked).items():
             spec, rows = Spec(window.num_rows, value.shape[1], precision), self.column(leaf, window)
@@ -106,6 +117,21 @@ class _Holder:
                 )
             own = dotted((*owner, name) if stacked else owner or path)
             self.tables[window] = _Table(own, spec, {ROWS: rows}, isinstance(variable, FrozenTable))
+
+    def named_rows(self) -> list[tuple[str, TableRows]]:
+        first, spot = next(iter(self.tables.values())), self._spot
+        if (offloaded := offloaded_of(self._found[2])) is not None:
+            rows = OffloadedRows(offloaded, bool(first.spec.state), first.rows().has_values)
+            return [(first.name, rows)]
+        if spot is None or (index := spot.module._key_indices.get(spot.stack)) is None:
+            return [(table.name, table.rows()) for table in self.tables.values()]
+
+        def resize(capacity: int) -> ResidentRows:
+            policy = dataclasses.replace(spot.policies[0], num_rows=capacity)
+            spot.rebuild([policy], first.spec.precision, spot.placement)
+            return next(iter(_Holder(*self._found).tables.values())).rows()
+
+        return [(first.name, KeyedRows(first.rows(), index, resize))]
 
     def within(self, outer: Window) -> dict[Window, _Table]:
         inside = range(outer.first_row, sum(outer))
@@ -146,12 +172,6 @@ class _Holder:
         return NamedSharding(mesh, spec_of(*(layout.rows, layout.columns)[: array.ndim]))
 
 
-def _placement_of(module: Any, path: Path) -> Placement | None:
-    if isinstance(module, EmbeddingCollection):
-        return module._layout.stacks[int(path[-1])].placement
-    return module.placement if isinstance(module, RowAccess) else None  # type: ignore[attr-defined]
-
-
 def _sort_optimizer(
     optimizer: Any, holders: dict[Path, _Holder], model_paths: set[Path]
 ) -> dict[str, Leaf]:
@@ -160,6 +180,8 @@ def _sort_optimizer(
     by_label = {assignment.label: assignment for assignment in assignments}
     arrays: dict[str, Leaf] = {}
     for outer_path, variable in nnx.to_flat_state(nnx.state(optimizer)):
+        if isinstance(variable, offload.CacheVariable):
+            continue
         for path, leaf in _leaves_of(optimizer, outer_path, variable).items():
             assignment = by_label.get(path[1]) if path[0] == "table_states" else None
             if assignment is not None and assignment.path in holders:

@@ -8,7 +8,8 @@ import jax
 import numpy as np
 from jax.experimental import multihost_utils
 
-_HOUR_IN_MS = 3_600_000
+PATIENCE_SECONDS = 3600
+"""How long one process waits for the others to write their parts."""
 _barriers = itertools.count()
 
 
@@ -21,11 +22,16 @@ def all_or_none() -> Iterator[None]:
     try:
         yield
     except Exception:
-        multihost_utils.process_allgather(np.ones((), np.int32))
+        _gather(np.ones((), np.int32))
         raise
-    failed = np.flatnonzero(multihost_utils.process_allgather(np.zeros((), np.int32)))
+    failed = np.flatnonzero(_gather(np.zeros((), np.int32)))
     if failed.size:
         raise RuntimeError(f"process {failed[0]} failed. Its own error says why.")
+
+
+def _gather(array: np.ndarray) -> np.ndarray:
+    with jax.set_mesh(None):
+        return multihost_utils.process_allgather(array)
 
 
 def new_barrier() -> Callable[[], None]:
@@ -35,12 +41,12 @@ def new_barrier() -> Callable[[], None]:
     import orbax.checkpoint as ocp
 
     wait, key = ocp.multihost.get_barrier_sync_fn(), f"jembed_{next(_barriers)}"
-    return lambda: wait(key=key, timeout_ms=_HOUR_IN_MS)
+    return lambda: wait(key=key, timeout_ms=1000 * PATIENCE_SECONDS)
 
 
 def merge_bytes(array: np.ndarray) -> np.ndarray:
     """Each process has the right bytes of `array`, or zeros. All get the whole."""
     if jax.process_count() == 1 or array.size == 0:
         return array
-    parts = multihost_utils.process_allgather(array.reshape(-1).view(np.uint8))
+    parts = _gather(array.reshape(-1).view(np.uint8))
     return np.bitwise_or.reduce(parts).view(array.dtype).reshape(array.shape)

@@ -17,7 +17,7 @@ from jembed._kernel_types import NO_ROW
 from jembed._update_primitives import set_rows
 from jembed._warnings import LARGE_TABLE_BYTES
 from jembed.storage import _processes
-from jembed.storage._dense import Leaf, check_concrete
+from jembed.storage._dense import Leaf, check_concrete, sharding_of
 from jembed.storage._tables import ROWS, Block, Spec, TableRows
 
 
@@ -44,9 +44,8 @@ class ResidentRows(TableRows):
     def __init__(
         self, name: str, spec: Spec, columns: Mapping[str, Column], is_frozen: bool
     ) -> None:
-        assert spec.num_rows is not None
         self.spec, self.is_frozen = spec, is_frozen
-        self._name, self._num_rows, self._columns = name, spec.num_rows, columns
+        self._name, self._columns = name, columns
 
     @property
     def has_values(self) -> bool:
@@ -60,19 +59,19 @@ class ResidentRows(TableRows):
         if all(map(_processes_have_whole_rows, arrays)):
             parts = len({index[0].start for index in _indices(arrays[0]).values()})
             # A range of striped rows is spread over the processes.
-            for ids in self._ranges(self.spec.rows_per_block * min(parts, count)):
+            for ids in self.spec.ranges(min(parts, count)):
                 own = ids[_writers(arrays[0], self._columns[ROWS].locate(ids)) == me]
                 for start in range(0, own.size, self.spec.rows_per_block):
                     part = own[start : start + self.spec.rows_per_block]
                     yield Block(part, {n: self._take(n, part, False) for n in self._columns})
         else:
-            for number, ids in enumerate(self._ranges(self.spec.rows_per_block)):
+            for number, ids in enumerate(self.spec.ranges()):
                 block = Block(ids, {name: self._take(name, ids, True) for name in self._columns})
                 if number % count == me:
                     yield block
 
     def everything(self) -> Iterator[Block]:
-        for ids in self._ranges(self.spec.rows_per_block):
+        for ids in self.spec.ranges():
             yield Block(ids, {ROWS: self.read(ids)})
 
     def read(self, ids: np.ndarray) -> np.ndarray:
@@ -109,14 +108,20 @@ class ResidentRows(TableRows):
                 rows, stored = column.locate(block.ids), column.to_stored(block.arrays[name])
                 column.leaf.set(_put(self._array(column), rows, stored))
 
+    def snapshot(self) -> "ResidentRows":
+        """The rows as they are, to be read after the model has been given another array."""
+        rows = self._columns[ROWS]
+        array = rows.leaf.get()
+        column = dataclasses.replace(rows, leaf=dataclasses.replace(rows.leaf, get=lambda: array))
+        return ResidentRows(self._name, self.spec, {ROWS: column}, self.is_frozen)
+
+    def place(self) -> Any:
+        return sharding_of(self._columns[ROWS].leaf.get())
+
     def _array(self, column: Column) -> Array:
         array = column.leaf.get()
         check_concrete(array, f"table {self._name!r}")
         return array if isinstance(array, Array) else jnp.asarray(array)
-
-    def _ranges(self, size: int) -> Iterator[np.ndarray]:
-        for start in range(0, self._num_rows, size):
-            yield np.arange(start, min(start + size, self._num_rows), dtype=np.int64)
 
     def _take(self, name: str, ids: np.ndarray, together: bool) -> np.ndarray:
         """`together` says that all processes ask for these rows, wherever they are."""

@@ -25,6 +25,8 @@ class Restoring:
         self.path, self.manifest, self.inventory = path, manifest, inventory
         self.folder = path / manifest.folder_name
         self._with_optimizer = with_optimizer
+        self.counts: collections.Counter[str] = collections.Counter()
+        """How many rows of each table `check` has read."""
 
     def check(self) -> None:
         """Reads all that this process will need once, and keeps none of it."""
@@ -34,9 +36,10 @@ class Restoring:
         for name, saved in self.manifest.tables.items():
             num_rows = saved.spec.num_rows
             total = sum(file.num_rows for file in saved.blocks)
-            if self.manifest.kind == "checkpoint" and num_rows not in (None, total):
+            if self.manifest.kind == "checkpoint" and saved.spec.is_complete and total != num_rows:
                 raise damaged(self.path, f"table {name!r} has {total:,} of its {num_rows:,} rows")
             for block in self.blocks(name):
+                self.counts[name] += block.ids.size
                 if num_rows is not None and ((block.ids < 0) | (block.ids >= num_rows)).any():
                     raise damaged(self.path, f"table {name!r} has a row that is out of range")
 
@@ -62,7 +65,7 @@ class Restoring:
             files = (file for file in saved.blocks if self._is_needed(table, file))
         for block in read_ahead(lambda f: _block_files.read_block(self.folder, f, fields), files):
             if HAS_ROW in block.arrays and HAS_ROW not in table.spec.state:
-                block = block.only_rows() if saved.spec.num_rows is None else block
+                block = block.only_rows()
             yield _precision.convert(block, saved.spec, table.spec, f"table {name!r}")
 
     def removed_keys(self, name: str) -> list[np.ndarray]:
@@ -76,7 +79,7 @@ class Restoring:
         return table.wants(_block_files.read_ids(self.folder, file))
 
     def _check_fits(self) -> None:
-        manifest, (tables, arrays) = self.manifest, self.inventory
+        manifest, (tables, arrays, _) = self.manifest, self.inventory
         if self._with_optimizer and not manifest.has_optimizer:
             raise self._misfit("it was saved without an optimizer. Restore the model alone")
         self._check_names("table", manifest.tables, tables)

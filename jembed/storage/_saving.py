@@ -55,6 +55,8 @@ class Saving:
         try:
             with _processes.all_or_none():
                 self._prepare()
+            with _processes.all_or_none():
+                self._check_shared()
         except BaseException:
             self._lock.close()
             raise
@@ -115,6 +117,17 @@ class Saving:
             self._remove_all_but(self.manifest.generation - 1)
             self._folder.mkdir()
 
+    def _check_shared(self) -> None:
+        probe = self._report_of(jax.process_index())
+        try:
+            probe.touch()
+        except FileNotFoundError:
+            raise FileNotFoundError(
+                f"process {jax.process_index()} does not see {self._folder}, which process 0 has"
+                " made. Save to a folder that all the processes share."
+            ) from None
+        probe.unlink()
+
     def _finish(self) -> None:
         """Every process passes both barriers, whatever has failed."""
         is_first = self._is_first
@@ -153,10 +166,7 @@ class Saving:
         for process in range(jax.process_count()):
             report = self._report_of(process)
             if not report.exists():
-                raise RuntimeError(
-                    f"process {process} wrote nothing to {self.path}. It failed, or the processes"
-                    " do not share that folder."
-                )
+                raise RuntimeError(f"process {process} failed to save. Its own error says why.")
             for table, list_name, file in json.loads(report.read_bytes()):
                 getattr(manifest.tables[table], list_name).append(BlockFile(*file))
             report.unlink()

@@ -8,7 +8,9 @@ from typing import Any, NamedTuple
 import jax.numpy as jnp
 import numpy as np
 
-from jembed._kernel_types import Codec
+from jembed._kernel_types import MAX_ROWS, Codec
+from jembed._quantized import is_quantized
+from jembed.sharding._sharded_table import stored_array
 
 ROWS = "rows"
 HAS_ROW = "history.has_row"
@@ -69,9 +71,26 @@ class Spec:
         state = sum(field.nbytes for field in self.state.values())
         return 1 << max((BLOCK_BYTES // (4 * self.features + state)).bit_length() - 1, 0)
 
+    @property
+    def is_complete(self) -> bool:
+        """Whether a checkpoint has a row for every id. No device could hold a larger table."""
+        return self.num_rows is not None and self.num_rows <= MAX_ROWS
+
+    def ranges(self, blocks_each: int = 1) -> Iterator[np.ndarray]:
+        """All the ids, in order."""
+        assert self.num_rows is not None
+        size = self.rows_per_block * blocks_each
+        for start in range(0, self.num_rows, size):
+            yield np.arange(start, min(start + size, self.num_rows), dtype=np.int64)
+
     def __str__(self) -> str:
         rows = "virtual" if self.num_rows is None else f"{self.num_rows:,}"
         return f"{rows} × {self.features:,} {self.precision}"
+
+
+def precision_of(table: Any) -> str:
+    stored = stored_array(table)
+    return f"int{stored.bits}" if is_quantized(stored) else np.dtype(table.dtype).name
 
 
 class TableRows:
@@ -111,6 +130,9 @@ class TableRows:
     def notes(self) -> Any:
         """What else it needs to go on as it would have, in JSON's types."""
         return None
+
+    def reserve(self, num_rows: int) -> None:
+        """Comes just before `replace`, with the number of rows that it will be given."""
 
     def replace(self, blocks: Iterable[Block], notes: Any = None) -> None:
         """Makes these its only rows. It passes over those that other processes store."""

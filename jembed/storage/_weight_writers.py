@@ -1,13 +1,15 @@
 """Writes arrays to a safetensors or NumPy file block by block."""
 
+import collections
 import contextlib
 import os
 import uuid
 import zipfile
-from collections.abc import Callable, Iterable, Iterator, Mapping
+from collections.abc import Iterator, Mapping
 from pathlib import Path
 from typing import IO, NamedTuple
 
+import jax
 import jax.numpy as jnp
 import numpy as np
 
@@ -20,15 +22,12 @@ SUFFIXES = (".safetensors", ".npz", ".npy")
 class ArrayInBlocks(NamedTuple):
     shape: tuple[int, ...]
     dtype: np.dtype
-    blocks: Callable[[], Iterable[np.ndarray]]
+    blocks: Iterator[np.ndarray]
     """Consecutive rows, in order."""
 
 
-def write_arrays(path: Path, arrays: Mapping[str, ArrayInBlocks], only_read: bool) -> None:
-    """The suffix says in which format. The file appears whole or not at all.
-
-    `only_read` is for a process that must take part in reading the blocks, as another writes them.
-    """
+def write_arrays(path: Path, arrays: Mapping[str, ArrayInBlocks]) -> None:
+    """The suffix says in which format. The first process writes the file, whole or not at all."""
     suffix = path.suffix.lower()
     if suffix not in SUFFIXES:
         raise ValueError(f"{path.name} must end in one of {', '.join(SUFFIXES)}.")
@@ -36,17 +35,24 @@ def write_arrays(path: Path, arrays: Mapping[str, ArrayInBlocks], only_read: boo
         raise ValueError(
             f"a .npy file holds one array, but there are {len(arrays)}. Use .safetensors or .npz."
         )
-    with open(os.devnull, "wb") if only_read else _replacing(path) as file:
-        if suffix == ".safetensors":
-            # Hugging Face's loaders look for the first entry.
-            head, starts = _safetensors.make_header(arrays, {"format": "pt", FUSED_KEY: "pytorch"})
-            file.write(head)
-            for name in starts:
-                _write_rows(file, arrays[name])
-        elif suffix == ".npy":
-            _write_npy(file, *arrays.values())
-        else:
-            _write_npz(file, arrays)
+    # Hugging Face's loaders look for the first entry of the metadata.
+    head, starts = _safetensors.make_header(arrays, {"format": "pt", FUSED_KEY: "pytorch"})
+    arrays = {name: arrays[name] for name in starts}
+    try:
+        if jax.process_index() == 0:
+            with _replacing(path) as file:
+                if suffix == ".safetensors":
+                    file.write(head)
+                    for array in arrays.values():
+                        _write_rows(file, array)
+                elif suffix == ".npy":
+                    _write_npy(file, *arrays.values())
+                else:
+                    _write_npz(file, arrays)
+    finally:
+        if jax.process_count() > 1:  # All take part in reading each block, whatever has failed.
+            for array in arrays.values():
+                collections.deque(array.blocks, maxlen=0)
 
 
 @contextlib.contextmanager
@@ -65,7 +71,7 @@ def _replacing(path: Path) -> Iterator[IO[bytes]]:
 
 def _write_rows(file: IO[bytes], array: ArrayInBlocks) -> None:
     num_rows = 0
-    for block in array.blocks():
+    for block in array.blocks:
         file.write(_safetensors.bytes_of(block.astype(array.dtype, copy=False)))
         num_rows += len(block)
     if num_rows != array.shape[0]:

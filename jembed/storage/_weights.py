@@ -1,12 +1,10 @@
 """Moves tables between a model and the files or state dicts of other frameworks."""
 
 import dataclasses
-import functools
 import itertools
 from collections.abc import Iterator, Mapping
 from typing import Any, Literal, get_args
 
-import jax
 import jax.numpy as jnp
 import numpy as np
 from flax import nnx
@@ -77,9 +75,12 @@ def load_tables(
         readers = {
             name: _Reader(name, tables[name].spec, arrays, key, fused) for name, key in keys.items()
         }
-        for reader in readers.values():
-            reader.check()
+        # Everything is read once before anything is changed.
+        counts = {name: sum(b.ids.size for b in r.blocks()) for name, r in readers.items()}
+        for name in readers:
+            tables[name].check()
     for name, reader in readers.items():
+        tables[name].reserve(counts[name])
         tables[name].replace(reader.blocks())
 
 
@@ -100,18 +101,19 @@ def save_tables(path: PathLike, model: Any, *, names: Mapping[str, str] | None =
         own = {}
         if num_rows is None:
             num_rows = sum(block.ids.size for block in table.everything())
-            ids = functools.partial(_column, table, None)
+            ids = _column(table, None)
             own[key + _KEYS] = ArrayInBlocks((num_rows, 1), np.dtype(np.int64), ids)
-        own[key] = ArrayInBlocks((num_rows, *shape), dtype, functools.partial(_column, table, ROWS))
+        own[key] = ArrayInBlocks((num_rows, *shape), dtype, _column(table, ROWS))
         for taken in sorted(own.keys() & arrays.keys()):
             raise ValueError(f"two tables would be written as {taken!r}. Give them other names.")
         arrays |= own
     with _processes.all_or_none():
-        write_arrays(as_path(path), arrays, only_read=jax.process_index() > 0)
+        write_arrays(as_path(path), arrays)
 
 
 def _column(table: TableRows, name: str | None) -> Iterator[np.ndarray]:
-    return (block.arrays[name] if name else block.ids for block in table.everything())
+    for block in table.everything():
+        yield block.arrays[name] if name else block.ids
 
 
 def _choose(
@@ -192,10 +194,6 @@ class _Reader:
         elif key + _KEYS in arrays:
             raise ValueError(f"{self._what} has keys, but table {name!r} is not virtual.")
         self._source = dataclasses.replace(spec, precision=self._find_precision())
-
-    def check(self) -> None:
-        for _ in self.blocks():
-            pass
 
     def blocks(self) -> Iterator[Block]:
         start, codec = 0, self._source.codec

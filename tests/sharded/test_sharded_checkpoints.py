@@ -1,8 +1,15 @@
 """Checkpoints and quantized tables on meshes."""
 
+import os
+import socket
+import subprocess
+import sys
+from pathlib import Path
+
 import jax
 import numpy as np
 import pytest
+import saving_processes
 from flax import nnx
 from saved_models import TX, Model, bits, make, one_table, train
 
@@ -11,7 +18,7 @@ from jembed import Placement, optim
 from jembed.sharding import ColumnWise, Grid, Replicated, RowWise, TableWise
 
 from meshes import make_mesh, needs_8_devices, put, sharded
-from support import assert_close, assert_equal, normal
+from support import assert_close, assert_equal, normal, on_cpu_only
 
 pytestmark = [needs_8_devices, pytest.mark.standard_promotion]
 
@@ -101,6 +108,46 @@ def test_large_shards_are_written_in_place_and_dense_arrays_keep_their_sharding(
     assert places() == before
     assert_equal(table.embedding[...], rows)
     assert_equal(model.dense[...], normal(4, 2))
+
+
+@on_cpu_only
+def test_from_one_process_to_two_and_back(tmp_path):
+    def contents(model, optimizer):
+        keys = np.arange(-20, 20) << 33
+        resident = [optimizer.table_states[name] for name in ("rows", "columns")]
+        return bits(model.rows, model.columns, [model.dense, *resident]), model.virtual.read(keys)
+
+    model, optimizer = saving_processes.build()
+    model.dense[...] = normal(2, 3)
+    model.virtual.write(np.arange(-20, 20) << 33, normal(40, 4))
+    for name, size in (("rows", 37), ("columns", 21)):
+        optimizer.table_states[name].slots["accumulator"][...] = normal(size)
+    jembed.save(tmp_path / "one", model, optimizer)
+    with socket.create_server(("127.0.0.1", 0)) as probe:
+        command = [sys.executable, saving_processes.__file__, str(probe.getsockname()[1])]
+    environment = {**os.environ, "PYTHONPATH": str(Path(__file__).parents[2])}
+    processes = [
+        subprocess.Popen([*command, index, tmp_path], stdout=subprocess.PIPE, env=environment)
+        for index in "01"
+    ]
+    try:
+        outputs = [process.communicate(timeout=120)[0].decode() for process in processes]
+    finally:
+        for process in processes:
+            process.kill()
+    assert [process.returncode for process in processes] == [0, 0]
+    assert [output.count("failed: ") for output in outputs] == [2, 2]
+    assert "no checkpoint at" in outputs[1] and "all the processes share" in outputs[1]
+    assert {path.name[0] for path in tmp_path.glob("two/*/*.safetensors")} == {"0", "1"}
+
+    for name in ("one", "two"):
+        jembed.restore(tmp_path / name, *(restored := nnx.eval_shape(saving_processes.build)))
+        np.testing.assert_equal(contents(*restored), contents(model, optimizer))
+    jembed.load_tables(tmp_path / "two.npz", restored[0])
+    np.testing.assert_equal(contents(*restored), contents(model, optimizer))
+    assert jembed.Checkpoint(tmp_path / "delta").tables == {"rows": 0, "columns": 0, "virtual": 1}
+    jembed.apply_delta(tmp_path / "delta", restored[0])
+    assert restored[0].virtual.contains([-5, 0, 1 << 33]).all()
 
 
 def test_an_abstract_model_needs_its_mesh(row_wise):

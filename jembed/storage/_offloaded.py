@@ -1,0 +1,93 @@
+"""The rows of an offloaded table."""
+
+from collections.abc import Iterable, Iterator
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+
+from jembed import offload
+from jembed.offload._peers import Peers
+from jembed.storage._tables import HAS_ROW, ROWS, Block, Field, Spec, TableRows
+
+_COUNTS, _LAST_SEEN = "history.count", "history.last_seen"
+
+
+class OffloadedRows(TableRows):
+    def __init__(self, table: offload.OffloadedTable, is_trained: bool, has_values: bool) -> None:
+        self._table, self._has_values = table, has_values
+        columns = table.state_columns if is_trained else ()  # Asking for them opens the store.
+        self._slots = {f"rule.{c.name.replace('/', '.')}": c for c in columns}
+        state = {name: Field(c.shape, jnp.dtype(c.dtype)) for name, c in self._slots.items()}
+        state |= dict.fromkeys((_COUNTS, _LAST_SEEN), Field((), np.dtype(np.uint32)))
+        if table.num_embeddings is None:
+            state[HAS_ROW] = Field((), np.dtype(bool))
+        self.spec = Spec(table.num_embeddings, table.features, table.dtype.name, state)
+
+    @property
+    def has_values(self) -> bool:
+        return self._has_values
+
+    def share(self) -> Iterator[Block]:
+        table = self._table
+        if table.num_parts == 1 and jax.process_index() > 0:
+            return  # Then every process has such a table.
+        if not self.spec.is_complete:
+            yield from map(self._to_block, table.blocks(self.spec.rows_per_block))
+            return
+        # A row that was never touched is not stored, but another tier could not make it up.
+        for number, ids in enumerate(self.spec.ranges()):
+            block = table.read_block(ids)
+            if number % table.num_parts == table.part:
+                yield self._to_block(block)
+
+    def everything(self) -> Iterator[Block]:
+        table = self._table
+        if self.spec.num_rows is not None:
+            yield from (Block(ids, {ROWS: self.read(ids)}) for ids in self.spec.ranges())
+            return
+        blocks = (
+            Block(keys, {ROWS: rows}) for keys, rows in table.iter_rows(self.spec.rows_per_block)
+        )
+        if table.num_parts == 1:
+            yield from blocks
+            return
+        peers, nothing = Peers(table.part, table.num_parts), Block(np.zeros(0, np.int64), {})
+        while parts := [ids for ids in peers.share(next(blocks, nothing).ids) if ids.size]:
+            yield from (Block(ids, {ROWS: self.read(ids)}) for ids in parts)
+
+    def read(self, ids: np.ndarray) -> np.ndarray:
+        return self._table.read_block(ids).rows
+
+    def check(self) -> None:
+        self._table.cache  # noqa: B018 It raises if the table is closed, or its cache is lost.
+
+    def notes(self) -> Any:
+        return self._table.progress()._asdict()
+
+    def replace(self, blocks: Iterable[Block], notes: Any = None) -> None:
+        progress = notes and offload.Progress(notes["batches"], notes["seed"])
+        self._table.replace(map(self._from_block, blocks), progress)
+
+    def update(self, blocks: Iterable[Block], removed: Iterable[np.ndarray] = ()) -> None:
+        for keys in removed:
+            self._table.remove(keys)
+        for block in blocks:
+            self._table.write(block.ids, block.arrays[ROWS])
+
+    def _to_block(self, block: offload.Block) -> Block:
+        arrays: dict[str, Any] = {
+            ROWS: block.rows,
+            **{name: block.state[column.name] for name, column in self._slots.items()},
+            _COUNTS: block.counts,
+            _LAST_SEEN: block.last_seen,
+            HAS_ROW: block.has_row,
+        }
+        return Block(block.keys, {name: arrays[name] for name in self.spec.fields})
+
+    def _from_block(self, block: Block) -> offload.Block:
+        arrays = block.arrays
+        state = {column.name: arrays[name] for name, column in self._slots.items()}
+        history = map(arrays.get, (_COUNTS, _LAST_SEEN, HAS_ROW))
+        return offload.Block(block.ids, arrays[ROWS], state, *history)
