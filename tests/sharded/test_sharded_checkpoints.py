@@ -115,7 +115,8 @@ def test_from_one_process_to_two_and_back(tmp_path):
     def contents(model, optimizer):
         keys = np.arange(-20, 20) << 33
         resident = [optimizer.table_states[name] for name in ("rows", "columns")]
-        return bits(model.rows, model.columns, [model.dense, *resident]), model.virtual.read(keys)
+        virtual = np.asarray(model.virtual.read(keys))
+        return bits(model.rows, model.columns, [model.dense, *resident]), virtual
 
     model, optimizer = saving_processes.build()
     model.dense[...] = normal(2, 3)
