@@ -17,7 +17,7 @@ from jembed._packing import PackedFeatures
 from jembed._pinned import pin_table
 from jembed._placement import implementation_for, offload_of
 from jembed._row_access import Location, RowAccess
-from jembed._slots import ids_for
+from jembed._slots import guarded, ids_for, is_for_evaluation
 from jembed._split_keys import KeyIndex, served_ids
 from jembed._table import Table
 from jembed._table_param import (
@@ -81,8 +81,9 @@ class EmbeddingCollection(nnx.Module):
             A dict of arrays by feature. With `concat`, one array of [batch, sum of the widths], in
             the order of `feature_tables` and then of `tables`, whatever the order of `features`.
         """
-        stacks = [stack.get_value() for stack in self.stacks]
-        return look_up_features(self._layout, stacks, self._with_ids(features), concat)
+        ids, read_only = self._with_ids(features), self._read_only(features)
+        stacks = [guarded(s.get_value(), index in read_only) for index, s in enumerate(self.stacks)]
+        return look_up_features(self._layout, stacks, ids, concat)
 
     def pack(self, features: Mapping[str, Any], *, round_capacity: bool = False) -> PackedFeatures:
         """Joins the features into a few arrays, which are cheaper to pass to `jit` and to compile.
@@ -91,7 +92,22 @@ class EmbeddingCollection(nnx.Module):
         `round_capacity`, batches with different numbers of ids share a few compilations.
         """
         packed = _packing.pack(self._layout, self._with_ids(features), round_capacity)
-        return dataclasses.replace(packed, offloaded=self._offloaded())
+        offloaded, read_only = self._offloaded(), self._read_only(features)
+        return dataclasses.replace(packed, offloaded=offloaded, read_only=read_only)
+
+    def _read_only(self, features: Any) -> frozenset[int]:
+        """The stacks whose features are slots for evaluation."""
+        if not isinstance(features, Mapping):
+            return getattr(features, "read_only", frozenset())
+        stacks: dict[bool, set[int]] = {False: set(), True: set()}
+        for name in features.keys() & self._layout.features.keys():
+            stacks[is_for_evaluation(features[name])].add(self._layout.features[name].table.stack)
+        if stacks[False] & stacks[True]:
+            raise ValueError(
+                "one table has slots for training and slots for evaluation. Look them up in"
+                " separate calls."
+            )
+        return frozenset(stacks[True])
 
     def _offloaded(self) -> tuple[Any, ...]:
         pairs = zip(self._layout.stacks, self.stacks, strict=True)

@@ -18,7 +18,7 @@ from jembed._lookups import Mode
 from jembed._pinned import pin_table
 from jembed._placement import Placement, implementation_for, offload_of
 from jembed._row_access import Location, RowAccess
-from jembed._slots import Slots, ids_for
+from jembed._slots import Slots, guarded, ids_for, is_for_evaluation
 from jembed._split_keys import KeyIndex, served_ids
 from jembed._table import Table
 from jembed._table_param import FrozenTable, TableParam, offloaded_of, refuse_offloaded
@@ -48,6 +48,10 @@ class _TableModule(RowAccess, nnx.Module):
         self.out_of_range = table.out_of_range
         self.placement = table.placement
         self.name = name
+
+    def _table_and_ids(self, inputs: Any) -> tuple[Any, Any]:
+        ids = self._ids_of(inputs)
+        return guarded(self.embedding.get_value(), is_for_evaluation(inputs)), ids
 
     def _parameter(self) -> TableParam:
         return self.embedding
@@ -110,8 +114,7 @@ class Embed(_TableModule):
 
     def __call__(self, inputs: Bags | Slots | Numbers, out_sharding: Any = None) -> Array:
         """The rows of integer `inputs`, as [*inputs.shape, features]; see `jembed.embedding`."""
-        ids = self._ids_of(inputs)
-        rows = _single_table.embed(self, self.embedding.get_value(), ids, self.promote_dtype)
+        rows = _single_table.embed(self, *self._table_and_ids(inputs), self.promote_dtype)
         return rows if out_sharding is None else jax.sharding.reshard(rows, out_sharding)
 
     def attend(self, query: Array, out_sharding: Any = None) -> Array:
@@ -161,5 +164,4 @@ class EmbeddingBag(_TableModule):
 
     def __call__(self, bags: Bags | Slots | Numbers, weights: Numbers | None = None) -> Array:
         """One row for each of the `Bags`, or for each row of an array of ids with its `weights`."""
-        bags = self._ids_of(bags)
-        return _single_table.embed_bags(self, self.embedding.get_value(), bags, weights, self.mode)
+        return _single_table.embed_bags(self, *self._table_and_ids(bags), weights, self.mode)

@@ -45,6 +45,10 @@ class PackedFeatures:
         default=(), metadata={"static": True}, repr=False
     )
     """The tables in whose caches some of the ids are slots."""
+    read_only: frozenset[int] = dataclasses.field(
+        default=frozenset(), metadata={"static": True}, repr=False
+    )
+    """The stacks whose slots are for evaluation."""
 
 
 class _Input(NamedTuple):

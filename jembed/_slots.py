@@ -29,10 +29,10 @@ class Slots:
             to `pad_sequences`.
     """
 
-    __slots__ = ("_lease", "_table", "ids")
+    __slots__ = ("_lease", "_table", "_trains", "ids")
 
-    def __init__(self, ids: Any, table: Any, lease: Lease | None = None) -> None:
-        self.ids, self._table, self._lease = ids, table, lease
+    def __init__(self, ids: Any, table: Any, trains: bool, lease: Lease | None = None) -> None:
+        self.ids, self._table, self._trains, self._lease = ids, table, trains, lease
 
     def _checked_ids(self) -> Any:
         if self._lease is not None:
@@ -53,14 +53,23 @@ class Slots:
         return f"Slots({self.ids!r}, in {self._table.label})"
 
     def tree_flatten_with_keys(self) -> tuple[list, Any]:
-        return [(jax.tree_util.GetAttrKey("ids"), self._checked_ids())], self._table
+        return [(jax.tree_util.GetAttrKey("ids"), self._checked_ids())], (self._table, self._trains)
 
     def tree_flatten(self) -> tuple[tuple, Any]:
-        return (self._checked_ids(),), self._table
+        return (self._checked_ids(),), (self._table, self._trains)
 
     @classmethod
-    def tree_unflatten(cls, table: Any, leaves: Sequence[Any]) -> Self:
-        return cls(leaves[0], table)
+    def tree_unflatten(cls, static: tuple[Any, bool], leaves: Sequence[Any]) -> Self:
+        return cls(leaves[0], *static)
+
+
+def is_for_evaluation(inputs: Any) -> bool:
+    return isinstance(inputs, Slots) and not inputs._trains
+
+
+def guarded(array: Any, is_read_only: bool) -> Any:
+    """The host does not follow what happens to the rows of an evaluation, so nothing may."""
+    return jax.lax.stop_gradient(array) if is_read_only else array
 
 
 def ids_for(table: Any, inputs: Any) -> Any:

@@ -105,7 +105,7 @@ def first_tags(table: Any) -> Array | None:
     if table.dtype.itemsize != 2:
         return None
     if not is_sharded(table):
-        return jnp.zeros_like(table, np.uint32, table.shape[:1])
+        return jnp.zeros_like(table[:, 0], np.uint32)
     layout = table._layout
 
     def zeros(shard: Array) -> Array:

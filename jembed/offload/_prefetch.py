@@ -46,7 +46,8 @@ def prefetch(
         batches: pytrees that hold `Keys`.
         model: the NNX module whose variables the step updates.
         optimizer: the `jembed.Optimizer`, whose state travels with the rows.
-        train: False leaves the tables as they are: no row is made, and no key is counted.
+        train: False leaves the tables as they are: no row is made or gets a gradient, and no key
+            is counted.
         depth: how many batches are read ahead. They are taken from `batches` even if the loop ends.
         hold: how many of the latest batches are valid at once, as for accumulating gradients.
     """
@@ -73,7 +74,7 @@ class Prefetcher(Iterator[Any]):
         self._ready: list[Any] = []
         """The batch whose rows are in place, in case Ctrl-C comes before it is returned."""
         self._source: Iterator | None = source
-        self._optimizer = optimizer
+        self._optimizer, self._train = optimizer, train
         self._depth, self._hold, self._yielded = depth, hold, 0
         self._names, self._tables = TableNames(model), offloaded_tables(model)
         if train and self._tables and optimizer is None:
@@ -103,7 +104,8 @@ class Prefetcher(Iterator[Any]):
         for table, param in self._params.items():  # Another call may have had other variables.
             table.use(param)
         for table, trainer in self._trained.items():
-            table.use_trainer(trainer)  # type: ignore[arg-type]
+            if table._trainer is not trainer:
+                table.use_trainer(trainer)  # type: ignore[arg-type]
         # An error waits for its turn, so that the batches before it are not lost.
         while (
             self._source is not None and len(self._waiting) <= self._depth and not self._has_error()
@@ -186,9 +188,8 @@ class Prefetcher(Iterator[Any]):
                 wanted = (requests[table].wanted for requests in later if table in requests)
                 slots, lease = table.cache.apply(swaps[table], counts, wanted)
                 self._held[-1].append(lease)
-                for place, answer in zip(
-                    batch.places[table], request.answer(slots, lease), strict=True
-                ):
+                answers = request.answer(slots, lease, self._train)
+                for place, answer in zip(batch.places[table], answers, strict=True):
                     batch.leaves[place] = answer
             self._ready.append(batch.structure.unflatten(batch.leaves))
 

@@ -46,7 +46,7 @@ class Request:
             self.counts = np.bincount(numbers, counts).astype(np.uint32)
             self._numbers = numbers[sum(map(len, parts[: peers.index])) :][self._numbers]
 
-    def answer(self, slots: np.ndarray, lease: Lease) -> list[Slots]:
+    def answer(self, slots: np.ndarray, lease: Lease, trains: bool) -> list[Slots]:
         """For each feature, given the slot of each of `keys`."""
         answers, start = [], 0
         for feature, places, count in self._features:
@@ -55,7 +55,7 @@ class Request:
                 found, ids = ids, np.full(feature.keys.size, NO_ROW, np.int32)
                 ids[places] = found
             ids = _laid_out(feature, ids.reshape(feature.keys.shape))
-            answers.append(Slots(ids, self._table, lease))
+            answers.append(Slots(ids, self._table, trains, lease))
             start += count
         return answers
 

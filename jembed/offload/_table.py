@@ -245,9 +245,8 @@ class OffloadedTable:
 
     def _scan(self, width: int, block_rows: int) -> Iterator[Records]:
         self.cache.write_all_back()
-        queue = self.cache.store.queue
         scan = self.cache.store.call(lambda store: store.scan(width, block_rows))
-        return iter(lambda: queue.call(lambda _: next(scan, None)), None)
+        return iter(lambda: self._opened().store.queue.call(lambda _: next(scan, None)), None)
 
     def blocks(self, block_rows: int | None = None) -> Iterator[Block]:
         """What this process stores."""

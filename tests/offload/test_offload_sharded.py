@@ -34,8 +34,9 @@ def mesh_of_four(kind=AxisType.Auto):
         (Grid("x", "y"), AxisType.Explicit, ROWWISE, np.float32),
         (RowWise(("x", "y")), AxisType.Auto, ADAM, jnp.bfloat16),
         (TableWise("x", 1), AxisType.Auto, ROWWISE, np.float32),
+        (None, AxisType.Explicit, ADAM, jnp.bfloat16),
     ],
-    ids=["grid", "rows", "table"],
+    ids=["grid", "rows", "table", "only the batch"],
 )
 def test_a_sharded_cache_trains_as_one_device_does(scheme, kind, rule, dtype):
     alone, optimizer = make(None, rule, param_dtype=dtype)

@@ -140,6 +140,24 @@ def test_evaluation_sees_the_trained_rows_and_writes_nothing():
     assert written <= 32 * (8 + 2 * 4 * FEATURES)
 
 
+@pytest.mark.parametrize("in_collection", [False, True])
+def test_a_step_on_an_evaluation_batch_changes_no_row(in_collection):
+    placement, rngs = Placement(memory=SMALL), nnx.Rngs(0)
+    if in_collection:
+        model = jembed.EmbeddingCollection(
+            {"a": jembed.Table(9, 2, placement=placement)}, rngs=rngs
+        )
+        look_up = lambda model, batch: model(model.pack(batch))["a"]
+    else:
+        model = jembed.Embed(9, 2, placement=placement, rngs=rngs)
+        look_up = lambda model, batch: model(batch["a"])
+    optimizer = jembed.Optimizer(model, TX, sparse=ADAM)
+    (batch,) = jembed.prefetch([{"a": Keys([1, 2])}], model, optimizer, train=False)
+    before = look_up(model, batch)
+    optimizer.update(model, jembed.grad(lambda model: look_up(model, batch).sum())(model))
+    assert before.all() and (look_up(model, batch) == before).all()
+
+
 def test_held_batches_accumulate_and_older_ones_are_refused():
     @nnx.jit(donate_argnums=(0, 1))
     def accumulate(model, optimizer, group):
