@@ -4,10 +4,12 @@ A user is a bag of the films that they watched last, and a film has a bag of gen
 learns to score the film that a user watches next above the others.
 """
 
+import functools
 import json
 from collections.abc import Iterator
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
+import jax
 import jax.numpy as jnp
 import numpy as np
 import optax
@@ -27,6 +29,7 @@ BATCH_SIZE = 512
 DROPOUT = 0.3
 LEARNING_RATE = 0.05
 EPOCHS = 3
+PRECISIONS = ("float32", "bfloat16", "float16", "int8", "int4")
 
 
 class Batch(NamedTuple):
@@ -67,6 +70,11 @@ def train_step(model: Recommender, optimizer: jembed.Optimizer, batch: Batch) ->
     loss, grads = jembed.value_and_grad(loss_fn)(model, batch)
     optimizer.update(model, grads)
     return loss
+
+
+@jax.jit
+def scores_of(model: Recommender, *inputs: Any) -> Array:
+    return model(*inputs)
 
 
 def watched_bags(histories: list[np.ndarray]) -> jembed.Bags:
@@ -117,21 +125,33 @@ def main() -> None:
     model.eval()
     films, genres = np.arange(data.num_films), jembed.Bags.from_padded(data.genres, PADDING)
 
-    def score(some_histories: list[np.ndarray]) -> Array:
-        return model(watched_bags(some_histories), films, genres)
+    def score(model: Recommender, some_histories: list[np.ndarray]) -> Array:
+        return scores_of(model, watched_bags(some_histories), films, genres)
 
-    ranking = measure_ranking(score, histories, held_out)
+    ranking = measure_ranking(functools.partial(score, model), histories, held_out)
     baseline = most_popular(histories, held_out, data.num_films)
     print(f"\nthis model    {ranking}\nmost popular  {baseline}")
 
+    print("\nWith its tables quantized for serving:")
+    precisions = {}
+    for precision in PRECISIONS:
+        served = jembed.for_serving(model, dtype=precision)
+        size = sum(
+            array.nbytes for array in jax.tree.leaves(nnx.state(served, nnx.Not(nnx.RngState)))
+        )
+        quality = measure_ranking(functools.partial(score, served), histories, held_out)
+        precisions[precision] = {"bytes": size, **quality._asdict()}
+        print(f"{precision:13} {quality}  {size / 1e6:.2f} MB")
+
     for history in histories[:3]:
-        best_first = np.argsort(-score([history])[0])
+        best_first = np.argsort(-score(model, [history])[0])
         unseen = best_first[~np.isin(best_first, history)]
         print("\nAfter", "; ".join(data.titles[film] for film in history[-2:]))
         for film in unseen[:3]:
             print("  try", data.titles[film])
     if options.json:
-        print(json.dumps({**ranking._asdict(), "most_popular": baseline._asdict()}))
+        others = {"most_popular": baseline._asdict(), "precisions": precisions}
+        print(json.dumps({**ranking._asdict(), **others}))
 
 
 if __name__ == "__main__":

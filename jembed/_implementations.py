@@ -105,6 +105,11 @@ def _kernels(name: Implementation, platform: str | None) -> Kernels:
     return pallas_kernels.PallasKernels(interpret=platform == "cpu")
 
 
+def is_in_host_memory(array: Array) -> bool:
+    on_cpu = all(device.platform == "cpu" for device in array.devices())
+    return on_cpu or array.sharding.memory_kind == "pinned_host"
+
+
 def prepare_for_random_access(array: Array) -> None:
     """Makes a long-lived array quicker to read and write at random, where that can be done."""
     if not isinstance(array, Array) or isinstance(array, jax.core.Tracer):

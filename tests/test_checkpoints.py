@@ -147,6 +147,22 @@ def test_a_large_table_is_streamed_and_restored_in_place(tmp_path, monkeypatch, 
     assert scatter.memory_analysis().temp_size_in_bytes < rows.nbytes / 10
 
 
+@pytest.mark.parametrize("num_rows", [9, 1 << 15])
+def test_a_table_in_pinned_host_memory_stays_there(tmp_path, num_rows):
+    def build(rows):
+        model = one_table(rows, placement=Placement(memory="pinned_host"))
+        return model, jembed.Optimizer(model, TX, sparse=optim.rowwise_adagrad(1))
+
+    rows = normal(num_rows, 64)
+    jembed.save(tmp_path, *(saved := build(rows)))
+    for model, optimizer in (build(0 * rows), nnx.eval_shape(lambda: build(0 * rows))):
+        jembed.restore(tmp_path, model, optimizer)
+        assert bits(model, optimizer) == bits(*saved)
+        arrays = jax.tree.leaves((model.embedding, optimizer.table_states["embedding"].slots))
+        assert [array.sharding.memory_kind for array in arrays] == ["pinned_host"] * 2
+    assert_equal(jembed.quantize(model, "float16")([[3]]), np.float16(rows[3:4]))
+
+
 def test_a_model_that_a_failed_step_took_is_restored(trained):
     model, optimizer = make()
     for leaf in jax.tree.leaves(nnx.state((model, optimizer))):

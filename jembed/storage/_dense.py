@@ -1,5 +1,6 @@
 """Saves and restores, with Orbax, all the arrays that are not a table's rows."""
 
+import contextlib
 import dataclasses
 import zlib
 from collections.abc import Callable, Mapping
@@ -23,6 +24,8 @@ class Leaf:
 
     get: Callable[[], Any]
     set: Callable[[Any], None]
+    on_device: Callable[[], contextlib.AbstractContextManager] = contextlib.nullcontext
+    """Within this, an array that rests in pinned host memory is on its device."""
 
 
 def orbax() -> Any:

@@ -38,7 +38,7 @@ def quantize(model_or_array: Any, dtype: Any = "int8") -> Any:
     """A copy whose tables take less memory. Lookups decode rows as they read them.
 
     The tables are converted block by block, and are no longer trained. They keep their results'
-    dtype and their placement, but an offloaded one becomes resident, as in `for_serving`.
+    dtype and their placement, but all their rows are then in the device's memory.
 
     Args:
         model_or_array: an NNX module, which may come from `nnx.eval_shape`; Linen's parameters; or
@@ -180,7 +180,7 @@ def _unfill(copy: Any, precision: str | None, move: _Move | None) -> None:
             if isinstance(old, TableParam | FrozenTable):
                 if id(old) not in frozen:
                     frozen[id(old)] = _frozen_variable(
-                        old, precision or precision_of(old.get_value())
+                        old, precision or precision_of(old.get_raw_value())
                     )
                 originals[id(frozen[id(old)])] = old
                 setattr(node, name, frozen[id(old)])
@@ -193,12 +193,13 @@ def _unfill(copy: Any, precision: str | None, move: _Move | None) -> None:
 
 def _settle(spot: Spot, offloaded: Any, move: _Move | None) -> None:
     """Gives an offloaded table room for all its rows, and moves any table."""
-    if offloaded is None and move is None:
-        return
-    policies, placement = spot.policies, spot.placement
-    if offloaded is not None:
-        assert placement is not None
+    placement = spot.placement
+    if placement is not None and placement.memory not in (None, "device"):
         placement = dataclasses.replace(placement, memory=None)
+    elif move is None:
+        return
+    policies = spot.policies
+    if offloaded is not None:
         size, padding_id = offloaded.num_embeddings, offloaded.padding_id
         if size is None:
             index = KeyIndex(unfilled_index(capacity_for(0)), padding_id=padding_id)
@@ -213,7 +214,7 @@ def _settle(spot: Spot, offloaded: Any, move: _Move | None) -> None:
             else policy
             for policy in policies
         ]
-    spot.rebuild(policies, precision_of(spot.variable.get_value()), placement)
+    spot.rebuild(policies, precision_of(spot.variable.get_raw_value()), placement)
 
 
 def _converted(name: str, source: TableRows, target: TableRows) -> Iterator[Block]:
@@ -226,7 +227,7 @@ def _copied(value: Any) -> Any:
 
 
 def _frozen_variable(variable: Any, precision: str) -> FrozenTable:
-    value, metadata = variable.get_value(), variable.get_metadata()
+    value, metadata = variable.get_raw_value(), variable.get_metadata()
     if value.ndim != 2:
         raise ValueError(f"a table has the shape {value.shape}. Freeze stacked models one by one.")
     own = {"tables": metadata["tables"]} if "tables" in metadata else {}

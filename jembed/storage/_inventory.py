@@ -4,8 +4,10 @@ No name that it gives depends on how tables are stacked or placed.
 """
 
 import collections
+import contextlib
 import dataclasses
 import functools
+from collections.abc import Iterator
 from typing import Any, NamedTuple
 
 import jax
@@ -17,6 +19,7 @@ from jembed import _codecs, offload
 from jembed._collection import EmbeddingCollection
 from jembed._kernel_types import Window
 from jembed._optimizer import Optimizer
+from jembed._pinned import is_pinned
 from jembed._placement import Placement, device_for, mesh_for
 from jembed._row_access import RowAccess
 from jembed._split_keys import KeyIndex
@@ -55,7 +58,7 @@ def take_inventory(model: Any, optimizer: Any = None) -> Inventory:
     arrays: dict[str, Leaf] = {}
     for path, variable in variables.items():
         leaves = _leaves_of(model, path, variable)
-        if isinstance(variable, TableParam | FrozenTable) and variable.get_value().ndim == 2:
+        if isinstance(variable, TableParam | FrozenTable) and variable.get_raw_value().ndim == 2:
             holders[path] = _Holder(modules, path, variable)
         elif not isinstance(variable, KeyIndex):
             arrays |= _by_name("model", leaves, arrays)
@@ -95,7 +98,7 @@ class _Holder:
     def __init__(self, modules: dict, path: Path, variable: nnx.Variable) -> None:
         self._found = modules, path, variable
         (leaf,) = _leaves_of(None, path, variable).values()
-        self.leaf, value = leaf, variable.get_value()
+        self.leaf, value = leaf, variable.get_raw_value()
         stacked = variable.get_metadata().get("tables")
         owner = path[:-2] if stacked else path[:-1] if path[-1:] == ("embedding",) else path
         self._layout = value._layout if is_sharded(value) else None
@@ -231,7 +234,17 @@ def _leaves_of(root: Any, path: Path, variable: Any) -> dict[Path, Leaf]:
             leaves[index] = value
             variable.set_raw_value(structure.unflatten(leaves))
 
-        return Leaf(lambda: jax.tree.leaves(variable.get_raw_value())[index], put)
+        return Leaf(lambda: jax.tree.leaves(variable.get_raw_value())[index], put, on_device)
+
+    @contextlib.contextmanager
+    def on_device() -> Iterator[None]:
+        if is_pinned(variable):
+            variable.set_raw_value(variable.get_value())
+        try:
+            yield
+        finally:
+            if is_pinned(variable):
+                variable.set_value(variable.get_raw_value())
 
     return {
         (*path, *(jax.tree_util.keystr((key,), simple=True) for key in keys)): leaf_at(index)

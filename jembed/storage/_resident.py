@@ -1,6 +1,7 @@
 """The rows of a table that lives in JAX arrays, on one device or on many."""
 
 import collections
+import contextlib
 import dataclasses
 import functools
 from collections.abc import Callable, Iterable, Iterator, Mapping
@@ -102,11 +103,14 @@ class ResidentRows(TableRows):
         self.update(blocks)
 
     def update(self, blocks: Iterable[Block], removed: Iterable[np.ndarray] = ()) -> None:
-        for block in blocks:
-            for name in self._columns.keys() & block.arrays.keys():
-                column = self._columns[name]
-                rows, stored = column.locate(block.ids), column.to_stored(block.arrays[name])
-                column.leaf.set(_put(self._array(column), rows, stored))
+        with contextlib.ExitStack() as stack:
+            for column in self._columns.values():
+                stack.enter_context(column.leaf.on_device())
+            for block in blocks:
+                for name in self._columns.keys() & block.arrays.keys():
+                    column = self._columns[name]
+                    rows, stored = column.locate(block.ids), column.to_stored(block.arrays[name])
+                    column.leaf.set(_put(self._array(column), rows, stored))
 
     def snapshot(self) -> "ResidentRows":
         """The rows as they are, to be read after the model has been given another array."""
@@ -209,7 +213,7 @@ def _put(array: Array, rows: np.ndarray, values: np.ndarray) -> Array:
 
 
 def _take_local(part: Array, rows: np.ndarray) -> np.ndarray:
-    if next(iter(part.devices())).platform == "cpu":  # NumPy sees it without a copy.
+    if _implementations.is_in_host_memory(part):
         return np.asarray(part).take(rows, axis=0)
     with jax.set_mesh(None):
         return np.asarray(_gather(part, _padded(rows.astype(np.int32), NO_ROW)))[: rows.size]

@@ -35,6 +35,8 @@ def like(table: Any, precision: str) -> Any:
         new = new if codec else new.astype(precision)
     else:
         sharding = sharding_of(array)
+        if sharding is not None and sharding.memory_kind == "pinned_host":
+            sharding = sharding.with_memory_kind("device")
         if codec and not layout and isinstance(sharding, NamedSharding):
             # JAX would cut a row's bytes anywhere.
             sharding = sharding.update(spec=PartitionSpec(*sharding.spec[:1]))
@@ -82,7 +84,7 @@ class Spot(NamedTuple):
     @property
     def policies(self) -> list[IdPolicy]:
         if not self._is_collection:
-            module, num_rows = self.module, self.variable.get_value().shape[0]
+            module, num_rows = self.module, self.variable.get_raw_value().shape[0]
             name = name_of(type(module), module, module.name)
             return [IdPolicy(num_rows, module.padding_id, module.out_of_range, name)]
         return [table.policy for table in self._layout.tables.values() if table.stack == self.stack]
@@ -92,7 +94,7 @@ class Spot(NamedTuple):
     ) -> None:
         """Gives the variable an unfilled value, and tells the module of its tables."""
         variable, module = self.variable, self.module
-        old = variable.get_value()
+        old = variable.get_raw_value()
         variable.set_raw_value(placed(policies, old.shape[1], precision, placement, old))
         if self._is_collection:
             module._layout = _with_stack(self._layout, self.stack, policies, placement)

@@ -36,6 +36,9 @@ def test_movielens_beats_its_baseline_after_one_epoch():
     assert "most popular  HR@10 0.0432  NDCG@10 0.0198" in output
     assert figures["hr_at_10"] > 0.08
     assert figures["ndcg_at_10"] > 0.04
+    exact, small = (figures["precisions"][name] for name in ("float32", "int4"))
+    assert exact["ndcg_at_10"] == figures["ndcg_at_10"] != small["ndcg_at_10"] > 0.04
+    assert exact["bytes"] / small["bytes"] == pytest.approx(256 / 36, rel=0.01)
 
 
 def test_movielens_never_trains_on_the_held_out_film(tmp_path):
