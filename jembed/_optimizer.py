@@ -12,7 +12,7 @@ from flax import nnx
 
 from jembed import _step
 from jembed._assignment import NamedTable, Sparse, assign, first_state, path_names
-from jembed._pinned import is_pinned, pin
+from jembed._pinned import is_pinned, pin, unpinned
 from jembed._sparse_grad import is_sparse
 from jembed._table_param import TableParam, offloaded_of, refuse_offloaded, windows_of
 from jembed.offload._device_cache import CacheVariable, first_tags
@@ -101,7 +101,7 @@ class Optimizer(nnx.Pytree):
         dense_grads, table_grads, _ = nnx.split_state(grads, self._is_dense, TableParam, ...)
         prepared = _step.prepare(
             nnx.as_pure(dense_grads),
-            dict(nnx.to_flat_state(nnx.as_pure(table_grads))),
+            dict(nnx.to_flat_state(unpinned(nnx.as_pure(table_grads)))),
             self._assignments,
             self.clip_norm,
             self.skip_nonfinite,

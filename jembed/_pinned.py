@@ -28,8 +28,13 @@ def _move(kind: str, leaf: Any) -> Any:
     return jax.device_put(leaf, leaf.sharding.with_memory_kind(kind))
 
 
+def unpinned(tree: Any) -> Any:
+    """A pinned table's dense gradient is on the host too, where nothing can be added to it."""
+    return jax.tree.map(functools.partial(_move, "device"), tree, is_leaf=is_sparse)
+
+
 def _to_device(_: nnx.Variable, value: Any) -> Any:
-    return jax.tree.map(functools.partial(_move, "device"), value, is_leaf=is_sparse)
+    return unpinned(value)
 
 
 def _to_host(_: nnx.Variable, value: Any) -> Any:

@@ -11,6 +11,7 @@ from jax.extend.core import JaxprEqn, Literal
 
 from jembed._factored import Factored
 from jembed._kernel_types import sum_dtype
+from jembed._pinned import unpinned
 from jembed._sparse_eval import Evaluator, Rules, concerns_tables, is_factored, is_numbers
 from jembed._sparse_scan import scan
 from jembed._sparse_shard_map import psum, shard_map
@@ -38,7 +39,7 @@ def _add(evaluator: Evaluator, eqn: JaxprEqn, inputs: list[Any]) -> list | None:
     reason = "the loss also uses the table without a lookup (in a penalty on all its rows, say)"
     if any(map(evaluator.is_product, inputs)):
         reason = ""  # Tied output weights cost as much as the table anyway, and are no accident.
-    return [lax.add(*evaluator.arrays(eqn, inputs, reason))]
+    return [lax.add(*unpinned(evaluator.arrays(eqn, inputs, reason)))]
 
 
 def _convert(evaluator: Evaluator, eqn: JaxprEqn, inputs: list[Any]) -> list | None:

@@ -4,6 +4,7 @@ import os
 import sys
 import warnings
 
+import jax
 import numpy as np
 import optax
 from flax import nnx
@@ -58,4 +59,5 @@ def main(path, url):
 
 
 if __name__ == "__main__":
+    jax.config.update("jax_disable_most_optimizations", True)
     main(*sys.argv[1:])

@@ -257,6 +257,19 @@ def test_a_table_and_its_state_stay_in_pinned_host_memory(is_sharded, tmp_path):
     assert (losses, rows_of(model.item)) == resident(ADAM)[:2]
 
 
+def test_a_pinned_table_takes_a_dense_gradient():
+    @nnx.jit
+    def step(table, optimizer):
+        optimizer.update(table, jembed.grad(lambda t: t.attend(t(np.arange(2))).sum())(table))
+
+    rows = []
+    for memory in ("pinned_host", "device"):
+        table = jembed.Embed(9, 4, placement=Placement(memory=memory), rngs=nnx.Rngs(0))
+        step(table, jembed.Optimizer(table, TX, sparse=ADAGRAD))
+        rows.append(table.embedding[...])
+    np.testing.assert_allclose(*rows, 1e-6)
+
+
 def test_a_second_optimizer_goes_on_from_the_stored_state():
     model, first = make(SMALL)
     source = batches(STEPS)
