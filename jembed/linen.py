@@ -104,12 +104,17 @@ class EmbeddingCollection(nn.Module):
     feature_modes: Mapping[str, Mode | None] | None = None
 
     def setup(self) -> None:
+        places, keys = {name: place for place, name in enumerate(self.tables)}, []
+
         def parameter(index: int, stack: Stack) -> Array:
             check_resident(stack.placement, table_name_of(stack.tables[0][0]))
 
             def make(key: Array) -> TableStack:
-                places = {name: place for place, (name, _) in enumerate(stack.tables)}
-                array = make_stack(stack, self.tables, lambda n: jax.random.fold_in(key, places[n]))
+                # All count from the first key, as in NNX, so that stacking changes no value.
+                keys.append(key)
+                array = make_stack(
+                    stack, self.tables, lambda n: jax.random.fold_in(keys[0], places[n])
+                )
                 return TableStack(array, stack.tables)
 
             stored = _param(self, f"stack_{index}", stack.shape, make)

@@ -3,6 +3,7 @@ import jax.numpy as jnp
 import numpy as np
 import optax
 import pytest
+from flax import linen as nn
 from flax import nnx
 
 import jembed
@@ -275,3 +276,17 @@ def test_mistakes_are_named():
     with pytest.raises(ValueError, match="stored together"):
         jembed.Optimizer(collection, optax.sgd(1), sparse={"tag": None, ...: optim.sgd(1)})
     assert snapshot(collection) == before
+
+
+def test_linens_first_values_are_those_of_nnx_with_its_key_however_tables_are_stacked():
+    class Keyed(nn.Module):
+        @nn.compact
+        def __call__(self):
+            return self.make_rng("params")
+
+    tables = {"a": Table(3, 2), "b": Table(4, 5), "c": Table(2, 2)}
+    key = Keyed().apply({}, rngs={"params": jax.random.key(0)})
+    expected = jembed.EmbeddingCollection(tables, rngs=nnx.Rngs(params=key))
+    variables = jembed.linen.EmbeddingCollection(tables).init(jax.random.key(0), {"a": [0]})
+    for stack, param in zip(jax.tree.leaves(variables), expected.stacks, strict=True):
+        assert_equal(stack, param[...])
