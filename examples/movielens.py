@@ -4,6 +4,7 @@ A user is a bag of the films that they watched last, and a film has a bag of gen
 learns to score the film that a user watches next above the others.
 """
 
+import argparse
 import functools
 import json
 from collections.abc import Iterator
@@ -106,8 +107,20 @@ def batches(
         )
 
 
+def add_precisions(parser: argparse.ArgumentParser) -> None:
+    parser.add_argument(
+        "--precisions",
+        nargs="*",
+        choices=PRECISIONS,
+        default=PRECISIONS,
+        help="at which to measure the frozen model too (default: all)",
+    )
+
+
 def main() -> None:
-    options = parse_options(__doc__, data="a MovieLens folder", epochs=EPOCHS)
+    options = parse_options(
+        __doc__, data="a MovieLens folder", epochs=EPOCHS, add_more=add_precisions
+    )
     data = load_movielens(options.data)
     histories, held_out = hold_out_last(data.histories)
     if options.validate:
@@ -132,16 +145,16 @@ def main() -> None:
     baseline = most_popular(histories, held_out, data.num_films)
     print(f"\nthis model    {ranking}\nmost popular  {baseline}")
 
-    print("\nWith its tables quantized for serving:")
+    print()
     precisions = {}
-    for precision in PRECISIONS:
+    for precision in options.precisions:
         served = jembed.for_serving(model, dtype=precision)
         size = sum(
             array.nbytes for array in jax.tree.leaves(nnx.state(served, nnx.Not(nnx.RngState)))
         )
         quality = measure_ranking(functools.partial(score, served), histories, held_out)
         precisions[precision] = {"bytes": size, **quality._asdict()}
-        print(f"{precision:13} {quality}  {size / 1e6:.2f} MB")
+        print(f"as {precision:10} {quality}  {size / 1e6:.2f} MB")
 
     for history in histories[:3]:
         best_first = np.argsort(-score(model, [history])[0])
