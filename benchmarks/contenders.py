@@ -62,8 +62,12 @@ QUANTIZED_ENTRIES = {
     "fbgemm-quantized": Entry("quantized", "Fbgemm", ("torch", "fbgemm_gpu"), _HUGE_PAGES),
     "torch-quantized": Entry("quantized", "Torch", ("torch",), _HUGE_PAGES),
 }
+DLRM_ENTRIES = {
+    "jembed-dlrm": Entry("dlrm", "jembed_dlrm", (), {}),
+    "fbgemm-dlrm": Entry("dlrm", "fbgemm_dlrm", ("torch", "fbgemm_gpu"), _HUGE_PAGES),
+}
 DEFAULT_NAMES = {
     "cpu": ("jembed", "fbgemm", "torch", "sparse-jax", "nnx-optax"),
     "gpu": tuple(ENTRIES),
 }
-ENTRIES |= QUANTIZED_ENTRIES | {LIMIT: Entry("limit", "Limit", (), {})}
+ENTRIES |= QUANTIZED_ENTRIES | DLRM_ENTRIES | {LIMIT: Entry("limit", "Limit", (), {})}

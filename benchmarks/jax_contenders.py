@@ -94,12 +94,14 @@ class Jembed(_Flax):
             tables[index].write(np.arange(start, start + len(block)), block)
             jax.block_until_ready(model)
 
-    def use_rule(self, name: str) -> None:
-        self.step = None  # It holds the state of the rule before.
+    def rule(self, name: str) -> jembed.optim.Rule:
         options = {} if name == "sgd" else {"eps": EPS}
         # No peer rounds stochastically on a CPU.
-        rule = getattr(jembed.optim, name)(LEARNING_RATE, **options, stochastic_rounding=False)
-        optimizer = jembed.Optimizer(self.model, optax.sgd(LEARNING_RATE), sparse=rule)
+        return getattr(jembed.optim, name)(LEARNING_RATE, **options, stochastic_rounding=False)
+
+    def use_rule(self, name: str) -> None:
+        self.step = None  # It holds the state of the rule before.
+        optimizer = jembed.Optimizer(self.model, optax.sgd(LEARNING_RATE), sparse=self.rule(name))
         self.compile_step(optimizer, jembed.value_and_grad)
 
     def load(self, workload: Workload, batch: Batch) -> Any:

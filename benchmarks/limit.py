@@ -18,7 +18,7 @@ import numpy as np
 
 from benchmarks.workload import Batch, Workload
 
-_SETTINGS = list(itertools.product((8, 24, 64), (2, 3)))
+_SETTINGS = list(itertools.product((16, 32, 96), (2, 3)))
 """How many rows ahead to prefetch, and into which cache."""
 
 
@@ -36,7 +36,7 @@ class Limit:
         with tempfile.TemporaryDirectory() as folder:
             source, library = Path(__file__).with_suffix(".cc"), f"{folder}/limit.so"
             subprocess.check_call(
-                ["c++", "-O2", "-fopenmp", "-shared", "-fPIC", source, "-o", library]
+                ["c++", "-O3", "-fopenmp", "-shared", "-fPIC", source, "-o", library]
             )
             self._touch = ctypes.CDLL(library).touch
         pointer, size, small = ctypes.c_void_p, ctypes.c_int64, ctypes.c_int

@@ -9,6 +9,7 @@ import numpy as np
 from jax import Array, ShapeDtypeStruct
 
 from jembed import _xla_kernels
+from jembed._entries import side_by_side
 from jembed._kernel_types import (
     Codec,
     Entries,
@@ -22,12 +23,22 @@ from jembed._kernel_types import (
 )
 
 # In the order of Rule and Settings in row_loops.h.
-_RULES = ("assign", "sgd", "adagrad", "rowwise_adagrad", "adam", "partial_rowwise_adam")
+_RULES = (
+    "assign",
+    "sgd",
+    "momentum",
+    "nesterov",
+    "adagrad",
+    "rowwise_adagrad",
+    "adam",
+    "partial_rowwise_adam",
+)
 _SETTINGS = (
     "learning_rate",
     "l2",
     "weight_decay",
     "eps",
+    "momentum",
     "b1",
     "b2",
     "one_minus_b1",
@@ -66,7 +77,11 @@ def pool(
     reduction: Reduction,
     dtype: np.dtype,
     codec: Codec | None = None,
+    features: int = 1,
 ) -> Pooled:
+    if features > 1 and reduction == "max":
+        options: Any = {"policy": policy, "reduction": reduction, "dtype": dtype, "codec": codec}
+        return side_by_side(pool(table, ids, offsets, weights, **options), features)
     if codec is not None:
         codec.check(table)  # The handler tells the codec from the two widths.
     width = table.shape[1] if codec is None else codec.width
@@ -81,7 +96,8 @@ def pool(
         ids,
         _or_empty(offsets, np.int32),
         _or_empty(weights, np.float32),
-        **_policy_attributes(policy),
+        policy=_policy_attributes(policy),
+        features=np.int64(features),
     )
     return Pooled(values, counts, winners if reduction == "max" else None)
 
@@ -105,7 +121,7 @@ def gather_each(
 def locate(ids: Array, offsets: Array | None, *, policy: IdPolicy) -> tuple[Array, Array]:
     each = ShapeDtypeStruct(ids.shape, np.int32)
     rows, bags = jax.ffi.ffi_call("jembed_locate", (each, each))(
-        ids, _or_empty(offsets, np.int32), **_policy_attributes(policy)
+        ids, _or_empty(offsets, np.int32), policy=_policy_attributes(policy)
     )
     return rows, bags
 
@@ -172,7 +188,10 @@ def _take_rows(table: Array, rows: Array, width: int) -> Array:
         *[ShapeDtypeStruct((0,), np.int32)] * 2,
     )
     unused = jnp.zeros(0, np.int32), jnp.zeros(0, np.float32)
-    attributes = _policy_attributes(IdPolicy(table.size // width))
+    attributes = {
+        "policy": _policy_attributes(IdPolicy(table.size // width)),
+        "features": np.int64(1),
+    }
     return jax.ffi.ffi_call("jembed_pool", results)(table, rows, *unused, **attributes)[0]
 
 

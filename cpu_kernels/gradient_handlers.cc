@@ -22,8 +22,8 @@ void Apply(const UpdateJob& job, const Entries& entries, Threads& threads) {
   const RowLoops& loops = Loops();
   const Runs runs(entries, job.table.rows, threads);
   threads.Run(runs.num_parts(), [&](int64_t part) {
-    runs.Sum(part, loops, [&](const int32_t* rows, int64_t count, int64_t known, float* sums) {
-      loops.update(job, rows, count, known, sums);
+    runs.With(part, [&](const int32_t* rows, int64_t count, const PoolJob& sums, float* scratch) {
+      loops.update(job, sums, rows, count, scratch);
     });
   });
 }
@@ -55,11 +55,10 @@ ffi::Error Coalesce(ffi::ThreadPool pool, Int32s targets, Int32s sources, ffi::A
       starts[part + 1] = starts[part] + runs.CountRuns(part);
     }
     threads.Run(runs.num_parts(), [&](int64_t part) {
-      int64_t at = starts[part];
-      runs.Sum(part, Loops(), [&](const int32_t* rows, int64_t count, int64_t, float* sums) {
-        std::copy_n(rows, count, all_rows + at);
-        std::copy_n(sums, count * width, all_sums + at * width);
-        at += count;
+      runs.With(part, [&](const int32_t* rows, int64_t count, PoolJob sums, float* scratch) {
+        std::copy_n(rows, count, all_rows + starts[part]);
+        sums.out.data = all_sums + starts[part] * width;
+        Loops().pool(sums, 0, count, scratch);
       });
     });
     const int64_t used = starts.back();
@@ -75,8 +74,7 @@ ffi::Error Scatter(ffi::ThreadPool pool, Int32s targets, Int32s sources, ffi::An
     job.rule = Rule::kAssign;
     job.table = AsMatrix(*out);
     Threads threads(pool);
-    // A buffer this large is freshly mapped, and most of its cost is page faults.
-    if (out->size_bytes() >= (32 << 20)) AdviseHugePages(job.table.data, out->size_bytes());
+    PrepareToWrite(job.table.data, out->size_bytes());
     FillWithZeros(job.table.data, out->size_bytes(), threads);
     Apply(job, AsEntries(targets, sources, values, weights, winners), threads);
   });
@@ -97,7 +95,7 @@ ffi::Error Update(ffi::ThreadPool pool, Int32s targets, Int32s sources, ffi::Any
       return *array;
     };
     UpdateJob job = {};
-    Require(rule >= 0 && rule <= static_cast<int32_t>(Rule::kPartialRowwiseAdam), "a known rule");
+    Require(rule >= 0 && rule < static_cast<int32_t>(Rule::kCount), "a known rule");
     job.rule = static_cast<Rule>(rule);
     Require(settings.size_bytes() == sizeof job.settings, "all of a rule's settings");
     std::memcpy(&job.settings, settings.typed_data(), sizeof job.settings);

@@ -38,16 +38,22 @@ class Lookup {
  public:
   // `offsets` is empty if each id stands alone.
   Lookup(Integers ids, Integers offsets, int64_t num_rows, std::optional<int64_t> padding_id)
-      : given_ids_(ids), num_rows_(num_rows), given_padding_id_(padding_id) {
+      : given_ids_(ids),
+        has_bags_(offsets.size() > 0),
+        num_bags_(has_bags_ ? offsets.size() - 1 : ids.size()),
+        num_rows_(num_rows),
+        given_padding_id_(padding_id) {
     ScreenOffsets(offsets);
     NarrowIds();
   }
 
+  Lookup(Lookup&&) = default;  // A copy would point into the original's offsets.
+
   const int32_t* ids() const { return narrowed_.empty() ? given_ids_.if_int32() : narrowed_.data(); }
-  const int32_t* offsets() const { return offsets_.empty() ? nullptr : offsets_.data(); }
-  int64_t num_bags() const { return offsets_.empty() ? given_ids_.size() : offsets_.size() - 1; }
-  int64_t num_ids_in_bags() const { return offsets_.empty() ? given_ids_.size() : offsets_.back(); }
-  int64_t BagStart(int64_t bag) const { return offsets_.empty() ? bag : offsets_[bag]; }
+  const int32_t* offsets() const { return has_bags_ ? offsets_ : nullptr; }
+  int64_t num_bags() const { return num_bags_; }
+  int64_t num_ids_in_bags() const { return BagStart(num_bags_); }
+  int64_t BagStart(int64_t bag) const { return has_bags_ ? offsets_[bag] : bag; }
 
   // What padding looks like in ids().
   int64_t padding_id() const { return padding_id_; }
@@ -59,7 +65,7 @@ class Lookup {
       for (int64_t position = BagStart(bag); position < BagStart(bag + 1); ++position) {
         const int64_t id = given_ids_[position];
         if ((id < 0 || id >= num_rows_) && id != given_padding_id_) {
-          return Fault{Fault::kId, position, id, offsets_.empty() ? -1 : bag, given_ids_.size()};
+          return Fault{Fault::kId, position, id, has_bags_ ? bag : -1, given_ids_.size()};
         }
       }
     }
@@ -68,17 +74,26 @@ class Lookup {
 
  private:
   void ScreenOffsets(Integers offsets) {
-    offsets_.resize(offsets.size());
+    offsets_ = offsets.if_int32();
+    if (offsets.size() == 0 || (offsets_ && AreGood(offsets_, offsets.size()))) return;
+    screened_.resize(offsets.size());
+    offsets_ = screened_.data();
     int64_t before = 0;
     for (int64_t i = 0; i < offsets.size(); ++i) {
       const int64_t offset = offsets[i];
       if (offset < before || offset > (i == 0 ? 0 : given_ids_.size())) {
         offset_fault_ = Fault{Fault::kOffset, i, offset, before, given_ids_.size()};
-        std::fill(offsets_.begin() + i, offsets_.end(), before);
+        std::fill(screened_.begin() + i, screened_.end(), before);
         return;
       }
-      offsets_[i] = before = offset;
+      screened_[i] = before = offset;
     }
+  }
+
+  bool AreGood(const int32_t* offsets, int64_t size) const {
+    int32_t decreases = 0;
+    for (int64_t i = 1; i < size; ++i) decreases |= offsets[i] < offsets[i - 1];
+    return !decreases && offsets[0] == 0 && offsets[size - 1] <= given_ids_.size();
   }
 
   void NarrowIds() {
@@ -97,10 +112,12 @@ class Lookup {
   static constexpr int32_t kStray = -2;
 
   Integers given_ids_;
-  int64_t num_rows_;
+  bool has_bags_;
+  int64_t num_bags_, num_rows_;
   std::optional<int64_t> given_padding_id_;
   int64_t padding_id_;
-  std::vector<int32_t> narrowed_, offsets_;
+  const int32_t* offsets_;
+  std::vector<int32_t> narrowed_, screened_;
   std::optional<Fault> offset_fault_;
 };
 

@@ -98,7 +98,7 @@ struct Pooling {
 };
 
 ffi::Error Pool(ffi::ThreadPool pool, ffi::AnyBuffer table, ffi::AnyBuffer ids,
-                ffi::AnyBuffer offsets, Float32s weights, IdPolicy policy,
+                ffi::AnyBuffer offsets, Float32s weights, IdPolicy policy, int64_t features,
                 ffi::Result<ffi::AnyBuffer> out, ffi::Result<Int32s> counts,
                 ffi::Result<Int32s> winners) {
   return Guarded([&] {
@@ -106,6 +106,11 @@ ffi::Error Pool(ffi::ThreadPool pool, ffi::AnyBuffer table, ffi::AnyBuffer ids,
     pooling.job.weights = DataOrNull(weights, SizeOf(ids));
     pooling.job.counts = DataOrNull(*counts, pooling.lookup.num_bags());
     pooling.job.winners = DataOrNull(*winners, SizeOf(*out));
+    pooling.job.features = features;
+    Require(features == 1 || (features > 1 && pooling.job.out.rows % features == 0 &&
+                              pooling.job.offsets && !pooling.job.winners),
+            "sums of one batch for each feature");
+    PrepareToWrite(out->untyped_data(), out->size_bytes());
     Threads threads(pool);
     const int64_t tasks = threads.TasksFor(pooling.Bytes());
     threads.Run(tasks, [&](int64_t task) { pooling.Run(task, tasks); });
@@ -171,8 +176,13 @@ ffi::Error Locate(ffi::AnyBuffer ids, ffi::AnyBuffer offsets, IdPolicy policy,
       rows[i] = in_range & !padding ? narrow_ids[i] : kNoRow;
       met_stray_id |= !in_range & !padding;
     }
-    for (int64_t bag = 0; bag < lookup.num_bags(); ++bag) {
-      std::fill(bags + lookup.BagStart(bag), bags + lookup.BagStart(bag + 1), bag);
+    for (int32_t bag = 0; bag < lookup.num_bags(); ++bag) {
+      // Most bags are short, and a fill of a fixed length has no branch to mispredict.
+      constexpr int64_t kFill = 8;
+      int64_t at = lookup.BagStart(bag);
+      const int64_t end = lookup.BagStart(bag + 1);
+      if (end + kFill > size) std::fill(bags + at, bags + end, bag);
+      else do std::fill_n(bags + at, kFill, bag); while ((at += kFill) < end);
     }
     std::fill(rows + in_bags, rows + size, kNoRow);
     std::fill(bags + in_bags, bags + size, lookup.num_bags());
@@ -205,7 +215,8 @@ XLA_FFI_DEFINE_HANDLER_SYMBOL(jembed_pool, jembed::Pool,
                                   .Arg<ffi::AnyBuffer>()
                                   .Arg<ffi::AnyBuffer>()
                                   .Arg<Float32s>()
-                                  .Attrs<jembed::IdPolicy>()
+                                  .Attr<jembed::IdPolicy>("policy")
+                                  .Attr<int64_t>("features")
                                   .Ret<ffi::AnyBuffer>()
                                   .Ret<Int32s>()
                                   .Ret<Int32s>());
@@ -221,7 +232,7 @@ XLA_FFI_DEFINE_HANDLER_SYMBOL(jembed_locate, jembed::Locate,
                               ffi::Ffi::Bind()
                                   .Arg<ffi::AnyBuffer>()
                                   .Arg<ffi::AnyBuffer>()
-                                  .Attrs<jembed::IdPolicy>()
+                                  .Attr<jembed::IdPolicy>("policy")
                                   .Ret<Int32s>()
                                   .Ret<Int32s>());
 

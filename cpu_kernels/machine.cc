@@ -54,16 +54,17 @@ void Advise(void* data, int64_t bytes, int advice) {
 
 const RowLoops& Loops() { return *loops_in_use; }
 
-void AdviseHugePages([[maybe_unused]] void* data, [[maybe_unused]] int64_t bytes) {
+void PrepareToWrite([[maybe_unused]] void* data, [[maybe_unused]] int64_t bytes) {
 #if defined(__linux__)
-  Advise(data, bytes, MADV_HUGEPAGE);
+  if (bytes >= (8 << 20)) Advise(data, bytes, MADV_HUGEPAGE);
 #endif
 }
 
 // With small pages, nearly every row of a large table misses the TLB as well as the cache.
-JEMBED_EXPORT void jembed_move_to_huge_pages(void* data, int64_t bytes) {
-  AdviseHugePages(data, bytes);
+JEMBED_EXPORT void jembed_move_to_huge_pages([[maybe_unused]] void* data,
+                                             [[maybe_unused]] int64_t bytes) {
 #if defined(__linux__)
+  Advise(data, bytes, MADV_HUGEPAGE);
   Advise(data, bytes, kCollapse);
 #endif
 }

@@ -12,7 +12,8 @@ namespace jembed {
 // The loops for the instruction set in use: at first, the widest that this processor has.
 const RowLoops& Loops();
 
-// Asks that the pages of a large buffer be huge ones when they are first touched.
-void AdviseHugePages(void* data, int64_t bytes);
+// A large result is often freshly mapped, and most of its cost is then page faults. This asks that
+// its pages be huge ones.
+void PrepareToWrite(void* data, int64_t bytes);
 
 }  // namespace jembed

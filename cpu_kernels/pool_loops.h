@@ -19,7 +19,22 @@ class RowReader {
         stride_(Stride<T>(job.table.width)),
         ahead_(RowsAhead(kAboutBytes ? kAboutBytes : stride_ * sizeof(T))),
         num_rows_(static_cast<uint32_t>(job.table.rows)),
+        plain_rows_(job.weights || (job.padding_id >= 0 && job.padding_id < num_rows_) ? 0 : num_rows_),
         padding_id_(job.padding_id) {}
+
+  // Visits rows for as long as they need no weight, and no check but one. Returns where it stopped.
+  // Two threads often share a core, so the fewer instructions matter even while rows are awaited.
+  template <class Visit>
+  JEMBED_INLINE int64_t ReadPlainRows(int64_t position, int64_t end, Visit visit) const {
+    if (end + ahead_ > last_) return position;
+    for (; position < end && static_cast<uint32_t>(ids_[position]) < plain_rows_; ++position) {
+      const char* later = reinterpret_cast<const char*>(Address(position + ahead_));
+      for (int64_t at = 0; at < kAboutBytes; at += kCacheLine) __builtin_prefetch(later + at, 0, kIntoL2);
+      __builtin_prefetch(later + stride_ * sizeof(T) - 1, 0, kIntoL2);
+      visit(table_ + ids_[position] * stride_);
+    }
+    return position;
+  }
 
   // The row of ids[position], or null if it has none.
   JEMBED_INLINE const T* Read(int64_t position) {
@@ -30,8 +45,14 @@ class RowReader {
 
   // The row that is worth prefetching at `position`.
   JEMBED_INLINE const T* Ahead(int64_t position) const {
-    const uint32_t next = ids_[position + ahead_ < last_ ? position + ahead_ : last_];
-    return table_ + (next < num_rows_ ? next : 0) * stride_;
+    return Address(position + ahead_ < last_ ? position + ahead_ : last_);
+  }
+
+  // Asks for the rows from `position` on that Read would take to be on their way already.
+  JEMBED_INLINE void Start(int64_t position) const {
+    for (int64_t at = position; at < position + ahead_ && at <= last_; ++at) {
+      Prefetch(Address(at), stride_ * sizeof(T));
+    }
   }
 
   // As Read, without the prefetch.
@@ -50,10 +71,16 @@ class RowReader {
   JEMBED_INLINE bool met_stray_id() const { return met_stray_id_; }
 
  private:
+  // Only for a prefetch, which may be of any address.
+  JEMBED_INLINE const T* Address(int64_t position) const {
+    const uintptr_t offset = static_cast<uintptr_t>(ids_[position]) * stride_ * sizeof(T);
+    return reinterpret_cast<const T*>(reinterpret_cast<uintptr_t>(table_) + offset);
+  }
+
   const T* table_;
   const int32_t* ids_;
   int64_t last_, stride_, ahead_;
-  uint32_t num_rows_;
+  uint32_t num_rows_, plain_rows_;
   int64_t padding_id_;
   bool met_stray_id_ = false;
 };
@@ -75,7 +102,7 @@ __attribute__((noinline)) void WriteSums(const Matrix& out, int64_t index, const
 }
 
 template <class T>
-bool CopyRows(const PoolJob& job, int64_t first, int64_t last) {
+bool CopyRows(const PoolJob& job, int64_t first, int64_t last, float*) {
   const Matrix out = job.out;
   const bool same_dtype = out.dtype == job.table.dtype;
   RowReader<T> reader(job);
@@ -99,6 +126,10 @@ constexpr int kVectorsInAPass = 8;
 // bag joins the two this often, before either has grown.
 constexpr int kRowsBetweenBiases = 32;
 
+constexpr int64_t kBagsAhead = 8;
+
+JEMBED_INLINE int64_t ElementBytes(Dtype dtype) { return dtype == Dtype::kFloat32 ? 4 : 2; }
+
 // How a row compares with the vectors that are summed at once.
 enum class Fit { kNarrower, kAbout, kWider };
 
@@ -118,8 +149,17 @@ bool SumInRegisters(const PoolJob& shared_job, int64_t first, int64_t last, floa
   const int64_t last_start = kInPasses ? width + spare - kColumns : 0;
   const bool direct = job.out.dtype == Dtype::kFloat32 && last_lanes == kLanes && !spare;
   RowReader<T, kBytes> reader(job);
-  for (int64_t bag = first; bag < last; ++bag) {
-    float* to = direct ? static_cast<float*>(job.out.data) + bag * width : scratch;
+  const int64_t step = job.features > 1 ? job.features : 1;
+  int64_t place = first;
+  if (step > 1) place = first % (job.out.rows / step) * step + first / (job.out.rows / step);
+  for (int64_t bag = first; bag < last; ++bag, place += step) {
+    if (step > 1) {
+      if (place >= job.out.rows) place -= job.out.rows - 1;
+      // The hardware does not foresee writes that are so far apart.
+      const int64_t later = place + kBagsAhead * step, bytes = width * ElementBytes(job.out.dtype);
+      if (later < job.out.rows) Prefetch(static_cast<char*>(job.out.data) + later * bytes, bytes);
+    }
+    float* to = direct ? static_cast<float*>(job.out.data) + place * width : scratch;
     int32_t count;
     for (int64_t start = 0;; start = start + kColumns < last_start ? start + kColumns : last_start) {
       const int64_t skipped = std::is_same_v<T, Code4> ? start / 2 : start;
@@ -132,9 +172,16 @@ bool SumInRegisters(const PoolJob& shared_job, int64_t first, int64_t last, floa
       for_each_sum([](Floats& sum, int64_t, int) JEMBED_LAMBDA { sum = Floats{}; });
       float bias = 0;
       const auto add_bias = [&](Floats& sum, int64_t, int) JEMBED_LAMBDA { sum += bias; };
-      count = 0;
-      for (int64_t position = job.offsets[bag], end = job.offsets[bag + 1]; position < end;
-           ++position) {
+      int64_t position = job.offsets[bag];
+      const int64_t end = job.offsets[bag + 1];
+      if constexpr (!kInPasses && !kIsCode<T>) {
+        position = reader.ReadPlainRows(position, end, [&](const T* row) JEMBED_LAMBDA {
+          for_each_sum([&](Floats& sum, int64_t column, int lanes) JEMBED_LAMBDA {
+            sum += Load(row + column, lanes);
+          });
+        });
+      }
+      for (count = position - job.offsets[bag]; position < end; ++position) {
         if constexpr (kInPasses) PrefetchSpan<kBytes>(reader.Ahead(position) + skipped);
         const T* row = kInPasses ? reader.Row(position) : reader.Read(position);
         if (!row) continue;
@@ -156,8 +203,8 @@ bool SumInRegisters(const PoolJob& shared_job, int64_t first, int64_t last, floa
       });
       if (start == last_start) break;
     }
-    if (!direct) WriteSums(shared_job.out, bag, scratch);
-    if (job.counts) job.counts[bag] = count;
+    if (!direct) WriteSums(shared_job.out, place, scratch);
+    if (job.counts) job.counts[place] = count;
   }
   return reader.met_stray_id();
 }
@@ -205,32 +252,39 @@ bool ReduceInScratch(const PoolJob& shared_job, int64_t first, int64_t last, flo
   return reader.met_stray_id();
 }
 
+using PoolFunction = bool (*)(const PoolJob& job, int64_t first, int64_t last, float* scratch);
+
 template <class T, int kVectors = 1>
-bool Sum(const PoolJob& job, int64_t first, int64_t last, float* scratch) {
+PoolFunction SumFor(int64_t width) {
   if constexpr (kVectors > kMostVectorsInRegisters) {
-    return SumInRegisters<T, kVectorsInAPass, Fit::kWider>(job, first, last, scratch);
+    return SumInRegisters<T, kVectorsInAPass, Fit::kWider>;
   } else {
     if constexpr (kVectors == 1 && !kIsCode<T>) {
-      if (job.table.width < kLanes) return SumInRegisters<T, 1, Fit::kNarrower>(job, first, last, scratch);
+      if (width < kLanes) return SumInRegisters<T, 1, Fit::kNarrower>;
     }
-    if (job.table.width > kVectors * kLanes) return Sum<T, kVectors + 1>(job, first, last, scratch);
-    return SumInRegisters<T, kVectors>(job, first, last, scratch);
+    return width > kVectors * kLanes ? SumFor<T, kVectors + 1>(width) : SumInRegisters<T, kVectors>;
   }
 }
 
 template <class T>
-bool PoolRowsOf(const T*, const PoolJob& job, int64_t first, int64_t last, float* scratch) {
-  if (!job.offsets) return CopyRows<T>(job, first, last);
-  if (job.winners) return ReduceInScratch<T, Reduction::kMax>(job, first, last, scratch);
+PoolFunction PoolFunctionFor(const T*, const PoolJob& job) {
+  if (!job.offsets) return CopyRows<T>;
+  if (job.winners) return ReduceInScratch<T, Reduction::kMax>;
   if constexpr (!kIsCode<T>) {
-    if (job.mask) return ReduceInScratch<T, Reduction::kMaskedSum>(job, first, last, scratch);
+    if (job.mask) return ReduceInScratch<T, Reduction::kMaskedSum>;
   }
-  return Sum<T>(job, first, last, scratch);
+  return SumFor<T>(job.table.width);
+}
+
+PoolFunction PoolFunctionFor(const PoolJob& job) {
+  return WithTableType(job.table.dtype, [&](auto* type) { return PoolFunctionFor(type, job); });
 }
 
 bool Pool(const PoolJob& job, int64_t first, int64_t last, float* scratch) {
-  return WithTableType(job.table.dtype,
-                       [&](auto* type) { return PoolRowsOf(type, job, first, last, scratch); });
+  WithTableType(job.table.dtype, [&](auto* type) {
+    RowReader<std::remove_pointer_t<decltype(type)>>(job).Start(job.offsets ? job.offsets[first] : first);
+  });
+  return PoolFunctionFor(job)(job, first, last, scratch);
 }
 
 }  // namespace

@@ -4,7 +4,7 @@
 #include "pool_loops.h"
 #include "update_loops.h"
 
-#define JEMBED_DEFINE_LOOPS(isa) const RowLoops isa##_loops = {#isa, Pool, Update, SlotWidthOf}
+#define JEMBED_DEFINE_LOOPS(isa) const RowLoops isa##_loops = {#isa, Pool, Update<>, SlotWidthOf}
 #define JEMBED_EXPAND_AND_DEFINE_LOOPS(isa) JEMBED_DEFINE_LOOPS(isa)
 
 namespace jembed {

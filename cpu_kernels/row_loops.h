@@ -32,6 +32,10 @@ struct PoolJob {
   Matrix out;
   int32_t* counts;  // may be null
 
+  // For sums alone. If the bags are this many features' batches, they are written side by side:
+  // bag b of feature f goes to the output row b * features + f. 0 is as 1.
+  int64_t features;
+
   // Set for max alone: where to write each column's winning position.
   int32_t* winners;
 
@@ -41,10 +45,12 @@ struct PoolJob {
 };
 
 // As in cpu_kernels/_kernels.py.
-enum class Rule : int32_t { kAssign, kSgd, kAdagrad, kRowwiseAdagrad, kAdam, kPartialRowwiseAdam };
+enum class Rule : int32_t {
+  kAssign, kSgd, kMomentum, kNesterov, kAdagrad, kRowwiseAdagrad, kAdam, kPartialRowwiseAdam, kCount
+};
 
 struct Settings {
-  float learning_rate, l2, weight_decay, eps;
+  float learning_rate, l2, weight_decay, eps, momentum;
   float b1, b2, one_minus_b1, one_minus_b2, correction1, correction2;
 };
 
@@ -65,10 +71,10 @@ struct RowLoops {
   // Returns whether it met an id that is neither a row nor padding.
   bool (*pool)(const PoolJob& job, int64_t first, int64_t last, float* scratch);
 
-  // Applies the rule to rows[0, count), whose float32 gradients it may overwrite.
-  // The prefetch looks ahead as far as rows[known - 1].
-  void (*update)(const UpdateJob& job, const int32_t* rows, int64_t count, int64_t known,
-                 float* grads);
+  // Applies the rule to rows[0, count), whose gradients are the bags of `runs`. Those have only
+  // ids that are rows. `scratch` holds three float32 rows, each with kScratchStep to spare.
+  void (*update)(const UpdateJob& job, const PoolJob& runs, const int32_t* rows, int64_t count,
+                 float* scratch);
 
   // How many floats of state a row has in one of the rule's two slots.
   int64_t (*slot_width)(Rule rule, int slot, int64_t width);

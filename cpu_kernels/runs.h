@@ -49,10 +49,10 @@ class Runs {
     return count;
   }
 
-  // Calls visit(rows, count, known, sums) for a few of the part's runs at a time, in order.
-  // `rows` goes on to rows[known - 1], and `sums` is float32 [count, width].
+  // Calls visit(rows, count, runs, scratch) with the part's distinct rows. The bags of the job
+  // `runs` are their gradients, and `scratch` is as RowLoops::update needs it.
   template <class Visit>
-  void Sum(int64_t part, const RowLoops& loops, Visit visit) const {
+  void With(int64_t part, Visit visit) const {
     const Item* items = items_.get() + starts_[part];
     const int64_t size = starts_[part + 1] - starts_[part];
     const int64_t width = entries_.values.width;
@@ -72,10 +72,9 @@ class Runs {
     }
     offsets[num_runs] = size;
 
-    const int64_t block = std::clamp<int64_t>(kBlockFloats / width, 1, kMostRunsInBlock);
-    const auto floats = Uninitialized<float>((block + 1) * width + 2 * kScratchStep + size);
-    float* sums = AlignToCacheLine(floats.get());
-    float *scratch = sums + block * width, *weights = scratch + width + kScratchStep;
+    const int64_t scratch_size = 3 * (width + kScratchStep);
+    const auto floats = Uninitialized<float>(scratch_size + kScratchStep + size);
+    float *scratch = AlignToCacheLine(floats.get()), *weights = scratch + scratch_size;
     if (NeedsPositions()) {
       for (int64_t i = 0; i < size; ++i) {
         positions[i] = items[i].payload;
@@ -90,15 +89,11 @@ class Runs {
     job.num_ids = size;
     job.padding_id = kNoPadding;
     job.weights = entries_.weights ? weights : nullptr;
-    job.out = {sums, Dtype::kFloat32, block, width};
+    job.offsets = offsets;
+    job.out = {nullptr, Dtype::kFloat32, num_runs, width};
     job.mask = entries_.winners;
     job.positions = positions;
-    for (int64_t run = 0; run < num_runs; run += block) {
-      const int64_t count = std::min(block, num_runs - run);
-      job.offsets = offsets + run;
-      loops.pool(job, 0, count, scratch);
-      visit(rows + run, count, num_runs - run, sums);
-    }
+    visit(rows, num_runs, job, scratch);
   }
 
  private:
@@ -107,9 +102,6 @@ class Runs {
     int32_t payload;  // the entry's position if that is needed, or else its source
   };
 
-  // Blocks are short, so that the table's rows keep arriving while the next sums are made.
-  static constexpr int64_t kMostRunsInBlock = 16;
-  static constexpr int64_t kBlockFloats = 2048;
   static constexpr int kMostDigitBits = 12;
   static constexpr int64_t kSmallestSortTask = 1 << 15;
 

@@ -248,7 +248,7 @@ JEMBED_INLINE void PrefetchSpan(const void* start) {
 // How many rows ahead to prefetch, so that about the same number of lines is always in flight.
 JEMBED_INLINE int64_t RowsAhead(int64_t row_bytes) {
   const int64_t rows = 8192 / row_bytes;
-  return rows < 4 ? 4 : rows > 64 ? 64 : rows;
+  return rows < 4 ? 4 : rows > 128 ? 128 : rows;
 }
 
 // Calls visit with a null pointer of the C++ type that stands for `dtype`.

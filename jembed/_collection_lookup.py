@@ -72,17 +72,27 @@ def look_up_features(
 
 def _look_up(stacks: Sequence[Any], packed: PackedFeatures, concat: bool) -> Any:
     count = next((bags.offsets.shape[0] for bags in packed.bags if has_parts(bags)), 1)
-    pooled = [
-        rows.reshape(count, rows.shape[0] // count, rows.shape[1]) for rows in _pool(stacks, packed)
-    ]
     pieces = {
         name: _Piece(name, index, (count * shape[0], *shape[1:]) if shape else shape)
         for index, group in enumerate(packed.groups)
         for name, shape in group.shapes
     }
     ordered = [pieces[name] for name in packed.layout.features if name in pieces]
+    runs = [list(run) for _, run in itertools.groupby(ordered, key=lambda piece: piece.group)]
+    # The kernel can write a group's features side by side, which saves a pass over the result.
+    features = [1] * len(packed.groups)
     if concat:
-        return _concatenate(pooled, ordered)
+        _check_concatenable(ordered)
+        for run in runs:
+            group = packed.groups[run[0].group]
+            if len(run) == len(group.shapes) and count == 1 and group.home is None:
+                features[run[0].group] = len(run)
+    pooled = [
+        rows.reshape(count, rows.shape[0] // count, rows.shape[1])
+        for rows in _pool(stacks, packed, features)
+    ]
+    if concat:
+        return _concatenate(pooled, runs, features)
     blocks = _cut(pooled, [[piece] for piece in ordered])
     return {
         piece.name: block.reshape(*piece.shape, block.shape[2])
@@ -90,7 +100,7 @@ def _look_up(stacks: Sequence[Any], packed: PackedFeatures, concat: bool) -> Any
     }
 
 
-def _pool(stacks: Sequence[Any], packed: PackedFeatures) -> list[Array]:
+def _pool(stacks: Sequence[Any], packed: PackedFeatures, features: Sequence[int]) -> list[Array]:
     """Each group's rows."""
     pooled: dict[int, Array] = {}
     by_kind: dict[tuple, dict[int | None, int]] = {}
@@ -105,16 +115,18 @@ def _pool(stacks: Sequence[Any], packed: PackedFeatures) -> list[Array]:
         }
         reduce = functools.partial(_reduce, mode, implementation)
         if None in bags:
-            pooled[groups[None]] = reduce(stacks[stack], bags[None], dtype)
+            pooled[groups[None]] = reduce(stacks[stack], bags[None], dtype, features[groups[None]])
         else:
             at_homes = pool_at_homes(reduce, stacks[stack], bags, dtype)
             pooled |= {groups[home]: rows for home, rows in at_homes.items()}
     return [pooled[index] for index in range(len(packed.groups))]
 
 
-def _reduce(mode: Any, implementation: Any, table: Any, bags: Bags, dtype: np.dtype) -> Array:
+def _reduce(
+    mode: Any, implementation: Any, table: Any, bags: Bags, dtype: np.dtype, features: int = 1
+) -> Array:
     policy = IdPolicy(table.shape[0], NO_ROW)
-    return _lookups.reduce_bags(table, bags, mode, policy, dtype, implementation)
+    return _lookups.reduce_bags(table, bags, mode, policy, dtype, implementation, features=features)
 
 
 def _cut(pooled: Sequence[Array], runs: Sequence[Sequence[_Piece]]) -> list[Array]:
@@ -127,7 +139,7 @@ def _cut(pooled: Sequence[Array], runs: Sequence[Sequence[_Piece]]) -> list[Arra
     return [next(blocks[run[0].group]) for run in runs]
 
 
-def _concatenate(pooled: Sequence[Array], pieces: Sequence[_Piece]) -> Array:
+def _check_concatenable(pieces: Sequence[_Piece]) -> None:
     if not pieces:
         raise ValueError("concat=True needs at least one feature.")
     first = pieces[0]
@@ -137,11 +149,17 @@ def _concatenate(pooled: Sequence[Array], pieces: Sequence[_Piece]) -> Array:
                 f"concat=True needs one batch shape, but feature {first.name!r} has {first.shape}"
                 f" and {piece.name!r} has {piece.shape}. Look those up in separate calls."
             )
-    runs = [list(run) for _, run in itertools.groupby(pieces, key=lambda piece: piece.group)]
+
+
+def _concatenate(
+    pooled: Sequence[Array], runs: Sequence[Sequence[_Piece]], features: Sequence[int]
+) -> Array:
+    first = runs[0][0]
     dtype, batch = common_dtype(*(rows.dtype for rows in pooled)), math.prod(first.shape)
     columns = []
     for run, block in zip(runs, _cut(pooled, runs), strict=True):
         count, _, width = block.shape
-        by_feature = block.astype(dtype).reshape(count, len(run), batch // count, width)
-        columns.append(by_feature.swapaxes(1, 2).reshape(*first.shape, len(run) * width))
+        if features[run[0].group] == 1:
+            block = block.reshape(count, len(run), batch // count, width).swapaxes(1, 2)
+        columns.append(block.astype(dtype).reshape(*first.shape, len(run) * width))
     return jnp.concatenate(columns, axis=-1)

@@ -1,7 +1,9 @@
 """Joins the entries of several gradients into those of their sum."""
 
 from collections.abc import Sequence
+from typing import Any
 
+import jax
 import jax.numpy as jnp
 import numpy as np
 from jax import Array, lax
@@ -36,6 +38,15 @@ def stack_indices(indices: Array, limit: int) -> Array:
 
 def merge_first_axes(array: Array) -> Array:
     return array.reshape(array.shape[0] * array.shape[1], *array.shape[2:])
+
+
+def side_by_side(tree: Any, features: int) -> Any:
+    """Reorders rows that are some features' batches, so that each example's features follow."""
+
+    def one(array: Array) -> Array:
+        return merge_first_axes(array.reshape(features, -1, *array.shape[1:]).swapaxes(0, 1))
+
+    return tree if features == 1 else jax.tree.map(one, tree)
 
 
 def flatten(stacked: Entries) -> Entries:

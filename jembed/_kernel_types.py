@@ -142,11 +142,13 @@ class Kernels(Protocol):
         reduction: Reduction,
         dtype: np.dtype,
         codec: Codec | None = None,
+        features: int = 1,
     ) -> Pooled:
         """Reduces each bag's rows. Without offsets it copies one row for each id, unweighted.
 
         With a `codec`, the table is uint8 [V, row_bytes]. Rows are decoded to float32 as they are
-        read, and the weights are float32.
+        read, and the weights are float32. If the bags are the batches of several `features`, the
+        results are in the order of `_entries.side_by_side`.
         """
 
     def gather_each(

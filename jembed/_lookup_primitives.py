@@ -19,7 +19,7 @@ from jax.interpreters import ad, mlir
 
 from jembed import _donation, _xla_kernels
 from jembed._bad_ids import screen, screen_offsets
-from jembed._entries import merge_first_axes, stack_indices
+from jembed._entries import merge_first_axes, side_by_side, stack_indices
 from jembed._host_reports import can_report
 from jembed._kernel_types import NO_ROW, Entries, IdPolicy, Kernels, Pooled, sum_dtype
 from jembed._quantized import array_of, is_quantized
@@ -93,7 +93,7 @@ class _Pool(RowPrimitive):
         table_tangent, _, _, weights_tangent = tangents
         policy, role = params["policy"], params["role"]
         # Here locate reports the bad ids, since a gradient may not need the pooled values at all.
-        rows, bags = locate(ids, offsets, policy=policy, implementation=params["implementation"])
+        rows, bags = _locate_for(ids, offsets, params)
         screened = {
             "policy": IdPolicy(policy.num_rows),
             "role": role if role == "rows" else "trained",
@@ -126,7 +126,7 @@ class _Pool(RowPrimitive):
             raise ValueError('a lookup with mode="max" is not linear, so it has no transpose')
         table, ids, offsets, weights = operands
         implementation = params["implementation"]
-        rows, bags = locate(ids, offsets, policy=params["policy"], implementation=implementation)
+        rows, bags = _locate_for(ids, offsets, params)
         return scatter.transpose(
             cotangent,
             (Entries(bags, rows, table, weights),),
@@ -137,6 +137,9 @@ class _Pool(RowPrimitive):
         )
 
     def batch(self, size: int, operands: tuple, batched: tuple, **params: Any) -> Any:
+        if (features := params.pop("features", 1)) > 1:
+            pooled = self.batch(size, operands, batched, **params)
+            return jax.vmap(lambda one: side_by_side(one, features))(pooled)
         table, policy = operands[0], params["policy"]
         batched = (array_of(batched[0]), *batched[1:])
         if batched[0] and "route" in params:
@@ -301,6 +304,18 @@ class _Scatter(RowPrimitive):
             None if winners is None else merge_first_axes(stack_indices(winners, targets.shape[1])),
         )
         return self(flat, **{**params, "num_rows": size * num_rows}).reshape(size, num_rows, -1)
+
+
+def _locate_for(ids: Array, offsets: Any, params: dict) -> tuple[Array, Array]:
+    """Each id's row of the table, and its row of the result of a pool with these `params`."""
+    rows, bags = locate(
+        ids, offsets, policy=params["policy"], implementation=params["implementation"]
+    )
+    if (features := params.get("features", 1)) == 1:
+        return rows, bags
+    batch_size = np.int32((offsets.size - 1) // features)
+    feature = jax.lax.div(bags, batch_size)
+    return rows, (bags - feature * batch_size) * features + feature
 
 
 def _one_by_one(primitive: RowPrimitive, operands: tuple, batched: tuple, params: dict) -> Any:

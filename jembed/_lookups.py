@@ -15,6 +15,7 @@ from jax.typing import ArrayLike, DTypeLike
 
 from jembed import _bad_ids, _implementations
 from jembed._bags import Bags, Numbers
+from jembed._entries import side_by_side
 from jembed._implementations import Implementation
 from jembed._inputs import (
     HostOrDevice,
@@ -307,10 +308,10 @@ def _on_mesh(
     return over_batch(local, [table], (ids, weights), dimensions, (function, options, policy))
 
 
-def _pool(table: Array | Shard, *batch: Any, **params: Any) -> Pooled:
-    return (
-        table.pool(*batch, **params) if isinstance(table, Shard) else pool(table, *batch, **params)
-    )
+def _pool(table: Array | Shard, *batch: Any, features: int = 1, **params: Any) -> Pooled:
+    if isinstance(table, Shard):
+        return side_by_side(table.pool(*batch, **params), features)
+    return pool(table, *batch, features=features, **params)
 
 
 def look_up(
@@ -419,8 +420,9 @@ def reduce_bags(
     dtype: np.dtype,
     implementation: Implementation | None,
     role: str = "table",
+    features: int = 1,
 ) -> Array:
-    """[bags, features], from checked arguments."""
+    """[bags, width], from checked arguments. `features` is as in `Kernels.pool`."""
     ids, offsets, weights = bags.ids, bags.offsets, bags.weights
     if bags.num_bags == 0 or bags.capacity == 0 or table.shape[1] == 0:
         return jnp.zeros((bags.num_bags, table.shape[1]), dtype)
@@ -432,6 +434,7 @@ def reduce_bags(
         table, ids, offsets, weights,
         policy=policy, reduction="max" if mode == "max" else "sum",
         dtype=wide if divides else dtype, implementation=implementation, role=role,
+        features=features,
     )  # fmt: skip
     if not divides:
         return pooled.values
@@ -439,6 +442,7 @@ def reduce_bags(
         totals = pooled.counts.astype(wide)
     else:
         totals = _total_weights(weights, mode == "sqrtn", bags, policy, implementation)
+        totals = side_by_side(totals, features)
     return _divide(pooled.values, totals, mode == "sqrtn").astype(dtype)
 
 

@@ -10,7 +10,7 @@ from jax import Array, lax
 
 from jembed._bad_ids import screen
 from jembed._codecs import decode
-from jembed._entries import shift
+from jembed._entries import shift, side_by_side
 from jembed._kernel_types import (
     ASSIGN,
     NO_ROW,
@@ -89,6 +89,7 @@ def pool(
     reduction: Reduction,
     dtype: np.dtype,
     codec: Codec | None = None,
+    features: int = 1,
 ) -> Pooled:
     rows, offsets = screen(ids, offsets, policy)
     counts = count_rows(rows, offsets)
@@ -103,16 +104,15 @@ def pool(
     bags = jnp.where(rows == NO_ROW, counts.size, bag_of_each_id(offsets, rows.size))
     if reduction == "sum":
         sums = jnp.zeros(shape, values.dtype).at[bags].add(values, mode="drop")
-        return Pooled(sums.astype(dtype), counts, None)
+        return side_by_side(Pooled(sums.astype(dtype), counts, None), features)
 
     largest = jnp.full(shape, -jnp.inf, values.dtype).at[bags].max(values, mode="drop")
     wins = (values == take(largest, bags)) | jnp.isnan(values)
     positions = jnp.where(wins, lax.broadcasted_iota(np.int32, values.shape, 0), rows.size)
     winners = jnp.full(shape, rows.size, np.int32).at[bags].min(positions, mode="drop")
     filled = (counts > 0)[:, None]
-    return Pooled(
-        jnp.where(filled, largest, 0).astype(dtype), counts, jnp.where(filled, winners, -1)
-    )
+    largest, winners = jnp.where(filled, largest, 0), jnp.where(filled, winners, -1)
+    return side_by_side(Pooled(largest.astype(dtype), counts, winners), features)
 
 
 def gather_each(

@@ -8,6 +8,7 @@ from jax import Array
 
 from jembed import _xla_kernels
 from jembed._bad_ids import screen
+from jembed._entries import side_by_side
 from jembed._kernel_types import (
     ASSIGN,
     Codec,
@@ -52,6 +53,7 @@ class PallasKernels:
         reduction: Reduction,
         dtype: np.dtype,
         codec: Codec | None = None,
+        features: int = 1,
     ) -> Pooled:
         if codec is not None:
             codec.check(table)
@@ -63,7 +65,7 @@ class PallasKernels:
         values, winners = pool_rows(
             table, rows, offsets, weights, reduction, dtype, tiling, self.interpret
         )
-        return Pooled(values, counts, winners)
+        return side_by_side(Pooled(values, counts, winners), features)
 
     def gather_each(
         self, tables: Sequence[Array], ids: Sequence[Array], *, policies: Sequence[IdPolicy]

@@ -13,6 +13,7 @@ import reference
 from support import (
     assert_close,
     assert_equal,
+    assert_trees_close,
     f64,
     kernel_calls,
     normal,
@@ -290,3 +291,18 @@ def test_linens_first_values_are_those_of_nnx_with_its_key_however_tables_are_st
     variables = jembed.linen.EmbeddingCollection(tables).init(jax.random.key(0), {"a": [0]})
     for stack, param in zip(jax.tree.leaves(variables), expected.stacks, strict=True):
         assert_equal(stack, param[...])
+
+
+@pytest.mark.parametrize("mode", ["mean", "max"])
+def test_features_that_the_kernel_writes_side_by_side(placement, mode):
+    tables = {name: jembed.Table(9, 5, mode=mode, placement=placement) for name in "abc"}
+    model = jembed.EmbeddingCollection(tables, rngs=nnx.Rngs(0))
+    packed = model.pack({n: random_bags(9, seed=i, weighted=True) for i, n in enumerate(tables)})
+
+    def everything(look_up):
+        with_grad = jax.value_and_grad(lambda m: (look_up(m) * normal(6, 15)).sum())
+        stacked = jax.tree.map(lambda array: jnp.stack([array, -array]), model)
+        return jax.jit(lambda: (with_grad(model), jax.vmap(look_up)(stacked)))()
+
+    expected = everything(lambda m: jnp.concatenate([*m(packed).values()], axis=1))
+    assert_trees_close(everything(lambda m: m(packed, concat=True)), expected)

@@ -73,7 +73,7 @@ def test_conversions_of_every_16_bit_value_and_of_every_tie(instruction_set, dty
 
 @pytest.mark.parametrize("dtype", DTYPES)
 @pytest.mark.parametrize(
-    "name", ["sgd", "adagrad", "rowwise_adagrad", "adam", "partial_rowwise_adam"]
+    "name", ["sgd", "momentum", "adagrad", "rowwise_adagrad", "adam", "partial_rowwise_adam"]
 )
 def test_fused_rules(instruction_set, name, dtype):
     table, settings = normal(9, 37, dtype=dtype), {"l2": 0.1, "weight_decay": 0.2}
@@ -82,6 +82,25 @@ def test_fused_rules(instruction_set, name, dtype):
     assert_close(
         trained, reference.train(getattr(reference, name), table, batches, 0.1, **settings)
     )
+
+
+@pytest.mark.parametrize("dtype", [jnp.float32, jnp.float16])
+@pytest.mark.parametrize("name", ["sgd", "rowwise_adagrad"])
+def test_unrolled_widths_with_single_and_repeated_ids(instruction_set, name, dtype):
+    for width in (16, 32, 64, 128):
+        table = normal(300, width, dtype=dtype)
+        batches = [(random_bags(300, [40] * 6), normal(6, width, dtype=dtype))]
+        trained, _ = train(getattr(optim, name)(0.1), table, batches, "native")
+        assert_close(trained, reference.train(getattr(reference, name), table, batches, 0.1))
+
+
+@pytest.mark.parametrize("padding_id", [-1, 3])
+def test_padding_and_bad_ids_amid_a_long_batch(instruction_set, padding_id):
+    table, ids = normal(9, 20), np.random.default_rng(0).integers(-2, 11, (60, 10))
+    counted = (ids >= 0) & (ids < 9) & (ids != padding_id)
+    sums = (f64(table)[ids.clip(0, 8)] * counted[..., None]).sum(axis=1)
+    means = pool(table, ids, mode="mean", padding_id=padding_id, out_of_range="skip")
+    assert_close(means, sums / counted.sum(axis=1, keepdims=True))
 
 
 @pytest.mark.parametrize("dtype", [jnp.bfloat16, jnp.float16])

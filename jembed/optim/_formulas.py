@@ -96,8 +96,8 @@ def _ftrl(row: Array, grad: Array, slots: Slots, s: Scalars, mean: RowMean) -> t
 
 
 SGD = _descent(_sgd, "sgd")
-MOMENTUM = _descent(_momentum)
-NESTEROV = _descent(_nesterov)
+MOMENTUM = _descent(_momentum, "momentum")
+NESTEROV = _descent(_nesterov, "nesterov")
 ADAGRAD = _descent(_for_each_element(_adagrad), "adagrad")
 ROWWISE_ADAGRAD = _descent(_adagrad, "rowwise_adagrad")
 ADAM = _descent(_for_each_element(_adam), "adam")
