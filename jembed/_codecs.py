@@ -1,5 +1,6 @@
 """Turns rows of floats into PyTorch's fused quantized rows, and back."""
 
+import functools
 from typing import Any
 
 import jax.numpy as jnp
@@ -46,8 +47,11 @@ def decode(packed: ArrayLike, codec: Codec) -> Array:
     codec.check(packed)
     codes, ends = jnp.split(packed, [codec.code_bytes], axis=-1)
     codes = _to_codes(codes, codec)
-    ends = ends.reshape(*ends.shape[:-1], 2, codec.scale_dtype.itemsize)
-    ends = lax.bitcast_convert_type(ends, codec.scale_dtype).astype(np.float32)
+    # A bitcast to a wider type cannot be exported with a symbolic batch size.
+    size = codec.scale_dtype.itemsize
+    ends = ends.reshape(*ends.shape[:-1], 2, size).astype(f"u{size}")
+    words = functools.reduce(jnp.bitwise_or, (ends[..., i] << 8 * i for i in range(size)))
+    ends = lax.bitcast_convert_type(words, codec.scale_dtype).astype(np.float32)
     return ends[..., :1] * codes.astype(np.float32) + ends[..., 1:]
 
 

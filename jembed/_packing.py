@@ -169,16 +169,17 @@ def _join(inputs: Sequence[_Input], round_capacity: bool) -> Bags:
     for given in inputs:
         num_bags, used = math.prod(given.shape), given.ids.size
         if given.offsets is None or given.feature.mode is None:
-            own_starts: Any = np.arange(num_bags, dtype=np.int32) * (used // max(num_bags, 1))
+            length = used // max(num_bags, 1)
+            own_starts: Any = _maker_of(num_bags).arange(num_bags, dtype=np.int32) * length
         else:
             own_starts = given.offsets[:-1]
             if round_capacity and not is_traced(given.offsets):
                 used = int(given.offsets[-1])
         ids.append(given.ids[:used])
-        starts.append(own_starts + size)
+        starts.append(own_starts + _maker_of(size).asarray(size, np.int32))
         weights.append(None if given.weights is None else given.weights[:used])
         size += used
-        if size > MAX_ROWS:
+        if isinstance(size, int) and size > MAX_ROWS:
             raise ValueError(f"the features have over {MAX_ROWS:,} ids. Use a smaller batch.")
 
     joined_weights = None
@@ -186,13 +187,18 @@ def _join(inputs: Sequence[_Input], round_capacity: bool) -> Bags:
         dtype = np.float64 if np.dtype(np.float64) in given_dtypes else np.float32
         joined_weights = _concatenate(
             [
-                np.ones(own.size, dtype) if each is None else each.astype(dtype)
+                _maker_of(own.size).ones(own.size, dtype) if each is None else each.astype(dtype)
                 for each, own in zip(weights, ids, strict=True)
             ]
         )
-    offsets = _concatenate([*starts, np.array([size], np.int32)])
+    offsets = _concatenate([*starts, _maker_of(size).full(1, size, np.int32)])
     bags = Bags(_concatenate(ids), offsets, joined_weights)
     return bags.with_capacity(rounded_up(size)) if round_capacity else bags
+
+
+def _maker_of(size: Any) -> Any:
+    """NumPy, unless `size` is a symbol of an export."""
+    return jnp if jax.export.is_symbolic_dim(size) else np
 
 
 def _concatenate(arrays: Sequence[Any]) -> Array:

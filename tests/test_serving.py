@@ -94,7 +94,10 @@ def test_a_process_without_jembed_runs_the_export(model, tmp_path):
 
     buyers, shops = (keys.keys[..., None].view("<u4") for keys in BATCH[:2])
     arguments = buyers, BATCH[0].offsets, shops, BATCH[2]
-    exported = jax.export.export(jax.jit(serve))(*arguments)
+    size, capacity = jax.export.symbolic_shape("size, capacity")
+    shapes = (capacity, 2), (size + 1,), (size, 2, 2), (size,)
+    types = [jax.ShapeDtypeStruct(s, a.dtype) for s, a in zip(shapes, arguments, strict=True)]
+    exported = jax.export.export(jax.jit(serve))(*types)
     paths = [tmp_path / name for name in ("model", "in.npz", "out.npy")]
     paths[0].write_bytes(exported.serialize())
     np.savez(paths[1], *arguments)

@@ -13,7 +13,7 @@ from typing import Any, NamedTuple
 import jax
 import numpy as np
 from flax import nnx
-from jax.sharding import Mesh, NamedSharding
+from jax.sharding import Mesh, NamedSharding, PartitionSpec
 
 from jembed import _codecs, offload
 from jembed._collection import EmbeddingCollection
@@ -163,8 +163,11 @@ class _Holder:
         """`nnx.eval_shape` forgets the devices, but the placement has them."""
         array, layout = leaf.get(), self._layout
         if layout is None:
-            device = device_for(self._placement)
-            return device or sharding_of(array)
+            of_rows = sharding_of(self.leaf.get())
+            if isinstance(of_rows, NamedSharding) and array.shape[0] == self.leaf.get().shape[0]:
+                of_rows = of_rows.update(spec=PartitionSpec(*of_rows.spec[: array.ndim]))
+                return device_for(self._placement) or of_rows
+            return device_for(self._placement) or sharding_of(array)
         mesh = getattr(sharding_of(self.leaf.get()), "mesh", None)
         mesh = mesh or mesh_for(self._placement or Placement(), self._name)
         if not isinstance(mesh, Mesh) or mesh.shape != layout.mesh.shape:

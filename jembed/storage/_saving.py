@@ -3,7 +3,6 @@
 A save fills a new folder, and then replaces the manifest, which names the folder, in one rename.
 """
 
-import atexit
 import contextlib
 import json
 import os
@@ -200,7 +199,8 @@ class Saving:
         self.manifest.tables = found.tables
 
 
-atexit.register(Saving.wait_for_latest)
+# atexit would be too late: by then the thread pools that Orbax writes with refuse all work.
+threading._register_atexit(Saving.wait_for_latest)  # type: ignore[attr-defined]
 
 
 @contextlib.contextmanager

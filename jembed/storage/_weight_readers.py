@@ -2,6 +2,7 @@
 
 import contextlib
 import dataclasses
+import errno
 import functools
 import math
 import os
@@ -21,6 +22,7 @@ Source = str | os.PathLike | Mapping[str, Any]
 FUSED_KEY = "jembed.fused"
 """In a safetensors file's metadata: whose layout its quantized rows have."""
 
+_DAMAGE = (zipfile.BadZipFile, zlib.error, EOFError, RuntimeError, OSError, SyntaxError, TokenError)
 _PICKLED = (
     "it is a pickle, as torch.save writes, and reading one can run any code. In PyTorch, write the"
     " state dict with safetensors.torch.save_file"
@@ -80,7 +82,9 @@ def open_arrays(source: Source) -> dict[str, StoredArray]:
 def _blaming(path: Path) -> Iterator[None]:
     try:
         yield
-    except (zipfile.BadZipFile, zlib.error, EOFError, SyntaxError, TokenError) as error:
+    except _DAMAGE as error:
+        if isinstance(error, OSError) and error.errno != errno.EINVAL:  # A seek to before the start
+            raise
         raise ValueError(f"cannot read {path}: it is cut short or damaged ({error}).") from error
     except ValueError as error:
         raise ValueError(f"cannot read {path}: {error}.") from error

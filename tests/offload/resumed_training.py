@@ -52,3 +52,4 @@ if __name__ == "__main__":
         done = jembed.restore(path, model, optimizer)
         outcomes.append(outcome(model, train(model, optimizer, source(model, done, 20))))
     print(json.dumps(outcomes))
+    jembed.save(f"{path}-at-exit", model, optimizer, background=True)

@@ -50,6 +50,7 @@ def test_a_new_process_goes_on_bit_for_bit(tmp_path, server):
     command = [sys.executable, HERE / "resumed_training.py", json.dumps(cases)]
     environment = {**os.environ, "PYTHONPATH": str(HERE.parents[1])}
     assert json.loads(subprocess.check_output(command, env=environment, timeout=300)) == expected
+    assert jembed.Checkpoint(f"{path}-at-exit").batches == 10
 
 
 @on_cpu_only

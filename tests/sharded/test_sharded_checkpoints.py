@@ -151,6 +151,19 @@ def test_from_one_process_to_two_and_back(tmp_path):
     assert restored[0].virtual.contains([-5, 0, 1 << 33]).all()
 
 
+def test_the_state_of_an_abstract_partitioned_array_is_made_beside_its_rows(tmp_path):
+    def build(initializer):
+        model = jembed.Embed(6, 4, embedding_init=initializer, rngs=nnx.Rngs(0))
+        return model, jembed.Optimizer(model, TX, sparse=optim.adagrad(1))
+
+    jembed.save(tmp_path, *build(nnx.initializers.ones))
+    with jax.set_mesh(make_mesh(2)):
+        partitioned = nnx.with_partitioning(nnx.initializers.zeros, ("x", None))
+        jembed.restore(tmp_path, *(restored := nnx.eval_shape(lambda: build(partitioned))))
+    matrices = [leaf for leaf in jax.tree.leaves(nnx.state(restored)) if leaf.ndim]
+    assert [leaf.sharding.shard_shape(leaf.shape) for leaf in matrices] == [(3, 4)] * 2
+
+
 def test_an_abstract_model_needs_its_mesh(row_wise):
     with jax.set_mesh(make_mesh(2)):
         model = nnx.eval_shape(lambda: Model(placement=sharded(RowWise("x"))))
