@@ -23,7 +23,7 @@ def find_device(asked: str | None) -> tuple[str, str]:
     info = Path("/proc/cpuinfo").read_text() if sys.platform == "linux" else ""
     names = [line.split(": ")[1] for line in info.splitlines() if line.startswith("model name")]
     cores = len(os.sched_getaffinity(0)) if sys.platform == "linux" else os.cpu_count()
-    return "cpu", f"{cores} cores of {names[0] if names else platform.machine()}"
+    return "cpu", f"{cores} core{'s' * (cores != 1)} of {names[0] if names else platform.machine()}"
 
 
 def is_installed(name: str, device: str) -> bool:

@@ -1,4 +1,5 @@
 import dataclasses
+import os
 
 import hypothesis
 import jax
@@ -10,6 +11,9 @@ import pytest
 import jembed
 from jembed.pallas_kernels._tiling import BLOCK_SIZES
 
+# This older code generator compiles in two thirds of the time. Later releases have only the other.
+if jax.__version_info__ < (0, 11):
+    os.environ.setdefault("XLA_FLAGS", "--xla_cpu_use_fusion_emitters=false")
 jax.config.update("jax_num_cpu_devices", 8)
 jax.config.update("jax_numpy_rank_promotion", "raise")
 jax.config.update("jax_default_matmul_precision", "highest")
@@ -28,7 +32,7 @@ def pytest_addoption(parser):
     parser.addoption(
         "--every-implementation",
         action="store_true",
-        help="also run the tests marked above_the_kernels on XLA and in Pallas's interpreter",
+        help="on a CPU, run each test on XLA and in Pallas's interpreter too",
     )
 
 
@@ -36,8 +40,7 @@ def pytest_generate_tests(metafunc):
     if "implementation" not in metafunc.fixturenames:
         return
     names = ["native", "xla", "pallas"] if ON_CPU else ["xla", "pallas"]
-    is_above = metafunc.definition.get_closest_marker("above_the_kernels")
-    if is_above and ON_CPU and not metafunc.config.getoption("every_implementation"):
+    if ON_CPU and not metafunc.config.getoption("every_implementation"):
         names = ["native"]
     metafunc.parametrize("implementation", names, indirect=True)
 

@@ -22,7 +22,6 @@ from support import (
     snapshot,
 )
 
-pytestmark = pytest.mark.above_the_kernels
 
 FEATURE_TABLES = {"items": "movie", "b": "genre", "a": "movie", "recent": "movie"}
 

@@ -103,7 +103,6 @@ def test_linear_transpose(implementation):
 
 @pytest.mark.parametrize("mode", ["mean", "max"])
 @pytest.mark.parametrize("in_axes", [(None, 0), (1, None), (1, 0)])
-@pytest.mark.above_the_kernels
 def test_vmap(implementation, mode, in_axes):
     tables = [normal(11, 4, seed=i * (in_axes[0] is not None)) for i in range(3)]
     all_lengths = [(2, 0, 4), (1, 1, 1), (0, 7, 0)] if in_axes[1] == 0 else [(2, 0, 4)] * 3
@@ -208,7 +207,6 @@ def dense_pool(table, ids, mode):
 
 
 @pytest.mark.parametrize("name", [*STAYS_SPARSE, *GOES_DENSE])
-@pytest.mark.above_the_kernels
 def test_programs(implementation, name):
     if "shard_map" in name and len(jax.devices()) < 2:
         pytest.skip("needs two devices")

@@ -10,7 +10,7 @@ from jembed import optim
 
 from support import assert_close, assert_equal, assert_trees_close, snapshot
 
-pytestmark = [pytest.mark.standard_promotion, pytest.mark.above_the_kernels]
+pytestmark = pytest.mark.standard_promotion
 
 IDS = np.random.default_rng(0).integers(0, 6, (5, 4, 3))
 

@@ -23,7 +23,7 @@ from support import (
     temporary_bytes,
 )
 
-pytestmark = [pytest.mark.standard_promotion, pytest.mark.above_the_kernels]
+pytestmark = pytest.mark.standard_promotion
 
 IDS = np.random.default_rng(0).integers(0, 6, (4, 5, 3))
 KEY = jax.random.key(0)

@@ -19,7 +19,6 @@ import reference
 from support import MODES, assert_close, assert_equal, normal, random_bags, temporary_bytes
 
 
-@pytest.mark.above_the_kernels
 @pytest.mark.parametrize("num_bits", [8, 4])
 def test_lookups_and_the_gradient_of_weights(implementation, num_bits):
     packed, rows = random_quantized_rows(9, 5, num_bits)

@@ -184,7 +184,6 @@ def test_float64_state(x64):
 
 
 @pytest.mark.parametrize("name", NAMES)
-@pytest.mark.above_the_kernels
 def test_float32_stays_float32_with_x64(implementation, x64, name):
     table, batches = normal(9, 4), make_batches(9, 4, 2)
     trained, _ = train(getattr(optim, name)(0.1), table, batches, implementation)

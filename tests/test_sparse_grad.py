@@ -141,7 +141,6 @@ def test_the_norm_of_16_bit_gradients_does_not_overflow():
 
 @pytest.mark.parametrize("mode", ["sum", "max"])
 @pytest.mark.parametrize("mean", [False, True])
-@pytest.mark.above_the_kernels
 def test_accumulation(implementation, mode, mean):
     batches = [random_bags(7, seed=i, weighted=True) for i in range(3)]
     each = [dense_grads(bags, mode) for bags in batches]

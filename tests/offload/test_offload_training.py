@@ -201,7 +201,6 @@ def test_lfu_keeps_a_frequent_row_through_a_scan_and_lru_does_not():
     assert (misses("lru"), misses("lfu")) == (42, 41)
 
 
-@pytest.mark.above_the_kernels
 @pytest.mark.parametrize("packed", [False, True])
 def test_offloaded_and_resident_tables_mix_in_a_collection(offload, implementation, packed):
     values = np.random.default_rng(0).normal(size=(300, 4))

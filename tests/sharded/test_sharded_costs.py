@@ -148,7 +148,7 @@ def test_the_planner_says_what_does_not_fit_and_spends_only_what_is_left():
     options = {"ids_per_batch": 10**5, "sparse": optim.sgd(0.1)}
     mesh = AbstractMesh((8,), ("x",))
     with pytest.raises(ValueError, match=r"need 400\.01 MB of each of the 8 .* 100\.01 MB more"):
-        plan(tables, mesh, memory_bytes=3e8, **options)
+        plan(tables, mesh, memory_bytes=3e8, offload=None, **options)
     assert plan(tables, mesh, memory_bytes=4.0001e8, **options)["small"].sharding == RowWise("x")
     assert plan(tables, mesh, memory_bytes=4.001e8, **options)["small"].sharding == Replicated()
     with pytest.raises(ValueError, match=r"table 'fixed' .* no axis 'z'"):
