@@ -148,6 +148,7 @@ bool SumInRegisters(const PoolJob& shared_job, int64_t first, int64_t last, floa
   const int64_t spare = kInPasses && std::is_same_v<T, Code4> ? width % 2 : 0;
   const int64_t last_start = kInPasses ? width + spare - kColumns : 0;
   const bool direct = job.out.dtype == Dtype::kFloat32 && last_lanes == kLanes && !spare;
+  const bool as_stored = sizeof(T) == 2 && kFit == Fit::kAbout && job.out.dtype == job.table.dtype;
   RowReader<T, kBytes> reader(job);
   const int64_t step = job.features > 1 ? job.features : 1;
   int64_t place = first;
@@ -198,12 +199,20 @@ bool SumInRegisters(const PoolJob& shared_job, int64_t first, int64_t last, floa
         }
       }
       if constexpr (kIsCode<T>) for_each_sum(add_bias);
+      if constexpr (sizeof(T) == 2 && kFit == Fit::kAbout) {
+        if (as_stored) {
+          for_each_sum([&](Floats& sum, int64_t column, int) JEMBED_LAMBDA {
+            Store(static_cast<T*>(job.out.data) + place * width + column, sum, kLanes);
+          });
+          break;
+        }
+      }
       for_each_sum([&](Floats& sum, int64_t column, int) JEMBED_LAMBDA {
         Store(to + start + column, sum, kLanes);
       });
       if (start == last_start) break;
     }
-    if (!direct) WriteSums(shared_job.out, place, scratch);
+    if (!direct && !as_stored) WriteSums(shared_job.out, place, scratch);
     if (job.counts) job.counts[place] = count;
   }
   return reader.met_stray_id();

@@ -22,7 +22,6 @@ from support import (
     snapshot,
 )
 
-
 FEATURE_TABLES = {"items": "movie", "b": "genre", "a": "movie", "recent": "movie"}
 
 
