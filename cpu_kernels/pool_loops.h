@@ -7,6 +7,11 @@
 namespace jembed {
 namespace {
 
+// A prefetch waits for its walk of the page tables, and walks overlap only if their prefetches are
+// close together. So where a row takes many instructions, this many are asked for at once.
+constexpr int64_t kRowsInABurst = 32;
+constexpr int64_t kShortBag = 6;
+
 // Hands out a job's rows in order, and prefetches ahead of them across bag boundaries.
 // Given `kAboutBytes`, a row's size rounded up to whole vectors, the prefetches are unrolled.
 template <class T, int64_t kAboutBytes = 0>
@@ -20,7 +25,8 @@ class RowReader {
         ahead_(RowsAhead(kAboutBytes ? kAboutBytes : stride_ * sizeof(T))),
         num_rows_(static_cast<uint32_t>(job.table.rows)),
         plain_rows_(job.weights || (job.padding_id >= 0 && job.padding_id < num_rows_) ? 0 : num_rows_),
-        padding_id_(job.padding_id) {}
+        padding_id_(job.padding_id),
+        straddles_((reinterpret_cast<uintptr_t>(table_) | stride_ * sizeof(T)) % kCacheLine != 0) {}
 
   // Visits rows for as long as they need no weight, and no check but one. Returns where it stopped.
   // Two threads often share a core, so the fewer instructions matter even while rows are awaited.
@@ -30,7 +36,7 @@ class RowReader {
     for (; position < end && static_cast<uint32_t>(ids_[position]) < plain_rows_; ++position) {
       const char* later = reinterpret_cast<const char*>(Address(position + ahead_));
       for (int64_t at = 0; at < kAboutBytes; at += kCacheLine) __builtin_prefetch(later + at, 0, kIntoL2);
-      __builtin_prefetch(later + stride_ * sizeof(T) - 1, 0, kIntoL2);
+      if (straddles_) __builtin_prefetch(later + stride_ * sizeof(T) - 1, 0, kIntoL2);
       visit(table_ + ids_[position] * stride_);
     }
     return position;
@@ -51,6 +57,15 @@ class RowReader {
   // Asks for the rows from `position` on that Read would take to be on their way already.
   JEMBED_INLINE void Start(int64_t position) const {
     for (int64_t at = position; at < position + ahead_ && at <= last_; ++at) {
+      Prefetch(Address(at), stride_ * sizeof(T));
+    }
+  }
+
+  // Asks for a burst of rows when it is time. Short bags put too much between their prefetches.
+  JEMBED_INLINE void Scout(int64_t position) {
+    if (position < scouted_) return;
+    scouted_ = position + kRowsInABurst;
+    for (int64_t at = position + ahead_; at < scouted_ + ahead_ && at <= last_; ++at) {
       Prefetch(Address(at), stride_ * sizeof(T));
     }
   }
@@ -79,10 +94,10 @@ class RowReader {
 
   const T* table_;
   const int32_t* ids_;
-  int64_t last_, stride_, ahead_;
+  int64_t last_, stride_, ahead_, scouted_ = 0;
   uint32_t num_rows_, plain_rows_;
   int64_t padding_id_;
-  bool met_stray_id_ = false;
+  bool straddles_, met_stray_id_ = false;
 };
 
 template <class T>
@@ -151,6 +166,8 @@ bool SumInRegisters(const PoolJob& shared_job, int64_t first, int64_t last, floa
   const bool as_stored = sizeof(T) == 2 && kFit == Fit::kAbout && job.out.dtype == job.table.dtype;
   RowReader<T, kBytes> reader(job);
   const int64_t step = job.features > 1 ? job.features : 1;
+  const bool has_short_bags = !kInPasses && last - first >= kRowsInABurst &&
+                              job.offsets[last] - job.offsets[first] < kShortBag * (last - first);
   int64_t place = first;
   if (step > 1) place = first % (job.out.rows / step) * step + first / (job.out.rows / step);
   for (int64_t bag = first; bag < last; ++bag, place += step) {
@@ -175,6 +192,7 @@ bool SumInRegisters(const PoolJob& shared_job, int64_t first, int64_t last, floa
       const auto add_bias = [&](Floats& sum, int64_t, int) JEMBED_LAMBDA { sum += bias; };
       int64_t position = job.offsets[bag];
       const int64_t end = job.offsets[bag + 1];
+      if (has_short_bags) reader.Scout(position);
       if constexpr (!kInPasses && !kIsCode<T>) {
         position = reader.ReadPlainRows(position, end, [&](const T* row) JEMBED_LAMBDA {
           for_each_sum([&](Floats& sum, int64_t column, int lanes) JEMBED_LAMBDA {

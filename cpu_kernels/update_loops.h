@@ -100,6 +100,16 @@ JEMBED_INLINE void PrefetchRow(const UpdateJob& job, int64_t id) {
   }
 }
 
+// One line of each array's row is enough to have its page found. See kRowsInABurst.
+template <class T, Rule kRule>
+JEMBED_INLINE void ScoutRow(const UpdateJob& job, int64_t id) {
+  __builtin_prefetch(static_cast<const T*>(job.table.data) + id * job.table.width, 0, kIntoL2);
+  for (int slot = 0; slot < 2; ++slot) {
+    const int64_t floats = SlotWidth(kRule, slot, job.table.width);
+    if (floats > 0) __builtin_prefetch(job.slots[slot] + id * floats, 0, kIntoL2);
+  }
+}
+
 // Hands out each run's float32 sum. Most runs are one entry, whose row can be used where it lies.
 class RunSums {
  public:
@@ -156,6 +166,11 @@ void UpdateRows(const T*, const UpdateJob& shared_job, const PoolJob& runs, cons
   const float* last_grad = nullptr;
   float last_rate = 0;
   for (int64_t i = 0; i < count; ++i) {
+    if (state_bytes > 0 && i % kRowsInABurst == 0) {
+      for (int64_t at = i + ahead; at < i + ahead + kRowsInABurst && at < count; ++at) {
+        ScoutRow<T, kRule>(job, rows[at]);
+      }
+    }
     if (i + ahead < count) PrefetchRow<kIntoL2, T, kRule>(job, rows[i + ahead]);
     float* room = scratch + (1 + i % 2) * step;
     const float* grad = sums.Get(i, width, room, scratch);
