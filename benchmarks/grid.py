@@ -8,7 +8,7 @@ import importlib.metadata
 import itertools
 import json
 import os
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from pathlib import Path
 
 from benchmarks import mlperf
@@ -16,11 +16,14 @@ from benchmarks.contenders import LIMIT
 from benchmarks.machine import find_device, is_installed
 from benchmarks.race import LOOKUP, Streams, race, started
 from benchmarks.real_ids import real_streams
+from benchmarks.worker import Worker
 from benchmarks.workload import RULES, Workload, batches_of
 
 ROWS = 4_000_000
 DISTRIBUTIONS = ("uniform", "zipf")
 CONTENDERS = ("jembed", "fbgemm", "torch", "sparse-jax", LIMIT)
+_MOST_VALUES_FOR_THREE_ADAMS = 410_000_000
+"""Keeps the whole run under 20 GB."""
 
 
 def _drawn(*workloads: Workload, distributions: tuple[str, ...] = DISTRIBUTIONS) -> Streams:
@@ -54,6 +57,27 @@ def groups(only: list[str] | None, data: Path) -> Iterator[tuple[str, Streams]]:
             yield name, {f"{workload.bags} × real, real": (workload, batches)}
 
 
+def heats(workers: list[Worker], operations: Sequence[str]) -> Iterator[tuple[str, list[Worker]]]:
+    """Who races in each operation. Those who are done are closed, to make room for Adam's state."""
+
+    def without(*names: str) -> list[Worker]:
+        for worker in workers:
+            if worker.name in names:
+                worker.close()
+        return [worker for worker in workers if worker.name not in names]
+
+    if LOOKUP in operations:
+        yield LOOKUP, workers
+    # PyTorch's own steps are far behind FBGEMM's, and would only take time.
+    yield from ((rule, without("torch")) for rule in RULES if rule in operations and rule != "adam")
+    if "adam" in operations:
+        racing, shape = without("torch", "fbgemm"), workers[0].workload
+        if sum(shape.sizes) * shape.width > _MOST_VALUES_FOR_THREE_ADAMS and len(racing) > 2:
+            yield "adam", [worker for worker in racing if worker.name != LIMIT]
+            racing = without("torch", "fbgemm", "sparse-jax")
+        yield "adam", racing
+
+
 def main() -> None:
     parser = argparse.ArgumentParser("python -m benchmarks.grid", description=__doc__)
     add = parser.add_argument
@@ -62,7 +86,7 @@ def main() -> None:
     add("--operations", nargs="+", choices=(LOOKUP, *RULES), default=(LOOKUP, *RULES))
     add("--contenders", nargs="+", choices=CONTENDERS, default=CONTENDERS)
     add("--cores", type=int, help="how many to use; all by default")
-    add("--rounds", type=int, default=3)
+    add("--rounds", type=int, default=2)
     add("--data", type=Path, default=Path("../shared/data"), help="a folder of real data sets")
     options = parser.parse_args()
     if options.cores:
@@ -73,12 +97,9 @@ def main() -> None:
         wanted = options.streams or [""]
         streams = {name: each for name, each in streams.items() if any(w in name for w in wanted)}
         with started(names, streams, "cpu") as workers:
-            for operation in options.operations:
-                # PyTorch's own steps are far behind FBGEMM's, and would only take time.
-                racing = [w for w in workers if operation == LOOKUP or w.name != "torch"]
-                for stream, times in race(
-                    racing, operation, list(streams), options.rounds, 0.02
-                ).items():
+            for operation, racing in heats(workers, options.operations):
+                results = race(racing, operation, list(streams), options.rounds, 0.02)
+                for stream, times in results.items():
                     row = {"tables": tables, "stream": stream, "operation": operation, "ms": times}
                     print(json.dumps(setting | row, ensure_ascii=False), flush=True)
 

@@ -7,4 +7,4 @@ ROWS = (
 )  # fmt: skip
 BAG_SIZES = (3, 2, 1, 2, 6, 1, 1, 1, 1, 7, 3, 8, 1, 6, 9, 5, 1, 1, 1, 12, 100, 27, 10, 3, 1, 1)
 CAPPED_ROWS = 400_000
-"""With no table larger, they take 1.7 GB, and four contenders with Adam's state fit in memory."""
+"""With no table larger, they take 1.7 GB, which leaves room for the peers and for Adam's state."""
