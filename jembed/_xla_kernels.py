@@ -106,6 +106,10 @@ def pool(
         sums = jnp.zeros(shape, values.dtype).at[bags].add(values, mode="drop")
         return side_by_side(Pooled(sums.astype(dtype), counts, None), features)
 
+    # XLA may compute the values twice, once with a fused multiply-add, and then none might equal
+    # the largest. It does so in spite of an optimization_barrier, but not through a scatter.
+    places = jnp.where(rows == NO_ROW, NO_ROW, lax.iota(np.int32, rows.size))
+    values = put(jnp.zeros_like(values), places, values)
     largest = jnp.full(shape, -jnp.inf, values.dtype).at[bags].max(values, mode="drop")
     wins = (values == take(largest, bags)) | jnp.isnan(values)
     positions = jnp.where(wins, lax.broadcasted_iota(np.int32, values.shape, 0), rows.size)
