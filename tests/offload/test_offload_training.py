@@ -83,7 +83,15 @@ def test_rounding_and_first_state_follow_the_key(rule, options, policy, depth):
     assert_as_resident(losses, model, rule, **options)
 
 
-def test_a_loop_survives_all_that_happens_in_it(monkeypatch):
+@pytest.fixture
+def interruptible():
+    """A shell's background job starts with Ctrl-C ignored."""
+    handler = signal.signal(signal.SIGINT, signal.default_int_handler)
+    yield
+    signal.signal(signal.SIGINT, handler)
+
+
+def test_a_loop_survives_all_that_happens_in_it(monkeypatch, interruptible):
     model, optimizer = make(ROOMY)
     everything, losses = list(batches(STEPS)), []
 
@@ -201,14 +209,22 @@ def test_lfu_keeps_a_frequent_row_through_a_scan_and_lru_does_not():
     assert (misses("lru"), misses("lfu")) == (42, 41)
 
 
+# The one that conftest.py picks fuses an interpreted kernel's multiply-adds by the table's size.
+DEFAULT_CODE_GENERATOR = (
+    {"xla_cpu_use_fusion_emitters": True} if jax.__version_info__ < (0, 11) else None
+)
+
+
 @pytest.mark.parametrize("packed", [False, True])
 def test_offloaded_and_resident_tables_mix_in_a_collection(offload, implementation, packed):
     values = np.random.default_rng(0).normal(size=(300, 4))
 
-    @nnx.jit(donate_argnums=(0, 1))
-    def step(tables, optimizer, features):
+    @jax.jit(donate_argnums=0, compiler_options=DEFAULT_CODE_GENERATOR)
+    def step(both, features):
+        tables, optimizer = both
         loss = lambda tables: jnp.sum(jnp.sin(tables(features, concat=True)))
         optimizer.update(tables, jembed.grad(loss)(tables))
+        return nnx.state(both)
 
     def run(memory):
         here, away = (Placement(implementation=implementation, memory=m) for m in (None, memory))
@@ -234,7 +250,8 @@ def test_offloaded_and_resident_tables_mix_in_a_collection(offload, implementati
             for _ in range(12)
         ]
         for features in jembed.prefetch(source, tables, optimizer):
-            step(tables, optimizer, tables.pack(features) if packed else features)
+            both = tables, optimizer
+            nnx.update(both, step(both, tables.pack(features) if packed else features))
         return {name: rows_of(table) for name, table in tables.tables.items()}
 
     assert run(offload("ssd", cache_rows=12)) == run(None)
