@@ -116,15 +116,36 @@ __attribute__((noinline)) void WriteSums(const Matrix& out, int64_t index, const
   WriteRow(out, index, sums);
 }
 
+// For a row of a line or more. Asking for one line of a `later` row with each line that is copied
+// keeps reads and writes under way together, which asking for all of it before a memcpy does not.
+JEMBED_INLINE void CopyAndPrefetch(void* to, const void* from, const void* later, int64_t bytes) {
+  const auto copy_line = [&](int64_t at, int64_t wanted) JEMBED_LAMBDA {
+    __builtin_prefetch(static_cast<const char*>(later) + wanted, 0, kIntoL2);
+    for (int64_t part = 0; part < kCacheLine; part += sizeof(Bits)) {
+      const Bits bits = LoadLanes<Bits>(static_cast<const char*>(from) + at + part, kLanes);
+      StoreLanes(static_cast<char*>(to) + at + part, bits, kLanes);
+    }
+  };
+  int64_t at = 0;
+  for (; at + kCacheLine <= bytes; at += kCacheLine) copy_line(at, at);
+  if (at == bytes) return;
+  __builtin_prefetch(static_cast<const char*>(later) + at, 0, kIntoL2);
+  copy_line(bytes - kCacheLine, bytes - 1);
+}
+
 template <class T>
 bool CopyRows(const PoolJob& job, int64_t first, int64_t last, float*) {
   const Matrix out = job.out;
   const bool same_dtype = out.dtype == job.table.dtype;
+  const int64_t bytes = out.width * sizeof(T);
+  const bool by_lines = same_dtype && bytes >= kCacheLine;
   RowReader<T> reader(job);
   for (int64_t position = first; position < last; ++position) {
-    const T* row = reader.Read(position);
+    const T* row = by_lines ? reader.Row(position) : reader.Read(position);
     if (row && same_dtype) {
-      __builtin_memcpy(static_cast<T*>(out.data) + position * out.width, row, out.width * sizeof(T));
+      T* to = static_cast<T*>(out.data) + position * out.width;
+      if (by_lines) CopyAndPrefetch(to, row, reader.Ahead(position), bytes);
+      else __builtin_memcpy(to, row, bytes);
     } else {
       WriteRow(out, position, row);
     }
