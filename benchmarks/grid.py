@@ -86,7 +86,7 @@ def main() -> None:
     add("--operations", nargs="+", choices=(LOOKUP, *RULES), default=(LOOKUP, *RULES))
     add("--contenders", nargs="+", choices=CONTENDERS, default=CONTENDERS)
     add("--cores", type=int, help="how many to use; all by default")
-    add("--rounds", type=int, default=2)
+    add("--rounds", type=int, default=3)
     add("--data", type=Path, default=Path("../shared/data"), help="a folder of real data sets")
     options = parser.parse_args()
     if options.cores:

@@ -24,23 +24,7 @@ class RowReader {
         stride_(Stride<T>(job.table.width)),
         ahead_(RowsAhead(kAboutBytes ? kAboutBytes : stride_ * sizeof(T))),
         num_rows_(static_cast<uint32_t>(job.table.rows)),
-        plain_rows_(job.weights || (job.padding_id >= 0 && job.padding_id < num_rows_) ? 0 : num_rows_),
-        padding_id_(job.padding_id),
-        straddles_((reinterpret_cast<uintptr_t>(table_) | stride_ * sizeof(T)) % kCacheLine != 0) {}
-
-  // Visits rows for as long as they need no weight, and no check but one. Returns where it stopped.
-  // Two threads often share a core, so the fewer instructions matter even while rows are awaited.
-  template <class Visit>
-  JEMBED_INLINE int64_t ReadPlainRows(int64_t position, int64_t end, Visit visit) const {
-    if (end + ahead_ > last_) return position;
-    for (; position < end && static_cast<uint32_t>(ids_[position]) < plain_rows_; ++position) {
-      const char* later = reinterpret_cast<const char*>(Address(position + ahead_));
-      for (int64_t at = 0; at < kAboutBytes; at += kCacheLine) __builtin_prefetch(later + at, 0, kIntoL2);
-      if (straddles_) __builtin_prefetch(later + stride_ * sizeof(T) - 1, 0, kIntoL2);
-      visit(table_ + ids_[position] * stride_);
-    }
-    return position;
-  }
+        padding_id_(job.padding_id) {}
 
   // The row of ids[position], or null if it has none.
   JEMBED_INLINE const T* Read(int64_t position) {
@@ -95,9 +79,9 @@ class RowReader {
   const T* table_;
   const int32_t* ids_;
   int64_t last_, stride_, ahead_, scouted_ = 0;
-  uint32_t num_rows_, plain_rows_;
+  uint32_t num_rows_;
   int64_t padding_id_;
-  bool straddles_, met_stray_id_ = false;
+  bool met_stray_id_ = false;
 };
 
 template <class T>
@@ -166,6 +150,29 @@ constexpr int64_t kBagsAhead = 8;
 
 JEMBED_INLINE int64_t ElementBytes(Dtype dtype) { return dtype == Dtype::kFloat32 ? 4 : 2; }
 
+// Steps through the output rows of consecutive bags.
+class Places {
+ public:
+  JEMBED_INLINE Places(const PoolJob& job, int64_t bag)
+      : out_(job.out), step_(job.features > 1 ? job.features : 1), next_(bag) {
+    if (step_ > 1) next_ = bag % (out_.rows / step_) * step_ + bag / (out_.rows / step_);
+  }
+
+  JEMBED_INLINE int64_t Next() {
+    if (__builtin_expect(step_ == 1, 1)) return next_++;
+    if (next_ >= out_.rows) next_ -= out_.rows - 1;
+    // The hardware does not foresee writes that are so far apart.
+    const int64_t later = next_ + kBagsAhead * step_, bytes = out_.width * ElementBytes(out_.dtype);
+    if (later < out_.rows) Prefetch(static_cast<char*>(out_.data) + later * bytes, bytes);
+    return (next_ += step_) - step_;
+  }
+
+ private:
+  const Matrix out_;
+  const int64_t step_;
+  int64_t next_;
+};
+
 // How a row compares with the vectors that are summed at once.
 enum class Fit { kNarrower, kAbout, kWider };
 
@@ -186,18 +193,11 @@ bool SumInRegisters(const PoolJob& shared_job, int64_t first, int64_t last, floa
   const bool direct = job.out.dtype == Dtype::kFloat32 && last_lanes == kLanes && !spare;
   const bool as_stored = sizeof(T) == 2 && kFit == Fit::kAbout && job.out.dtype == job.table.dtype;
   RowReader<T, kBytes> reader(job);
-  const int64_t step = job.features > 1 ? job.features : 1;
+  Places places(job, first);
   const bool has_short_bags = !kInPasses && last - first >= kRowsInABurst &&
                               job.offsets[last] - job.offsets[first] < kShortBag * (last - first);
-  int64_t place = first;
-  if (step > 1) place = first % (job.out.rows / step) * step + first / (job.out.rows / step);
-  for (int64_t bag = first; bag < last; ++bag, place += step) {
-    if (step > 1) {
-      if (place >= job.out.rows) place -= job.out.rows - 1;
-      // The hardware does not foresee writes that are so far apart.
-      const int64_t later = place + kBagsAhead * step, bytes = width * ElementBytes(job.out.dtype);
-      if (later < job.out.rows) Prefetch(static_cast<char*>(job.out.data) + later * bytes, bytes);
-    }
+  for (int64_t bag = first; bag < last; ++bag) {
+    const int64_t place = places.Next();
     float* to = direct ? static_cast<float*>(job.out.data) + place * width : scratch;
     int32_t count;
     for (int64_t start = 0;; start = start + kColumns < last_start ? start + kColumns : last_start) {
@@ -214,14 +214,7 @@ bool SumInRegisters(const PoolJob& shared_job, int64_t first, int64_t last, floa
       int64_t position = job.offsets[bag];
       const int64_t end = job.offsets[bag + 1];
       if (has_short_bags) reader.Scout(position);
-      if constexpr (!kInPasses && !kIsCode<T>) {
-        position = reader.ReadPlainRows(position, end, [&](const T* row) JEMBED_LAMBDA {
-          for_each_sum([&](Floats& sum, int64_t column, int lanes) JEMBED_LAMBDA {
-            sum += Load(row + column, lanes);
-          });
-        });
-      }
-      for (count = position - job.offsets[bag]; position < end; ++position) {
+      for (count = 0; position < end; ++position) {
         if constexpr (kInPasses) PrefetchSpan<kBytes>(reader.Ahead(position) + skipped);
         const T* row = kInPasses ? reader.Row(position) : reader.Read(position);
         if (!row) continue;
@@ -255,6 +248,62 @@ bool SumInRegisters(const PoolJob& shared_job, int64_t first, int64_t last, floa
     if (job.counts) job.counts[place] = count;
   }
   return reader.met_stray_id();
+}
+
+// The usual case of SumInRegisters, in as few instructions as can be: the fewer there are, the more
+// rows are under way at once. It leaves the last bags, past which it may not look, to the other.
+template <class T, int kVectors>
+bool SumPlainBags(const PoolJob& job, int64_t bag, int64_t last, float* scratch) {
+  constexpr int64_t kBytes = kVectors * kLanes * sizeof(T);
+  const int64_t ahead = RowsAhead(kBytes), width = job.table.width, last_column = width - kLanes;
+  const int64_t row_bytes = width * sizeof(T), last_end = job.num_ids - ahead;
+  const T* const table = static_cast<const T*>(job.table.data);
+  const bool straddles = (reinterpret_cast<uintptr_t>(table) | row_bytes) % kCacheLine != 0;
+  const bool as_stored = sizeof(T) == 2 && job.out.dtype == job.table.dtype;
+  const uint32_t num_rows = job.table.rows;
+  const int32_t *const ids = job.ids, *const offsets = job.offsets;
+  int32_t* const counts = job.counts;
+  void* const out = job.out.data;
+  Places places(job, bag);
+  bool met_stray_id = false;
+  for (int64_t position = offsets[bag], end; bag < last && (end = offsets[bag + 1]) <= last_end; ++bag) {
+    Floats sums[kVectors] = {};
+    const auto for_each_sum = [&](auto visit) JEMBED_LAMBDA {
+#pragma GCC unroll 16
+      for (int v = 0; v < kVectors - 1; ++v) visit(sums[v], v * kLanes);
+      visit(sums[kVectors - 1], last_column);
+    };
+    int32_t count = end - position;
+    for (; position < end; ++position) {
+      // Only for a prefetch, which may be of any address.
+      const char* later = reinterpret_cast<const char*>(
+          reinterpret_cast<uintptr_t>(table) + static_cast<uintptr_t>(ids[position + ahead]) * row_bytes);
+      for (int64_t at = 0; at < kBytes; at += kCacheLine) __builtin_prefetch(later + at, 0, kIntoL2);
+      if (straddles) __builtin_prefetch(later + row_bytes - 1, 0, kIntoL2);
+      const uint32_t id = ids[position];
+      if (__builtin_expect(id >= num_rows, 0)) {
+        met_stray_id |= ids[position] != job.padding_id;
+        --count;
+        continue;
+      }
+      const T* row = table + id * width;
+      for_each_sum([&](Floats& sum, int64_t column) JEMBED_LAMBDA { sum += Load(row + column, kLanes); });
+    }
+    const int64_t place = places.Next();
+    const auto store = [&](auto* to) JEMBED_LAMBDA {
+      for_each_sum([&](Floats& sum, int64_t column) JEMBED_LAMBDA { Store(to + column, sum, kLanes); });
+    };
+    if (as_stored) store(static_cast<T*>(out) + place * width);
+    else store(static_cast<float*>(out) + place * width);
+    if (counts) counts[place] = count;
+  }
+  return (bag < last && SumInRegisters<T, kVectors>(job, bag, last, scratch)) || met_stray_id;
+}
+
+bool IsPlain(const PoolJob& job) {
+  const bool pads_with_a_row = job.padding_id >= 0 && job.padding_id < job.table.rows;
+  return !job.weights && !pads_with_a_row &&
+         (job.out.dtype == Dtype::kFloat32 || job.out.dtype == job.table.dtype);
 }
 
 enum class Reduction { kMaskedSum, kMax };
@@ -303,14 +352,18 @@ bool ReduceInScratch(const PoolJob& shared_job, int64_t first, int64_t last, flo
 using PoolFunction = bool (*)(const PoolJob& job, int64_t first, int64_t last, float* scratch);
 
 template <class T, int kVectors = 1>
-PoolFunction SumFor(int64_t width) {
+PoolFunction SumFor(const PoolJob& job) {
   if constexpr (kVectors > kMostVectorsInRegisters) {
     return SumInRegisters<T, kVectorsInAPass, Fit::kWider>;
   } else {
     if constexpr (kVectors == 1 && !kIsCode<T>) {
-      if (width < kLanes) return SumInRegisters<T, 1, Fit::kNarrower>;
+      if (job.table.width < kLanes) return SumInRegisters<T, 1, Fit::kNarrower>;
     }
-    return width > kVectors * kLanes ? SumFor<T, kVectors + 1>(width) : SumInRegisters<T, kVectors>;
+    if (job.table.width > kVectors * kLanes) return SumFor<T, kVectors + 1>(job);
+    if constexpr (!kIsCode<T>) {
+      if (IsPlain(job)) return SumPlainBags<T, kVectors>;
+    }
+    return SumInRegisters<T, kVectors>;
   }
 }
 
@@ -321,7 +374,7 @@ PoolFunction PoolFunctionFor(const T*, const PoolJob& job) {
   if constexpr (!kIsCode<T>) {
     if (job.mask) return ReduceInScratch<T, Reduction::kMaskedSum>;
   }
-  return SumFor<T>(job.table.width);
+  return SumFor<T>(job);
 }
 
 PoolFunction PoolFunctionFor(const PoolJob& job) {

@@ -43,6 +43,38 @@ def test_every_count_of_vectors(instruction_set, dtype):
         assert_close(pool(table, bags), reference.embedding_bag(table, bags))
 
 
+@pytest.mark.parametrize("dtype", DTYPES)
+def test_any_ids_in_a_batch_longer_than_the_prefetch(instruction_set, dtype):
+    ids = np.random.default_rng(0).integers(-1, 10, (50, 4), np.int32)
+    ids[3, 1:3] = -(2**31), 2**31 - 1
+    counted = ((ids >= 0) & (ids < 9))[..., None]
+    options = {"out_of_range": "skip", "implementation": "native"}
+
+    @jax.jit
+    def look_up(tables, ids):
+        return [
+            (pool(t, ids, **options), pool(t, ids, dtype=np.float32, **options), copy(t, ids))
+            for t in tables
+        ]
+
+    copy = functools.partial(jembed.embedding, **options)
+    tables = [normal(9, width, dtype=dtype) for width in (4, 7, 8, 16, 17, 32, 63, 100, 128, 256)]
+    for table, (sums, wide_sums, rows) in zip(tables, look_up(tables, ids), strict=True):
+        expected = np.where(counted, f64(table)[ids.clip(0, 8)], 0)
+        assert_equal(f64(rows), expected)
+        assert_close(sums, expected.sum(axis=1))
+        assert_close(wide_sums, expected.sum(axis=1))
+
+
+def test_a_bad_id_early_in_a_long_batch_is_reported_and_padding_is_not(instruction_set):
+    table, ids = normal(9, 16), np.full((200, 2), -1, np.int32)
+    look_up = jax.jit(functools.partial(pool, padding_id=-1, out_of_range="error"))
+    assert not look_up(table, ids).any()
+    ids[3, 1] = 9
+    with pytest.raises(Exception, match="id 9"):
+        look_up(table, ids).block_until_ready()
+
+
 @pytest.mark.parametrize("width", [3, 16, 37])
 def test_max_and_its_gradient(instruction_set, width):
     table, bags = normal(9, width), random_bags(9, weighted=True)
