@@ -71,7 +71,7 @@ def test_a_bad_id_early_in_a_long_batch_is_reported_and_padding_is_not(instructi
     look_up = jax.jit(functools.partial(pool, padding_id=-1, out_of_range="error"))
     assert not look_up(table, ids).any()
     ids[3, 1] = 9
-    with pytest.raises(Exception, match="id 9"):
+    with pytest.raises(Exception, match=r"ids\[7\] \(in bag 3\) is 9"):
         look_up(table, ids).block_until_ready()
 
 
