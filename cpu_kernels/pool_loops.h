@@ -12,6 +12,13 @@ namespace {
 constexpr int64_t kRowsInABurst = 32;
 constexpr int64_t kShortBag = 6;
 
+// The id is not checked, since a prefetch may be of any address.
+template <class T>
+JEMBED_INLINE const T* AddressToPrefetch(const void* table, int32_t id, int64_t row_bytes) {
+  const uintptr_t offset = static_cast<uintptr_t>(id) * row_bytes;
+  return reinterpret_cast<const T*>(reinterpret_cast<uintptr_t>(table) + offset);
+}
+
 // Hands out a job's rows in order, and prefetches ahead of them across bag boundaries.
 // Given `kAboutBytes`, a row's size rounded up to whole vectors, the prefetches are unrolled.
 template <class T, int64_t kAboutBytes = 0>
@@ -70,10 +77,8 @@ class RowReader {
   JEMBED_INLINE bool met_stray_id() const { return met_stray_id_; }
 
  private:
-  // Only for a prefetch, which may be of any address.
   JEMBED_INLINE const T* Address(int64_t position) const {
-    const uintptr_t offset = static_cast<uintptr_t>(ids_[position]) * stride_ * sizeof(T);
-    return reinterpret_cast<const T*>(reinterpret_cast<uintptr_t>(table_) + offset);
+    return AddressToPrefetch<T>(table_, ids_[position], stride_ * sizeof(T));
   }
 
   const T* table_;
@@ -275,9 +280,7 @@ bool SumPlainBags(const PoolJob& job, int64_t bag, int64_t last, float* scratch)
     };
     int32_t count = end - position;
     for (; position < end; ++position) {
-      // Only for a prefetch, which may be of any address.
-      const char* later = reinterpret_cast<const char*>(
-          reinterpret_cast<uintptr_t>(table) + static_cast<uintptr_t>(ids[position + ahead]) * row_bytes);
+      const char* later = AddressToPrefetch<char>(table, ids[position + ahead], row_bytes);
       for (int64_t at = 0; at < kBytes; at += kCacheLine) __builtin_prefetch(later + at, 0, kIntoL2);
       if (straddles) __builtin_prefetch(later + row_bytes - 1, 0, kIntoL2);
       const uint32_t id = ids[position];
