@@ -8,11 +8,14 @@ from flax.core.meta import AxisMetadata
 from jax import Array
 
 from jembed._kernel_types import Window
-from jembed._quantized import is_quantized
+from jembed._quantized import as_floats, is_quantized
 from jembed.sharding._rows import holding
 from jembed.sharding._sharded_table import is_sharded
 
 Windows = dict[str | None, Window]
+
+# Storage notes which save a table is at, under a weak reference to its variable.
+_WEAK_SLOT = () if hasattr(nnx.Variable, "__weakref__") else ("__weakref__",)
 
 
 class TableParam(nnx.Param):
@@ -21,6 +24,8 @@ class TableParam(nnx.Param):
     If it is sharded, its value is a `ShardedTable`. `param[...]` is the logical table either way.
     That of an offloaded table is only its cache, and cannot be indexed.
     """
+
+    __slots__ = _WEAK_SLOT
 
     def __getitem__(self, index: Any) -> Any:
         refuse_offloaded(self, "be used as one array. Use its `read`, `write` and `iter_rows`")
@@ -54,6 +59,11 @@ def refuse_offloaded(param: nnx.Variable, action: str) -> None:
 
 class FrozenTable(nnx.Variable):
     """A table of `quantize` or `for_serving`. It is no `Param`, so nothing trains it."""
+
+    __slots__ = _WEAK_SLOT
+
+    def __jax_array__(self) -> Array:
+        return as_floats(self[...])
 
 
 class TableStack(struct.PyTreeNode):
