@@ -1,5 +1,8 @@
 """A table whose rows are stored as 8-bit or 4-bit codes."""
 
+import json
+import math
+from collections.abc import Callable, Iterator
 from typing import Any, Self
 
 import jax
@@ -12,6 +15,19 @@ from jax.typing import ArrayLike
 from jembed import _codecs, _implementations
 from jembed._kernel_types import Codec
 
+_ARRAY_ATTRIBUTES = frozenset({
+    "T", "mT", "argmax", "argmin", "astype", "clip", "dot", "flatten", "max", "mean", "min",
+    "ravel", "reshape", "round", "squeeze", "std", "sum", "swapaxes", "take", "tolist",
+    "transpose", "var",
+})  # fmt: skip
+
+
+def _decoding(operator: str) -> Callable[..., Array]:
+    def method(self: "QuantizedTable", *others: Any) -> Array:
+        return getattr(self.dequantize(), operator)(*others)
+
+    return method
+
 
 @jax.tree_util.register_pytree_with_keys_class
 class QuantizedTable:
@@ -19,6 +35,9 @@ class QuantizedTable:
 
     `embedding` and `embedding_bag` take it in place of a float32 table, and decode only the rows
     that they read. `jembed.quantize` makes one. It cannot be trained.
+
+    Anywhere else it acts as the array of its decoded rows, as in `x @ table.T`, and is decoded
+    whole for that. `table[ids]` decodes only those rows.
 
     Args:
         packed: uint8 [rows, bytes], as PyTorch's `embedding_bag_byte_prepack` or
@@ -67,6 +86,11 @@ class QuantizedTable:
         return np.dtype(np.float32)
 
     @property
+    def size(self) -> int:
+        """That of the decoded table."""
+        return math.prod(self.shape)
+
+    @property
     def nbytes(self) -> int:
         return self.packed.size
 
@@ -93,13 +117,44 @@ class QuantizedTable:
     def _with(self, packed: Any) -> Self:
         return self.tree_unflatten(self._codec, [packed])
 
-    def __getitem__(self, index: Any) -> Self:
-        """All of it, as NNX asks for with `[...]`, or a slice of the rows."""
+    def __getitem__(self, index: Any) -> Any:
+        """`[...]` and a slice of the rows stay quantized. Any other index gives floats."""
         if index is Ellipsis:
             return self
-        if not isinstance(index, slice):
-            raise TypeError("a quantized table takes only slices. Use jembed.embedding for rows.")
-        return self._with(self.packed[index])
+        if isinstance(index, slice):
+            return self._with(self.packed[index])
+        if type(index) is int or jnp.issubdtype(getattr(index, "dtype", bool), jnp.integer):
+            return self._with(self.packed[index]).dequantize()
+        return self.dequantize()[index]
+
+    def __setitem__(self, index: Any, value: Any) -> None:
+        raise TypeError("a quantized table cannot be assigned to. Use its module's write.")
+
+    def __len__(self) -> int:
+        return self.shape[0]
+
+    def __iter__(self) -> Iterator[Array]:
+        return iter(self.dequantize())
+
+    def __getattr__(self, name: str) -> Any:
+        if name in _ARRAY_ATTRIBUTES:
+            return getattr(self.dequantize(), name)
+        raise AttributeError(
+            f"a QuantizedTable has no attribute {name!r}. Its dequantize method gives an array."
+        )
+
+    def __jax_array__(self) -> Array:
+        return self.dequantize()
+
+    __array_priority__ = 100  # NumPy leaves `array @ table` to us, as it must under jit.
+    __add__, __radd__ = _decoding("__add__"), _decoding("__radd__")
+    __sub__, __rsub__ = _decoding("__sub__"), _decoding("__rsub__")
+    __mul__, __rmul__ = _decoding("__mul__"), _decoding("__rmul__")
+    __truediv__, __rtruediv__ = _decoding("__truediv__"), _decoding("__rtruediv__")
+    __matmul__, __rmatmul__ = _decoding("__matmul__"), _decoding("__rmatmul__")
+    __pow__, __neg__, __abs__ = _decoding("__pow__"), _decoding("__neg__"), _decoding("__abs__")
+    __lt__, __le__ = _decoding("__lt__"), _decoding("__le__")
+    __gt__, __ge__ = _decoding("__gt__"), _decoding("__ge__")
 
     def __array__(self, dtype: Any = None, copy: Any = None) -> np.ndarray:
         return np.asarray(self.dequantize(), dtype)
@@ -118,6 +173,14 @@ class QuantizedTable:
         table = object.__new__(cls)
         table._codec, (table.packed,) = codec, leaves
         return table
+
+
+jax.export.register_pytree_node_serialization(
+    QuantizedTable,
+    serialized_name="jembed.QuantizedTable",
+    serialize_auxdata=lambda codec: json.dumps([int(codec.bits), int(codec.width)]).encode(),
+    deserialize_auxdata=lambda data: Codec(*json.loads(bytes(data))),
+)
 
 
 def is_quantized(value: Any) -> bool:

@@ -9,7 +9,7 @@ import numpy as np
 from flax import nnx
 from jax import Array, lax
 
-from jembed._bags import Bags, Numbers
+from jembed._bags import Bags, Numbers, are_equal, register_for_export
 from jembed._inputs import HostOrDevice, as_array, namespace
 from jembed._kernel_types import MAX_ROWS, NO_ROW
 from jembed._keys import Keys, as_keys
@@ -67,6 +67,17 @@ class SplitKeys:
     def __array__(self, *_: Any, **__: Any) -> NoReturn:
         raise TypeError("SplitKeys are only for the modules that jembed.for_serving returns.")
 
+    def __eq__(self, other: object) -> bool:
+        """Whether they have the same keys, bags and weights, whatever their capacity."""
+        if not isinstance(other, SplitKeys):
+            return NotImplemented
+        return self is other or are_equal(
+            (self.halves, self.offsets, self.weights), (other.halves, other.offsets, other.weights)
+        )
+
+    def __hash__(self) -> int:
+        return hash(getattr(self.offsets, "shape", None))
+
     def __repr__(self) -> str:
         return f"SplitKeys({self.halves!r}, offsets={self.offsets!r}, weights={self.weights!r})"
 
@@ -78,6 +89,9 @@ class SplitKeys:
         keys = object.__new__(cls)
         keys.halves, keys.offsets, keys.weights = leaves
         return keys
+
+
+register_for_export(SplitKeys)
 
 
 def _halves_of(keys: np.ndarray) -> np.ndarray:

@@ -186,3 +186,43 @@ def test_mistakes():
         QuantizedTable(np.zeros((2, 12), np.uint8), 8, 5)
     with pytest.raises(IndexError, match="has 9 rows"):
         jembed.embedding(jembed.quantize(rows), [9])
+
+
+USES_OF_AN_ARRAY = {
+    "a tied head": lambda table, x: x @ table.T,
+    "a product": lambda table, x: table @ x.T,
+    "NumPy on the left": lambda table, x: normal(2, 9) @ table,
+    "functions": lambda table, x: jnp.einsum("bd,nd->bn", x, table) * jnp.linalg.norm(table),
+    "arithmetic": lambda table, x: (2 * table - table / 3 + x[:1]) * abs(-table) ** 2,
+    "rows": lambda table, x: table[np.array([[8, 0]])] + table[-1].reshape(1, 1, 4),
+    "columns": lambda table, x: table[2:5, :2].astype(jnp.float32) + len(table) + table.size,
+    "methods": lambda table, x: table.mean(axis=0) + table.reshape(-1)[:4],
+}
+
+
+@pytest.mark.parametrize(
+    ("precision", "scheme"), [("int8", None), ("int4", None), ("int4", jembed.sharding.RowWise)]
+)
+def test_a_quantized_table_acts_as_the_array_of_its_rows(precision, scheme):
+    mesh = jax.sharding.Mesh(jax.devices()[:2], ("x",))
+    placement = scheme and jembed.Placement(mesh, sharding=scheme("x"))
+    model = jembed.Embed(9, 4, embedding_init=normal(9, 4), placement=placement, rngs=nnx.Rngs(0))
+    model, x = jembed.quantize(model, precision), jnp.asarray(normal(3, 4))
+
+    def uses(table):
+        return {name: use(table, x) for name, use in USES_OF_AN_ARRAY.items()}
+
+    rows = np.asarray(model.read(np.arange(9)))
+    expected = jax.jit(uses)(rows)
+    for name, found in jax.jit(lambda model: uses(model.embedding[...]))(model).items():
+        np.testing.assert_allclose(found, expected[name], 1e-5, 1e-5, err_msg=name)
+    assert_close(x @ model.embedding[...].T, model.attend(x))
+    assert_close(jnp.dot(model.embedding, x.T), expected["a product"])
+
+
+def test_what_a_quantized_table_cannot_do_as_an_array():
+    model = jembed.quantize(one_table(normal(9, 4)))
+    with pytest.raises(TypeError, match="module's write"):
+        model.embedding[...] = normal(9, 4)
+    with pytest.raises(AttributeError, match="dequantize"):
+        model.embedding[...].at[0].set(1)

@@ -105,6 +105,31 @@ def test_a_process_without_jembed_runs_the_export(model, tmp_path):
     assert_close(np.load(paths[2]), expected(jembed.quantize))
 
 
+def test_a_serialized_program_takes_split_keys_and_quantized_tables(model):
+    served, keys = jembed.for_serving(model), [SplitKeys.from_keys(each) for each in BATCH[:2]]
+    table = jembed.quantize(normal(7, 3), "int4")
+
+    def serve(buyers, shops, days, table):
+        return served(buyers, shops, days), jembed.embedding(table, days), table
+
+    program = jax.export.export(jax.jit(serve))(*keys, BATCH[2], table).serialize()
+    pooled, rows, returned = jax.export.deserialize(program).call(*keys, BATCH[2], table)
+    assert_close(pooled, expected())
+    assert_close(rows, table.dequantize()[BATCH[2]])
+    assert (returned.shape, returned.bits) == ((7, 3), 4)
+
+
+def test_split_keys_compare_by_value():
+    def split(lists, **options):
+        return SplitKeys.from_keys(Keys.from_lists(lists, **options))
+
+    keys = split([[2**60], [5, 6]])
+    assert len({keys, split([[2**60], [5, 6]], capacity=9), jax.device_put(keys)}) == 1
+    assert keys not in (split([[0], [5, 6]]), split([[2**60, 5], [6]]), None)
+    assert keys != split([[2**60], [5, 6]], weights=[[1], [1, 2]])
+    assert SplitKeys.from_keys(KEYS) == SplitKeys.from_keys(KEYS) != SplitKeys.from_keys(KEYS[::-1])
+
+
 @on_cpu_only
 def test_an_export_keeps_the_native_kernels_if_they_are_named():
     table = jembed.EmbeddingBag(9, 4, embedding_init=normal(9, 4), rngs=nnx.Rngs(0))
