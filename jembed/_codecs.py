@@ -94,14 +94,14 @@ def _to_codes(data: Any, codec: Codec) -> Any:
     return nibbles.reshape(*data.shape[:-1], 2 * codec.code_bytes)[..., : codec.width]
 
 
-def fbgemm_row_bytes(codec: Codec) -> set[int]:
-    """With each padding that FBGEMM may add."""
-    return {-(-(codec.code_bytes + 4) // step) * step for step in _FBGEMM_ALIGNMENTS}
+def fbgemm_paddings(num_bytes: int) -> set[int]:
+    """A row's size with each padding that FBGEMM may add."""
+    return {-(-num_bytes // step) * step for step in _FBGEMM_ALIGNMENTS}
 
 
 def from_fbgemm(rows: np.ndarray, codec: Codec) -> np.ndarray:
     """FBGEMM's inference rows in PyTorch's layout, with the same values."""
-    if rows.shape[1] not in fbgemm_row_bytes(codec):
+    if rows.shape[1] not in fbgemm_paddings(codec.code_bytes + 4):
         raise ValueError(
             f"FBGEMM's {codec.bits}-bit rows of width {codec.width:,} have {codec.code_bytes + 4:,}"
             f" bytes and some padding, but these have {rows.shape[1]:,}."

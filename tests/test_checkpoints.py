@@ -289,9 +289,9 @@ def test_what_is_not_a_checkpoint(copy, tmp_path, bystander):
     assert_refused(copy / "save-1" / "arrays", bystander, "not written by jembed.save")
     assert_refused("gs://bucket/checkpoint", bystander, "is a URL", ValueError)
     whole = json.loads((copy / "jembed.json").read_text())
-    (copy / "jembed.json").write_text(json.dumps({**whole, "version": 2}))
-    assert_refused(copy, bystander, "version 2 of the checkpoint format.*Upgrade")
-    with pytest.raises(CheckpointError, match="version 2"):
+    (copy / "jembed.json").write_text(json.dumps({**whole, "version": 99}))
+    assert_refused(copy, bystander, "version 99 of the checkpoint format.*Upgrade")
+    with pytest.raises(CheckpointError, match="version 99"):
         jembed.save(copy, *bystander)
     (copy / "jembed.json").write_text("[1]")
     assert_refused(copy, bystander, "not written by jembed.save")
@@ -335,6 +335,37 @@ def test_a_save_replaces_nothing_but_a_checkpoint(tmp_path):
     with pytest.raises(TypeError, match="must be an NNX module"):
         jembed.save(tmp_path / "new", {"embedding": normal(3, 2)})
     assert os.listdir(tmp_path) == ["thesis.tex"]
+
+
+def test_a_url_is_never_taken_for_a_local_path(trained, tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    model = one_table(normal(3, 2))
+    text = "gs://bucket/run.npz"
+    for url in (text, Path(text), Path(text).resolve(), Path("s3://bucket/run.npz")):
+        for call in (jembed.save, jembed.restore, jembed.apply_delta, jembed.save_tables):
+            with pytest.raises(ValueError, match="is a URL"):
+                call(url, model)
+        for call in (
+            jembed.Checkpoint,
+            jembed.read_table,
+            lambda url: jembed.load_tables(url, model),
+            lambda url: jembed.save_delta(url, model, since=trained["path"]),
+            lambda url: jembed.save_delta("delta", model, since=[url]),
+        ):
+            with pytest.raises(ValueError, match="is a URL"):
+                call(url)
+    assert not os.listdir(tmp_path)
+
+
+def test_a_path_may_have_any_character(tmp_path, monkeypatch):
+    def build(n):
+        return nnx.Dict(table=one_table(n * normal(3, 2)), bias=nnx.Param(jnp.full(2, n)))
+
+    monkeypatch.chdir(tmp_path)
+    path = "12:30 é [a]*?#%20|x.orbax-checkpoint-tmp/run"
+    jembed.save(path, build(1))
+    jembed.restore(path, model := build(2))
+    assert bits(model) == bits(build(1))
 
 
 def test_a_name_is_never_a_path(tmp_path):

@@ -5,6 +5,7 @@ from pathlib import Path
 import jax.numpy as jnp
 import numpy as np
 import optax
+import pytest
 from flax import nnx
 
 import jembed
@@ -27,9 +28,10 @@ def build():
     return model, jembed.Optimizer(model, optax.sgd(1), sparse=jembed.optim.rowwise_adagrad(1))
 
 
-def test_version_1_of_a_checkpoint_and_of_a_delta():
+@pytest.mark.parametrize("version", [1, 2])
+def test_a_checkpoint_and_a_delta(version):
     model, optimizer = build()
-    assert jembed.restore(FORMATS / "checkpoint_1", model, optimizer) == {"epoch": 2}
+    assert jembed.restore(FORMATS / f"checkpoint_{version}", model, optimizer) == {"epoch": 2}
     assert_equal(model.plain.embedding[...], ROWS)
     assert_equal(model.packed.read([0, 1, 2]), 255 * ROWS)
     assert_equal(model.virtual.read(KEYS), ROWS[1:])
@@ -37,8 +39,19 @@ def test_version_1_of_a_checkpoint_and_of_a_delta():
     assert_equal(optimizer.table_states["plain"].slots["accumulator"][...], [1, 2, 3])
     assert int(optimizer.table_states["plain"].count[...]) == int(optimizer.step[...]) == 9
 
-    assert jembed.apply_delta(FORMATS / "delta_1", model) is None
+    assert jembed.apply_delta(FORMATS / f"delta_{version}", model) is None
     assert_equal(model.plain.embedding[...], [[0, 1], [-1, -1], [4, 5]])
+    assert_equal(model.virtual.contains(KEYS), [False, True])
+
+
+def test_the_digests_in_a_delta_keep_their_meaning():
+    model, _ = build()
+    jembed.restore(FORMATS / "checkpoint_1", model)  # Another save of the same rows
+    model.virtual.write([6], ROWS[:1])
+    with pytest.raises(jembed.CheckpointError, match="'virtual' is not at the save before"):
+        jembed.apply_delta(FORMATS / "delta_2", model)
+    jembed.restore(FORMATS / "checkpoint_1", model)
+    jembed.apply_delta(FORMATS / "delta_2", model)
     assert_equal(model.virtual.contains(KEYS), [False, True])
 
 

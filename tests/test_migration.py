@@ -14,7 +14,7 @@ from flax import nnx
 from quantized_rows import random_quantized_rows
 from safetensors.numpy import load_file, save_file
 from saved_models import Model, assert_same_rows, bits, one_table, rows_of
-from test_peers import torch  # noqa: F401
+from test_peers import peer, torch  # noqa: F401
 
 import jembed
 from jembed import Bags, Table
@@ -244,3 +244,151 @@ def test_a_keyed_jagged_tensors_arrays():
     ]:
         with pytest.raises(ValueError, match=message):
             Bags.from_keyed_jagged(*arguments)
+
+
+def fbgemm_rows(rows, kind, alignment):
+    """As TorchRec fills an inference table, and what FBGEMM's own lookup then gives."""
+    torch = peer("torch")  # noqa: F811
+    tbe = peer("fbgemm_gpu.split_table_batched_embeddings_ops_inference")
+    module = tbe.IntNBitTableBatchedEmbeddingBagsCodegen(
+        [("", *rows.shape, getattr(tbe.SparseType, kind), tbe.EmbeddingLocation.HOST)],
+        device="cpu", output_dtype=tbe.SparseType.FP32, row_alignment=alignment,
+    )  # fmt: skip
+    module.initialize_weights()
+    if kind.startswith("INT"):
+        quantize = torch.ops.fbgemm.FloatOrHalfToFusedNBitRowwiseQuantizedSBHalf
+        fused = quantize(torch.tensor(rows), int(kind[3:]))
+        weights = fused[:, :-4], fused[:, -4:]
+    else:
+        weights = torch.tensor(rows.astype(f"f{int(kind[2:]) // 8}").view(np.uint8)), None
+    module.assign_embedding_weights([weights])
+    ids = torch.arange(len(rows) + 1, dtype=torch.int32)
+    return module, module(ids[:-1], ids).numpy()
+
+
+@pytest.mark.parametrize("kind", ["INT8", "INT4", "INT2", "FP16", "FP32"])
+def test_each_type_of_fbgemms_rows(kind):
+    for width in (8, 16, 40):
+        for alignment in (1, 16):
+            module, expected = fbgemm_rows(normal(9, width), kind, alignment)
+            ((whole, _, _),) = module.split_embedding_weights_with_scale_bias(0)
+            model = one_table(np.ones((9, width), np.float32))
+            jembed.load_tables({"weight": whole}, model, fused="fbgemm")
+            assert_close(model.embedding[...], expected)
+        if kind.startswith("INT"):
+            (split,) = module.split_embedding_weights_with_scale_bias(2)
+            state = dict(zip(["weight", "weight_qscale", "weight_qbias"], split, strict=True))
+            jembed.load_tables(state, model := one_table(normal(9, width)), fused="fbgemm")
+            assert_close(model.embedding[...], expected)
+
+
+def test_fbgemms_rows_of_one_size_are_told_apart_or_refused():
+    def loaded(rows, width):
+        model = one_table(normal(len(rows), width))
+        jembed.load_tables({"weight": rows}, model, fused="fbgemm")
+        return model.embedding[...]
+
+    assert_equal(loaded(np.ones((2, 16), "f2").view("u1"), 16), np.ones((2, 16)))
+    threes = np.zeros((2, 16), np.uint8)
+    threes[:, :4], threes[:, 4:8] = np.float16([1, 0]).view("u1"), 255
+    assert_equal(loaded(threes, 16), np.full((2, 16), 3))
+    constant = np.zeros((2, 48), np.uint8)
+    constant[:, :4] = np.float16([1, 7]).view("u1")
+    assert_equal(loaded(constant, 40), np.full((2, 40), 7))
+    with pytest.raises(ValueError, match="could be INT8 or FP16"):
+        loaded(np.ones((2, 4), "f2").view("u1"), 4)
+    with pytest.raises(ValueError, match="FP8 rows"):
+        loaded(np.full((2, 16), 56, np.uint8), 16)
+    with pytest.raises(ValueError, match="could be INT4 or FP8"):
+        loaded(normal(9, 8).astype(jnp.float8_e4m3fn).view("u1"), 8)
+    with pytest.raises(ValueError, match="does not fit"):
+        loaded(np.ones((2, 25), np.uint8), 16)
+    with pytest.warns(UserWarning, match="Check the table's features"):
+        loaded(np.ones((2, 48), np.uint8), 36)
+
+
+@pytest.mark.parametrize("num_bits", [4, 2])
+def test_a_tensor_of_packed_codes_says_how_many_bits_they_have(torch, num_bits):  # noqa: F811
+    from torch.distributed._shard import sharded_tensor as sharded
+
+    class Packed(torch.Tensor):
+        """Like TorchRec's, it counts codes and not bytes, and only a view gives its bytes."""
+
+        __torch_function__ = torch._C._disabled_torch_function_impl
+
+        def __new__(cls, data):
+            shape = len(data), data.shape[1] * 8 // num_bits
+            tensor = torch.Tensor._make_wrapper_subclass(cls, shape, dtype=torch.uint8)
+            tensor.bytes = data
+            return tensor
+
+        @classmethod
+        def __torch_dispatch__(cls, function, types, arguments, options=None):
+            if function is not torch.ops.aten.view.dtype:
+                raise NotImplementedError(function)
+            return arguments[0].bytes
+
+    Packed.__name__ = f"UInt{num_bits}Tensor"
+    module, expected = fbgemm_rows(normal(9, 16), f"INT{num_bits}", 16)
+    ((data, _),) = module.split_embedding_weights(split_scale_shifts=False)
+    jembed.load_tables({"weight": Packed(data)}, model := one_table(normal(9, 16)))
+    assert_close(model.embedding[...], expected)
+
+    def without_a_process_group(parts):
+        """As TorchRec shards a table for inference."""
+        places = [sharded.ShardMetadata(list(at), list(p.shape), "cpu") for at, p in parts.items()]
+        size = torch.Size(np.add(places[-1].shard_offsets, places[-1].shard_sizes).tolist())
+        return sharded.ShardedTensorBase._init_from_local_shards_and_global_metadata(
+            list(map(sharded.Shard, parts.values(), places)),
+            sharded.ShardedTensorMetadata(places, size, sharded.TensorProperties(torch.uint8)),
+        )
+
+    ((codes, scales, biases),) = module.split_embedding_weights_with_scale_bias(2)
+    state = {"weight_qscale": scales, "weight_qbias": biases}
+    by_rows = without_a_process_group({(0, 0): Packed(codes[:4]), (4, 0): Packed(codes[4:])})
+    jembed.load_tables({"weight": by_rows, **state}, model := one_table(normal(9, 16)))
+    assert_close(model.embedding[...], expected)
+    halves = dict(zip([(0, 0), (0, 8)], map(Packed, codes.chunk(2, dim=1)), strict=True))
+    with pytest.raises(ValueError, match="its columns are sharded"):
+        jembed.load_tables({"weight": without_a_process_group(halves), **state}, model)
+
+
+def test_distributed_tensors_whose_rows_are_all_here(torch, tmp_path):  # noqa: F811
+    from torch.distributed._shard import sharded_tensor as sharded
+    from torch.distributed.tensor import DeviceMesh, DTensor, Partial, Shard
+
+    def shard(rows, columns):
+        part = torch.tensor(ROWS[rows, columns])
+        place = sharded.ShardMetadata([rows.start, columns.start], list(part.shape), "rank:0/cpu")
+        return sharded.Shard(part, place)
+
+    store = torch.distributed.FileStore(str(tmp_path / "store"), 1)
+    torch.distributed.init_process_group("gloo", store=store, rank=0, world_size=1)
+    try:
+        mesh, whole = DeviceMesh("cpu", [0]), torch.tensor(ROWS)
+        shards = [shard(slice(3, 9), slice(at, at + 2)) for at in (2, 0)]
+        shards.append(shard(slice(0, 3), slice(0, 4)))
+        metadata = sharded.ShardedTensorMetadata(
+            [each.metadata for each in shards], whole.shape, sharded.TensorProperties(whole.dtype)
+        )
+        pieced = sharded.ShardedTensor._init_from_local_shards_and_global_metadata(shards, metadata)
+        for tensor in (pieced, DTensor.from_local(whole, mesh, [Shard(0)])):
+            jembed.load_tables({"weight": tensor}, model := blank())
+            assert_equal(model.embedding[...], ROWS)
+        part = DTensor.from_local(whole[:5], mesh, [Shard(0)], shape=whole.shape, stride=(4, 1))
+        for tensor in (part, DTensor.from_local(whole, mesh, [Partial()])):
+            with pytest.raises(ValueError, match=r"cannot read 'weight'.*full_tensor"):
+                jembed.load_tables({"weight": tensor}, blank())
+    finally:
+        torch.distributed.destroy_process_group()
+
+
+def test_a_tensor_without_plain_values_matters_only_if_it_is_loaded(torch):  # noqa: F811
+    rows = torch.tensor(ROWS)
+    odd = {"meta device": rows.to("meta"), "to_dense": rows.to_sparse()}
+    small = rows.to(torch.float8_e4m3fn)
+    jembed.load_tables({"weight": small, "count": torch.tensor(1), **odd}, model := blank())
+    assert_equal(model.embedding[...], small.float())
+    for message, tensor in odd.items():
+        with pytest.raises(ValueError, match=f"cannot read 'weight'.*{message}"):
+            jembed.load_tables({"weight": tensor}, model)

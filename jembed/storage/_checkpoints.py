@@ -1,17 +1,15 @@
 """`save` and `restore`."""
 
-import os
 from collections.abc import Iterable, Mapping
 from pathlib import Path
 from typing import Any
 
-from jembed.storage import _dense, _manifest, _processes
+from jembed.storage import _dense, _manifest, _origins, _processes
 from jembed.storage._inventory import Inventory, take_inventory
 from jembed.storage._manifest import CheckpointError, Kind, Manifest, SavedTable
+from jembed.storage._paths import PathLike, as_path
 from jembed.storage._restoring import Restoring
 from jembed.storage._saving import Piece, Saving
-
-PathLike = str | os.PathLike
 
 
 class Checkpoint:
@@ -68,16 +66,21 @@ def save(
         background: returns as soon as the model may be trained again, and leaves the disk to a
             thread. An error then comes from the result's `wait`, or from the next save or restore.
     """
-    inventory = take_inventory(model, optimizer)
+    path, inventory = as_path(path), take_inventory(model, optimizer)
+    origins = {name: each.origin() for name, each in _origins.standings_of(inventory).items()}
     pieces = (
         Piece(name, "blocks", block)
         for name, table in inventory.tables.items()
         for block in table.share()
     )
     tables = {name: SavedTable(t.spec, t.notes()) for name, t in inventory.tables.items()}
+    for name, origin in origins.items():
+        if origin is not None:
+            tables[name].saves, tables[name].digests = sorted(origin.saves), sorted(origin.digests)
     return write(
-        path, "checkpoint", inventory, tables, pieces,
-        has_optimizer=optimizer is not None, extra=extra, follows=None, background=background,
+        path, "checkpoint", inventory, tables, pieces, has_optimizer=optimizer is not None,
+        extra=extra, follows=None, passed=sorted(_origins.passed_by(inventory, origins.values())),
+        background=background,
     )  # fmt: skip
 
 
@@ -85,25 +88,23 @@ def restore(path: PathLike, model: Any, optimizer: Any = None) -> Any:
     """Sets a model and its optimizer, in place, to what `save` saved. Returns its `extra`.
 
     The tables may have any placement, and both may come from `nnx.eval_shape`. A table from
-    `quantize` or `for_serving` takes rows of any precision.
+    `quantize` or `for_serving` takes rows of any precision. Once the model has begun to change,
+    Ctrl-C waits until it is whole.
 
     Raises:
         FileNotFoundError: if no save to `path` has finished.
         CheckpointError: if it is damaged or does not fit. The model is then as it was.
     """
     restoring = checked(path, "checkpoint", model, optimizer)
+    inventory, manifest = restoring.inventory, restoring.manifest
     put_arrays = restoring.load_arrays()
-    for name, table in restoring.inventory.tables.items():
-        table.reserve(restoring.counts[name])
-        table.replace(restoring.blocks(name), restoring.manifest.tables[name].notes)
-    put_arrays()
+    with _origins.changing(inventory, inventory.tables, manifest.identity):
+        for name, table in inventory.tables.items():
+            table.reserve(restoring.counts[name])
+            table.replace(restoring.blocks(name), manifest.tables[name].notes)
+        put_arrays()
+        _origins.record(inventory, {name: restoring.origin(name) for name in inventory.tables})
     return restoring.manifest.extra
-
-
-def as_path(path: PathLike) -> Path:
-    if "://" in os.fspath(path):
-        raise ValueError(f"{path} is a URL, but jembed needs a local or a mounted folder.")
-    return Path(path).expanduser().absolute()
 
 
 def read_manifest(path: Path) -> Manifest:
@@ -112,7 +113,7 @@ def read_manifest(path: Path) -> Manifest:
 
 
 def write(
-    path: PathLike,
+    path: Path,
     kind: Kind,
     inventory: Inventory,
     tables: dict[str, SavedTable],
@@ -121,6 +122,7 @@ def write(
     has_optimizer: bool,
     extra: Any,
     follows: str | None,
+    passed: list[str],
     background: bool,
 ) -> Checkpoint:
     _dense.orbax()
@@ -132,10 +134,10 @@ def write(
     manifest = Manifest(
         kind, identity="", generation=1, tables=tables, arrays=entries, arrays_checksum=0,
         has_optimizer=has_optimizer, batches=inventory.batches,
-        extra=_manifest.checked_extra(extra), follows=follows,
+        extra=_manifest.checked_extra(extra), follows=follows, passed=passed,
     )  # fmt: skip
     checkpoint = object.__new__(Checkpoint)
-    checkpoint.path, checkpoint._manifest = as_path(path), manifest
+    checkpoint.path, checkpoint._manifest = path, manifest
     checkpoint._saving = Saving(checkpoint.path, manifest)
     checkpoint._saving.run(tree, pieces, background)
     return checkpoint

@@ -25,9 +25,11 @@ from jembed._table_param import (
     offloaded_of,
 )
 from jembed.sharding._mapping import is_tracing, to_host
-from jembed.storage import _precision, _unfilled
+from jembed.storage import _origins, _precision, _unfilled
+from jembed.storage._digests import Tally
 from jembed.storage._inventory import take_inventory
 from jembed.storage._keyed import capacity_for
+from jembed.storage._origins import Origin
 from jembed.storage._tables import ROWS, Block, Spec, TableRows, precision_of
 from jembed.storage._unfilled import Spot
 
@@ -151,22 +153,32 @@ def _frozen_value(table: Any, precision: str) -> Any:
 
 
 def _frozen_model(model: Any, precision: str | None, move: _Move | None = None) -> Any:
-    sources = take_inventory(model).tables
+    original = take_inventory(model)
+    sources = original.tables
     if not sources:
         raise ValueError(
             "the model has none of jembed's tables. Use jembed.Embed in place of Flax's Embed."
         )
+    origins = {name: each.origin() for name, each in _origins.standings_of(original).items()}
+    passed = _origins.passed_by(original, origins.values())
     copy = nnx.clone(model)
     _unfill(copy, precision, move)
-    targets, arrays, _ = take_inventory(copy)
-    for leaf in arrays.values():  # The original's next step would take arrays that they shared.
+    inventory = take_inventory(copy)
+    targets, inherited = inventory.tables, {}
+    # The original's next step would take arrays that they shared.
+    for leaf in inventory.arrays.values():
         leaf.set(_copied(leaf.get()) if move is None else move.array(leaf.get()))
     for name, source in sources.items():
         if source.has_values:
             if source.spec.num_rows is None:
                 targets[name].reserve(sum(block.ids.size for block in source.everything()))
+            tally = Tally(source.spec.precision, targets[name].spec.precision)
             with contextlib.nullcontext() if move is None else move.context():
-                targets[name].replace(_converted(name, source, targets[name]))
+                targets[name].replace(_converted(name, source, targets[name], tally))
+            origin = origins[name] or Origin()
+            digests = origin.digests | {tally.source}
+            inherited[name] = Origin(origin.saves, digests, passed, tally.stored.rows)
+    _origins.record(inventory, inherited)
     return copy
 
 
@@ -217,9 +229,11 @@ def _settle(spot: Spot, offloaded: Any, move: _Move | None) -> None:
     spot.rebuild(policies, precision_of(spot.variable.get_raw_value()), placement)
 
 
-def _converted(name: str, source: TableRows, target: TableRows) -> Iterator[Block]:
+def _converted(name: str, source: TableRows, target: TableRows, tally: Tally) -> Iterator[Block]:
     for block in source.everything():
-        yield _precision.convert(block, source.spec, target.spec, f"table {name!r}")
+        converted = _precision.convert(block, source.spec, target.spec, f"table {name!r}")
+        tally.add(block, converted)
+        yield converted
 
 
 def _copied(value: Any) -> Any:

@@ -7,7 +7,7 @@ import collections
 import contextlib
 import dataclasses
 import functools
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from typing import Any, NamedTuple
 
 import jax
@@ -36,12 +36,26 @@ from jembed.storage._unfilled import Spot
 Path = tuple[Any, ...]
 
 
+class Home(NamedTuple):
+    """The objects that hold a table, by which it is recognized later."""
+
+    holder: Any
+    """Its variable, or its `OffloadedTable`."""
+    part: int
+    """Its place in a stack."""
+    arrays: Callable[[], list[Any]]
+    """Those that hold all its rows now. The last is replaced by every change."""
+    version: Callable[[], Any] = lambda: None
+    """For a table without such arrays: something that changes when it is trained."""
+
+
 class Inventory(NamedTuple):
     tables: dict[str, TableRows]
     arrays: dict[str, Leaf]
     """Called "model.<path>" or "optimizer.<path>"."""
     batches: int | None
     """How many `prefetch` has yielded for training."""
+    homes: dict[str, Home]
 
 
 def take_inventory(model: Any, optimizer: Any = None) -> Inventory:
@@ -68,7 +82,8 @@ def take_inventory(model: Any, optimizer: Any = None) -> Inventory:
     for name, count in collections.Counter(name for name, _ in found).items():
         if count > 1:
             raise ValueError(f"two tables have the path {name!r}. Rename one.")
-    return Inventory(dict(found), arrays, offload.batches_yielded(model))
+    homes = {name: home for holder in holders.values() for name, home in holder.homes().items()}
+    return Inventory(dict(found), arrays, offload.batches_yielded(model), homes)
 
 
 def dotted(path: Path) -> str:
@@ -135,6 +150,18 @@ class _Holder:
             return next(iter(_Holder(*self._found).tables.values())).rows()
 
         return [(first.name, KeyedRows(first.rows(), index, resize))]
+
+    def homes(self) -> dict[str, Home]:
+        variable, spot = self._found[2], self._spot
+        names = [table.name for table in self.tables.values()]
+        if (offloaded := offloaded_of(variable)) is not None:
+            return {names[0]: Home(offloaded, 0, list, offloaded.progress)}
+        index = spot and spot.module._key_indices.get(spot.stack)
+
+        def arrays() -> list[Any]:
+            return jax.tree.leaves((variable, index))
+
+        return {name: Home(variable, part, arrays) for part, name in enumerate(names)}
 
     def within(self, outer: Window) -> dict[Window, _Table]:
         inside = range(outer.first_row, sum(outer))

@@ -9,11 +9,12 @@ from typing import Any, Literal, NamedTuple
 import jax.numpy as jnp
 import numpy as np
 
+from jembed.storage._digests import Digest
 from jembed.storage._tables import Field, Spec
 
 FILE_NAME = "jembed.json"
 Kind = Literal["checkpoint", "delta"]
-VERSIONS: dict[Kind, int] = {"checkpoint": 1, "delta": 1}
+VERSIONS: dict[Kind, int] = {"checkpoint": 2, "delta": 2}
 
 
 class CheckpointError(ValueError):
@@ -50,7 +51,13 @@ class SavedTable:
     removed: list[BlockFile] = dataclasses.field(default_factory=list)
     """In a delta: keys that the table no longer has."""
     witnesses: list[BlockFile] = dataclasses.field(default_factory=list)
-    """In a delta: a few unchanged rows, which a copy that is up to date must have."""
+    """In a delta: a few rows as they were in the save before."""
+    parent: Digest | None = None
+    """In a delta: that of the table in the save before."""
+    digests: list[Digest] = dataclasses.field(default_factory=list)
+    """Of the table in this save, and of the rows that it was rounded from, as far as known."""
+    saves: list[str] = dataclasses.field(default_factory=list)
+    """In a checkpoint of a copy: the identities of the saves that its rows came from."""
 
 
 LISTS = ("blocks", "removed", "witnesses")
@@ -77,6 +84,8 @@ class Manifest:
     extra: Any
     follows: str | None
     """In a delta: the identity of the save before it."""
+    passed: list[str] = dataclasses.field(default_factory=list)
+    """The identities of all the saves that came before it in a chain."""
 
     @property
     def folder_name(self) -> str:
@@ -108,6 +117,9 @@ def _encode_table(table: SavedTable) -> dict[str, Any]:
         "precision": spec.precision,
         "state": {name: [field.shape, field.dtype.name] for name, field in spec.state.items()},
         "notes": table.notes,
+        "parent": table.parent,
+        "digests": table.digests,
+        "saves": table.saves,
         **{name: [file._asdict() for file in getattr(table, name)] for name in LISTS},
     }
 
@@ -121,7 +133,11 @@ def _decode_table(table: dict[str, Any]) -> SavedTable:
             raise ValueError("a block's name is not made of numbers")
     if any(field.dtype.hasobject for field in spec.fields.values()):
         raise ValueError("a table holds objects")
-    return SavedTable(spec, table["notes"], *lists)
+    saved = SavedTable(spec, table["notes"], *lists)
+    if "digests" in table:  # Since version 2
+        saved.parent = table["parent"] and Digest(*table["parent"])
+        saved.digests, saved.saves = [Digest(*each) for each in table["digests"]], table["saves"]
+    return saved
 
 
 def read(path: Path) -> Manifest:
@@ -135,8 +151,12 @@ def read(path: Path) -> Manifest:
     name = whole.get("format") if isinstance(whole, dict) else None
     kind = next((kind for kind in VERSIONS if name == f"jembed {kind}"), None)
     if kind is None:
-        raise CheckpointError(f"{file} was not written by jembed.save: its format is {name!r}.")
-    if (version := whole.get("version")) != VERSIONS[kind]:
+        raise CheckpointError(
+            f"{file} is damaged, or was not written by jembed.save: its format is {name!r}."
+        )
+    if type(version := whole.get("version")) is not int or version < 1:
+        raise damaged(path, f"{FILE_NAME} has no version")
+    if version > VERSIONS[kind]:
         raise CheckpointError(
             f"{path} has version {version!r} of the {kind} format, but this release of jembed reads"
             f" up to version {VERSIONS[kind]}. Upgrade jembed."
@@ -169,8 +189,10 @@ def _explain_absence(path: Path) -> Exception:
             " and NumPy files."
         )
     names = [child.name for child in path.iterdir()] if path.is_dir() else []
+    if any(is_generation(name) and name != folder_name(1) for name in names):
+        return damaged(path, f"{FILE_NAME} is missing")
     if all(is_ours(name) for name in names):
-        unfinished = " A first save there did not finish." * bool(names)
+        unfinished = f" A first save there did not finish, or {FILE_NAME} is lost." * bool(names)
         return FileNotFoundError(f"there is no checkpoint at {path}.{unfinished}")
     return CheckpointError(
         f"{path} was not written by jembed.save: it has no {FILE_NAME}, but has"

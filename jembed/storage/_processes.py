@@ -44,6 +44,13 @@ def new_barrier() -> Callable[[], None]:
     return lambda: wait(key=key, timeout_ms=1000 * PATIENCE_SECONDS)
 
 
+def sum_words(words: np.ndarray) -> np.ndarray:
+    """The sum of each process's uint64, modulo 2⁶⁴."""
+    if jax.process_count() == 1:
+        return words
+    return np.ascontiguousarray(_gather(words.view(np.uint8))).view(np.uint64).sum(axis=0)
+
+
 def merge_bytes(array: np.ndarray) -> np.ndarray:
     """Each process has the right bytes of `array`, or zeros. All get the whole."""
     if jax.process_count() == 1 or array.size == 0:

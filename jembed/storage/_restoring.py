@@ -10,8 +10,10 @@ import jax
 import numpy as np
 
 from jembed.storage import _block_files, _dense, _precision, _processes
+from jembed.storage._digests import Tally
 from jembed.storage._inventory import Inventory
 from jembed.storage._manifest import BlockFile, CheckpointError, Manifest, damaged
+from jembed.storage._origins import Origin
 from jembed.storage._tables import HAS_ROW, ROWS, Block, Spec, TableRows
 
 T = TypeVar("T")
@@ -27,6 +29,13 @@ class Restoring:
         self._with_optimizer = with_optimizer
         self.counts: collections.Counter[str] = collections.Counter()
         """How many rows of each table `check` has read."""
+        # Rounded rows cannot show later what they were. Of several processes, none reads them all.
+        is_whole = manifest.kind == "checkpoint" and jax.process_count() == 1
+        self._tallies = {
+            name: Tally(saved.spec.precision, table.spec.precision)
+            for name, saved in manifest.tables.items()
+            if is_whole and (table := inventory.tables.get(name)) and table.is_frozen
+        }
 
     def check(self) -> None:
         """Reads all that this process will need once, and keeps none of it."""
@@ -38,10 +47,20 @@ class Restoring:
             total = sum(file.num_rows for file in saved.blocks)
             if self.manifest.kind == "checkpoint" and saved.spec.is_complete and total != num_rows:
                 raise damaged(self.path, f"table {name!r} has {total:,} of its {num_rows:,} rows")
-            for block in self.blocks(name):
+            for block in self.blocks(name, tally=self._tallies.get(name)):
                 self.counts[name] += block.ids.size
                 if num_rows is not None and ((block.ids < 0) | (block.ids >= num_rows)).any():
                     raise damaged(self.path, f"table {name!r} has a row that is out of range")
+
+    def origin(self, name: str) -> Origin:
+        """That of a table which has been restored from this checkpoint."""
+        manifest, saved, tally = self.manifest, self.manifest.tables[name], self._tallies.get(name)
+        return Origin(
+            saves=frozenset({manifest.identity, *saved.saves}),
+            digests=frozenset([*saved.digests, *([tally.source] if tally else [])]),
+            passed=frozenset(manifest.passed),
+            stored=tally.stored.rows if tally else None,
+        )
 
     def load_arrays(self) -> Callable[[], None]:
         """Reads the arrays that are not rows. The function that it returns puts them in place."""
@@ -54,7 +73,9 @@ class Restoring:
 
         return put
 
-    def blocks(self, name: str, files: Iterable[BlockFile] | None = None) -> Iterator[Block]:
+    def blocks(
+        self, name: str, files: Iterable[BlockFile] | None = None, tally: Tally | None = None
+    ) -> Iterator[Block]:
         """As the model's table takes them. By default, those that this process needs."""
         saved, table = self.manifest.tables[name], self.inventory.tables[name]
         kept = {ROWS, HAS_ROW, *table.spec.state}
@@ -66,7 +87,10 @@ class Restoring:
         for block in read_ahead(lambda f: _block_files.read_block(self.folder, f, fields), files):
             if HAS_ROW in block.arrays and HAS_ROW not in table.spec.state:
                 block = block.only_rows()
-            yield _precision.convert(block, saved.spec, table.spec, f"table {name!r}")
+            converted = _precision.convert(block, saved.spec, table.spec, f"table {name!r}")
+            if tally is not None:
+                tally.add(block, converted)
+            yield converted
 
     def removed_keys(self, name: str) -> list[np.ndarray]:
         files = self.manifest.tables[name].removed
@@ -79,7 +103,7 @@ class Restoring:
         return table.wants(_block_files.read_ids(self.folder, file))
 
     def _check_fits(self) -> None:
-        manifest, (tables, arrays, _) = self.manifest, self.inventory
+        manifest, tables, arrays = self.manifest, self.inventory.tables, self.inventory.arrays
         if self._with_optimizer and not manifest.has_optimizer:
             raise self._misfit("it was saved without an optimizer. Restore the model alone")
         self._check_names("table", manifest.tables, tables)

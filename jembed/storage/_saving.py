@@ -13,10 +13,11 @@ import uuid
 from collections.abc import Callable, Iterable, Iterator
 from concurrent.futures import Future
 from pathlib import Path
-from typing import Any, NamedTuple
+from typing import IO, Any, NamedTuple
 
 import jax
 
+from jembed._interrupts import uninterrupted
 from jembed.storage import _dense, _manifest, _processes
 from jembed.storage._block_files import BlockWriter
 from jembed.storage._manifest import FILE_NAME, BlockFile, CheckpointError, Manifest
@@ -40,7 +41,10 @@ class Saving:
         self._written: list[tuple[str, str, Future[BlockFile]]] = []
         self._lock = contextlib.ExitStack()
         self._error: BaseException | None = None
-        self._thread: threading.Thread | None = None
+        self._ended = threading.Event()  # After Ctrl-C, Thread.join may return too early.
+        self._process_id = os.getpid()
+        self._writer: BlockWriter | None = None
+        self._wait_for_arrays: Callable[[], None] = lambda: None
         self._is_first = jax.process_index() == 0
 
     @classmethod
@@ -56,33 +60,36 @@ class Saving:
                 self._prepare()
             with _processes.all_or_none():
                 self._check_shared()
-        except BaseException:
-            self._lock.close()
-            raise
-        self._barriers = _processes.new_barrier(), _processes.new_barrier()
-        self._writer = BlockWriter(self._folder, jax.process_index())
-        self._wait_for_arrays: Callable[[], None] = lambda: None
-        try:
-            self._wait_for_arrays = _dense.start_saving(self._folder, arrays)
+            with uninterrupted(may_hang=True):  # Orbax cannot be stopped halfway.
+                self._barriers = _processes.new_barrier(), _processes.new_barrier()
+                self._writer = writer = BlockWriter(self._folder, jax.process_index())
+                self._wait_for_arrays = _dense.start_saving(self._folder, arrays)
             for table, list_name, block in pieces:
                 # After a failure the reading goes on if other processes may be waiting for it.
-                if self._writer.has_failed and jax.process_count() == 1:
+                if writer.has_failed and jax.process_count() == 1:
                     break
-                if block.ids.size and not self._writer.has_failed:
-                    self._written.append((table, list_name, self._writer.add(block)))
+                if block.ids.size and not writer.has_failed:
+                    self._written.append((table, list_name, writer.add(block)))
         except BaseException as error:
+            if self._writer is None:
+                self._lock.close()
+                raise
             self._error, background = error, False
-        Saving._latest = self
-        if background:
-            self._thread = threading.Thread(target=self._finish, name="jembed-commit")
-            self._thread.start()
-        else:
-            self._finish()
-            self.wait()
+        with uninterrupted(may_hang=True):
+            if background:
+                threading.Thread(target=self._finish, name="jembed-commit").start()
+                Saving._latest = self
+            else:
+                self._finish()
+                self.wait()
 
     def wait(self) -> None:
-        if self._thread is not None:
-            self._thread.join()
+        if self._process_id != os.getpid() and not self._ended.is_set():
+            raise RuntimeError(
+                f"the save to {self.path} was started before this process was forked, so only its"
+                " parent can wait for it."
+            )
+        self._ended.wait()
         if Saving._latest is self:
             Saving._latest = None
         if self._error is not None:
@@ -128,7 +135,15 @@ class Saving:
         probe.unlink()
 
     def _finish(self) -> None:
+        try:
+            self._write_and_commit()
+        finally:
+            self._lock.close()
+            self._ended.set()
+
+    def _write_and_commit(self) -> None:
         """Every process passes both barriers, whatever has failed."""
+        assert self._writer is not None
         is_first = self._is_first
         self._attempt(self._writer.close, always=True)
         self._attempt(self._wait_for_arrays, always=True)
@@ -203,19 +218,42 @@ class Saving:
 threading._register_atexit(Saving.wait_for_latest)  # type: ignore[attr-defined]
 
 
+_lock_files: set[IO[bytes]] = set()
+
+
+def _forget_parents_save() -> None:
+    """A forked process has none of the threads, and must not hold the lock if its parent dies."""
+    Saving._latest = None
+    while _lock_files:
+        _lock_files.pop().close()
+
+
+if sys.platform != "win32":
+    os.register_at_fork(after_in_child=_forget_parents_save)
+
+
 @contextlib.contextmanager
 def _only_writer(path: Path) -> Iterator[None]:
-    with (path / ".lock").open("ab") as file:
-        if sys.platform != "win32":
-            import fcntl
+    if sys.platform == "win32":
+        yield
+        return
+    import fcntl
 
+    with (path / ".lock").open("ab", buffering=0) as file:
+        _lock_files.add(file)
+        try:
             try:
                 fcntl.flock(file, fcntl.LOCK_EX | fcntl.LOCK_NB)
             except BlockingIOError:
                 raise CheckpointError(f"another job is saving to {path} at this moment.") from None
             except OSError:
                 pass  # Some network file systems have no locks.
-        yield
+            yield
+        finally:
+            # Closing is not enough while a new child still has its copy of the descriptor.
+            with contextlib.suppress(OSError, ValueError):
+                fcntl.flock(file, fcntl.LOCK_UN)
+            _lock_files.discard(file)
 
 
 def _sync(path: Path) -> None:

@@ -1,7 +1,6 @@
 """Finds the arrays in a safetensors or NumPy file, and reads them without unpickling anything."""
 
 import contextlib
-import dataclasses
 import errno
 import functools
 import math
@@ -15,7 +14,8 @@ from typing import IO, Any
 
 import numpy as np
 
-from jembed.storage import _safetensors
+from jembed.storage import _safetensors, _torch_tensors
+from jembed.storage._stored_arrays import StoredArray
 
 Source = str | os.PathLike | Mapping[str, Any]
 
@@ -27,23 +27,6 @@ _PICKLED = (
     "it is a pickle, as torch.save writes, and reading one can run any code. In PyTorch, write the"
     " state dict with safetensors.torch.save_file"
 )
-
-
-@dataclasses.dataclass(frozen=True)
-class StoredArray:
-    shape: tuple[int, ...]
-    dtype: np.dtype | None
-    whole: Callable[[], np.ndarray]
-    """A memory map where the file allows one."""
-    stream: Callable[[int], Iterator[np.ndarray]] | None = None
-    fused: str | None = None
-
-    def blocks(self, num_rows: int) -> Iterator[np.ndarray]:
-        if self.stream is not None:
-            return self.stream(num_rows)
-        # Each block has a map of its own, since a map's pages stay in the process's memory.
-        starts = range(0, self.shape[0], num_rows)
-        return (np.array(self.whole()[start : start + num_rows], order="C") for start in starts)
 
 
 def open_arrays(source: Source) -> dict[str, StoredArray]:
@@ -91,19 +74,12 @@ def _blaming(path: Path) -> Iterator[None]:
 
 
 def _in_memory(value: Any) -> StoredArray:
-    if hasattr(value, "detach"):  # A tensor of PyTorch's
-        value = value.detach().cpu()
-        if str(value.dtype) == "torch.bfloat16":  # which it does not hand to NumPy
-            return StoredArray(
-                tuple(value.shape),
-                np.dtype(np.float32),
-                lambda: np.asarray(value.float()),
-                lambda num_rows: (np.asarray(part.float()) for part in value.split(num_rows)),
-            )
+    if _torch_tensors.is_tensor(value):
+        return _torch_tensors.from_tensor(value)
     try:
         array = np.asarray(value)
-    except (TypeError, ValueError):  # A state dict may hold anything beside its tables.
-        array = np.empty((), object)
+    except (TypeError, ValueError, RuntimeError) as error:
+        return StoredArray.unreadable((), f"it is no array ({error})")
     return StoredArray(array.shape, array.dtype, lambda: array)
 
 

@@ -9,19 +9,22 @@ import jax.numpy as jnp
 import numpy as np
 from flax import nnx
 
-from jembed import _codecs, _lookups
+from jembed import _lookups
 from jembed._collection import EmbeddingCollection
 from jembed._kernel_types import Codec
-from jembed.storage import _precision, _processes
-from jembed.storage._checkpoints import PathLike, as_path
-from jembed.storage._inventory import dotted, take_inventory
+from jembed.storage import _fbgemm_rows, _origins, _precision, _processes
+from jembed.storage._inventory import Inventory, dotted, take_inventory
+from jembed.storage._paths import PathLike, as_path
+from jembed.storage._stored_arrays import StoredArray
 from jembed.storage._tables import ROWS, Block, Spec, TableRows
-from jembed.storage._weight_readers import Source, StoredArray, open_arrays
+from jembed.storage._weight_readers import Source, open_arrays
 from jembed.storage._weight_writers import ArrayInBlocks, write_arrays
 
 Fused = Literal["pytorch", "fbgemm"]
 _KEYS = "_id"
 """TorchRec has a virtual table's keys in `weight_id`, beside its rows in `weight`."""
+_SCALES, _BIASES = "_qscale", "_qbias"
+"""TorchRec can keep these apart from the codes, too."""
 
 
 def read_table(path: PathLike, name: str | None = None) -> np.ndarray:
@@ -61,12 +64,14 @@ def load_tables(
         source: a safetensors, .npz or .npy file, a folder of safetensors files, or a state dict.
         names: the tables to load, each with its array's name. By default all are loaded, from
             the names that `save_tables` gives them, which may have any prefix in `source`.
-        fused: whose layout arrays of uint8 have: "pytorch" or "fbgemm".
+        fused: whose layout arrays of uint8 have: "pytorch" or "fbgemm". FBGEMM's rows may be INT8,
+            INT4, INT2, FP16 or FP32, which their size and their padding tell apart.
     """
     _lookups.check_choice("fused", fused, (*get_args(Fused), None))
     with _processes.all_or_none():
         arrays = open_arrays(source if isinstance(source, Mapping) else as_path(source))
-        tables, keys = _choose(model, names)
+        inventory, keys = _choose(model, names)
+        tables = inventory.tables
         if names is None:
             keys = _find(keys, arrays)
         for name in sorted(tables.keys() - keys.keys()):
@@ -79,9 +84,10 @@ def load_tables(
         counts = {name: sum(b.ids.size for b in r.blocks()) for name, r in readers.items()}
         for name in readers:
             tables[name].check()
-    for name, reader in readers.items():
-        tables[name].reserve(counts[name])
-        tables[name].replace(reader.blocks())
+    with _origins.changing(inventory, readers, "load_tables"):
+        for name, reader in readers.items():
+            tables[name].reserve(counts[name])
+            tables[name].replace(reader.blocks())
 
 
 def save_tables(path: PathLike, model: Any, *, names: Mapping[str, str] | None = None) -> None:
@@ -93,10 +99,11 @@ def save_tables(path: PathLike, model: Any, *, names: Mapping[str, str] | None =
         names: the tables to write, each with its array's name. By default all are written, under
             the names that they would have in a state dict of PyTorch or TorchRec.
     """
-    tables, keys = _choose(model, names)
+    path, (inventory, keys) = as_path(path), _choose(model, names)
+    _origins.standings_of(inventory)
     arrays: dict[str, ArrayInBlocks] = {}
     for name, key in keys.items():
-        table = tables[name]
+        table = inventory.tables[name]
         num_rows, (shape, dtype) = table.spec.num_rows, table.spec.fields[ROWS]
         own = {}
         if num_rows is None:
@@ -108,7 +115,7 @@ def save_tables(path: PathLike, model: Any, *, names: Mapping[str, str] | None =
             raise ValueError(f"two tables would be written as {taken!r}. Give them other names.")
         arrays |= own
     with _processes.all_or_none():
-        write_arrays(as_path(path), arrays)
+        write_arrays(path, arrays)
 
 
 def _column(table: TableRows, name: str | None) -> Iterator[np.ndarray]:
@@ -116,19 +123,18 @@ def _column(table: TableRows, name: str | None) -> Iterator[np.ndarray]:
         yield block.arrays[name] if name else block.ids
 
 
-def _choose(
-    model: Any, names: Mapping[str, str] | None
-) -> tuple[dict[str, TableRows], dict[str, str]]:
-    tables = take_inventory(model).tables
+def _choose(model: Any, names: Mapping[str, str] | None) -> tuple[Inventory, dict[str, str]]:
+    inventory = take_inventory(model)
+    tables = inventory.tables
     if not tables:
         raise ValueError("the model has none of jembed's tables.")
     if names is None:
         keys = _names_in_pytorch(model)
-        return tables, {name: keys.get(name, name) for name in tables}
+        return inventory, {name: keys.get(name, name) for name in tables}
     for name in names:
         if name not in tables:
             raise ValueError(f"names has {name!r}, but the model's tables are {list(tables)[:20]}.")
-    return tables, dict(names)
+    return inventory, dict(names)
 
 
 def _names_in_pytorch(model: Any) -> dict[str, str]:
@@ -188,11 +194,14 @@ class _Reader:
         self._name, self._target, self._array = name, spec, arrays[key]
         self._what = f"{key!r}" if key else "the array"
         self._fused = self._array.fused or fused
+        self._check_readable(arrays, (key, key + _KEYS, key + _SCALES, key + _BIASES))
         self._keys = None
         if spec.num_rows is None:
             self._keys = self._read_keys(arrays.get(key + _KEYS), key + _KEYS)
         elif key + _KEYS in arrays:
             raise ValueError(f"{self._what} has keys, but table {name!r} is not virtual.")
+        if self._array.dtype == np.uint8 and len(self._array.shape) == 2:
+            self._convert_fbgemms(arrays.get(key + _SCALES), arrays.get(key + _BIASES))
         self._source = dataclasses.replace(spec, precision=self._find_precision())
 
     def blocks(self) -> Iterator[Block]:
@@ -202,29 +211,41 @@ class _Reader:
             ids = np.arange(start, stop) if self._keys is None else self._keys[start:stop]
             rows = rows.astype(rows.dtype.newbyteorder("="), copy=False)
             if codec is not None:
-                rows = _codecs.from_fbgemm(rows, codec) if self._fused == "fbgemm" else rows
                 self._check_scales(rows, ids, codec)
             block = Block(ids, {ROWS: rows})
             yield _precision.convert(block, self._source, self._target, self._what)
             start = stop
 
+    def _check_readable(self, arrays: Mapping[str, StoredArray], keys: tuple[str, ...]) -> None:
+        for key in keys:
+            if key in arrays and arrays[key].problem is not None:
+                raise ValueError(f"cannot read {key!r}: {arrays[key].problem}.")
+
+    def _convert_fbgemms(self, scales: StoredArray | None, biases: StoredArray | None) -> None:
+        array, width = self._array, self._target.features
+        if scales is not None and biases is not None:
+            array = _fbgemm_rows.joined(array, scales, biases, width, self._what)
+            self._fused = "fbgemm"
+        if self._fused == "fbgemm" and array.shape[0] == self._num_rows:
+            self._array = _fbgemm_rows.converted(array, width, self._what) or array
+
+    @property
+    def _num_rows(self) -> int | None:
+        return self._target.num_rows if self._keys is None else self._keys.size
+
     def _find_precision(self) -> str:
         shape, dtype, target = self._array.shape, self._array.dtype, self._target
-        num_rows = target.num_rows if self._keys is None else self._keys.size
+        num_rows = self._num_rows
         if dtype == np.uint8 and len(shape) == 2 and shape[0] == num_rows:
             if self._fused is None:
                 raise ValueError(
                     f"{self._what} holds bytes. If those are quantized rows, pass fused='pytorch'"
                     " (codes, scale, bias) or fused='fbgemm' (scale, bias, codes; TorchRec's too)."
                 )
-            fitting = [bits for bits in (8, 4) if self._fits(Codec(bits, target.features))]
-            if len(fitting) == 1:
-                return f"int{fitting[0]}"
-            if fitting:
-                raise ValueError(
-                    f"the rows of {self._what} could have 8 or 4 bits. Read them with"
-                    " QuantizedTable.from_fbgemm."
-                )
+            if "pytorch" in (self._fused, self._array.fused):
+                for bits in (8, 4):
+                    if shape[1] == Codec(bits, target.features).row_bytes:
+                        return f"int{bits}"
         is_float = dtype is not None and jnp.issubdtype(dtype.newbyteorder("="), jnp.floating)
         if is_float and shape == (num_rows, target.features):
             return np.dtype(dtype).name
@@ -232,12 +253,6 @@ class _Reader:
             f"{self._what} is {dtype or 'of a type that cannot be read'} {list(shape)}, which does"
             f" not fit table {self._name!r} ({target})."
         )
-
-    def _fits(self, codec: Codec) -> bool:
-        num_bytes = self._array.shape[1]
-        if self._fused == "pytorch":
-            return num_bytes == codec.row_bytes
-        return num_bytes in _codecs.fbgemm_row_bytes(codec)
 
     def _check_scales(self, rows: np.ndarray, ids: np.ndarray, codec: Codec) -> None:
         ends = np.ascontiguousarray(rows[:, codec.code_bytes :]).view(codec.scale_dtype)

@@ -1,0 +1,78 @@
+"""Names a table's contents in a few bytes, whatever the order and the placement of its rows.
+
+Deltas store digests, so the arithmetic never changes. docs/formats.md describes it.
+"""
+
+import functools
+from typing import Any, NamedTuple
+
+import numpy as np
+
+from jembed.storage import _processes
+from jembed.storage._tables import ROWS, Block, TableRows
+
+_GOLDEN_RATIO = np.uint64(0x9E3779B97F4A7C15)
+_ROWS_AT_ONCE = 1 << 16
+
+
+class Digest(NamedTuple):
+    """Both numbers are sums over the rows, so they follow a change at the cost of the change."""
+
+    precision: str
+    keys: int = 0
+    rows: int = 0
+    """A row of zeros adds nothing, so a key without a row may be counted as one."""
+
+    def plus(self, block: Block) -> "Digest":
+        return self.plus_fingerprints(block.ids, fingerprints(block.arrays[ROWS]))
+
+    def plus_fingerprints(self, ids: np.ndarray, prints: np.ndarray) -> "Digest":
+        keys, rows = self.keys, self.rows
+        for start in range(0, ids.size, _ROWS_AT_ONCE):
+            part = slice(start, start + _ROWS_AT_ONCE)
+            names = _mix(ids[part].astype(np.uint64) + _GOLDEN_RATIO)
+            keys += int(names.sum())
+            rows += int((_mix(names ^ prints[part]) - _mix(names)).sum())
+        return Digest(self.precision, keys % 2**64, rows % 2**64)
+
+    def over_processes(self) -> "Digest":
+        """The digest of all the rows, of which each process has counted its own."""
+        keys, rows = _processes.sum_words(np.array([self.keys, self.rows], np.uint64)).tolist()
+        return Digest(self.precision, keys, rows)
+
+
+def digest_of(table: TableRows) -> Digest:
+    """Reads the whole table."""
+    digest = Digest(table.spec.precision)
+    for block in table.share():
+        digest = digest.plus(block.only_rows())
+    return digest.over_processes()
+
+
+def fingerprints(rows: np.ndarray) -> np.ndarray:
+    """Rows that differ get the same one with a chance of about 2⁻⁴⁸ at most."""
+    words: Any = np.ascontiguousarray(rows).view(np.uint8 if rows.itemsize == 1 else np.uint16)
+    return np.einsum("ij,j->i", words, _multipliers(words.shape[1]), dtype=np.uint64)
+
+
+@functools.cache
+def _multipliers(count: int) -> np.ndarray:
+    return _mix(np.arange(1, count + 1, dtype=np.uint64) * _GOLDEN_RATIO) | np.uint64(1)
+
+
+def _mix(words: np.ndarray) -> np.ndarray:
+    """The last step of SplitMix64."""
+    words = (words ^ (words >> np.uint64(30))) * np.uint64(0xBF58476D1CE4E5B9)
+    words = (words ^ (words >> np.uint64(27))) * np.uint64(0x94D049BB133111EB)
+    return words ^ (words >> np.uint64(31))
+
+
+class Tally:
+    """Follows rows on their way into a table, as they were and as the table stores them."""
+
+    def __init__(self, source_precision: str, stored_precision: str) -> None:
+        self.source, self.stored = Digest(source_precision), Digest(stored_precision)
+
+    def add(self, source: Block, stored: Block) -> None:
+        self.source = self.source.plus(source)
+        self.stored = self.source if stored is source else self.stored.plus(stored)

@@ -1,0 +1,31 @@
+"""The one place where a path that a user gives is checked."""
+
+import os
+import re
+from pathlib import Path
+
+PathLike = str | os.PathLike
+
+# pathlib has made one slash of a URL's two. A single letter is a drive on Windows.
+_URL = re.compile(r"[a-z][a-z0-9+.-]+:[/\\]|.*://", re.IGNORECASE)
+_SCHEMES = ("gs:", "s3:", "az:", "abfs:", "hdfs:", "http:", "https:")
+
+
+def as_path(path: PathLike) -> Path:
+    try:
+        text = os.fsdecode(path)
+    except TypeError:
+        text = str(path)  # The remote paths of some libraries refuse to be taken for local ones.
+        if not _URL.match(text):
+            raise
+    if _URL.match(text) or _has_url_within(Path(text)):
+        raise ValueError(
+            f"{text} is a URL, but jembed needs a local or a mounted folder. Mount the bucket, or"
+            " copy the files."
+        )
+    return Path(text).expanduser().absolute()
+
+
+def _has_url_within(path: Path) -> bool:
+    """`absolute` and `resolve` put the working directory in front of one."""
+    return any(each.name in _SCHEMES and not each.exists() for each in path.parents)
