@@ -23,7 +23,8 @@ def open_store(options: Offload, name: str | None, part: int, check: CheckManife
 
         prefix = "jembed" if options.prefix is None else options.prefix
         timeout = options.timeout or DEFAULT_TIMEOUT
-        return PsStore(str(options.url), f"{prefix}:{label}", timeout, check)
+        assert options.url is not None
+        return PsStore(options.url, f"{prefix}:{label}", timeout, check)
     from jembed.offload._ssd import SsdStore  # It needs fcntl, which Windows lacks.
 
     disk = SsdStore(None if options.path is None else Path(options.path, label), check)

@@ -1,20 +1,22 @@
 """The backend that keeps records in Redis or Valkey.
 
 A store is a fixed number of hashes, which a cluster spreads over its nodes. A record is the field
-that its key's 8 bytes name. Each hash also has these fields, and is checked by them in every call:
+that its key's 8 bytes name. Each hash also has these fields:
 
     writer      a token of the table that has the store open
-    writes      a number that grows with every write
+    writes      a number that grows with every write, from one writer to the next too
+    floor       a number that `writes` had reached in all the hashes at the last flush
 
-So a server that has restarted empty or from an older snapshot, or has evicted a hash, is never
-taken for one that does not know a key.
+Every call checks the first two, so a server that has restarted empty or from an older snapshot, or
+has evicted a hash, is never taken for one that does not know a key. Opening holds each hash against
+the highest `floor`, so the nodes of a cluster vouch for each other while the table is closed.
 """
 
 import collections
 import contextlib
 import dataclasses
 import secrets
-import time
+import weakref
 from collections.abc import Iterator, Sequence
 from typing import Any
 
@@ -22,18 +24,20 @@ import numpy as np
 
 from jembed._hashing import hash_ids
 from jembed._offload_options import without_secrets
+from jembed.offload._manifest import decode_manifest, encode_manifest
 from jembed.offload._native import ABSENT, KeyIndex
+from jembed.offload._redis import Servers, reporting, script
+from jembed.offload._redis_lock import WriterLock
 from jembed.offload._store import (
     CheckManifest,
+    DamageError,
     Manifest,
     Records,
     Store,
     StoreError,
     TierStats,
     decode_keys,
-    decode_manifest,
     encode_keys,
-    encode_manifest,
     import_extra,
 )
 
@@ -43,139 +47,112 @@ _HASH_SEED = 1
 _ROWS_PER_COMMAND = 1024
 """Lua's `unpack` takes a few thousand values."""
 _ROWS_PER_ROUND_TRIP = 32768
-_MANIFEST, _IS_OPEN = "about", "open"
+_MANIFEST, _IS_OPEN, _SERVER, _IS_EMPTIED = "about", "open", "server", "emptied"
 """Fields of the first hash. No name of such a field may be 8 bytes long."""
 
-# ARGV: the writer, the least number of writes that the hash must have had, this write's number, a
-# command and its arguments. A write that timed out and arrives after later ones is dropped.
-_WRITE = """
-local before = redis.call('HMGET', KEYS[1], 'writer', 'writes')
+# ARGV: the writer, the least number of writes that the hash must have had, this write's number,
+# whether it may pass maxmemory, a command and its arguments. A write that timed out and arrives
+# after later ones is dropped.
+_WRITE = script("""
+local before = call('HMGET', KEYS[1], 'writer', 'writes')
 local writes = tonumber(before[2])
 if before[1] == ARGV[1] and writes >= tonumber(ARGV[2]) and writes <= tonumber(ARGV[3]) then
-  redis.call('HSET', KEYS[1], 'writes', ARGV[3])
-  redis.call(ARGV[4], KEYS[1], unpack(ARGV, 5))
+  if ARGV[4] == '1' then pass_maxmemory() end
+  call(ARGV[5], KEYS[1], unpack(ARGV, 6))
+  call('HSET', KEYS[1], 'writes', ARGV[3])
 end
 return before
-"""
-# ARGV: the writer, the number of writes, and whether to drop the records.
-_CLAIM = """
-local about = redis.call('HGET', KEYS[1], 'about')
-if ARGV[3] == '1' then redis.call('UNLINK', KEYS[1]) end
-redis.call('HSET', KEYS[1], 'writer', ARGV[1], 'writes', ARGV[2])
-if about then redis.call('HSET', KEYS[1], 'about', about, 'open', 1) end
-"""
+""")
+# ARGV: the writer, this write's number, whether to drop the records, and the lock's server.
+_CLAIM = script("""
+local before = call('HMGET', KEYS[1], 'writer', 'writes', 'about')
+if before[1] == ARGV[1] and tonumber(before[2]) > tonumber(ARGV[2]) then return end
+if ARGV[3] == '1' then call('UNLINK', KEYS[1]) else pass_maxmemory() end
+call('HSET', KEYS[1], 'writer', ARGV[1], 'writes', ARGV[2])
+if before[3] then
+  call('HSET', KEYS[1], 'about', before[3], 'open', 1, 'server', ARGV[4])
+  if ARGV[3] == '1' then call('HSET', KEYS[1], 'emptied', 1) end
+end
+""")
+_RUN_ID = script("return run_id()")
+_ONLY_COUNT = ("HDEL", "")
+"""A write that changes nothing but `writes`."""
 
 
 class PsStore(Store):
     def __init__(self, url: str, name: str, timeout: float, check: CheckManifest) -> None:
-        self._redis = import_extra("redis", "ps")
+        self._redis = redis = import_extra("redis", "ps")
         self._where = f"the store {name!r} at {without_secrets(url)}"
         self._hashes = [f"{name}:{number}" for number in range(_NUM_HASHES)]
-        self._channel = f"{name}:writer"
         self._token = secrets.token_hex(16).encode()
         self._writes = 0
         self._acknowledged = [0] * _NUM_HASHES
         self._stats = TierStats()
-        self._connections = contextlib.ExitStack()
+        connections = contextlib.ExitStack()
+        self._release = weakref.finalize(self, connections.close)
         try:
             with self._reporting("opened"):
-                self._connect(url, timeout)
-                self._announce_writer()
-                self._read_manifest(check)
-                self._claim(drop_records=False)
+                self._servers = Servers(redis, url, timeout)
+                connections.callback(self._servers.close)
+                self._lock = WriterLock(redis, url, timeout, name, self._hashes[0], self._token)
+                connections.callback(self._lock.release)
+                if not self._lock.acquire():
+                    raise self._has_a_writer()
+                text, is_emptied = self._read_checked()
+                # What an unfinished restore has left is no flush, so the store starts anew.
+                if text is not None and not is_emptied:
+                    self.manifest = decode_manifest(text, self._where).table
+                    check(self.manifest)
+                self._claim(drop_records=is_emptied)
         except BaseException:
-            self._connections.close()
+            self._release()
             raise
 
-    def _connect(self, url: str, timeout: float) -> None:
-        redis = self._redis
-        # One retry replaces a connection that has gone stale, and doubles the longest wait.
-        retry = redis.retry.Retry(redis.backoff.ConstantBackoff(0.05), 1)
-        options = {"socket_timeout": timeout, "socket_connect_timeout": timeout, "retry": retry}
-        self._client = self._connections.enter_context(redis.Redis.from_url(url, **options))
-        self._first_node = self._client
-        if self._client.info("cluster").get("cluster_enabled"):
-            self._client = self._connections.enter_context(
-                redis.RedisCluster.from_url(url, **options)
-            )
-            node = self._client.get_node_from_key(self._hashes[0])
-            self._first_node = self._client.get_redis_connection(node)
+    def _reporting(self, action: str) -> contextlib.AbstractContextManager[None]:
+        return reporting(self._redis, self._where, action)
 
-    def _announce_writer(self) -> None:
-        """A subscription is a lock that ends with its process, however that ends."""
-        self._subscription = self._connections.enter_context(self._first_node.pubsub())
-        self._subscription.subscribe(self._channel)
-        self._subscription.parse_response()
-        for _ in range(5):  # The server may not have seen the last writer leave yet.
-            if self._first_node.pubsub_numsub(self._channel)[0][1] <= 1:
-                return
-            time.sleep(0.02)
-        raise StoreError(
+    def _has_a_writer(self) -> StoreError:
+        return StoreError(
             f"{self._where} already has a writer. Close that table first, or give this one another"
             " prefix or name."
         )
 
-    def _read_manifest(self, check: CheckManifest) -> None:
-        text, is_open = self._client.hmget(self._hashes[0], _MANIFEST, _IS_OPEN)
-        sizes = self._run([("HLEN", name) for name in self._hashes])
-        if text is not None:
-            self.manifest = decode_manifest(text, self._where)
-            check(self.manifest)
-            self.was_left_open = is_open is not None
-        if min(sizes) == 0 if text else max(sizes) > 2:
-            raise StoreError(
-                f"{self._where} has lost some of its rows, as to a node that restarted empty or to"
-                " eviction. Bring them back, or restore a checkpoint under another prefix."
+    def _read_checked(self) -> tuple[bytes | None, bool]:
+        """The manifest, and whether the store has been emptied since the last flush."""
+        about = ("HMGET", self._hashes[0], _MANIFEST, _IS_OPEN, _IS_EMPTIED)
+        text, is_open, is_emptied = self._servers.run([about])[0]
+        marks = self._servers.run(
+            [("HMGET", name, "writer", "writes", "floor") for name in self._hashes]
+        )
+        writers, counts, floors = zip(*marks, strict=True)
+        writes, floor = [int(each or 0) for each in counts], max(int(each or 0) for each in floors)
+        if text is None:
+            sizes = self._servers.run([("HLEN", name) for name in self._hashes])
+            has_lost_some = floor > 0 or max(sizes) > 2
+        else:
+            has_lost_some = None in writers
+        if has_lost_some:
+            raise DamageError(
+                "it has lost some of its rows, as to a node that restarted empty or to eviction"
             )
+        # Format 1 has no floor, but a writer that closed it has left its token in every hash.
+        is_mixed = text is not None and len(set(writers)) > 1
+        if min(writes) < floor or (is_mixed and not floor and not is_open):
+            raise DamageError("a node has gone back to an older copy than the others have")
+        self.was_left_open = is_open is not None or is_mixed
+        self._writes = max(writes)
+        return text, is_emptied is not None
 
     def _claim(self, drop_records: bool) -> None:
         self._writes += 1
-        arguments = (self._token, self._writes, int(drop_records))
-        self._run([("EVAL", _CLAIM, 1, name, *arguments) for name in self._hashes])
+        arguments = (self._token, self._writes, int(drop_records), self._lock.server_id)
+        claims = [("EVAL", _CLAIM, 1, name, *arguments) for name in self._hashes]
+        self._servers.run(claims[:1])  # The store is marked as open before any other hash changes.
+        self._servers.run(claims[1:])
         self._acknowledged = [self._writes] * _NUM_HASHES
 
-    @contextlib.contextmanager
-    def _reporting(self, action: str) -> Iterator[None]:
-        errors = self._redis.exceptions
-        try:
-            yield
-        except (errors.RedisError, errors.RedisClusterException) as error:
-            # A pipeline's error quotes the whole command before its cause.
-            cause = str(error).rpartition("caused error: ")[2][:300].rstrip(".")
-            raise StoreError(
-                f"{self._where} could not be {action}: {cause}. No changed row is lost; go on once"
-                " the server answers."
-            ) from None
-
-    def _run(self, commands: Sequence[tuple]) -> list[Any]:
-        if self._client is self._first_node:
-            return _send(self._client, commands, raise_on_error=True)
-        errors = self._redis.exceptions
-        try:
-            return self._run_on_nodes(commands)
-        except (errors.ConnectionError, errors.TimeoutError):
-            self._client.nodes_manager.initialize()  # A replica may have taken over.
-            return self._run_on_nodes(commands)
-
-    def _run_on_nodes(self, commands: Sequence[tuple]) -> list[Any]:
-        """The cluster client's own pipeline would wait for a frozen node once for each command."""
-        places = collections.defaultdict(list)
-        for place, command in enumerate(commands):
-            name = command[3 if command[0] == "EVAL" else 1]
-            places[self._client.get_node_from_key(name).name].append(place)
-        replies: list[Any] = [None] * len(commands)
-        for name, own in places.items():
-            node = self._client.get_redis_connection(self._client.get_node(node_name=name))
-            for place, reply in zip(own, _send(node, [commands[p] for p in own]), strict=True):
-                # If a hash has moved, the client follows it. Any other error is raised again.
-                is_error = isinstance(reply, Exception)
-                replies[place] = (
-                    self._client.execute_command(*commands[place]) if is_error else reply
-                )
-        return replies
-
-    def _check(self, number: int, writer: bytes | None, writes: bytes | None) -> None:
-        if writer == self._token and int(writes or 0) >= self._acknowledged[number]:
+    def _check(self, least_writes: int, writer: bytes | None, writes: bytes | None) -> None:
+        if writer == self._token and int(writes or 0) >= least_writes:
             return
         if writer is None:
             problem = "is gone: the server has restarted empty, or has evicted it"
@@ -210,10 +187,10 @@ class PsStore(Store):
                 for number, places in groups
             ]
             with self._reporting("read"):
-                replies = self._run(commands)
+                replies = self._servers.run(commands)
             values = []
             for (number, _), reply in zip(groups, replies, strict=True):
-                self._check(number, *reply[:2])
+                self._check(self._acknowledged[number], *reply[:2])
                 values += reply[2:]
             places = np.concatenate([places for _, places in groups])
             found.fill(places, Records.from_values(keys[places], values, width))
@@ -232,79 +209,108 @@ class PsStore(Store):
                     command: list[Any] = ["HSET"] * (1 + 2 * some.size)
                     command[1::2], command[2::2] = encode_keys(some.keys), some.values()
                     changes.append((number, command))
-            self._write(changes, "written")
+            self._write(changes, "written", passes_limit=self.is_making_room)
         self._stats.count_write(records)
 
-    def _write(self, changes: Sequence[tuple[int, Sequence[Any]]], action: str) -> None:
-        self._writes += 1
-        commands = []
+    def _write(
+        self, changes: Sequence[tuple[int, Sequence[Any]]], action: str, passes_limit: bool = True
+    ) -> None:
+        # Each command to a hash has a number of its own, since a snapshot may fall between two.
+        first, counts = self._writes, collections.Counter[int]()
+        reached, needed, commands = list(self._acknowledged), [], []
         for number, command in changes:
-            guard = (self._token, self._acknowledged[number], self._writes)
+            counts[number] += 1
+            needed.append(reached[number])
+            reached[number] = first + counts[number]
+            guard = (self._token, needed[-1], reached[number], int(passes_limit))
             commands.append(("EVAL", _WRITE, 1, self._hashes[number], *guard, *command))
+        self._writes += max(counts.values())
         with self._reporting(action):
-            replies = self._run(commands)
-        for (number, _), before in zip(changes, replies, strict=True):
-            self._check(number, *before)
-        for number, _ in changes:
-            self._acknowledged[number] = self._writes
+            replies = self._servers.run(commands)
+        for least_writes, before in zip(needed, replies, strict=True):
+            self._check(least_writes, *before)
+        self._acknowledged = reached
 
     def scan(self, width: int, block_rows: int) -> Iterator[Records]:
         keys: list[bytes] = []
         values: list[bytes] = []
-        for number in range(_NUM_HASHES):
-            for fields in self._scan_hash(number, min(block_rows, 4096)):
+        for number, server in enumerate(self._servers_of(self._hashes)):
+            for fields in self._scan_hash(number, server, min(block_rows, 4096)):
                 keys += fields
                 values += fields.values()
                 while len(keys) >= block_rows:
                     block = decode_keys(keys[:block_rows])
                     yield Records.from_values(block, values[:block_rows], width)
                     del keys[:block_rows], values[:block_rows]
-        self._check_every_hash()
         if keys:
             yield Records.from_values(decode_keys(keys), values, width)
 
-    def _scan_hash(self, number: int, count: int) -> Iterator[dict[bytes, bytes]]:
-        seen, cursor = KeyIndex(), None  # HSCAN may repeat a field.
-        while cursor != 0:
+    def _servers_of(self, names: Sequence[str]) -> list[bytes]:
+        with self._reporting("read"):
+            return self._servers.run([("EVAL", _RUN_ID, 1, name) for name in names])
+
+    def _scan_hash(self, number: int, server: bytes, count: int) -> Iterator[dict[bytes, bytes]]:
+        name = self._hashes[number]
+        seen, cursor = KeyIndex(), 0  # HSCAN may repeat a field.
+        while True:
+            commands = [
+                ("HSCAN", name, cursor, "COUNT", count),
+                ("HMGET", name, "writer", "writes"),
+            ]
             with self._reporting("read"):
-                cursor, fields = self._client.hscan(self._hashes[number], cursor or 0, count=count)
-            names = [name for name in fields if len(name) == 8]
+                (next_cursor, fields), marks = self._servers.run(commands)
+            self._check(self._acknowledged[number], *marks)
+            names = [field for field in fields if len(field) == 8]
             keys = decode_keys(names)
             is_new = (seen.find(keys) == ABSENT).tolist()
             seen.set(keys, 0)
-            yield {name: fields[name] for name, new in zip(names, is_new, strict=True) if new}
-
-    def _check_every_hash(self) -> None:
-        with self._reporting("read"):
-            replies = self._run([("HMGET", name, "writer", "writes") for name in self._hashes])
-        for number, reply in enumerate(replies):
-            self._check(number, *reply)
+            yield {field: fields[field] for field, new in zip(names, is_new, strict=True) if new}
+            if next_cursor == 0:
+                # Each server orders a hash in its own way, so another's cursor would skip fields.
+                if cursor == 0 or [server] == (now := self._servers_of([name])):
+                    return
+                (server,) = now
+            cursor = next_cursor
 
     def flush(self, manifest: Manifest) -> None:
-        self._check_every_hash()
-        self.describe(manifest)
+        self._publish(manifest, ("HDEL", _IS_EMPTIED))
 
     def describe(self, manifest: Manifest) -> None:
-        self._write([(0, ("HSET", _MANIFEST, encode_manifest(manifest), _IS_OPEN, 1))], "flushed")
+        self._publish(manifest, _ONLY_COUNT)
+
+    def _publish(self, manifest: Manifest, also: Sequence[Any]) -> None:
+        """Writes the manifest, runs `also` on the first hash, and raises the floor above both."""
+        self._write(_everywhere(_ONLY_COUNT), "flushed")  # It stops here if a hash has been lost.
+        text = encode_manifest(manifest)
+        about = ("HSET", _MANIFEST, text, _IS_OPEN, 1, _SERVER, self._lock.server_id)
+        self._write([(0, about), (0, also)], "flushed")
+        # The floor comes last, so a writer that is killed on the way leaves no hash below it.
+        self._write(_everywhere(_ONLY_COUNT), "flushed")
+        self._write(_everywhere(("HSET", "floor", self._writes)), "flushed")
         self.manifest = manifest
 
     def clear(self) -> None:
         with self._reporting("emptied"):
+            # It takes back a store that the server has lost, but not one that another table has.
+            ((writer,),) = self._servers.run([("HMGET", self._hashes[0], "writer")])
+            if writer != self._token and not self._lock.is_alone(self._servers):
+                raise self._has_a_writer()
+            counts = self._servers.run([("HMGET", name, "writes") for name in self._hashes])
+            self._writes = max(self._writes, *(int(count or 0) for (count,) in counts))
             self._claim(drop_records=True)
 
     def close(self, *, is_flushed: bool) -> None:
-        with self._connections:
+        try:
             if is_flushed:
                 self._write([(0, ("HDEL", _IS_OPEN))], "closed")
+        finally:
+            self._release()
 
     def stats(self) -> dict[str, TierStats]:
         with self._reporting("read"):
-            sizes = self._run([("MEMORY USAGE", name) for name in self._hashes])
+            sizes = self._servers.run([("MEMORY USAGE", name) for name in self._hashes])
         return {"ps": dataclasses.replace(self._stats, bytes_held=sum(filter(None, sizes)))}
 
 
-def _send(node: Any, commands: Sequence[tuple], raise_on_error: bool = False) -> list[Any]:
-    pipeline = node.pipeline(transaction=False)
-    for command in commands:
-        pipeline.execute_command(*command)
-    return pipeline.execute(raise_on_error=raise_on_error)
+def _everywhere(command: Sequence[Any]) -> list[tuple[int, Sequence[Any]]]:
+    return [(number, command) for number in range(_NUM_HASHES)]

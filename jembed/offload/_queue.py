@@ -1,15 +1,17 @@
 """Does a store's work on one background thread, in the order in which it was asked for."""
 
 import collections
+import contextlib
+import os
 import weakref
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from concurrent.futures import Future, ThreadPoolExecutor
 from typing import Any, TypeVar
 
 import numpy as np
 
 from jembed.offload._native import ABSENT, KeyIndex
-from jembed.offload._store import Records, Store
+from jembed.offload._store import Records, Store, StoreError
 
 Result = TypeVar("Result")
 
@@ -33,10 +35,19 @@ class StoreQueue:
         self._unwritten: collections.deque[Callable[[], Records]] = collections.deque()
         self._reads: weakref.WeakSet[ReadAhead] = weakref.WeakSet()
         self._has_failed = False
+        self._owner = os.getpid()
+
+    def _submit(self, work: Callable[..., Result], *arguments: Any) -> "Future[Result]":
+        if os.getpid() != self._owner:  # The thread is not there, so a wait would never end.
+            raise StoreError(
+                "an offloaded table cannot be used in a forked process. Let a loader's workers"
+                " make Keys, and call prefetch in the process that made the table."
+            )
+        return self._thread.submit(work, *arguments)
 
     def call(self, work: Callable[[Store], Result]) -> Result:
         """Waits for all the writes, and then for `work`."""
-        return self._thread.submit(self._after_writes, work).result()
+        return self._submit(self._after_writes, work).result()
 
     def _after_writes(self, work: Callable[[Store], Result]) -> Result:
         while self._unwritten:
@@ -60,10 +71,10 @@ class StoreQueue:
         for read in self._reads:
             read.places.set(keys, ABSENT)
         self._unwritten.append(records)
-        self._thread.submit(self._attempt, _nothing)
+        self._submit(self._attempt, _nothing)
 
     def read_ahead(self, keys: np.ndarray, width: int) -> ReadAhead:
-        read = ReadAhead(keys, self._thread.submit(self._attempt, lambda s: s.get(keys, width)))
+        read = ReadAhead(keys, self._submit(self._attempt, lambda s: s.get(keys, width)))
         self._reads.add(read)
         return read
 
@@ -79,6 +90,15 @@ class StoreQueue:
         records.fill(late, self.read(keys[late], width))
         return records
 
+    @contextlib.contextmanager
+    def making_room(self) -> Iterator[None]:
+        """For the writes that must come before an eviction, which a full store would refuse."""
+        self.store.is_making_room = True
+        try:
+            yield
+        finally:
+            self.store.is_making_room = False
+
     def clear(self) -> None:
         """Drops the records, those that are not written yet too."""
 
@@ -86,13 +106,14 @@ class StoreQueue:
             self.store.clear()
             self._unwritten.clear()
 
-        self._thread.submit(clear).result()
+        self._submit(clear).result()
         for read in self._reads:
             read.places = KeyIndex()
 
     def close(self, *, is_flushed: bool) -> None:
-        self._thread.shutdown()
-        self.store.close(is_flushed=is_flushed)
+        if os.getpid() == self._owner:
+            self._thread.shutdown()
+            self.store.close(is_flushed=is_flushed)
 
 
 def _nothing(_: Any) -> None:

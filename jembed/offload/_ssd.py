@@ -3,17 +3,17 @@
 A store's folder holds:
 
     writer.lock     locked by the one process that has the store open
+    new             there until the first flush, so that a store which lost its flush is not new
     flush-N/        a RocksDB checkpoint with the manifest, renamed into place when it is complete
     live/           the database in use, made from the newest flush; a clean close deletes it
+    abandoned/      the `live` of a writer that did not close, until the next has opened its own
 
 RocksDB's log alone would reopen at some moment between two flushes, with half of a batch written.
 """
 
-import collections
 import contextlib
 import dataclasses
 import fcntl
-import itertools
 import os
 import re
 import shutil
@@ -21,149 +21,142 @@ import tempfile
 import weakref
 from collections.abc import Iterator
 from pathlib import Path
-from typing import Any
 
 import numpy as np
 
+from jembed.offload import _flush_files
+from jembed.offload._forks import keep_from_children
+from jembed.offload._rocksdb import Cursor, Database
 from jembed.offload._store import (
     CheckManifest,
+    DamageError,
     Manifest,
     Records,
     Store,
     StoreError,
     TierStats,
     decode_keys,
-    decode_manifest,
     encode_keys,
-    encode_manifest,
     import_extra,
 )
 
-_LOCK, _LIVE, _UNFINISHED, _MANIFEST = "writer.lock", "live", "unfinished", "jembed.json"
-_FLUSH = re.compile(r"flush-(\d+)")
-_BLOCK_CACHE_BYTES = 128 << 20
-_WRITE_BUFFER_BYTES = 32 << 20
+_LOCK, _NEW, _LIVE = "writer.lock", "new", "live"
+_ABANDONED, _UNFINISHED = "abandoned", "unfinished"
+_FLUSH = re.compile(r"flush-(0|[1-9]\d*)")
 _ROWS_PER_CALL = 1024
 """rocksdict holds the GIL while it writes."""
-
-
-def _options(rocksdict: Any) -> Any:
-    table = rocksdict.BlockBasedOptions()
-    table.set_bloom_filter(10, False)
-    # In partitions that the block cache holds, indexes and filters do not grow with the keys.
-    table.set_index_type(rocksdict.BlockBasedIndexType.two_level_index_search())
-    table.set_partition_filters(True)
-    table.set_cache_index_and_filter_blocks(True)
-    table.set_pin_top_level_index_and_filter(True)
-    table.set_block_cache(rocksdict.Cache(_BLOCK_CACHE_BYTES))
-    options = rocksdict.Options(raw_mode=True)
-    options.create_if_missing(True)
-    options.set_block_based_table_factory(table)
-    options.set_compression_type(rocksdict.DBCompressionType.none())
-    options.set_write_buffer_size(_WRITE_BUFFER_BYTES)
-    options.set_memtable_prefix_bloom_ratio(0.02)
-    options.set_memtable_whole_key_filtering(True)
-    options.set_max_open_files(512)
-    options.set_keep_log_file_num(2)
-    return options
+_IF_DAMAGED = (
+    "The store is damaged. Put a copy of its folder in its place, or restore a checkpoint into a"
+    " table with another path."
+)
+_ADVICE = {
+    "Too many open files": "No changed row is lost; raise the limit (ulimit -n) and go on.",
+    "No space|quota|File too large": "No changed row is lost; free some disk space and go on.",
+    "Permission denied|Read-only file": "Give this process the right to write there.",
+    "Not a directory|File exists|name too long": "Give the table another path or name.",
+    "Corruption|No such file|does not exist": _IF_DAMAGED,
+}
+"""By what the error says, since rocksdict's have no type."""
 
 
 class SsdStore(Store):
     def __init__(self, folder: Path | None, check: CheckManifest) -> None:
-        self._rocksdict = import_extra("rocksdict", "ssd")
-        self._is_temporary = folder is None
-        self._folder = folder or Path(tempfile.mkdtemp(prefix="jembed-"))
-        self._where = f"the store at {self._folder}"
-        self._stats = TierStats()
-        self._db: Any = None
-        self._scans: weakref.WeakSet[_Cursor] = weakref.WeakSet()
+        rocksdict = import_extra("rocksdict", "ssd")
+        import_extra("google_crc32c", "ssd")  # Otherwise only the first flush would miss it.
         self._cleanup = contextlib.ExitStack()
         self._release = weakref.finalize(self, self._cleanup.close)
+        if folder is None:
+            folder = Path(tempfile.mkdtemp(prefix="jembed-"))
+            self._cleanup.callback(_remove_if_owner, folder, os.getpid())
+        self._folder, self._where = folder, f"the store at {folder}"
+        self._stats = TierStats()
+        self._files: _flush_files.Files = {}
+        """Those of the last flush, while the live database descends from it."""
         try:
             with self._reporting("opened"):
-                self._lock()
-                self._start_from_last_flush(check)
+                self._lock(check)
+                last = self._read_last_flush(check)
+                self._database = Database(rocksdict, folder / _LIVE)
+                self._cleanup.callback(self._database.close)
+                self._start_from(last)
         except BaseException:
             self._release()
             raise
 
-    def _lock(self) -> None:
-        if self._is_temporary:
-            self._cleanup.callback(_remove_if_owner, self._folder, os.getpid())
+    def _lock(self, check: CheckManifest) -> None:
         self._folder.mkdir(parents=True, exist_ok=True)
         names = os.listdir(self._folder)
-        if names and _LOCK not in names and not self._flushes():
-            raise StoreError(
-                f"{self._folder} holds {names[0]!r}, and is not a jembed store. Give the table a"
-                " new or an empty folder."
-            )
-        lock = self._cleanup.enter_context((self._folder / _LOCK).open("a"))
+        if not names:
+            (self._folder / _NEW).touch()
+            _flush_files.sync(self._folder)
+            _flush_files.sync(self._folder.parent)
+        elif _LOCK not in names and names != [_NEW]:
+            if not self._flushes():
+                raise StoreError(
+                    f"{self._folder} holds {names[0]!r}, and is not a jembed store. Give the table"
+                    " a new or an empty folder."
+                )
+            self._read_last_flush(check)  # A store that is refused does not even gain a lock file.
         try:
-            # Unlike POSIX's locks, this one also keeps out a second table of the same process.
-            fcntl.flock(lock, fcntl.LOCK_EX | fcntl.LOCK_NB)
+            self._cleanup.callback(_FileLock(self._folder / _LOCK).release)
         except BlockingIOError:
             raise StoreError(
                 f"{self._where} already has a writer. Close that table first, or give this one"
                 " another path or name."
             ) from None
-        # A forked data loader shares the lock, and would keep it past `close`.
-        self._cleanup.callback(_unlock_if_owner, lock, os.getpid())
 
     def _flushes(self) -> list[int]:
         matches = map(_FLUSH.fullmatch, os.listdir(self._folder))
         return sorted(int(match[1]) for match in matches if match)
 
-    def _start_from_last_flush(self, check: CheckManifest) -> None:
-        flushes, live = self._flushes(), self._folder / _LIVE
-        last = self._folder / f"flush-{flushes[-1]}" if flushes else None
-        if last:
-            self.manifest = decode_manifest((last / _MANIFEST).read_bytes(), self._where)
+    def _read_last_flush(self, check: CheckManifest) -> Path | None:
+        if flushes := self._flushes():
+            last = self._folder / f"flush-{flushes[-1]}"
+            self.manifest, self._files = _flush_files.read_checked(last, self._where)
             check(self.manifest)
-            if not (last / "CURRENT").exists():
-                raise StoreError(f"{self._where} is damaged: {last} has lost files.")
-        self.was_left_open = live.exists()
-        _remove(live)
-        if last:
-            shutil.copytree(last, live, copy_function=_link_or_copy)
-        self._database()
+            return last
+        if not (self._folder / _NEW).exists():
+            raise DamageError("its folder flush-N, which holds the rows, is gone")
+        return None
 
-    def _database(self) -> Any:
-        if self._db is None:
-            options = _options(self._rocksdict)
-            # Without `column_families`, reopening falls back to the default options.
-            self._db = self._rocksdict.Rdict(
-                str(self._folder / _LIVE), options, {"default": options}
-            )
-        return self._db
-
-    def _close_database(self) -> None:
-        for scan in self._scans:
-            scan.items = None  # An iterator would keep the database open.
-        database, self._db = self._db, None
-        if database is not None:
-            with contextlib.suppress(Exception):  # It repeats the error of a failed write.
-                database.close()
+    def _start_from(self, last: Path | None) -> None:
+        """Leaves the files as they were if RocksDB refuses the flush."""
+        live, abandoned = self._folder / _LIVE, self._folder / _ABANDONED
+        self.was_left_open = live.exists() or abandoned.exists()
+        with contextlib.ExitStack() as undo:
+            if live.exists():
+                _remove(abandoned)
+                live.rename(abandoned)
+                undo.callback(abandoned.rename, live)
+            undo.callback(_remove, live)
+            undo.callback(self._database.suspend)
+            if last:
+                _flush_files.copy(last, self._files, live)
+            self._database.open()
+            undo.pop_all()
+        _remove(abandoned)
 
     @contextlib.contextmanager
     def _reporting(self, action: str) -> Iterator[None]:
         try:
             yield
         except Exception as error:
-            if isinstance(error, StoreError) or not (
-                type(error) is Exception or isinstance(error, OSError)  # rocksdict's have no type.
+            if isinstance(error, DamageError):
+                advice = _IF_DAMAGED
+            elif isinstance(error, StoreError) or not (
+                type(error) is Exception or isinstance(error, OSError)
             ):
                 raise
-            # RocksDB takes no more writes until it is reopened. Its log keeps those that it took.
-            self._close_database()
-            raise StoreError(
-                f"{self._where} could not be {action}: {error}. No changed row is lost; if the"
-                " disk is full, free some space and go on."
-            ) from error
+            else:
+                said = str(error).replace(str(self._folder), "")
+                fitting = (text for cause, text in _ADVICE.items() if re.search(cause, said))
+                advice = next(fitting, "No changed row is lost; go on once the disk works.")
+            raise StoreError(f"{self._where} could not be {action}: {error}. {advice}") from error
 
     def get(self, keys: np.ndarray, width: int) -> Records:
         found, order = Records.empty(keys, width), _stored_order(keys)
         with self._reporting("read"):
-            values = self._database().get(encode_keys(keys[order])) if keys.size else []
+            values = self._database.get(encode_keys(keys[order])) if keys.size else []
         found.fill(order, Records.from_values(keys[order], values, width))
         self._stats.count_read(found)
         return found
@@ -173,20 +166,16 @@ class SsdStore(Store):
         with self._reporting("written"):
             for start in range(0, records.size, _ROWS_PER_CALL):
                 some = records.take(order[start : start + _ROWS_PER_CALL])
-                batch = self._rocksdict.WriteBatch(raw_mode=True)
-                if not some.lengths.all():
-                    _for_each(batch.delete, encode_keys(some.keys[some.lengths == 0]))
+                if deleted := encode_keys(some.keys[some.lengths == 0]):
                     some = some.take(some.lengths > 0)
-                _for_each(batch.put, encode_keys(some.keys), some.values())
-                self._database().write(batch)
+                self._database.write(encode_keys(some.keys), some.values(), deleted)
         self._stats.count_write(records)
 
     def scan(self, width: int, block_rows: int) -> Iterator[Records]:
-        cursor = _Cursor()
-        self._scans.add(cursor)
+        cursor = Cursor()
         while True:
             with self._reporting("read"):
-                pairs = cursor.next(self._database(), block_rows)
+                pairs = self._database.read_on(cursor, block_rows)
             if not pairs:
                 return
             keys, values = zip(*pairs, strict=True)
@@ -198,74 +187,64 @@ class SsdStore(Store):
             older = self._flushes()
             for leftover in self._folder.glob(f"{_UNFINISHED}*"):
                 _remove(leftover)
-            self._database().flush()
-            self._rocksdict.Checkpoint(self._database()).create_checkpoint(str(unfinished))
-            (unfinished / _MANIFEST).write_bytes(encode_manifest(manifest))
-            _sync(unfinished / _MANIFEST)
-            _sync(unfinished)
+            self._database.checkpoint(unfinished)
+            files = _flush_files.seal(unfinished, manifest, self._files)
             unfinished.rename(self._folder / f"flush-{older[-1] + 1 if older else 0}")
-            _sync(self._folder)
-            self.manifest = manifest
+            _flush_files.sync(self._folder)
+            self.manifest, self._files = manifest, files
+            (self._folder / _NEW).unlink(missing_ok=True)
             for number in older:
                 _remove(self._folder / f"flush-{number}")
 
     def clear(self) -> None:
         with self._reporting("emptied"):
-            self._close_database()
-            _remove(self._folder / _LIVE)
-            self._database()
+            self._database.suspend()
+            # A rename is all or nothing, and RocksDB might open what half a deletion has left.
+            _remove(self._folder / _ABANDONED)
+            with contextlib.suppress(FileNotFoundError):
+                (self._folder / _LIVE).rename(self._folder / _ABANDONED)
+            self._database.forget()
+            self._files = {}  # The new database uses the same names for other files.
+            _remove(self._folder / _ABANDONED)
+            self._database.open()
 
     def close(self, *, is_flushed: bool) -> None:
-        self._close_database()
+        self._database.close()
         if is_flushed:
             shutil.rmtree(self._folder / _LIVE, ignore_errors=True)
         self._release()
 
     def stats(self) -> dict[str, TierStats]:
         with self._reporting("read"):
-            sizes = ("rocksdb.total-sst-files-size", "rocksdb.cur-size-all-mem-tables")
-            held = sum(map(self._database().property_int_value, sizes))
+            held = self._database.bytes_held()
         return {"ssd": dataclasses.replace(self._stats, bytes_held=held)}
 
 
-class _Cursor:
-    """A place in the order of the keys, which outlasts a reopening of the database."""
+class _FileLock:
+    """Unlike POSIX's locks, this one also keeps out a second table of the same process."""
 
-    def __init__(self) -> None:
-        self.items: Any = None
-        self._last: bytes | None = None
+    def __init__(self, path: Path) -> None:
+        self._file = path.open("a")
+        keep_from_children(self)
+        try:
+            fcntl.flock(self._file, fcntl.LOCK_EX | fcntl.LOCK_NB)
+        except OSError:
+            self._file.close()
+            raise
 
-    def next(self, database: Any, count: int) -> list[tuple[bytes, bytes]]:
-        if self.items is None:
-            self.items = database.iter()
-            self.items.seek(b"" if self._last is None else self._last + b"\0")
-        items, pairs = self.items, []
-        for _ in itertools.repeat(None, count):
-            if not items.valid():
-                items.status()  # A block that cannot be read would look like the end.
-                break
-            pairs.append((items.key(), items.value()))
-            items.next()
-        if pairs:
-            self._last = pairs[-1][0]
-        return pairs
+    def release(self) -> None:
+        if not self._file.closed:
+            # A child that has only just been forked still has the file open.
+            fcntl.flock(self._file, fcntl.LOCK_UN)
+            self._file.close()
+
+    def leave_to_parent(self) -> None:
+        self._file.close()
 
 
 def _stored_order(keys: np.ndarray) -> np.ndarray:
     """RocksDB reads and writes a batch a third faster in the order of its keys."""
     return np.argsort(keys.astype(np.uint64))
-
-
-def _for_each(function: Any, *arguments: list[bytes]) -> None:
-    collections.deque(map(function, *arguments), maxlen=0)
-
-
-def _link_or_copy(source: str, target: str) -> None:
-    """RocksDB never changes a table file, so a flush and the live database can share it."""
-    if source.endswith((".sst", ".blob")):
-        with contextlib.suppress(OSError):
-            return os.link(source, target)
-    shutil.copyfile(source, target)
 
 
 def _remove(folder: Path) -> None:
@@ -276,16 +255,3 @@ def _remove(folder: Path) -> None:
 def _remove_if_owner(folder: Path, owner: int) -> None:
     if os.getpid() == owner:
         shutil.rmtree(folder, ignore_errors=True)
-
-
-def _unlock_if_owner(lock: Any, owner: int) -> None:
-    if os.getpid() == owner:
-        fcntl.flock(lock, fcntl.LOCK_UN)
-
-
-def _sync(path: Path) -> None:
-    descriptor = os.open(path, os.O_RDONLY)
-    try:
-        os.fsync(descriptor)
-    finally:
-        os.close(descriptor)

@@ -3,13 +3,11 @@
 import abc
 import dataclasses
 import importlib
-import json
 from collections.abc import Callable, Iterator, Sequence
 from typing import Any, NamedTuple, Self
 
 import numpy as np
 
-FORMAT_VERSION = 1
 BLOCK_BYTES = 16 << 20
 """How much is held at once by whatever walks over a whole store."""
 
@@ -21,6 +19,10 @@ CheckManifest = Callable[[Manifest], None]
 
 class StoreError(OSError):
     """An offloaded table's store cannot be opened, read or written. No changed row is lost."""
+
+
+class DamageError(StoreError):
+    """Says what is wrong with a store. Its backend adds which store it is, and what to do."""
 
 
 class Records(NamedTuple):
@@ -117,10 +119,12 @@ class Store(abc.ABC):
     Attributes:
         manifest: that of the last flush, or None for a new store.
         was_left_open: whether the last writer ended without `close`.
+        is_making_room: while it is set, a store with a limit on its size lets `put` pass that.
     """
 
     manifest: Manifest | None = None
     was_left_open = False
+    is_making_room = False
 
     @abc.abstractmethod
     def get(self, keys: np.ndarray, width: int) -> Records:
@@ -152,24 +156,6 @@ class Store(abc.ABC):
     @abc.abstractmethod
     def stats(self) -> dict[str, TierStats]:
         """By tier, from the top."""
-
-
-def encode_manifest(manifest: Manifest) -> bytes:
-    return json.dumps({"format": FORMAT_VERSION, "table": manifest}, indent=1).encode()
-
-
-def decode_manifest(text: bytes, where: str) -> Manifest:
-    try:
-        stored = json.loads(text)
-        version, manifest = stored["format"], dict(stored.get("table", {}))
-    except (ValueError, KeyError, TypeError, AttributeError) as error:
-        raise StoreError(f"the manifest of {where} is damaged, or not jembed's.") from error
-    if version != FORMAT_VERSION:
-        raise StoreError(
-            f"{where} has format {version!r}, but this jembed reads format {FORMAT_VERSION}."
-            " Upgrade jembed."
-        )
-    return manifest
 
 
 def import_extra(module: str, extra: str) -> Any:

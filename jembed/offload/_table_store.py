@@ -1,5 +1,6 @@
 """One table's open store, and what its manifest says."""
 
+import contextlib
 import dataclasses
 import warnings
 from typing import Any, NamedTuple
@@ -10,7 +11,7 @@ from jembed.offload._backends import open_store
 from jembed.offload._format import RecordFormat, StateColumn
 from jembed.offload._peers import Peers
 from jembed.offload._queue import StoreQueue
-from jembed.offload._store import Manifest, StoreError
+from jembed.offload._store import Manifest, Store, StoreError
 
 
 class Flush(NamedTuple):
@@ -65,19 +66,17 @@ class TableStore:
         self.label, self.identity, self.peers = label, identity, peers
         self.seed, self.batches, self.last_flush = seed, 0, Flush(0, 0)
         self.training: Training | None = None
-        opened = []
-
-        def open_own() -> None:
-            opened.append(store := open_store(options, name, peers.index, self._adopt))
-            if store.manifest is None:
-                store.flush(self._manifest(self.last_flush))
-
+        opened: list[Store] = []
         try:
-            peers.together(open_own)
+            peers.together(
+                lambda: opened.append(open_store(options, name, peers.index, self._adopt))
+            )
+            self._start_if_new(opened[0])
             self._report_recovery(opened[0].was_left_open, options)
         except BaseException:
             for store in opened:
-                store.close(is_flushed=False)
+                with contextlib.suppress(StoreError):
+                    store.close(is_flushed=not store.was_left_open)
             raise
         self.queue = StoreQueue(opened[0])
 
@@ -100,6 +99,18 @@ class TableStore:
                     " Open it as it was made, or give the table another store; jembed.save and"
                     " jembed.restore move a table between them."
                 )
+
+    def _start_if_new(self, store: Store) -> None:
+        is_new, flushes = self.peers.numbers(store.manifest is None, self.last_flush.number).T
+        if is_new.any() and flushes.any():
+            raise StoreError(
+                f"the store of {self.label} is at flush {flushes.max()}, but the part of process"
+                f" {is_new.argmax()} is gone. Put it back where that process looks for it, or"
+                " restore a checkpoint into a table with another path or prefix."
+            )
+        if is_new.any():
+            first = self._manifest(self.last_flush)
+            self.peers.together(lambda: store.flush(first) if store.manifest is None else None)
 
     def _report_recovery(self, was_left_open: bool, options: Offload) -> None:
         numbers = sorted(set(self.peers.numbers(self.last_flush.number)[:, 0].tolist()))

@@ -64,6 +64,14 @@ class Server(contextlib.AbstractContextManager):
         self.kill()
         self.start()
 
+    def snapshot(self):
+        self.command("SAVE")
+        return (self.folder / "dump.rdb").read_bytes()
+
+    def restart_from(self, snapshot):
+        (self.folder / "dump.rdb").write_bytes(snapshot)
+        self.restart()
+
     @contextlib.contextmanager
     def frozen(self):
         self.process.send_signal(signal.SIGSTOP)
@@ -87,5 +95,9 @@ def cluster(folder):
             nodes[-1].command("CLUSTER", "ADDSLOTSRANGE", first, last)
             for node, bus in zip(nodes[:-1], buses, strict=False):
                 nodes[-1].command("CLUSTER", "MEET", "127.0.0.1", node.port, bus)
-        wait_until(lambda: all("state:ok" in str(n.command("CLUSTER", "INFO")) for n in nodes))
+        wait_for_cluster(nodes)
         yield nodes
+
+
+def wait_for_cluster(nodes):
+    wait_until(lambda: all("state:ok" in str(n.command("CLUSTER", "INFO")) for n in nodes))

@@ -1,6 +1,7 @@
 """Crashes, failing stores and misuse."""
 
 import contextlib
+import itertools
 import json
 import os
 import shutil
@@ -248,10 +249,16 @@ def test_a_step_whose_results_are_not_put_back_is_noticed():
         model.item.flush()
 
 
+def table_of_the_fixtures(options):
+    placement = Placement(memory=options)
+    return jembed.Embed(None, 3, param_dtype=jnp.bfloat16, placement=placement, rngs=nnx.Rngs(9))
+
+
 @pytest.mark.host_only
 @pytest.mark.parametrize("backend", ["ssd", "ps"])
-def test_a_store_of_format_1_opens(offload, request, tmp_path, backend):
-    stored = Path(__file__).parent / "format_1"
+@pytest.mark.parametrize("version", [1, 2])
+def test_a_store_of_each_format_opens(offload, request, backend, version):
+    stored = Path(__file__).parent / f"format_{version}"
     options = offload(backend, cache_rows=4, admit_after=2)
     if backend == "ssd":
         shutil.copytree(stored / "ssd", options.path)
@@ -264,17 +271,53 @@ def test_a_store_of_format_1_opens(offload, request, tmp_path, backend):
             fields = {
                 b"writer".hex(): "00",
                 b"writes".hex(): b"1".hex(),
+                **hashes.get("each", {}),
                 **hashes.get(str(number), {}),
             }
             pairs = [bytes.fromhex(text) for pair in fields.items() for text in pair]
             server.command("HSET", f"{options.prefix}:table:{number}", *pairs)
-    placement = Placement(memory=options)
-    table = jembed.Embed(None, 3, param_dtype=jnp.bfloat16, placement=placement, rngs=nnx.Rngs(9))
+    table = table_of_the_fixtures(options)
     optimizer = jembed.Optimizer(table, optax.sgd(1), sparse=jembed.optim.rowwise_adagrad(1.0))
     (offloaded,) = offloaded_tables(table, optimizer).values()
     block = offloaded.read_block([-(2**63), 5, 2**40])
     assert block.rows.astype(float).tolist() == [[0, 1, 2], [4, 5, 6], [0, 0, 0]]
     assert block.state["accumulator"].tolist() == [4, 0, 0]
     assert (block.counts.tolist(), block.has_row.tolist()) == ([2, 0, 1], [True, True, False])
-    assert table.last_flush == (1, 1)
+    assert table.last_flush == (version, 1)
     table.close()
+
+
+def cut_the_list_of_files(flush):
+    (path,) = flush.glob("MANIFEST-*")
+    os.truncate(path, path.stat().st_size * 3 // 4)
+
+
+def flip_a_bit_of_that_list(flush):
+    (path,) = flush.glob("MANIFEST-*")
+    data = bytearray(path.read_bytes())
+    data[5] ^= 1  # In the length of the first record.
+    path.write_bytes(data)
+
+
+def change_the_seed(flush):
+    path = flush / "jembed.json"
+    path.write_text(path.read_text().replace("1797259609", "1797259608"))
+
+
+@pytest.mark.host_only
+@pytest.mark.parametrize(
+    ("version", "damage"),
+    [
+        *itertools.product([1, 2], [cut_the_list_of_files, flip_a_bit_of_that_list, shutil.rmtree]),
+        (2, change_the_seed),
+    ],
+)
+def test_a_table_refuses_a_damaged_store_and_changes_no_file(offload, tmp_path, version, damage):
+    options = offload("ssd", cache_rows=4, admit_after=2)
+    shutil.copytree(Path(__file__).parent / f"format_{version}/ssd", options.path)
+    Path(options.path, "table/writer.lock").touch()  # As a writer leaves it.
+    damage(Path(options.path, f"table/flush-{version}"))
+    before = files_in(tmp_path)
+    with pytest.raises(jembed.StoreError, match="The store is damaged"):
+        table_of_the_fixtures(options)
+    assert files_in(tmp_path) == before

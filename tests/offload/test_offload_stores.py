@@ -8,36 +8,15 @@ import numpy as np
 import pytest
 import redis_servers
 from offload_support import BACKENDS, LASTING, cluster, full_disk, offload, server  # noqa: F401
+from store_records import WIDTH, as_dict, contents, made_up, opened
 
 import jembed
 from jembed.offload import _native
-from jembed.offload._backends import open_store
 from jembed.offload._store import Records
 
 pytestmark = pytest.mark.host_only
 
-WIDTH = 40
 EXTREMES = np.array([0, -1, 2**63 - 1, -(2**63), 2**32, int.from_bytes(b"writer\0\0")])
-
-
-def opened(options, name="t", check=lambda manifest: None):
-    return open_store(options, name, 0, check)
-
-
-def made_up(keys, seed=0, lengths=(WIDTH,)):
-    rng, keys = np.random.default_rng(seed), np.asarray(keys, np.int64)
-    data = rng.integers(0, 3, (keys.size, WIDTH), np.uint8)  # Zeros at the end must survive.
-    return Records(keys, data, rng.choice(lengths, keys.size).astype(np.int32))
-
-
-def as_dict(*blocks):
-    pairs = [(int(k), bytes(d[:n])) for b in blocks for k, d, n in zip(*b, strict=True) if n]
-    assert len(dict(pairs)) == len(pairs)
-    return dict(pairs)
-
-
-def contents(store):
-    return as_dict(*store.scan(WIDTH, 100))
 
 
 @pytest.mark.parametrize("backend", BACKENDS)
@@ -128,7 +107,7 @@ def test_a_folder_that_is_not_a_store_is_left_alone(offload, tmp_path):
 @pytest.mark.parametrize(
     ("file", "text", "message"),
     [
-        ("jembed.json", '{"format": 2}', "format 2.*Upgrade"),
+        ("jembed.json", '{"format": 3}', "format 3.*Upgrade"),
         ("jembed.json", '{"form', "damaged"),
         ("jembed.json", "[]", "damaged"),
         ("CURRENT", None, "lost files"),
@@ -200,13 +179,8 @@ def test_a_server_that_has_lost_rows_is_never_believed(offload, tmp_path):
         own.restart()
         assert contents(store) == as_dict(records)
 
-        # The restart has ended the first writer's lock, so only its token can stop it now.
         store.flush({})
-        second = opened(offload("ps", url=own.url))
-        with pytest.raises(jembed.StoreError, match="second writer"):
-            store.put(made_up([5]))
-        assert contents(second) == as_dict(records)
-        second.close(is_flushed=True)
+        store.close(is_flushed=True)
         own.command("DEL", f"{offload('ps', url=own.url).prefix}:table-t:7")
         with pytest.raises(jembed.StoreError, match="lost some of its rows"):
             opened(offload("ps", url=own.url))
@@ -262,7 +236,9 @@ def test_a_url_gives_the_password_and_tls(offload, tmp_path):
             assert "sesame" not in str(caught.value) + repr(offload("ps", url=wrong))
 
 
-@pytest.mark.parametrize(("backend", "module"), [("dram_ssd", "rocksdict"), ("ps", "redis")])
+@pytest.mark.parametrize(
+    ("backend", "module"), [("dram_ssd", "rocksdict"), ("ssd", "google_crc32c"), ("ps", "redis")]
+)
 def test_a_missing_extra_names_the_command(offload, monkeypatch, tmp_path, backend, module):
     monkeypatch.setitem(sys.modules, module, None)
     with pytest.raises(ImportError, match=rf'pip install "jembed\[{backend.split("_")[-1]}\]"'):

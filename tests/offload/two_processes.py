@@ -2,11 +2,14 @@
 
 import itertools
 import json
+import shutil
 import sys
 import time
+from pathlib import Path
 
 import jax
 import numpy as np
+import pytest
 
 STEPS = 12
 
@@ -53,6 +56,13 @@ def run(devices, folder, index=0, count=1):
                 assert "different numbers of batches" in str(error)
         stored = sorted(rows_of(model.item))
         model.item.close()
+        if count > 1:
+            if index == 1:
+                (part,) = Path(folder).glob("*@1")
+                shutil.rmtree(part)
+            for _ in range(2):  # The first attempt must not make the part anew.
+                with pytest.raises(jembed.StoreError, match="part of process 1 is gone"):
+                    make(memory, rows=None, placed=placed)
     return {"losses": losses, "evicted": evicted, "rows": rows, "stored": stored}
 
 
