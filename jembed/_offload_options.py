@@ -6,13 +6,24 @@ import math
 import operator
 import os
 from typing import Any, Literal
-from urllib.parse import urlsplit
+from urllib.parse import SplitResult, urlsplit
 
 from jembed._kernel_types import MAX_ROWS
 
 
-class BackendType(enum.IntEnum):
-    """What stores an offloaded table. The numbers are FBGEMM's."""
+class _OthersByName(enum.EnumType):
+    def __call__(cls, value: Any, *arguments: Any, **options: Any) -> Any:
+        if isinstance(value, enum.Enum):
+            return cls.from_str(value.name)  # type: ignore[attr-defined]
+        return super().__call__(value, *arguments, **options)
+
+
+class BackendType(enum.IntEnum, metaclass=_OthersByName):
+    """What stores an offloaded table.
+
+    The names are FBGEMM's, but the numbers are not: there DRAM is 1 and PS is 2. So a member of
+    FBGEMM's enum is taken by its name, as in `BackendType(member)` or `Offload(member)`.
+    """
 
     SSD = 0
     """RocksDB, in a folder."""
@@ -41,6 +52,16 @@ _USED_BY = {
 }
 
 
+class _Url(str):
+    """Whatever shows a dataclass field by field, or a traceback's variables, uses `repr`."""
+
+    def __repr__(self) -> str:
+        return repr(without_secrets(self))
+
+    def __treescope_repr__(self, path: Any, render: Any) -> Any:
+        return render(without_secrets(self), path)
+
+
 @dataclasses.dataclass(frozen=True, repr=False)
 class Offload:
     """Keeps a table in a store, and only a cache of its rows on the device; for `Placement.memory`.
@@ -49,7 +70,7 @@ class Offload:
     name.
 
     Attributes:
-        backend: a `BackendType`, or its name.
+        backend: a `BackendType`, its name, or the member of FBGEMM's enum that has that name.
         cache_rows: how many rows the device holds. It must be at least the number of distinct keys
             in a batch. By default 2²⁰, or fewer if the table is smaller or those pass 256 MiB.
         dram_bytes: the budget of DRAM_SSD's upper tier; 1 GiB by default.
@@ -74,8 +95,8 @@ class Offload:
     admit_after: int = 1
 
     def __post_init__(self) -> None:
-        if not isinstance(self.backend, BackendType):
-            object.__setattr__(self, "backend", BackendType.from_str(self.backend))
+        name = self.backend.name if isinstance(self.backend, enum.Enum) else self.backend
+        object.__setattr__(self, "backend", BackendType.from_str(name))
         for field, backends in _USED_BY.items():
             if getattr(self, field) is not None and self.backend not in backends:
                 raise ValueError(
@@ -100,6 +121,13 @@ class Offload:
                 "the PS backend needs a url that starts with redis://, rediss:// (TLS) or unix://,"
                 ' as in Offload("ps", url="redis://host:6379").'
             )
+        if self.url is not None:
+            object.__setattr__(self, "url", _Url(self.url))
+            if _split(self.url) is None:
+                raise ValueError(
+                    "url has no valid host and port. If its user or password has one of / ? # [ ],"
+                    " encode them with urllib.parse.quote(password, safe='')."
+                )
 
     def _check_count(self, field: str, most: int) -> None:
         value = getattr(self, field)
@@ -111,13 +139,26 @@ class Offload:
         given = [repr(self.backend.name.lower())]
         for field in dataclasses.fields(self)[1:]:
             if (value := getattr(self, field.name)) != field.default:
-                shown = without_secrets(value) if field.name == "url" else value
-                given.append(f"{field.name}={shown!r}")
+                given.append(f"{field.name}={value!r}")
         return f"Offload({', '.join(given)})"
+
+
+def _split(url: str) -> SplitResult | None:
+    """None also if it splits at the wrong place, where a password would pass for the address."""
+    try:
+        parts = urlsplit(url)
+        parts.port  # noqa: B018 It raises unless it is a number.
+    except ValueError:
+        return None
+    names = "".join(option.partition("=")[0] for option in parts.query.split("&"))
+    path = (
+        "" if parts.scheme == "unix" and not parts.hostname and parts.port is None else parts.path
+    )
+    return None if "@" in path + names + parts.fragment else parts
 
 
 def without_secrets(url: str) -> str:
     """A password may stand before the host or in the query."""
-    scheme, _, rest = url.partition("://")
-    parts = urlsplit(f"//{rest.rpartition('@')[2]}")
-    return f"{scheme}://{parts.netloc}{parts.path}"
+    if (parts := _split(url)) is None:
+        return f"{url.partition('://')[0]}://..."
+    return f"{parts.scheme}://{parts.netloc.rpartition('@')[2]}{parts.path}"
