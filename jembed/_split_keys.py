@@ -13,6 +13,7 @@ from jembed._bags import Bags, Numbers, are_equal, register_for_export
 from jembed._inputs import HostOrDevice, as_array, namespace
 from jembed._kernel_types import MAX_ROWS, NO_ROW
 from jembed._keys import Keys, as_keys
+from jembed._parts import unchecked_bags
 from jembed._rounding import mix
 from jembed._varying import vary_alike
 from jembed.sharding._mapping import everywhere
@@ -62,7 +63,7 @@ class SplitKeys:
         return self._with_ids(namespace(self.halves).zeros(self.halves.shape[:-1], np.int32))
 
     def _with_ids(self, ids: Any) -> Any:
-        return ids if self.offsets is None else Bags(ids, self.offsets, self.weights)
+        return ids if self.offsets is None else unchecked_bags(ids, self.offsets, self.weights)
 
     def __array__(self, *_: Any, **__: Any) -> NoReturn:
         raise TypeError("SplitKeys are only for the modules that jembed.for_serving returns.")

@@ -359,13 +359,20 @@ def test_a_url_is_never_taken_for_a_local_path(trained, tmp_path, monkeypatch):
 
 def test_a_path_may_have_any_character(tmp_path, monkeypatch):
     def build(n):
-        return nnx.Dict(table=one_table(n * normal(3, 2)), bias=nnx.Param(jnp.full(2, n)))
+        spread = jax.NamedSharding(jax.sharding.Mesh(jax.devices()[:2], ("x",)), jax.P("x"))
+        biases = [nnx.Param(jnp.full(2, n, device=where)) for where in (None, spread)]
+        return nnx.List([one_table(n * normal(3, 2)), *biases])
 
     monkeypatch.chdir(tmp_path)
     path = "12:30 é [a]*?#%20|x.orbax-checkpoint-tmp/run"
     jembed.save(path, build(1))
     jembed.restore(path, model := build(2))
     assert bits(model) == bits(build(1))
+    jembed.save("plain", build(3))
+    jembed.restore(Path("plain").rename("[moved]"), model)
+    assert bits(model) == bits(build(3))
+    with pytest.raises(ValueError, match="has a backslash"):
+        jembed.save("a\\b", model)
 
 
 def test_a_name_is_never_a_path(tmp_path):

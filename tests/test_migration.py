@@ -100,7 +100,7 @@ def test_torchrecs_names_are_found_under_any_prefix():
 
 
 @pytest.mark.parametrize("dtype", ["float32", "bfloat16"])
-def test_weights_move_both_ways_with_pytorch(torch, tmp_path, dtype):  # noqa: F811
+def test_weights_move_both_ways_with_pytorch(torch, tmp_path, dtype):
     import safetensors.torch
 
     theirs = torch.nn.ModuleDict({"bag": torch.nn.EmbeddingBag(9, 4, dtype=getattr(torch, dtype))})
@@ -205,7 +205,7 @@ def test_gpt2s_token_table(monkeypatch):
 
 
 @pytest.mark.parametrize("include_last_offset", [False, True])
-def test_pytorchs_offsets(torch, include_last_offset):  # noqa: F811
+def test_pytorchs_offsets(torch, include_last_offset):
     ids, weights = torch.tensor([1, 8, 8, 0, 3]), torch.tensor([0.5, 1, 2, -1, 3])
     offsets = torch.tensor([0, 0, 2, 5])
     expected = torch.nn.functional.embedding_bag(
@@ -248,7 +248,7 @@ def test_a_keyed_jagged_tensors_arrays():
 
 def fbgemm_rows(rows, kind, alignment):
     """As TorchRec fills an inference table, and what FBGEMM's own lookup then gives."""
-    torch = peer("torch")  # noqa: F811
+    torch = peer("torch")
     tbe = peer("fbgemm_gpu.split_table_batched_embeddings_ops_inference")
     module = tbe.IntNBitTableBatchedEmbeddingBagsCodegen(
         [("", *rows.shape, getattr(tbe.SparseType, kind), tbe.EmbeddingLocation.HOST)],
@@ -308,7 +308,7 @@ def test_fbgemms_rows_of_one_size_are_told_apart_or_refused():
 
 
 @pytest.mark.parametrize("num_bits", [4, 2])
-def test_a_tensor_of_packed_codes_says_how_many_bits_they_have(torch, num_bits):  # noqa: F811
+def test_a_tensor_of_packed_codes_says_how_many_bits_they_have(torch, num_bits):
     from torch.distributed._shard import sharded_tensor as sharded
 
     class Packed(torch.Tensor):
@@ -353,7 +353,7 @@ def test_a_tensor_of_packed_codes_says_how_many_bits_they_have(torch, num_bits):
         jembed.load_tables({"weight": without_a_process_group(halves), **state}, model)
 
 
-def test_distributed_tensors_whose_rows_are_all_here(torch, tmp_path):  # noqa: F811
+def test_distributed_tensors_whose_rows_are_all_here(torch, tmp_path):
     from torch.distributed._shard import sharded_tensor as sharded
     from torch.distributed.tensor import DeviceMesh, DTensor, Partial, Shard
 
@@ -383,7 +383,7 @@ def test_distributed_tensors_whose_rows_are_all_here(torch, tmp_path):  # noqa: 
         torch.distributed.destroy_process_group()
 
 
-def test_a_tensor_without_plain_values_matters_only_if_it_is_loaded(torch):  # noqa: F811
+def test_a_tensor_without_plain_values_matters_only_if_it_is_loaded(torch):
     rows = torch.tensor(ROWS)
     odd = {"meta device": rows.to("meta"), "to_dense": rows.to_sparse()}
     small = rows.to(torch.float8_e4m3fn)

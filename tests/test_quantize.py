@@ -49,7 +49,7 @@ def test_vmap_over_tables_and_over_ids():
 
 
 @pytest.mark.parametrize(("num_bits", "name"), [(8, "byte"), (4, "4bit")])
-def test_pytorch_reads_our_file_and_we_read_its_bytes(torch, tmp_path, num_bits, name):  # noqa: F811
+def test_pytorch_reads_our_file_and_we_read_its_bytes(torch, tmp_path, num_bits, name):
     rows, bags = normal(9, 8), random_bags(9, weighted=True, spare=0)
     theirs = getattr(torch.ops.quantized, f"embedding_bag_{name}_prepack")(torch.tensor(rows))
     model = jembed.quantize(one_table(rows), f"int{num_bits}")
@@ -64,7 +64,7 @@ def test_pytorch_reads_our_file_and_we_read_its_bytes(torch, tmp_path, num_bits,
 
 
 @pytest.mark.parametrize("num_bits", [8, 4])
-def test_fbgemms_rows(torch, num_bits):  # noqa: F811
+def test_fbgemms_rows(torch, num_bits):
     tbe = peer("fbgemm_gpu.split_table_batched_embeddings_ops_inference")
     kind, bags = getattr(tbe.SparseType, f"INT{num_bits}"), random_bags(9, spare=0)
     module = tbe.IntNBitTableBatchedEmbeddingBagsCodegen(
@@ -78,7 +78,8 @@ def test_fbgemms_rows(torch, num_bits):  # noqa: F811
     expected = module(torch.tensor(bags.ids), torch.tensor(bags.offsets))
     table = QuantizedTable.from_fbgemm(packed, num_bits, 40)
     assert_close(jembed.embedding_bag(table, bags), expected)
-    jembed.load_tables({"weight": packed}, model := one_table(normal(9, 40)), fused="fbgemm")
+    with pytest.warns(UserWarning, match="padding of zeros"):
+        jembed.load_tables({"weight": packed}, model := one_table(normal(9, 40)), fused="fbgemm")
     assert_close(model(bags), expected)
 
 

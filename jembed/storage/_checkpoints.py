@@ -131,6 +131,8 @@ def write(
         if not table.has_values:
             raise TypeError(f"table {name!r} has no values. Save it outside jit and eval_shape.")
     entries, tree = _dense.describe(inventory.arrays)
+    if tree:
+        _dense.check_path(path)
     manifest = Manifest(
         kind, identity="", generation=1, tables=tables, arrays=entries, arrays_checksum=0,
         has_optimizer=has_optimizer, batches=inventory.batches,

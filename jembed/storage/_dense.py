@@ -96,12 +96,21 @@ def _is_spread(value: Any) -> bool:
     return len(sharding.device_set) > 1 and (alone or not sharding.is_fully_addressable)
 
 
+def check_path(path: Path) -> None:
+    if "\\" in path.as_posix():
+        raise ValueError(
+            f"{path} has a backslash, which Orbax takes for a slash. Use another name."
+        )
+
+
 def start_saving(folder: Path, tree: dict[str, Any]) -> Callable[[], None]:
     """Copies the arrays to the host. The function that it returns waits until they are written."""
     if not tree:
         return lambda: None
     ocp = orbax()
-    checkpointer = ocp.AsyncCheckpointer(ocp.PyTreeCheckpointHandler(), PATIENCE_SECONDS)
+    # Orbax finds the parts of an OCDBT database by a glob. Under "run[1]" it would lose them all.
+    handler = ocp.PyTreeCheckpointHandler(use_ocdbt="[" not in str(folder))
+    checkpointer = ocp.AsyncCheckpointer(handler, PATIENCE_SECONDS)
     checkpointer.save(folder / FOLDER_NAME, args=ocp.args.PyTreeSave(tree))
     return checkpointer.close
 
@@ -137,6 +146,7 @@ def load(folder: Path, manifest: Manifest, leaves: Mapping[str, Leaf]) -> dict[s
             )
     tree = {}
     if wanted:
+        check_path(folder.parent)
         item = dict.fromkeys(wanted, 0)
         with ocp.Checkpointer(ocp.PyTreeCheckpointHandler()) as checkpointer:
             arguments = ocp.args.PyTreeRestore(item, restore_args=wanted, partial_restore=True)

@@ -127,13 +127,13 @@ def _encode_table(table: SavedTable) -> dict[str, Any]:
 def _decode_table(table: dict[str, Any]) -> SavedTable:
     state = {name: Field(tuple(shape), jnp.dtype(d)) for name, (shape, d) in table["state"].items()}
     spec = Spec(table["num_embeddings"], table["features"], table["precision"], state)
-    lists = [[BlockFile(**file) for file in table[name]] for name in LISTS]
-    for files in lists:
+    lists: dict[str, Any] = {name: [BlockFile(**file) for file in table[name]] for name in LISTS}
+    for files in lists.values():
         if any(type(n) is not int for file in files for n in (file.process, file.number)):
             raise ValueError("a block's name is not made of numbers")
     if any(field.dtype.hasobject for field in spec.fields.values()):
         raise ValueError("a table holds objects")
-    saved = SavedTable(spec, table["notes"], *lists)
+    saved = SavedTable(spec, table["notes"], **lists)
     if "digests" in table:  # Since version 2
         saved.parent = table["parent"] and Digest(*table["parent"])
         saved.digests, saved.saves = [Digest(*each) for each in table["digests"]], table["saves"]
