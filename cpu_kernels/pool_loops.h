@@ -384,11 +384,69 @@ PoolFunction PoolFunctionFor(const PoolJob& job) {
   return WithTableType(job.table.dtype, [&](auto* type) { return PoolFunctionFor(type, job); });
 }
 
+// A float32 sum drifts once it is far larger than its terms. So a longer bag is summed in chunks of
+// this many ids, counted from its start, and those are added in float64.
+constexpr int32_t kLongBag = 1024;
+
+// Not a container of the standard library, whose code the instruction sets' builds would share.
+template <class T>
+struct Zeros {
+  explicit Zeros(int64_t size) : data(new T[size]()) {}
+  Zeros(const Zeros&) = delete;
+  ~Zeros() { delete[] data; }
+  T* const data;
+};
+
+__attribute__((noinline)) bool SumLongBag(const PoolJob& job, int64_t bag, float* scratch) {
+  const int64_t width = job.table.width;
+  const Zeros<float> sums(width + kScratchStep);
+  const Zeros<double> totals(width);
+  int32_t bounds[2] = {0, job.offsets[bag]}, count, total_count = 0;
+  PoolJob chunk = job;
+  chunk.offsets = bounds;
+  chunk.out = {sums.data, Dtype::kFloat32, 1, width};
+  chunk.counts = &count;
+  chunk.features = 1;
+  const PoolFunction sum = PoolFunctionFor(chunk);
+  bool met_stray_id = false;
+  for (int32_t left; (left = job.offsets[bag + 1] - bounds[1]) > 0; total_count += count) {
+    bounds[0] = bounds[1];
+    bounds[1] += left < kLongBag ? left : kLongBag;
+    met_stray_id |= sum(chunk, 0, 1, scratch);
+    for (int64_t column = 0; column < width; ++column) totals.data[column] += sums.data[column];
+  }
+  for (int64_t column = 0; column < width; ++column) sums.data[column] = totals.data[column];
+  const int64_t place = Places(job, bag).Next();
+  WriteSums(job.out, place, sums.data);
+  if (job.counts) job.counts[place] = total_count;
+  return met_stray_id;
+}
+
+// The first long bag from `bag` on, or `last`. It passes over short bags many at a time.
+int64_t NextLongBag(const int32_t* offsets, int64_t bag, int64_t last) {
+  for (int64_t stride = 1; bag < last;) {
+    const int64_t end = bag + stride < last ? bag + stride : last;
+    const int32_t size = offsets[end] - offsets[bag];
+    if (size > kLongBag && stride == 1) break;
+    if (size <= kLongBag) bag = end;
+    stride = size > kLongBag ? stride / 2 : size < kLongBag / 2 ? stride * 2 : stride;
+  }
+  return bag;
+}
+
 bool Pool(const PoolJob& job, int64_t first, int64_t last, float* scratch) {
   WithTableType(job.table.dtype, [&](auto* type) {
     RowReader<std::remove_pointer_t<decltype(type)>>(job).Start(job.offsets ? job.offsets[first] : first);
   });
-  return PoolFunctionFor(job)(job, first, last, scratch);
+  const PoolFunction reduce = PoolFunctionFor(job);
+  if (!job.offsets || job.winners) return reduce(job, first, last, scratch);
+  bool met_stray_id = false;
+  for (int64_t bag; first < last; first = bag + 1) {
+    bag = NextLongBag(job.offsets, first, last);
+    if (first < bag) met_stray_id |= reduce(job, first, bag, scratch);
+    if (bag < last) met_stray_id |= SumLongBag(job, bag, scratch);
+  }
+  return met_stray_id;
 }
 
 }  // namespace

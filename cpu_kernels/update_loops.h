@@ -123,7 +123,8 @@ class RunSums {
     if (runs_.offsets[run + 1] > start + 1 || runs_.mask) {
       runs_.offsets += run;
       runs_.out.data = room;
-      sum_(runs_, 0, 1, scratch);
+      if (__builtin_expect(runs_.offsets[1] - start > kLongBag, 0)) SumLongBag(runs_, 0, scratch);
+      else sum_(runs_, 0, 1, scratch);
       runs_.offsets -= run;
       return room;
     }

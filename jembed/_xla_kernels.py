@@ -26,6 +26,7 @@ from jembed._kernel_types import (
     sum_dtype,
 )
 from jembed._rounding import round_stochastically
+from jembed._segment_sums import sum_segments
 
 
 def take(array: Array, rows: Any) -> Array:
@@ -100,12 +101,12 @@ def pool(
     values = values.astype(sum_dtype(values.dtype))
     if weights is not None:
         values *= weights[:, None]
-    shape = (counts.size, values.shape[1])
-    bags = jnp.where(rows == NO_ROW, counts.size, bag_of_each_id(offsets, rows.size))
+    bags = bag_of_each_id(offsets, rows.size)
     if reduction == "sum":
-        sums = jnp.zeros(shape, values.dtype).at[bags].add(values, mode="drop")
+        sums = sum_segments(values, bags, rows != NO_ROW, counts.size)
         return side_by_side(Pooled(sums.astype(dtype), counts, None), features)
 
+    shape, bags = (counts.size, values.shape[1]), jnp.where(rows == NO_ROW, counts.size, bags)
     # XLA may compute the values twice, once with a fused multiply-add, and then none might equal
     # the largest. It does so in spite of an optimization_barrier, but not through a scatter.
     places = jnp.where(rows == NO_ROW, NO_ROW, lax.iota(np.int32, rows.size))
@@ -159,8 +160,7 @@ def coalesce(entries: Entries, *, num_rows: int) -> tuple[Array, Array]:
     run = jnp.cumsum(jnp.diff(targets, prepend=targets[:1]) != 0, dtype=np.int32)
     run = jnp.where(targets < num_rows, run, size)
     rows = jnp.full(size, NO_ROW, np.int32).at[run].set(targets, mode="drop")
-    sums = jnp.zeros((size, values.shape[1]), values.dtype)
-    return rows, sums.at[run].add(values, mode="drop", indices_are_sorted=True)
+    return rows, sum_segments(values, run, targets < num_rows, size)
 
 
 def scatter(entries: Entries, *, num_rows: int, dtype: np.dtype) -> Array:
