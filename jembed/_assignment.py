@@ -104,6 +104,12 @@ def _rule_of(table: NamedTable, rules: Mapping[Any, Rule | None]) -> Rule | None
     )
 
 
+def trained_labels(paths: Sequence[tuple], assignments: Sequence[Assignment]) -> dict[int, str]:
+    """By position among `paths`, the name of a table that a rule changes."""
+    labels = {a.path: a.label for a in reversed(assignments) if not isinstance(a.rule, Frozen)}
+    return {index: labels[path] for index, path in enumerate(paths) if path in labels}
+
+
 def without_frozen_rows(grad: Any, assignments: Sequence[Assignment]) -> Any:
     """One parameter's gradient without what no rule will apply; None if that is all of it."""
     frozen = [

@@ -77,7 +77,7 @@ def warn(fault: Fault, table_name: str, num_rows: int) -> None:
         registry[key] = True
     warnings.warn_explicit(text, BadIdWarning, "jembed", 0, module="jembed", registry=registry)
     if muted and len(registry) > _WARNINGS_PER_TABLE:
-        del registry[key]
+        registry.pop(key, None)  # Another thread may have had the same text.
 
 
 def error(fault: Fault, table_name: str, num_rows: int, where: str | None = None) -> Exception:

@@ -1,5 +1,6 @@
 """Ragged ids."""
 
+import dataclasses
 import itertools
 from collections.abc import Iterable, Mapping, Sequence
 from typing import Any, Self
@@ -22,6 +23,7 @@ Numbers = ArrayLike | Sequence[Any]
 
 
 @jax.tree_util.register_pytree_with_keys_class
+@dataclasses.dataclass(init=False, repr=False, eq=False)  # Linen's tabulate shows dataclasses.
 class Bags:
     """Bags of ids of different lengths, as a pytree with static shapes.
 
@@ -214,6 +216,15 @@ class Bags:
     def _ids_in_use(self) -> int:
         return self.capacity if is_traced(self.offsets) else int(self.offsets[-1])
 
+    def __eq__(self, other: object) -> bool:
+        """Whether they have the same bags, of the same ids and weights, whatever their capacity."""
+        if not isinstance(other, Bags):
+            return NotImplemented
+        return self is other or are_equal(self.tree_flatten()[0], other.tree_flatten()[0])
+
+    def __hash__(self) -> int:
+        return hash(getattr(self.offsets, "shape", None))
+
     def __repr__(self) -> str:
         weights = "" if self.weights is None else f", weights={self.weights!r}"
         return f"Bags(ids={self.ids!r}, offsets={self.offsets!r}{weights})"
@@ -233,6 +244,34 @@ class Bags:
 
 
 _FIELDS = ("ids", "offsets", "weights")
+
+
+def register_for_export(cls: type) -> None:
+    """Lets `jax.export` serialize a program that takes this pytree, which has no static part."""
+    jax.export.register_pytree_node_serialization(
+        cls,
+        serialized_name=f"jembed.{cls.__name__}",
+        serialize_auxdata=lambda _: b"",
+        deserialize_auxdata=lambda _: None,
+    )
+
+
+register_for_export(Bags)
+
+
+def are_equal(first: Sequence[Any], second: Sequence[Any]) -> bool:
+    """Compares two (ids, offsets, weights), without what is spare."""
+    if any(map(is_traced, (*first, *second))):
+        raise TypeError("traced ids have no values to compare with ==. Compare their arrays.")
+
+    def in_use(ids: Any, offsets: Any, weights: Any) -> list[Any]:
+        if np.ndim(offsets) == 0:  # There are none, or this is a tree of axes or shardings.
+            return [ids, offsets, weights]
+        offsets = np.asarray(offsets)
+        is_used = np.arange(np.shape(ids)[offsets.ndim - 1]) < offsets[..., -1:]
+        return [offsets, *(a if a is None else np.asarray(a)[is_used] for a in (ids, weights))]
+
+    return all(map(np.array_equal, in_use(*first), in_use(*second)))
 
 
 def rounded_up(num_ids: int) -> int:

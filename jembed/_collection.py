@@ -11,19 +11,20 @@ from jax import Array
 
 from jembed import _packing
 from jembed._collection_lookup import look_up_features
-from jembed._layout import Stack, lay_out, make_stack
+from jembed._layout import Layout, Stack, check_known, lay_out, make_stack, with_own_rows
 from jembed._lookups import Mode, table_name_of
-from jembed._packing import PackedFeatures
+from jembed._packing import PackedFeatures, PackedSlots
 from jembed._pinned import pin_table
 from jembed._placement import implementation_for, offload_of
 from jembed._row_access import Location, RowAccess
-from jembed._slots import guarded, ids_for, is_for_evaluation
+from jembed._slots import carried_rows, guarded, ids_for, is_for_evaluation, leases_of
 from jembed._split_keys import KeyIndex, served_ids
 from jembed._table import Table
 from jembed._table_param import (
     FrozenTable,
     TableParam,
     is_table_value,
+    new_param,
     offloaded_of,
     refuse_offloaded,
 )
@@ -61,7 +62,7 @@ class EmbeddingCollection(nnx.Module):
         def parameter(stack: Stack) -> TableParam:
             name = stack.tables[0][0]
             if offload_of(stack.placement) is None:
-                param = TableParam(make_stack(stack, tables, keys.__getitem__), tables=stack.tables)
+                param = new_param(make_stack(stack, tables, keys.__getitem__), tables=stack.tables)
                 return pin_table(param, stack.placement, table_name_of(name))
             return new_cache(
                 tables[name], keys[name], name, table_name_of(name), tables=stack.tables
@@ -83,7 +84,9 @@ class EmbeddingCollection(nnx.Module):
         """
         ids, read_only = self._with_ids(features), self._read_only(features)
         stacks = [guarded(s.get_value(), index in read_only) for index, s in enumerate(self.stacks)]
-        return look_up_features(self._layout, stacks, ids, concat)
+        layout, rows = self._with_carried_rows(features)
+        stacks += [guarded(rows[name], is_read_only=True) for name in sorted(rows)]
+        return look_up_features(layout, stacks, ids, concat)
 
     def pack(self, features: Mapping[str, Any], *, round_capacity: bool = False) -> PackedFeatures:
         """Joins the features into a few arrays, which are cheaper to pass to `jit` and to compile.
@@ -91,9 +94,25 @@ class EmbeddingCollection(nnx.Module):
         Call it outside `jit`: it then runs in NumPy, and raises for a bad id. With
         `round_capacity`, batches with different numbers of ids share a few compilations.
         """
-        packed = _packing.pack(self._layout, self._with_ids(features), round_capacity)
+        layout, rows = self._with_carried_rows(features)
+        packed = _packing.pack(layout, self._with_ids(features), round_capacity)
         offloaded, read_only = self._offloaded(), self._read_only(features)
-        return dataclasses.replace(packed, offloaded=offloaded, read_only=read_only)
+        packed = dataclasses.replace(packed, offloaded=offloaded, read_only=read_only)
+        if not offloaded:
+            return packed
+        leases = dict.fromkeys(lease for value in features.values() for lease in leases_of(value))
+        return PackedSlots(**vars(packed), leases=tuple(leases), rows=rows)
+
+    def _with_carried_rows(self, features: Any) -> tuple[Layout, Mapping[str, Any]]:
+        """The rows that features bring along, and the layout with a stack for each."""
+        rows = features.rows if isinstance(features, PackedSlots) else {}
+        if isinstance(features, Mapping):
+            given = ((name, carried_rows(value)) for name, value in features.items())
+            rows = {name: own for name, own in given if own is not None}
+        sizes = tuple((name, len(rows[name])) for name in sorted(rows))
+        for name, _ in sizes:
+            check_known("feature", name, self._layout.features, "the batch")
+        return with_own_rows(self._layout, sizes) if sizes else self._layout, rows
 
     def _read_only(self, features: Any) -> frozenset[int]:
         """The stacks whose features are slots for evaluation."""
@@ -127,6 +146,8 @@ class EmbeddingCollection(nnx.Module):
                 "these features were packed by a collection with other caches. Pack them with this"
                 " one."
             )
+        if isinstance(features, PackedSlots):
+            features.use()
         if not isinstance(features, Mapping):
             return features
         tables, known = [offloaded_of(stack) for stack in self.stacks], self._layout.features

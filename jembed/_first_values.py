@@ -14,11 +14,18 @@ from jembed import _implementations
 from jembed._inputs import is_traced
 from jembed._threefry import fusable
 from jembed._update_primitives import set_rows
+from jembed.sharding._mapping import everywhere, retyped
 
 Initializer = Callable[..., Array]
 
-DEFAULT_INITIALIZER = jax.nn.initializers.variance_scaling(1.0, "fan_in", "normal", out_axis=0)
 BLOCK_BYTES = 8 << 20
+
+_FLAX_DEFAULT = jax.nn.initializers.variance_scaling(1.0, "fan_in", "normal", out_axis=0)
+
+
+def default_initializer(*args: Any, **kwargs: Any) -> Array:
+    """That of `nnx.Embed`, under a name by which it can be pickled."""
+    return _FLAX_DEFAULT(*args, **kwargs)
 
 
 class Part(NamedTuple):
@@ -52,6 +59,8 @@ def make_array(parts: Sequence[Part], width: int, dtype: Any, device: Any) -> Ar
 def _place(array: Array | None, rows: Array, first_row: Any) -> Array:
     if array is None:
         return rows
+    if not (mesh := jax.typeof(array).sharding.mesh).empty:
+        rows = retyped(rows, mesh, jax.typeof(array).sharding.spec)
     if _implementations.xla_copies_to_write(array.dtype):
         places = first_row + lax.iota(np.int32, rows.shape[0])
         return set_rows(array, places.astype(np.int32), rows.astype(array.dtype), None)
@@ -104,6 +113,7 @@ def _draw(array: Array | None, first_row: int, part: Part, width: int, dtype: np
 def blocks_of(part: Part, width: int, dtype: np.dtype, whole: bool) -> Iterator[tuple[int, Any]]:
     """An array's rows block by block, so that a memmap or a cast is never in memory whole."""
     source = part.source if hasattr(part.source, "shape") else np.asarray(part.source)
+    source = everywhere(source)  # An array that is cut along Explicit axes cannot be sliced.
     _check_shape(source, (part.num_rows, width))
     step = part.num_rows if whole else max(1, BLOCK_BYTES // (8 * width))
     for start in range(0, part.num_rows, step):

@@ -11,6 +11,7 @@ from flax import nnx
 from jembed._factored import Factored
 from jembed._grad_arguments import Arguments
 from jembed._inputs import is_traced
+from jembed._provenance import note_gradient
 from jembed._sparse_eval import Evaluator
 from jembed._sparse_grad import from_entries, rerouted
 from jembed._sparse_rules import RULES
@@ -111,7 +112,8 @@ def _differentiate(
     def finish(value: Any, aval: Any, table: bool) -> Any:
         if not isinstance(value, Factored) or not (value.terms or table):
             shapes_judged_dense.add(aval.shape)
-            return evaluator.dense(value, None, aval)
+            dense = jnp.asarray(evaluator.dense(value, None, aval))
+            return note_gradient(dense, is_unused=isinstance(value, Factored))
         entries = value.entries()
         after_lookups = varying_at_most(zero, varying_axes(entries.targets))
         entries = entries._replace(targets=entries.targets + after_lookups)

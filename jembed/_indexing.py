@@ -84,7 +84,7 @@ def _has_kernels(selection: _Selection) -> bool:
 
 def _take(selection: _Selection, implementation: Implementation | None) -> Array:
     matrix, ids, policy, shape = selection
-    if _has_kernels(selection):
+    if matrix.size and jnp.issubdtype(matrix.dtype, jnp.floating):
         return _lookups.look_up(matrix, ids, policy, None, implementation).reshape(shape)
     if math.prod(shape) == 0:
         return jnp.zeros(shape, matrix.dtype)

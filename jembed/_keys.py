@@ -1,16 +1,17 @@
 """64-bit keys, which stay on the host."""
 
-from collections.abc import Iterable
+from collections.abc import Iterable, Sequence
 from typing import Any, NoReturn, Self
 
 import jax
 import numpy as np
 
 from jembed import _arrow
-from jembed._bags import Bags, Numbers, _check_one_weight_each, _join
+from jembed._bags import Bags, Numbers, _check_one_weight_each, _join, are_equal
 from jembed._inputs import as_array, as_weights, is_traced
 
 
+@jax.tree_util.register_pytree_with_keys_class
 class Keys:
     """The keys of an offloaded table, which `jembed.prefetch` turns into slots of its cache.
 
@@ -131,7 +132,31 @@ class Keys:
         return type(self)(keys, bags.offsets, bags.weights, table=self.table)
 
     def __array__(self, *_: Any, **__: Any) -> NoReturn:
-        _refuse(self)
+        _refuse()
+
+    def __eq__(self, other: object) -> bool:
+        """Whether they have the same keys, bags and weights, and are for the same table."""
+        if not isinstance(other, Keys):
+            return NotImplemented
+        return self.table == other.table and are_equal(
+            (self.keys, self.offsets, self.weights), (other.keys, other.offsets, other.weights)
+        )
+
+    def __hash__(self) -> int:
+        return hash(getattr(self.offsets, "shape", None))
+
+    def tree_flatten_with_keys(self) -> tuple[list, Any]:
+        names = "keys", "offsets", "weights"
+        return [(jax.tree_util.GetAttrKey(name), getattr(self, name)) for name in names], self.table
+
+    @classmethod
+    def tree_unflatten(cls, table: Any, leaves: Sequence[Any]) -> Self:
+        # Data loaders map over a batch to move its arrays. JAX has cut one of its own to 32 bits.
+        if isinstance(leaves[0], jax.Array):
+            _refuse()
+        keys = object.__new__(cls)
+        (keys.keys, keys.offsets, keys.weights), keys.table = leaves, table
+        return keys
 
     def __repr__(self) -> str:
         given = [(name, getattr(self, name)) for name in ("offsets", "weights", "table")]
@@ -139,15 +164,22 @@ class Keys:
         return f"Keys({self.keys!r}{others})"
 
 
-def _refuse(*_: Any) -> NoReturn:
+def _refuse() -> NoReturn:
     raise TypeError(
         "Keys stay on the host, and cannot go into jit or a lookup. Pass the batches through"
         " jembed.prefetch(batches, model, optimizer), and use what it yields."
     )
 
 
-# As a mere leaf, Keys would get an error from jit that does not say what to do.
-jax.tree_util.register_pytree_node(Keys, _refuse, _refuse)
+def checked_keys(keys: Keys) -> Keys:
+    """`jax.tree.map` may have put any arrays in them."""
+    if getattr(keys.keys, "dtype", None) != np.int64:
+        found = getattr(keys.keys, "dtype", type(keys.keys).__name__)
+        raise TypeError(
+            f"these Keys hold {found}, and not their int64 keys. Leave them out of jax.tree.map, by"
+            " is_leaf=lambda node: isinstance(node, jembed.Keys)."
+        )
+    return Keys(keys.keys, keys.offsets, keys.weights, table=keys.table)
 
 
 def as_keys(values: Any) -> np.ndarray:

@@ -128,6 +128,20 @@ def lay_out(
     return Layout(tuple(stacks), tuple(stacked.items()), tuple(features.items()))
 
 
+@functools.lru_cache(maxsize=256)
+def with_own_rows(layout: Layout, sizes: tuple[tuple[str, int], ...]) -> Layout:
+    """The layout in which each of these features has one more stack, with so many rows."""
+    stacks, features = list(layout.stacks), dict(layout.features)
+    for name, num_rows in sizes:
+        table, mode = features[name]
+        cache = stacks[table.stack]
+        policy = dataclasses.replace(table.policy, num_rows=num_rows)
+        own = StackedTable(len(stacks), Window(0, num_rows), policy, table.result_dtype, None)
+        features[name] = Feature(own, mode)
+        stacks.append(cache._replace(placement=None, tables=((cache.tables[0][0], num_rows),)))
+    return Layout(tuple(stacks), layout.named_tables, tuple(features.items()))
+
+
 def _without_home(placement: Placement | None) -> Placement | None:
     """Arrays on different devices cannot enter one jit, so those along an axis are one stack."""
     if placement is None or not isinstance(placement.sharding, TableWise):

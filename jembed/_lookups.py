@@ -332,13 +332,31 @@ def look_up(
         return _look_up_each(table, ids, policy, dtype, implementation)
     shape = (*ids.shape, table.shape[1])
     if ids.size == 0 or table.shape[1] == 0:
-        return jnp.zeros(shape, dtype)
+        return _look_up_nothing(table, shape, dtype, implementation, role)
     _check_has_rows(policy)
     pooled = _pool(
         table, ids.reshape(-1), None, None,
         policy=policy, reduction="sum", dtype=dtype, implementation=implementation, role=role,
     )  # fmt: skip
     return pooled.values.reshape(shape)
+
+
+def _look_up_nothing(
+    table: Array | Shard,
+    shape: tuple[int, ...],
+    dtype: np.dtype,
+    implementation: Implementation | None,
+    role: str = "table",
+) -> Array:
+    """Zeros that come from a lookup. A constant's gradient would be dense, and touch every row."""
+    if 0 in table.shape:
+        return jnp.zeros(shape, dtype)
+    pooled = _pool(
+        table, jnp.full(1, NO_ROW, np.int32), None, None,
+        policy=IdPolicy(table.shape[0]), reduction="sum", dtype=dtype,
+        implementation=implementation, role=role,
+    )  # fmt: skip
+    return jnp.broadcast_to(pooled.values[0], shape)
 
 
 def _look_up_each(
@@ -350,7 +368,7 @@ def _look_up_each(
 ) -> Array:
     """A row for each id of `bags`: each is made a bag by itself, and the spare ones are emptied."""
     if bags.capacity == 0:
-        return jnp.zeros((0, table.shape[1]), dtype)
+        return _look_up_nothing(table, (0, table.shape[1]), dtype, implementation)
     rows = find_rows(bags.ids, bags.offsets, policy, implementation)
     screened = IdPolicy(policy.num_rows)
     if bags.weights is None:
@@ -425,11 +443,15 @@ def reduce_bags(
     """[bags, width], from checked arguments. `features` is as in `Kernels.pool`."""
     ids, offsets, weights = bags.ids, bags.offsets, bags.weights
     if bags.num_bags == 0 or bags.capacity == 0 or table.shape[1] == 0:
-        return jnp.zeros((bags.num_bags, table.shape[1]), dtype)
+        return _look_up_nothing(table, (bags.num_bags, table.shape[1]), dtype, implementation, role)
     _check_has_rows(policy)
     wide = sum_dtype(table.dtype)
     weights = None if weights is None else jnp.asarray(weights).astype(wide)
     divides = mode in ("mean", "sqrtn")
+    if divides and weights is not None:
+        weights, totals = _weights_and_totals(
+            weights, mode == "sqrtn", bags, policy, implementation
+        )
     pooled = _pool(
         table, ids, offsets, weights,
         policy=policy, reduction="max" if mode == "max" else "sum",
@@ -438,11 +460,7 @@ def reduce_bags(
     )  # fmt: skip
     if not divides:
         return pooled.values
-    if weights is None:
-        totals = pooled.counts.astype(wide)
-    else:
-        totals = _total_weights(weights, mode == "sqrtn", bags, policy, implementation)
-        totals = side_by_side(totals, features)
+    totals = pooled.counts.astype(wide) if weights is None else side_by_side(totals, features)
     return _divide(pooled.values, totals, mode == "sqrtn").astype(dtype)
 
 
@@ -454,20 +472,36 @@ def _divide(sums: Array, totals: Array, take_root: bool) -> Array:
     return jnp.where(nonzero[:, None], sums / divisors[:, None], 0)
 
 
-def _total_weights(
+def _weights_and_totals(
     weights: Array,
     squared: bool,
     bags: Bags,
     policy: IdPolicy,
     implementation: Implementation | None,
-) -> Array:
-    """Each bag's Σw or Σw², over the ids that take part."""
+) -> tuple[Array, Array]:
+    """The weights, with each bag's largest brought near 1, and each bag's Σw or Σw² of those.
+
+    A bag's result does not depend on its weights' scale, but their squares could leave float32.
+    """
     quiet = dataclasses.replace(policy, out_of_range="skip")
-    rows, _ = locate(bags.ids, bags.offsets, policy=quiet, implementation=implementation)
+    rows, owners = locate(bags.ids, bags.offsets, policy=quiet, implementation=implementation)
     positions = jnp.where(rows == NO_ROW, NO_ROW, lax.iota(np.int32, rows.size))
-    pooled = pool(
-        weights[:, None], positions, bags.offsets, weights if squared else None,
-        policy=IdPolicy(rows.size), reduction="sum", dtype=weights.dtype,
-        implementation=implementation, role="rows",
-    )  # fmt: skip
-    return pooled.values[:, 0]
+
+    def reduce(values: Array, factors: Array | None, reduction: str) -> Array:
+        return pool(
+            values[:, None], positions, bags.offsets, factors,
+            policy=IdPolicy(rows.size), reduction=reduction, dtype=values.dtype,
+            implementation=implementation, role="rows",
+        ).values[:, 0]  # fmt: skip
+
+    scales = _power_of_two_below(reduce(jnp.abs(lax.stop_gradient(weights)), None, "max"))
+    weights = weights / scales.at[owners].get(mode="clip")
+    return weights, reduce(weights, weights if squared else None, "sum")
+
+
+def _power_of_two_below(values: Array) -> Array:
+    """A divisor that changes no digit. It and its inverse are normal numbers."""
+    limits, bits = jnp.finfo(values.dtype), np.dtype(f"i{values.dtype.itemsize}")
+    exponents = lax.bitcast_convert_type(values, bits) & np.array(np.inf, values.dtype).view(bits)
+    powers = lax.bitcast_convert_type(exponents, values.dtype)
+    return jnp.clip(powers, limits.tiny, values.dtype.type(1) / limits.tiny)

@@ -12,16 +12,16 @@ from jax.typing import DTypeLike
 
 from jembed import _lookups, _single_table
 from jembed._bags import Bags, Numbers
-from jembed._first_values import DEFAULT_INITIALIZER
+from jembed._first_values import default_initializer
 from jembed._kernel_types import OutOfRange, Window
 from jembed._lookups import Mode
 from jembed._pinned import pin_table
 from jembed._placement import Placement, implementation_for, offload_of
 from jembed._row_access import Location, RowAccess
-from jembed._slots import Slots, guarded, ids_for, is_for_evaluation
+from jembed._slots import Slots, carried_rows, guarded, ids_for, is_for_evaluation
 from jembed._split_keys import KeyIndex, served_ids
 from jembed._table import Table
-from jembed._table_param import FrozenTable, TableParam, offloaded_of, refuse_offloaded
+from jembed._table_param import FrozenTable, TableParam, new_param, offloaded_of, refuse_offloaded
 from jembed.offload._table import new_cache
 
 _NO_METADATA: Mapping[str, Any] = MappingProxyType({})
@@ -37,7 +37,7 @@ class _TableModule(RowAccess, nnx.Module):
         table_name = _single_table.name_of(type(self), table, name)
         if offload_of(table.placement) is None:
             first = _single_table.first_value(table, rngs.params(), table_name)
-            self.embedding = pin_table(TableParam(first, **metadata), table.placement, table_name)
+            self.embedding = pin_table(new_param(first, **metadata), table.placement, table_name)
         else:
             self.embedding = new_cache(table, rngs.params(), name, table_name, **metadata)
         self.num_embeddings = table.num_embeddings
@@ -51,7 +51,8 @@ class _TableModule(RowAccess, nnx.Module):
 
     def _table_and_ids(self, inputs: Any) -> tuple[Any, Any]:
         ids = self._ids_of(inputs)
-        return guarded(self.embedding.get_value(), is_for_evaluation(inputs)), ids
+        table = self.embedding.get_value() if (rows := carried_rows(inputs)) is None else rows
+        return guarded(table, is_for_evaluation(inputs)), ids
 
     def _parameter(self) -> TableParam:
         return self.embedding
@@ -95,7 +96,7 @@ class Embed(_TableModule):
         *,
         dtype: DTypeLike | None = None,
         param_dtype: DTypeLike = jnp.float32,
-        embedding_init: Any = DEFAULT_INITIALIZER,
+        embedding_init: Any = default_initializer,
         padding_id: int | None = None,
         out_of_range: OutOfRange = "warn",
         placement: Placement | None = None,
@@ -145,7 +146,7 @@ class EmbeddingBag(_TableModule):
         mode: Mode = "sum",
         dtype: DTypeLike | None = None,
         param_dtype: DTypeLike = jnp.float32,
-        embedding_init: Any = DEFAULT_INITIALIZER,
+        embedding_init: Any = default_initializer,
         padding_id: int | None = None,
         out_of_range: OutOfRange = "warn",
         placement: Placement | None = None,

@@ -11,7 +11,9 @@ import optax
 from flax import nnx
 
 from jembed import _step
-from jembed._assignment import NamedTable, Sparse, assign, first_state, path_names
+from jembed._assignment import NamedTable, Sparse, assign, first_state, path_names, trained_labels
+from jembed._dense_optimizer import seen_through, warn_of_what_tables_miss
+from jembed._interrupts import finish_steps
 from jembed._pinned import is_pinned, pin, unpinned
 from jembed._sparse_grad import is_sparse
 from jembed._table_param import TableParam, offloaded_of, refuse_offloaded, windows_of
@@ -43,6 +45,8 @@ class Optimizer(nnx.Pytree):
         table_states: the rules' states, by table.
     """
 
+    _tx_sees_tables = False
+
     def __init__(
         self,
         model: Any,
@@ -54,6 +58,7 @@ class Optimizer(nnx.Pytree):
         skip_nonfinite: bool = False,
     ) -> None:
         _step.check_settings(tx, clip_norm)
+        finish_steps()
         trained = dict(nnx.to_flat_state(nnx.state(model, wrt)))
         if isinstance(sparse, Mapping):
             sparse = {_key_of(table): rule for table, rule in sparse.items()}
@@ -75,8 +80,10 @@ class Optimizer(nnx.Pytree):
         self._assignments = nnx.static(assignments)
         self._is_dense = nnx.All(wrt, nnx.Not(_PathIn(frozenset(a.path for a in assignments))))
         self.step = nnx.OptState(jnp.zeros((), np.uint32))
-        dense = nnx.Optimizer(model, tx, wrt=self._is_dense)
-        self.opt_state = nnx.data(dense.opt_state)
+        self.opt_state = nnx.data(self._first_dense_state(model))
+        paths = [path for path, value in trained.items() for _ in jax.tree.leaves(value)]
+        labels, whole = trained_labels(paths, assignments), nnx.state(model, wrt)
+        warn_of_what_tables_miss(tx, self.opt_state, whole, labels, skip_nonfinite)
         self.table_states = nnx.data(
             {
                 a.label: jax.tree.map(nnx.OptState, first_state(a, trained[a.path].get_value()))
@@ -92,10 +99,30 @@ class Optimizer(nnx.Pytree):
         tags = {a.label: first_tags(trained[a.path].get_value()) for a in cached}
         self._tags = nnx.data({k: CacheVariable(v) for k, v in tags.items() if v is not None})
 
+    def _first_dense_state(self, model: Any) -> Any:
+        try:
+            return nnx.Optimizer(model, self.tx, wrt=self._is_dense).opt_state
+        except ValueError:  # Its masks or labels may be trees of the whole model.
+            self._tx_sees_tables = True
+        return nnx.Optimizer(model, self._dense_tx(), wrt=self._is_dense).opt_state
+
+    def _dense_tx(self) -> Any:
+        if not self._tx_sees_tables:
+            return self.tx
+        places = {assignment.path: optax.MaskedNode() for assignment in self._assignments}
+
+        def widen(state: nnx.State) -> nnx.State:
+            return nnx.from_flat_state({**dict(nnx.to_flat_state(state)), **places})
+
+        def narrow(state: nnx.State) -> nnx.State:
+            return nnx.from_flat_state(p for p in nnx.to_flat_state(state) if p[0] not in places)
+
+        return seen_through(self.tx, widen, narrow)
+
     def update(self, model: Any, grads: Any, /, **kwargs: Any) -> None:
         """Takes one step with the gradients of `jembed.grad` or `nnx.grad`.
 
-        `kwargs` go to `tx.update`.
+        `kwargs` go to `tx.update`, and to the rules of `from_optax`.
         """
         grads = grads if isinstance(grads, nnx.State) else nnx.state(grads)
         dense_grads, table_grads, _ = nnx.split_state(grads, self._is_dense, TableParam, ...)
@@ -105,10 +132,11 @@ class Optimizer(nnx.Pytree):
             self._assignments,
             self.clip_norm,
             self.skip_nonfinite,
+            nnx.as_pure(kwargs),
         )
         params, state = nnx.as_pure((nnx.state(model, self._is_dense), self.opt_state))
         params, state, step = _step.update_dense(
-            self.tx, params, state, self.step[...], prepared, nnx.as_pure(kwargs)
+            self._dense_tx(), params, state, self.step[...], prepared
         )
 
         tables = dict(nnx.to_flat_state(nnx.state(model, TableParam)))

@@ -4,7 +4,7 @@ import dataclasses
 import functools
 import math
 from collections.abc import Mapping, Sequence
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, Self
 
 import jax
 import jax.numpy as jnp
@@ -19,6 +19,7 @@ from jembed._kernel_types import MAX_ROWS, NO_ROW, IdPolicy
 from jembed._layout import Feature, Layout, check_known
 from jembed._lookups import Mode
 from jembed._parts import has_parts
+from jembed._slots import Lease, Leased
 
 
 class Group(NamedTuple):
@@ -51,6 +52,38 @@ class PackedFeatures:
     """The stacks whose slots are for evaluation."""
 
 
+@jax.tree_util.register_pytree_with_keys_class
+@dataclasses.dataclass(frozen=True, eq=False)
+class PackedSlots(PackedFeatures):
+    """Packed features of which some are `Slots`, and expire as those do."""
+
+    leases: tuple[Lease, ...] = dataclasses.field(default=(), repr=False)
+    rows: Mapping[str, Any] = dataclasses.field(default_factory=dict, repr=False)
+    """Those that features bring along."""
+
+    def use(self) -> None:
+        for lease in self.leases:
+            lease.use()
+
+    def tree_flatten_with_keys(self) -> tuple[list, Leased]:
+        self.use()
+        static = self.groups, self.layout, self.unpooled_bags, self.offloaded, self.read_only
+        name = jax.tree_util.GetAttrKey
+        children = [(name("bags"), self.bags), (name("rows"), self.rows)]
+        return children, Leased(static, self.leases)
+
+    @classmethod
+    def tree_unflatten(cls, leased: Leased, children: Sequence[Any]) -> Self:
+        bags, rows = children
+        return cls(bags, *leased.static, leases=leased.for_copy(bags), rows=rows)  # type: ignore[misc]
+
+
+def with_leases_of(original: Any, copy: Any) -> Any:
+    """For a copy that was made by way of other things than arrays, and so has lost them."""
+    is_leased = isinstance(original, PackedSlots)
+    return dataclasses.replace(copy, leases=original.leases) if is_leased else copy
+
+
 class _Input(NamedTuple):
     """One feature's flat ids. Without offsets, its bags are all as long."""
 
@@ -63,6 +96,12 @@ class _Input(NamedTuple):
 
 
 def pack(layout: Layout, features: Mapping[str, Any], round_capacity: bool) -> PackedFeatures:
+    for name, value in features.items() if isinstance(features, Mapping) else ():
+        if has_parts(value) and not is_traced(value.offsets):
+            raise ValueError(
+                f"feature {name!r} has been through shard_batch already. Call pack first, and give"
+                " its result to shard_batch."
+            )
     return pack_checked(layout, *check_features(layout, features), round_capacity)
 
 

@@ -9,6 +9,7 @@ from jax import Array
 
 from jembed._bad_ids import screen_offsets
 from jembed._bags import Bags
+from jembed._kernel_types import NO_ROW
 
 
 def has_parts(value: Any) -> bool:
@@ -21,10 +22,11 @@ def unchecked_bags(ids: Any, offsets: Any, weights: Any) -> Bags:
 
 
 def join_bags(rows: Array, offsets: Array | None, weights: Array | None) -> tuple:
-    """The parts as one batch. Spare ids must be NO_ROW, since they join their part's last bag."""
+    """The parts as one batch. Spare ids join their part's last bag, as NO_ROW."""
     count, capacity = rows.shape
     if offsets is not None:
         safe = jax.vmap(lambda own: screen_offsets(own, capacity))(offsets)
+        rows = jnp.where(jnp.arange(capacity, dtype=np.int32)[None] < safe[:, -1:], rows, NO_ROW)
         starts = safe[:, :-1] + capacity * jnp.arange(count, dtype=np.int32)[:, None]
         offsets = jnp.pad(starts.reshape(-1), (0, 1), constant_values=count * capacity)
     return rows.reshape(-1), offsets, None if weights is None else weights.reshape(-1)

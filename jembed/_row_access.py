@@ -16,6 +16,7 @@ from jembed._bad_ids import screen, sift
 from jembed._bags import Numbers
 from jembed._implementations import Implementation
 from jembed._inputs import namespace
+from jembed._interrupts import uninterrupted
 from jembed._kernel_types import NO_ROW, IdPolicy, Window
 from jembed._keys import as_keys
 from jembed._quantized import array_of, is_quantized
@@ -101,7 +102,8 @@ class RowAccess:
         if targets.size:
             is_large = math.prod(table.shape) * table.dtype.itemsize >= LARGE_TABLE_BYTES
             write = _write_in_place if is_large else _write_in_copy
-            param.set_value(write(table, targets, values, implementation))
+            with uninterrupted():
+                param.set_value(write(table, targets, values, implementation))
 
     def iter_rows(self, batch_size: int = 65536) -> Iterator[tuple[np.ndarray, np.ndarray]]:
         """Yields `(ids, rows)` as NumPy arrays, at most `batch_size` rows at a time, in order.

@@ -69,8 +69,10 @@ def name_of(module_type: type, sizes: Any, name: str | None) -> str:
 
 def policy_of(module: Settings, table: Any) -> IdPolicy:
     table_name = name_of(type(module), module, module.name)
-    check_matches(table, module.placement, table_name)
-    padding_id = module.padding_id if offload_of(module.placement) is None else NO_ROW
+    is_offloaded = offload_of(module.placement) is not None
+    # The rows that a batch brings along are not sharded, though the cache may be.
+    check_matches(table, None if is_offloaded else module.placement, table_name)
+    padding_id = NO_ROW if is_offloaded else module.padding_id
     policy = _lookups.id_policy(table.shape[0], padding_id, module.out_of_range, module.name)
     return dataclasses.replace(policy, table_name=table_name)
 

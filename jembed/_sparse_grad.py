@@ -12,9 +12,11 @@ import numpy as np
 from jax import Array
 from jax.typing import ArrayLike, DTypeLike
 
+from jembed._entries import no_entries
 from jembed._implementations import Implementation
 from jembed._inputs import common_dtype
 from jembed._kernel_types import Entries, sum_dtype
+from jembed._provenance import is_unused
 from jembed._sealed import seal, unseal
 from jembed.sharding import _gradients as sharded
 from jembed.sharding._route import Route
@@ -101,7 +103,7 @@ class SparseGrad:
                 f" shape, not to {getattr(other, 'shape', other)}."
             )
         if not isinstance(other, SparseGrad):
-            return self.to_dense() + other
+            return self if is_unused(other) else self.to_dense() + other
         if not can_add_up((self, other)):
             return self.to_dense() + other.to_dense()
         return self._for_each(lambda *pair: add_up(pair), other)
@@ -194,6 +196,14 @@ def from_entries(
         False,
         route,
     )
+
+
+def sparse_if_unused(grad: Any) -> Any:
+    """The gradient of a table that the loss did not read, as one that touches no row."""
+    if not is_unused(grad):
+        return grad
+    nothing = no_entries(math.prod(grad.shape[1:]), grad.dtype)
+    return from_entries(nothing, grad.shape, grad.shape[0], grad.dtype, None)
 
 
 def with_entries(like: SparseGrad, entries: Entries) -> SparseGrad:

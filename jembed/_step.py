@@ -6,11 +6,12 @@ from types import MappingProxyType
 from typing import Any, NamedTuple
 
 import jax
+import numpy as np
 import optax
 from jax import Array
 
 from jembed._assignment import Assignment, without_frozen_rows
-from jembed._sparse_grad import is_sparse
+from jembed._sparse_grad import is_sparse, sparse_if_unused
 from jembed._warnings import LARGE_TABLE_BYTES, shapes_judged_dense, warn_slow
 from jembed.optim import _gradients
 from jembed.optim._base import RuleState, Scope, apply_rules, unless_disabled
@@ -25,6 +26,9 @@ class Prepared(NamedTuple):
     tables: dict[tuple, Any]
     enabled: Array | None
     """Whether to take the step, if it may be skipped."""
+    options: Mapping[str, Any]
+    """The step's keyword arguments."""
+    rules_take_options: bool
 
 
 def check_settings(tx: Any, clip_norm: float | None) -> None:
@@ -43,6 +47,7 @@ def prepare(
     assignments: Sequence[Assignment],
     clip_norm: float | None,
     skip_nonfinite: bool,
+    options: Mapping[str, Any],
 ) -> Prepared:
     """Clips the gradients together. `dense` may hold sparse ones, which are made dense."""
     dense = jax.tree.map(lambda g: routed(g) if is_sharded(g) else g, dense, is_leaf=is_table_grad)
@@ -55,7 +60,7 @@ def prepare(
                 " untrained, give it jembed.optim.frozen(), or leave it out of wrt."
             )
         paths.append(path)
-        sparse.append(without_frozen_rows(tables[path], list(own)))
+        sparse.append(without_frozen_rows(sparse_if_unused(tables[path]), list(own)))
     grads, enabled = (dense, sparse), None
     if clip_norm is not None or skip_nonfinite:
         grads = _gradients.coalesced(grads)
@@ -63,16 +68,35 @@ def prepare(
         grads = _gradients.clip_by_global_norm(grads, clip_norm)
     if skip_nonfinite:
         enabled = _gradients.all_finite(grads)
-    return Prepared(grads[0], dict(zip(paths, grads[1], strict=True)), enabled)
+    is_taken = any(assignment.rule._takes_options for assignment in assignments)
+    return Prepared(grads[0], dict(zip(paths, grads[1], strict=True)), enabled, options, is_taken)
 
 
 def update_dense(
-    tx: Any, params: Any, state: Any, step: Array, grads: Prepared, options: Mapping[str, Any]
+    tx: Any, params: Any, state: Any, step: Array, grads: Prepared
 ) -> tuple[Any, Any, Array]:
     """The new parameters, state of `tx` and step count."""
-    changes, new_state = tx.update(grads.dense, state, params, **options)
+    # Some transformations take a gradient for each example, and reduce those themselves.
+    _check_shapes(params, grads.dense, may_be_stacked=True)
+    tx = optax.with_extra_args_support(tx) if grads.rules_take_options else tx
+    changes, new_state = tx.update(grads.dense, state, params, **grads.options)
     stepped = optax.apply_updates(params, changes), new_state, step + 1
+    _check_shapes(params, stepped[0], may_be_stacked=False)
     return unless_disabled(grads.enabled, stepped, (params, state, step))
+
+
+def _check_shapes(params: Any, grads: Any, *, may_be_stacked: bool) -> None:
+    """optax would broadcast a gradient that has an axis too few or too many."""
+    shapes = {path: np.shape(param) for path, param in jax.tree.leaves_with_path(params)}
+    for path, grad in jax.tree.leaves_with_path(grads):
+        shape = np.shape(grad)
+        expected = shapes.get(path, shape)
+        if shape[max(len(shape) - len(expected), 0) * may_be_stacked :] != expected:
+            name = jax.tree_util.keystr(path, simple=True, separator=".")
+            raise ValueError(
+                f"the gradient of {name} has the shape {shape}, but the parameter has {expected}."
+                " Give jembed.optim.accumulate either a list of gradients, or one that is stacked."
+            )
 
 
 def update_tables(
@@ -91,7 +115,10 @@ def update_tables(
             new_states += own_states
             continue
         _warn_if_dense_by_mistake(stored_array(grad), own[0].label)
-        rules = [(a.rule, Scope(a.window, grads.enabled, tags.get(path))) for a in own]
+        rules = [
+            (a.rule, Scope(a.window, grads.enabled, tags.get(path), options=grads.options))
+            for a in own
+        ]
         arrays[path], stepped = apply_rules(arrays[path], rules, own_states, grad)
         new_states += stepped
     return arrays, new_states

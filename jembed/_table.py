@@ -9,7 +9,7 @@ import jax.numpy as jnp
 from jax.typing import DTypeLike
 
 from jembed import _lookups
-from jembed._first_values import DEFAULT_INITIALIZER
+from jembed._first_values import default_initializer
 from jembed._kernel_types import NO_ROW, OutOfRange
 from jembed._lookups import Mode
 from jembed._placement import Placement, offload_of
@@ -32,7 +32,7 @@ class Table:
     mode: Mode | None = "sum"
     dtype: DTypeLike | None = None
     param_dtype: DTypeLike = jnp.float32
-    embedding_init: Any = dataclasses.field(default=DEFAULT_INITIALIZER, repr=False)
+    embedding_init: Any = dataclasses.field(default=default_initializer, repr=False)
     padding_id: int | None = None
     out_of_range: OutOfRange = "warn"
     placement: Placement | None = None

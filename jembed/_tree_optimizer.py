@@ -11,7 +11,16 @@ import optax
 from jax import Array
 
 from jembed import _step
-from jembed._assignment import Assignment, NamedTable, Sparse, assign, first_state, path_names
+from jembed._assignment import (
+    Assignment,
+    NamedTable,
+    Sparse,
+    assign,
+    first_state,
+    path_names,
+    trained_labels,
+)
+from jembed._dense_optimizer import warn_of_what_tables_miss
 from jembed._table_param import describe_leaves
 from jembed.optim._base import RuleState
 
@@ -44,14 +53,16 @@ class TreeOptimizer:
         assignments, paths = self._assign(params)
         dense, tables = _split(params, paths, assignments)
         states = {a.label: first_state(a, tables[a.path]) for a in assignments}
-        return TreeOptimizerState(jnp.zeros((), np.uint32), self.tx.init(dense), states)
+        opt_state, trained = self.tx.init(dense), trained_labels(paths, assignments)
+        warn_of_what_tables_miss(self.tx, opt_state, params, trained, self.skip_nonfinite)
+        return TreeOptimizerState(jnp.zeros((), np.uint32), opt_state, states)
 
     def apply(
         self, params: Any, state: TreeOptimizerState, grads: Any, **kwargs: Any
     ) -> tuple[Any, TreeOptimizerState]:
         """The new parameters and state. Donate both to the step, so that tables stay in place.
 
-        `kwargs` go to `tx.update`.
+        `kwargs` go to `tx.update`, and to the rules of `from_optax`.
         """
         assignments, paths = self._assign(params)
         structure = jax.tree.structure(params, is_leaf=_step.is_table_grad)
@@ -59,10 +70,14 @@ class TreeOptimizer:
             raise ValueError("the gradients do not have the structure of the parameters.")
         dense, tables = _split(params, paths, assignments)
         prepared = _step.prepare(
-            *_split(grads, paths, assignments), assignments, self.clip_norm, self.skip_nonfinite
+            *_split(grads, paths, assignments),
+            assignments,
+            self.clip_norm,
+            self.skip_nonfinite,
+            kwargs,
         )
         dense, opt_state, step = _step.update_dense(
-            self.tx, dense, state.opt_state, state.step, prepared, kwargs
+            self.tx, dense, state.opt_state, state.step, prepared
         )
         labels = [assignment.label for assignment in assignments]
         states = [state.table_states[label] for label in labels]

@@ -15,7 +15,7 @@ from jembed import _packing, _single_table
 from jembed._assignment import Sparse
 from jembed._bags import Bags, Numbers
 from jembed._collection_lookup import look_up_features
-from jembed._first_values import DEFAULT_INITIALIZER
+from jembed._first_values import default_initializer
 from jembed._kernel_types import OutOfRange
 from jembed._layout import Layout, Stack, lay_out, make_stack
 from jembed._lookups import Mode, table_name_of
@@ -46,7 +46,7 @@ class _TableModule(nn.Module):
     features: int
     dtype: DTypeLike | None = None
     param_dtype: DTypeLike = jnp.float32
-    embedding_init: Any = DEFAULT_INITIALIZER
+    embedding_init: Any = default_initializer
     padding_id: int | None = None
     out_of_range: OutOfRange = "warn"
     placement: Placement | None = None

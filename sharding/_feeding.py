@@ -15,8 +15,10 @@ from jembed import _bad_ids
 from jembed._bags import Bags, rounded_up
 from jembed._inputs import check_fits
 from jembed._kernel_types import IdPolicy
-from jembed._packing import PackedFeatures
+from jembed._packing import PackedFeatures, PackedSlots, with_leases_of
 from jembed._parts import has_parts, unchecked_bags
+from jembed._slots import is_carried
+from jembed._split_keys import SplitKeys
 from jembed.sharding._mapping import axes_in, is_tracing, size_of
 
 
@@ -57,7 +59,10 @@ def shard_batch(
     count = len({index[0].start for index in own if index})
     named, tree = jax.tree.flatten_with_path(local_batch, is_leaf=_is_ragged)
     names = [f"batch{jax.tree_util.keystr(path)}" for path, _ in named]
-    leaves = [_on_host(leaf, name) for (_, leaf), name in zip(named, names, strict=True)]
+    leaves = [
+        _Whole(leaf) if is_carried(path) else _on_host(leaf, name)
+        for (path, leaf), name in zip(named, names, strict=True)
+    ]
 
     sizes = [_batch_sizes(leaf) for leaf in leaves]
     wanted = [-(-max(size, batch_size or 1) // count) for size in itertools.chain(*sizes)]
@@ -83,14 +88,24 @@ def shard_batch(
         for parts, need in zip(ragged, needs, strict=True)
     ]
 
-    def to_devices(array: np.ndarray) -> jax.Array:
+    def to_devices(array: Any) -> jax.Array:
+        everywhere = NamedSharding(target.mesh, PartitionSpec())
+        if isinstance(array, _Whole):
+            return jax.device_put(array.rows, everywhere)
         if array.ndim == 0:
-            everywhere = NamedSharding(target.mesh, PartitionSpec())
             return jax.make_array_from_process_local_data(everywhere, array, ())
         shape = (len(array) // count * num_parts, *array.shape[1:])
         return jax.make_array_from_process_local_data(target, array, shape)
 
-    return tree.unflatten(jax.tree.map(to_devices, inner_tree.unflatten(arrays)))
+    sharded = jax.tree.map(to_devices, inner_tree.unflatten(arrays))
+    return tree.unflatten(map(with_leases_of, (leaf for _, leaf in named), sharded))
+
+
+@dataclasses.dataclass(frozen=True)
+class _Whole:
+    """The rows that a batch brings along, of which any device may need any."""
+
+    rows: Any
 
 
 def _as_sharding(sharding: Any) -> NamedSharding:
@@ -109,7 +124,8 @@ def _as_sharding(sharding: Any) -> NamedSharding:
 
 
 def _is_ragged(node: Any) -> bool:
-    return isinstance(node, Bags | PackedFeatures)
+    has_bags = isinstance(node, SplitKeys) and node.offsets is not None
+    return has_bags or isinstance(node, Bags | PackedFeatures)
 
 
 def _on_host(leaf: Any, name: str) -> Any:
@@ -119,7 +135,12 @@ def _on_host(leaf: Any, name: str) -> Any:
                 f"{name} has the feature {feature!r}, which is Bags that are not pooled. Leave it"
                 " out of pack, so that its rows are cut as its bags are."
             )
+        if isinstance(leaf, PackedSlots):
+            leaf = dataclasses.replace(leaf, rows={k: _Whole(v) for k, v in leaf.rows.items()})
         return dataclasses.replace(leaf, bags=tuple(_on_host(bags, name) for bags in leaf.bags))
+    if isinstance(leaf, SplitKeys):
+        _on_host(leaf.ids, name)
+        return jax.tree.map(np.asarray, leaf)
     if has_parts(leaf):
         raise ValueError(f"{name} is in parts already. Pass each batch to shard_batch once.")
     if isinstance(leaf, Bags):
@@ -136,6 +157,10 @@ def _on_host(leaf: Any, name: str) -> Any:
 def _batch_sizes(leaf: Any) -> list[int]:
     if isinstance(leaf, PackedFeatures):
         return [math.prod(shape[:1]) for group in leaf.groups for _, shape in group.shapes]
+    if isinstance(leaf, _Whole):
+        return []
+    if isinstance(leaf, SplitKeys):
+        return _batch_sizes(leaf.ids)
     return [leaf.num_bags] if isinstance(leaf, Bags) else list(leaf.shape[:1])
 
 
@@ -153,19 +178,27 @@ class _Parts(NamedTuple):
     ids: list[np.ndarray]
     lengths: np.ndarray
     weights: list[np.ndarray] | None
+    are_keys: bool = False
 
-    def stacked(self, capacity: int) -> Bags:
+    def stacked(self, capacity: int) -> Bags | SplitKeys:
         def stack(arrays: list[np.ndarray]) -> np.ndarray:
             return np.stack([np.pad(array, (0, capacity - array.size)) for array in arrays])
 
         offsets = np.pad(np.cumsum(self.lengths, axis=1, dtype=np.int32), ((0, 0), (1, 0)))
-        return unchecked_bags(stack(self.ids), offsets, self.weights and stack(self.weights))
+        ids, weights = stack(self.ids), self.weights and stack(self.weights)
+        if self.are_keys:
+            return SplitKeys.tree_unflatten(None, (ids[..., None].view("<u4"), offsets, weights))
+        return unchecked_bags(ids, offsets, weights)
 
 
 def _cut(leaf: Any, count: int, shares: list[int]) -> Any:
     """`shares` say how many examples each of the `count` parts gets."""
     if isinstance(leaf, Bags):
         return _cut_bags(leaf, count, [(leaf.num_bags, shares[0])])
+    if isinstance(leaf, SplitKeys):
+        keys = np.ascontiguousarray(leaf.halves).view("<i8")[:, 0]
+        parts = _cut(unchecked_bags(keys, leaf.offsets, leaf.weights), count, shares)
+        return parts._replace(are_keys=True)
     if isinstance(leaf, PackedFeatures):
         groups, each = [], iter(shares)
         bags: list[Any] = []
@@ -178,7 +211,7 @@ def _cut(leaf: Any, count: int, shares: list[int]) -> Any:
             groups.append(group._replace(shapes=shapes))
             bags.append(_cut_bags(own, count, runs))
         return dataclasses.replace(leaf, bags=tuple(bags), groups=tuple(groups))
-    if leaf.ndim == 0 or len(leaf) == count * shares[0]:
+    if isinstance(leaf, _Whole) or leaf.ndim == 0 or len(leaf) == count * shares[0]:
         return leaf
     widths = [(0, count * shares[0] - len(leaf))] + [(0, 0)] * (leaf.ndim - 1)
     # A repeated id touches no row that the batch does not touch anyway.

@@ -1,5 +1,6 @@
 import dataclasses
 import os
+import signal
 
 import hypothesis
 import jax
@@ -34,6 +35,9 @@ def pytest_addoption(parser):
         action="store_true",
         help="on a CPU, run each test on XLA and in Pallas's interpreter too",
     )
+    parser.addoption("--combinations", type=int, default=0, help="draw so many more combinations")
+    parser.addoption("--lives", type=int, default=8, help="draw so many lives of a model")
+    parser.addoption("--draw-seed", type=int, default=0, help="draw other combinations and lives")
 
 
 def pytest_generate_tests(metafunc):
@@ -46,12 +50,17 @@ def pytest_generate_tests(metafunc):
 
 
 @pytest.fixture
-def implementation(request, monkeypatch):
-    if request.param == "pallas" and ON_CPU:
-        # Each row in flight is more to compile. tests/gpu interprets the real block sizes.
-        for kind, sizes in BLOCK_SIZES.items():
-            monkeypatch.setitem(BLOCK_SIZES, kind, dataclasses.replace(sizes, max_rows_in_flight=2))
+def implementation(request):
+    if request.param == "pallas":
+        request.getfixturevalue("few_rows_in_flight")
     return request.param
+
+
+@pytest.fixture
+def few_rows_in_flight(monkeypatch):
+    """Each is more for the interpreter to compile. tests/gpu interprets the real block sizes."""
+    for kind, sizes in BLOCK_SIZES.items() if ON_CPU else ():
+        monkeypatch.setitem(BLOCK_SIZES, kind, dataclasses.replace(sizes, max_rows_in_flight=2))
 
 
 @pytest.fixture(autouse=True)
@@ -71,6 +80,14 @@ def fully_optimized():
     jax.config.update("jax_disable_most_optimizations", False)
     yield
     jax.config.update("jax_disable_most_optimizations", ON_CPU)
+
+
+@pytest.fixture
+def interruptible():
+    """A shell's background job starts with Ctrl-C ignored."""
+    handler = signal.signal(signal.SIGINT, signal.default_int_handler)
+    yield
+    signal.signal(signal.SIGINT, handler)
 
 
 @pytest.fixture

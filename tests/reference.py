@@ -109,7 +109,8 @@ def lars(w, g, s, t, lr, momentum=0.9, trust_coefficient=0.001, weight_decay=0):
 def ftrl(w, g, s, t, lr, l1=0, l2=0, beta=0, initial_accumulator_value=0.1):
     before = s.get("n", initial_accumulator_value)
     s["n"] = before + g**2
-    s["z"] = z = s.get("z", 0) + g - (np.sqrt(s["n"]) - np.sqrt(before)) / lr * w
+    first_z = -w * (beta + np.sqrt(before)) / lr
+    s["z"] = z = s.get("z", first_z) + g - (np.sqrt(s["n"]) - np.sqrt(before)) / lr * w
     return np.where(
         np.abs(z) <= l1, 0, (np.sign(z) * l1 - z) / ((beta + np.sqrt(s["n"])) / lr + l2)
     )

@@ -157,9 +157,8 @@ def test_accumulation(implementation, mode, mean):
         assert_trees_close(total, expected)
 
 
-def test_accumulating_one_gradient_that_is_not_stacked_is_refused(grads):
-    with pytest.raises(ValueError, match="first axis"):
-        optim.accumulate(grads)
+def test_accumulating_one_gradient_gives_that_gradient(grads):
+    assert_trees_close(optim.accumulate(grads, mean=True), grads)
 
 
 def test_loss_scaling(implementation):

@@ -1,19 +1,18 @@
 """Keeps the map of a cache's slots, the arrays on the device and the store in step."""
 
-import contextlib
-import signal
-import threading
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterable
 from typing import Any, NamedTuple
 
 import numpy as np
 
+from jembed._interrupts import uninterrupted
 from jembed._kernel_types import NO_ROW
 from jembed._offload_options import Offload
 from jembed._slots import Lease
 from jembed.offload._device_cache import DeviceCache
 from jembed.offload._first_values import FirstValues
 from jembed.offload._format import HEADER_BYTES, RecordFormat, header_of
+from jembed.offload._leases import Leases
 from jembed.offload._native import ABSENT
 from jembed.offload._queue import ReadAhead
 from jembed.offload._slot_map import SlotMap, Wanted
@@ -49,7 +48,7 @@ class Cache:
         self.stats = TierStats()
         self.format: RecordFormat = store.format_with(None)
         """Of the stored records. The device has their state only while it has an optimizer's."""
-        self._leases: list[Lease] = []
+        self.leases = Leases(store.label)
 
     def read_ahead(self, keys: np.ndarray) -> tuple[Wanted, ReadAhead]:
         slots = self.map.find(keys)
@@ -61,17 +60,7 @@ class Cache:
         """For a batch with these distinct keys."""
         slots = self.map.find(keys)
         arriving = np.flatnonzero(slots == ABSENT)
-        held = [lease.slots for lease in self._leases if lease.is_valid and not lease.is_abandoned]
-        if (short := arriving.size - self.map.room_beside([slots, *held])) > 0:
-            size = self.map.keys.size
-            others = size + short - keys.size
-            raise ValueError(
-                f"a batch has {keys.size:,} distinct keys for {self.store.label}"
-                + f", and the batches that are still held have {others:,} more" * (others > 0)
-                + f", but its cache has {size:,} rows. It needs cache_rows={size + short:,} at"
-                " least; or use smaller batches."
-            )
-        self._check_peers_agree(held)
+        self._check_peers_agree(self.leases.protect(slots, arriving.size, self.map))
         records = self._read(keys[arriving], ahead)
         if self._is_virtual and not trains:
             has_row = records.lengths > HEADER_BYTES
@@ -94,14 +83,10 @@ class Cache:
         return self.format.complete(found)
 
     def apply(
-        self, swap: Swap, counts: np.ndarray | None, wanted: Iterable[Wanted]
+        self, swap: Swap, counts: np.ndarray, wanted: Iterable[Wanted], step: Any
     ) -> tuple[np.ndarray, Lease]:
-        """Returns each key's slot or NO_ROW. `counts` are None unless the batch is for training."""
+        """Returns each key's slot or NO_ROW. `step` is the optimizer's, or None to evaluate."""
         slots, arriving, records, first_rows = swap
-        for lease in self._leases:
-            lease.is_valid &= not lease.is_abandoned
-        self._leases = [lease for lease in self._leases if lease.is_valid]
-
         hits = int(np.count_nonzero(slots != ABSENT))
         self.stats.hits += hits
         self.stats.misses += slots.size - hits
@@ -110,13 +95,13 @@ class Cache:
         self.map.give(taken, records.keys)
         self._load(taken, records, first_rows)
 
-        if counts is not None:
+        if step is not None:
             self.store.batches += 1
             self.map.count_training(slots, counts, self.store.batches, self._options.admit_after)
-        self._leases.append(Lease(slots, trains=counts is not None))
+        self.leases.add(lease := Lease(slots, self.store.label, step))
         if self._is_virtual:
             slots = np.where(self.map.has_row[slots], slots, NO_ROW)
-        return slots.astype(np.int32), self._leases[-1]
+        return slots.astype(np.int32), lease
 
     def _load(self, slots: np.ndarray, records: Records, first_rows: Any = None) -> None:
         has_row = records.lengths > HEADER_BYTES
@@ -160,27 +145,33 @@ class Cache:
                 self.store.call(lambda _: None)
         finally:
             # The step of a batch that is still held may be yet to come.
-            for lease in self._leases:
-                if lease.is_valid and lease.trains:
-                    self.map.is_changed[lease.slots] = self.map.is_taken[lease.slots]
+            training = self.leases.in_training()
+            self.map.is_changed[training] = self.map.is_taken[training]
 
-    def get(self, keys: np.ndarray) -> Records:
+    def get(self, keys: np.ndarray, ahead: ReadAhead | None = None) -> Records:
         """The newest records of distinct keys, completed."""
         slots = self.map.find(keys)
         is_newer = (slots != ABSENT) & self.map.is_changed[slots]
         if not is_newer.any():
-            return self._read(keys)
+            return self._read(keys, ahead)
         records = Records.empty(keys, self.format.width)
-        records.fill(~is_newer, self._read(keys[~is_newer]))
+        records.fill(~is_newer, self._read(keys[~is_newer], ahead))
         records.fill(is_newer, self.format.complete(self._take(slots[is_newer])()))
         return records
 
-    def put(self, records: Records) -> None:
-        """Sets completed records with rows, in the store and wherever they are cached."""
+    def put(self, records: Records, is_shared: bool) -> None:
+        """Sets completed records with rows, in the store and wherever they are cached.
+
+        While other threads may be reading the cache's array, the keys leave it instead.
+        """
         slots = self.map.find(records.keys)
         own = records.take(self.store.peers.own(records.keys))
         with uninterrupted():
             self.store.queue.write(own.keys, lambda: own)
+            if is_shared:
+                leaving = (slots != ABSENT) & ~np.isin(slots, self.leases.in_training())
+                self.map.free(slots[leaving])
+                slots[leaving] = ABSENT
             self._load(slots[slots != ABSENT], records.take(slots != ABSENT))
         self.store.call(lambda _: None)
 
@@ -192,24 +183,6 @@ class Cache:
         self.map.free(slots[slots != ABSENT])
 
     def forget_all(self) -> None:
-        for lease in self._leases:
-            lease.is_valid = False
+        self.leases.end_all()
         if len(self.map):
             self.map = SlotMap(self.map.keys.size, self._options.policy)
-
-
-@contextlib.contextmanager
-def uninterrupted() -> Iterator[None]:
-    """Puts Ctrl-C off, which in the middle of a swap would leave slots with the wrong rows."""
-    handler = signal.getsignal(signal.SIGINT)
-    if not callable(handler) or threading.current_thread() is not threading.main_thread():
-        yield
-        return
-    received = []
-    signal.signal(signal.SIGINT, lambda *arguments: received.append(arguments))
-    try:
-        yield
-    finally:
-        signal.signal(signal.SIGINT, handler)
-        if received:
-            handler(*received[0])

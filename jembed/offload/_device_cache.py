@@ -22,7 +22,7 @@ from jembed._update_primitives import set_rows
 from jembed._xla_kernels import put, take
 from jembed.offload._first_values import padded
 from jembed.offload._format import HEADER_BYTES, RecordFormat
-from jembed.sharding._mapping import per_shard, spec_of
+from jembed.sharding._mapping import per_shard, spec_of, to_host
 from jembed.sharding._rows import own_route
 from jembed.sharding._shard_layout import ShardLayout
 from jembed.sharding._sharded_table import is_sharded, stored_array
@@ -92,7 +92,23 @@ class DeviceCache:
         arrays = program(self._kind(), self.arrays, self._places(slots), values, tags)
         for variable, array in zip(self.variables, arrays, strict=True):
             old = variable.get_raw_value()
-            variable.set_value(old._with(array) if is_sharded(old) else array)
+            # A table's own `set_value` refuses new rows in its cache.
+            nnx.Variable.set_value(variable, old._with(array) if is_sharded(old) else array)
+
+    def changed_slots(self, table: Any, slots: np.ndarray) -> np.ndarray:
+        """Those of the `slots` in which `table`, a new value for the cache, has other rows."""
+        old, new = self.arrays[0], stored_array(table)
+        if (old.shape, old.dtype) != (new.shape, new.dtype):
+            return slots
+        if isinstance(new, Array) and new.sharding.device_set != old.sharding.device_set:
+            new = jax.device_put(new, old.sharding)
+        return slots[to_host(_rows_differ(old, new))[self._places(slots)[: slots.size]]]
+
+
+@jax.jit
+def _rows_differ(old: Array, new: Array) -> Array:
+    bits = f"uint{8 * old.dtype.itemsize}"
+    return (lax.bitcast_convert_type(old, bits) != lax.bitcast_convert_type(new, bits)).any(axis=1)
 
 
 def _tags_of(keys: np.ndarray) -> np.ndarray:

@@ -25,7 +25,9 @@ def offloaded_tables(model: Any, optimizer: Any = None) -> dict[tuple, Offloaded
     return tables
 
 
-def use_optimizer(tables: dict[tuple, OffloadedTable], optimizer: Any) -> list[OffloadedTable]:
+def use_optimizer(
+    tables: dict[tuple, OffloadedTable], optimizer: Any
+) -> dict[OffloadedTable, Trainer]:
     """Returns the tables that it trains."""
     if tables and not hasattr(optimizer, "_assignments"):
         raise TypeError(
@@ -50,7 +52,7 @@ def use_optimizer(tables: dict[tuple, OffloadedTable], optimizer: Any) -> list[O
     }
     for table, trainer in trainers.items():
         table.use_trainer(trainer)
-    return list(trainers)
+    return trainers
 
 
 def batches_yielded(model: Any) -> int | None:

@@ -5,7 +5,9 @@ there is nothing to undo when a loop ends early, evaluates or saves in between.
 """
 
 import collections
+import contextlib
 import dataclasses
+import itertools
 import operator
 import warnings
 from collections.abc import Iterable, Iterator
@@ -14,14 +16,15 @@ from typing import Any, Self
 import jax
 from jax.tree_util import PyTreeDef
 
-from jembed._keys import Keys
+from jembed._interrupts import finish_steps, uninterrupted
+from jembed._keys import Keys, checked_keys
 from jembed._slots import Lease
-from jembed.offload._cache import uninterrupted
 from jembed.offload._models import TableNames, offloaded_tables, use_optimizer
 from jembed.offload._peers import Peers
 from jembed.offload._requests import Request, as_resident_ids
 from jembed.offload._store import StoreError
 from jembed.offload._table import OffloadedTable
+from jembed.offload._trainer import Trainer
 
 
 def prefetch(
@@ -82,30 +85,49 @@ class Prefetcher(Iterator[Any]):
                 "prefetch needs the optimizer, since its state travels with the rows. To evaluate,"
                 " pass train=False."
             )
-        trained = [] if optimizer is None else use_optimizer(self._tables, optimizer)
-        self._trained = {table: table._trainer for table in trained if train}
+        trainers = {} if optimizer is None else use_optimizer(self._tables, optimizer)
+        self._trained: dict[OffloadedTable, Trainer] = trainers if train else {}
         self._params = {table: table._param for table in self._tables.values()}
         peers = (table.cache.store.peers for table in self._params)
         self._peers = max(peers, key=lambda each: each.count, default=Peers())
         self._first_step = optimizer.step.get_value() if self._trained else None
-        self._used_without_step = 0
+        self._step_at_last_batch: Any = None
+        for table in self._params:
+            table.note_thread()
         for table in self._trained:
             table.batches_yielded = 0
 
     def __next__(self) -> Any:
         if not self._ready:
-            self._advance()
+            if self._trained:
+                finish_steps(self)
+            try:
+                self._advance()
+            except Exception:
+                # The traceback keeps this iterator alive, and another may need the slots.
+                self._abandon_held(True)
+                raise
         self._yielded += 1
         for table in self._trained:
             table.batches_yielded = self._yielded
         return self._ready.pop()
 
+    def is_mid_step(self) -> bool:
+        """Whether the latest batch awaits its step, or the results of that are not back yet."""
+        if self._step_at_last_batch is None:
+            return False
+        is_donated = any(table.is_donated() for table in self._trained)
+        return is_donated or self._optimizer.step.get_raw_value() is self._step_at_last_batch
+
+    def _abandon_held(self, is_abandoned: bool) -> None:
+        for lease in itertools.chain(*self._held):
+            lease.is_abandoned = is_abandoned
+
     def _advance(self) -> None:
+        self._step_at_last_batch = None
+        self._abandon_held(False)
         for table, param in self._params.items():  # Another call may have had other variables.
             table.use(param)
-        for table, trainer in self._trained.items():
-            if table._trainer is not trainer:
-                table.use_trainer(trainer)  # type: ignore[arg-type]
         # An error waits for its turn, so that the batches before it are not lost.
         while (
             self._source is not None and len(self._waiting) <= self._depth and not self._has_error()
@@ -118,7 +140,10 @@ class Prefetcher(Iterator[Any]):
             raise batch
         while len(self._held) >= self._hold:
             self._release(self._held.popleft())
-        self._serve(batch)
+        with contextlib.ExitStack() as locks:
+            for table in sorted(batch.requests, key=id):
+                locks.enter_context(table.lock)
+            self._serve(batch)
 
     def _has_error(self) -> bool:
         return bool(self._waiting) and isinstance(self._waiting[-1], Exception)
@@ -147,6 +172,7 @@ class Prefetcher(Iterator[Any]):
         leaves, places = [leaf for _, leaf in named], collections.defaultdict(list)
         for place, (path, leaf) in enumerate(named):
             if isinstance(leaf, Keys):
+                leaves[place] = leaf = checked_keys(leaf)
                 names = tuple(jax.tree_util.keystr((key,), simple=True) for key in path)
                 if (table := self._names.find(leaf.table, names)) is None:
                     leaves[place] = as_resident_ids(leaf)
@@ -169,29 +195,35 @@ class Prefetcher(Iterator[Any]):
                 )
 
     def _serve(self, batch: _Waiting) -> None:
-        swaps = {}
+        swaps, answers = {}, {}
         try:
             for table, request in batch.requests.items():
-                swaps[table] = table.cache.prepare(
-                    request.keys, request.ahead, table in self._trained
-                )
-            for table in (table for table in swaps if table in self._trained):
-                table.start_training()
+                if table in self._trained:
+                    table.start_training(self._trained[table])
+                if table.note_thread() and not self._train:
+                    answers[table] = request.answer_with_rows()
+                else:
+                    trains = table in self._trained
+                    swaps[table] = table.cache.prepare(request.keys, request.ahead, trains)
         except (StoreError, KeyboardInterrupt):
             self._waiting.appendleft(batch)
             raise
         later = [each.requests for each in self._waiting if isinstance(each, _Waiting)]
         with uninterrupted():
             self._held.append([])
-            for table, request in batch.requests.items():
-                counts = request.counts if table in self._trained else None
+            for table, swap in swaps.items():
+                request = batch.requests[table]
+                step = self._optimizer.step if table in self._trained else None
                 wanted = (requests[table].wanted for requests in later if table in requests)
-                slots, lease = table.cache.apply(swaps[table], counts, wanted)
+                slots, lease = table.cache.apply(swap, request.counts, wanted, step)
                 self._held[-1].append(lease)
-                answers = request.answer(slots, lease, self._train)
-                for place, answer in zip(batch.places[table], answers, strict=True):
+                answers[table] = request.answer(slots, (lease,), self._train)
+            for table, own in answers.items():
+                for place, answer in zip(batch.places[table], own, strict=True):
                     batch.leaves[place] = answer
             self._ready.append(batch.structure.unflatten(batch.leaves))
+            if self._trained:
+                self._step_at_last_batch = self._optimizer.step.get_raw_value()
 
     def _release(self, leases: list[Lease]) -> None:
         for lease in leases:
@@ -200,7 +232,7 @@ class Prefetcher(Iterator[Any]):
             return
         if self._optimizer.step.get_value() is not self._first_step:
             self._first_step = None
-        elif any(lease.was_used for lease in leases):
+        elif any(lease.awaits_step for lease in leases):
             self._first_step = None
             warnings.warn(
                 "a training batch has been used, but the optimizer that prefetch was given has"
@@ -216,11 +248,12 @@ class Prefetcher(Iterator[Any]):
         self._source = None
         self._waiting.clear()
         self._ready.clear()
-        while self._held:
-            for lease in self._held.pop():
-                lease.is_abandoned = True
+        self._abandon_held(True)
+        self._held.clear()
+        self._step_at_last_batch = None
 
-    __del__ = close
+    def __del__(self) -> None:
+        self.close()
 
     def __enter__(self) -> Self:
         return self

@@ -10,6 +10,7 @@ from jembed._inputs import as_integers
 from jembed._kernel_types import NO_ROW
 from jembed._keys import Keys
 from jembed._slots import Lease, Slots
+from jembed.offload._first_values import padded
 from jembed.offload._native import distinct
 from jembed.offload._peers import Peers
 from jembed.offload._table import OffloadedTable
@@ -34,9 +35,10 @@ class Request:
 
     def read_ahead(self) -> None:
         """It is a collective."""
-        cache = self._table.cache
-        self._share(cache.store.peers)
-        self.wanted, self.ahead = cache.read_ahead(self.keys)
+        with self._table.lock:
+            cache = self._table.cache
+            self._share(cache.store.peers)
+            self.wanted, self.ahead = cache.read_ahead(self.keys)
 
     def _share(self, peers: Peers) -> None:
         if peers.count > 1:
@@ -46,7 +48,15 @@ class Request:
             self.counts = np.bincount(numbers, counts).astype(np.uint32)
             self._numbers = numbers[sum(map(len, parts[: peers.index])) :][self._numbers]
 
-    def answer(self, slots: np.ndarray, lease: Lease, trains: bool) -> list[Slots]:
+    def answer_with_rows(self) -> list[Slots]:
+        """For an evaluation that leaves the cache alone, since other threads may be reading it."""
+        block = self._table.read_block(self.keys, self.ahead)
+        slots = np.where(block.has_row, np.arange(self.keys.size), NO_ROW)  # type: ignore[call-overload]
+        return self.answer(slots.astype(np.int32), (), False, padded(block.rows))
+
+    def answer(
+        self, slots: np.ndarray, leases: tuple[Lease, ...], trains: bool, rows: Any = None
+    ) -> list[Slots]:
         """For each feature, given the slot of each of `keys`."""
         answers, start = [], 0
         for feature, places, count in self._features:
@@ -55,7 +65,7 @@ class Request:
                 found, ids = ids, np.full(feature.keys.size, NO_ROW, np.int32)
                 ids[places] = found
             ids = _laid_out(feature, ids.reshape(feature.keys.shape))
-            answers.append(Slots(ids, self._table, trains, lease))
+            answers.append(Slots(ids, self._table, trains, leases, rows))
             start += count
         return answers
 

@@ -3,10 +3,12 @@
 import atexit
 import contextlib
 import dataclasses
+import functools
 import os
+import threading
 import weakref
-from collections.abc import Iterable, Iterator
-from typing import Any, NamedTuple, NoReturn
+from collections.abc import Callable, Iterable, Iterator
+from typing import Any, NamedTuple, NoReturn, TypeVar
 
 import jax
 import numpy as np
@@ -15,23 +17,37 @@ from jax import Array
 
 from jembed import _bad_ids
 from jembed._first_values import Part
+from jembed._interrupts import uninterrupted
 from jembed._kernel_types import IdPolicy
 from jembed._keys import as_keys
 from jembed._new_tables import make_tables
 from jembed._placement import implementation_for, offload_of
 from jembed._table import Table, on_device
-from jembed._table_param import TableParam
-from jembed.offload._cache import Cache, uninterrupted
+from jembed._table_param import TableParam, new_param
+from jembed.offload._cache import Cache
 from jembed.offload._device_cache import DeviceCache
 from jembed.offload._first_values import FirstValues
 from jembed.offload._format import HEADER_BYTES, Block, RecordFormat, StateColumn, header_of
-from jembed.offload._native import ABSENT, distinct
+from jembed.offload._native import ABSENT, KeyIndex, distinct
 from jembed.offload._peers import Peers
+from jembed.offload._queue import ReadAhead
+from jembed.offload._state_owner import StateOwner
 from jembed.offload._store import Records, StoreError, TierStats, rows_per_block
 from jembed.offload._table_store import Flush, Identity, TableStore
 from jembed.offload._trainer import Trainer
 from jembed.sharding._mapping import is_tracing
 from jembed.sharding._sharded_table import stored_array
+
+Method = TypeVar("Method", bound=Callable[..., Any])
+
+
+def _locked(method: Method) -> Method:
+    @functools.wraps(method)
+    def locked(self: "OffloadedTable", *arguments: Any, **options: Any) -> Any:
+        with self.lock:
+            return method(self, *arguments, **options)
+
+    return locked  # type: ignore[return-value]
 
 
 class Progress(NamedTuple):
@@ -44,9 +60,9 @@ def new_cache(
 ) -> TableParam:
     """The cache of a new offloaded table. The table itself is its metadata `offloaded`."""
     offloaded = OffloadedTable(table, key, name, label)
-    param = TableParam(offloaded.empty_cache(), offloaded=offloaded, **metadata)
+    param = new_param(offloaded.empty_cache(), offloaded=offloaded, **metadata)
     if not is_tracing((key, param.get_raw_value())):
-        offloaded.use(param).cache  # noqa: B018 A store that cannot be opened is reported at once.
+        offloaded.use(param)._opened(is_new=True)  # A store that cannot be opened is reported now.
     return param
 
 
@@ -66,6 +82,11 @@ class OffloadedTable:
         self._first_values = FirstValues(table, key, label)
         self._param: Any = None
         self._trainer: Trainer | None = None
+        """The latest that it was given. The device's cache is its only once it has trained."""
+        self._attached: Trainer | None = None
+        self._state_owner = StateOwner(label)
+        self.lock = threading.RLock()
+        self._threads = {threading.current_thread()}
         self._cache: Cache | None = None
         self._is_closed = False
         self._flushed: Any = None
@@ -84,17 +105,54 @@ class OffloadedTable:
 
     # Which variables are the cache
 
+    @_locked
     def use(self, param: nnx.Variable) -> "OffloadedTable":
         """Takes the cache to be this variable, which `nnx.merge` may have made anew."""
         array = stored_array(param.get_raw_value())
         if is_tracing(array):
             raise TypeError(f"the rows of {self.label} are on the host. Do this outside jit.")
-        if self._param is not None and self._cache is not None and len(self._cache.map):
-            self._check_succeeds(param, self._param, "model")
-        self._param = param
+        if param is self._param:
+            return self
         if self._cache is not None:
+            if len(self._cache.map):
+                self._check_succeeds(param, self._param, "model")
+            else:
+                self.check_new_cache(self._param, param.get_raw_value())
             self._cache.device.param = param
+        self._param = param
         return self
+
+    def check_new_cache(self, param: nnx.Variable, value: Any) -> None:
+        """Refuses rows that no step made, such as Orbax's: nothing says whose they are."""
+        if param is not self._param or self._cache is None or self._is_closed:
+            return
+        old, new = stored_array(param.get_raw_value()), stored_array(value)
+        if old is new or is_tracing((old, new)) or not isinstance(new, Array | np.ndarray):
+            return
+        if not isinstance(old, Array) or old.is_deleted():
+            return
+        with self.lock:
+            cache = self._cache
+            fixed = cache.map.is_taken | self._is_untouched()
+            fixed[cache.leases.in_training()] = False
+            if fixed.any() and cache.device.changed_slots(value, np.flatnonzero(fixed)).size:
+                self._refuse_new_cache()
+
+    def _is_untouched(self) -> bool:
+        return self._flushed is not None and not self.last_flush.number
+
+    def _refuse_new_cache(self) -> NoReturn:
+        raise ValueError(
+            f"{self.label} is offloaded, so its parameter is only a cache, and cannot be given"
+            " other rows. A checkpoint of nnx.state(model) lacks the table: save and restore it"
+            " with jembed.save and jembed.restore. To set rows, use its `write`."
+        )
+
+    @_locked
+    def note_thread(self) -> bool:
+        """Whether other threads use the table too, so that they may be reading its cache."""
+        self._threads = {t for t in self._threads if t.is_alive()} | {threading.current_thread()}
+        return len(self._threads) > 1 and self.num_parts == 1
 
     def _check_succeeds(self, new: nnx.Variable, old: nnx.Variable, what: str) -> None:
         before, after = (stored_array(variable.get_raw_value()) for variable in (old, new))
@@ -104,9 +162,17 @@ class OffloadedTable:
                 " only one store. Keep one: pass it to nnx.jit, or change it with nnx.update."
             )
 
+    @_locked
     def use_trainer(self, trainer: Trainer) -> None:
-        """Takes the state of the cached rows to be in this optimizer."""
-        old, cache = self._trainer, self._opened()
+        """Takes the state of the cached rows to be in this optimizer, if it is their owner."""
+        if self._state_owner.is_another_than(trainer):
+            trainer.make_real(self._param.get_raw_value())
+        else:
+            self._attach(trainer)
+        self._trainer = trainer
+
+    def _attach(self, trainer: Trainer) -> None:
+        old, cache = self._attached, self._opened()
         if old is not None and old.identity is trainer.identity:
             for variables in zip(trainer.state, old.state, strict=True) if len(cache.map) else ():
                 self._check_succeeds(*variables, "optimizer")
@@ -116,20 +182,45 @@ class OffloadedTable:
                 self.cache.write_all_back()
             cache.forget_all()
             trainer.make_real(self._param.get_raw_value())
-        self._trainer, cache.format = trainer, cache.store.format_with(trainer.training)
+        self._attached, cache.format = trainer, cache.store.format_with(trainer.training)
         cache.device = dataclasses.replace(
             cache.device, format=cache.format, state=trainer.state, tags=trainer.tags
         )
 
-    def start_training(self) -> None:
-        assert self._trainer is not None
+    def start_training(self, trainer: Trainer) -> None:
+        if self._trainer is not trainer:  # Another call may have had other variables.
+            self.use_trainer(trainer)
         self._flushed = None
-        self.cache.store.note_training(self._trainer.training)
+        if self._state_owner.is_another_than(trainer):
+            self._state_owner.check_has_state(trainer)
+            with uninterrupted(may_hang=True):
+                self._drop_state()
+                self._attach(trainer)
+                self._state_owner.pass_to(trainer)
+        self._state_owner.pass_to(trainer)
+        self.cache.store.note_training(trainer.training)
+
+    def _drop_state(self) -> None:
+        cache, stored = self.cache, self.cache.format
+        if stored.state:
+            scan = self._scan(stored.row_end, rows_per_block(stored.width))
+            cache.store.peers.together(lambda: self._put_all(scan))
+            cache.store.call(lambda _: None)
+        else:
+            cache.write_all_back()
+        cache.forget_all()
+        cache.store.training = None
+
+    def _put_all(self, blocks: Iterable[Records]) -> None:
+        queue = self.cache.store.queue
+        for records in blocks:
+            queue.call(lambda _: None)  # So one block is written while the next is read.
+            queue.write(records.keys, lambda records=records: records)  # type: ignore[misc]
 
     @property
     def cache(self) -> Cache:
         cache = self._opened()
-        if any(array.is_deleted() for array in cache.device.arrays):
+        if self.is_donated():
             raise RuntimeError(
                 f"the cache of {self.label} was donated to a step, whose results have not been put"
                 " back. Compile the step with nnx.jit, or call nnx.update on the model and the"
@@ -137,15 +228,23 @@ class OffloadedTable:
             )
         return cache
 
-    def _opened(self) -> Cache:
+    def is_donated(self) -> bool:
+        return self._cache is not None and any(a.is_deleted() for a in self._cache.device.arrays)
+
+    def _opened(self, is_new: bool = False) -> Cache:
         if self._is_closed:
             raise ValueError(f"{self.label} is closed. Make the model again to reopen its store.")
         if self._cache is None:
-            if not isinstance(stored_array(self._param.get_raw_value()), Array):  # from eval_shape
+            array = stored_array(self._param.get_raw_value())
+            has_rows = not is_new and isinstance(array, Array | np.ndarray) and bool(array.any())
+            if not isinstance(array, Array):  # from eval_shape
                 self._param.set_value(self.empty_cache())
             self._cache = self._open()
             _open_tables[self] = os.getpid()
             self._note_flushed()
+            if has_rows and self._is_untouched():
+                self.close(flush=False)
+                self._refuse_new_cache()
         return self._cache
 
     def _open(self) -> Cache:
@@ -189,15 +288,25 @@ class OffloadedTable:
         mask = self.usable(keys, None, None if is_row else padding_id)
         return keys, slice(None) if mask is None else mask
 
-    def read_block(self, keys: Any) -> Block:
+    @_locked
+    def read_block(self, keys: Any, ahead: ReadAhead | None = None) -> Block:
         """Any keys' records. Where a row is missing, a table that is not virtual has its first."""
         found, cache = distinct(as_keys(keys)), self.cache
-        block = cache.format.to_block(cache.get(found.keys).take(found.numbers))
+        block = self._to_block(cache.get(found.keys, ahead).take(found.numbers))
         assert block.has_row is not None
         if self.num_embeddings is not None and (new := block.keys[~block.has_row]).size:
             block.rows[~block.has_row] = _on_host(self._first_values.rows(new))[: new.size]
             block.has_row[...] = True
         return block
+
+    def _to_block(self, records: Records) -> Block:
+        """With the state that the latest optimizer has for them."""
+        block = self.cache.format.to_block(records)
+        if not self._state_owner.is_another_than(self._trainer):
+            return block
+        columns = self._trainer.training.state  # type: ignore[union-attr]
+        first = {c.name: np.full((records.size, *c.shape), c.first_value, c.dtype) for c in columns}
+        return block._replace(state=first)
 
     def read(self, ids: Any) -> np.ndarray:
         keys, usable = self._checked(ids)
@@ -205,6 +314,7 @@ class OffloadedTable:
         rows[usable] = self.read_block(keys.reshape(-1)[usable]).rows
         return rows.reshape(*keys.shape, self.features)
 
+    @_locked
     def contains(self, ids: Any) -> np.ndarray:
         keys = as_keys(ids)
         if self.num_embeddings is not None:
@@ -214,6 +324,7 @@ class OffloadedTable:
             keys.shape
         )
 
+    @_locked
     def write(self, ids: Any, rows: Any) -> None:
         (keys, usable), rows, cache = self._checked(ids), np.asarray(rows), self.cache
         if rows.shape != (*keys.shape, self.features):
@@ -231,8 +342,9 @@ class OffloadedTable:
             cache.format.column(records, 0)[found.numbers] = rows[start : start + step]
             header_of(records)[records.lengths == 0, 1] = cache.store.batches % 2**32
             np.maximum(records.lengths, cache.format.row_end, out=records.lengths)
-            cache.put(records)
+            cache.put(records, self.note_thread())
 
+    @_locked
     def remove(self, ids: Any) -> None:
         keys, cache = distinct(as_keys(ids)).keys, self.cache
         self._flushed = None
@@ -243,6 +355,7 @@ class OffloadedTable:
 
     # The whole table
 
+    @_locked
     def _scan(self, width: int, block_rows: int) -> Iterator[Records]:
         self.cache.write_all_back()
         scan = self.cache.store.call(lambda store: store.scan(width, block_rows))
@@ -251,9 +364,8 @@ class OffloadedTable:
     def blocks(self, block_rows: int | None = None) -> Iterator[Block]:
         """What this process stores."""
         stored = self.cache.format
-        return map(
-            stored.to_block, self._scan(stored.width, block_rows or rows_per_block(stored.width))
-        )
+        scan = self._scan(stored.width, block_rows or rows_per_block(stored.width))
+        return map(self._to_block, scan)
 
     def iter_rows(self, batch_size: int) -> Iterator[tuple[np.ndarray, np.ndarray]]:
         if (size := self.num_embeddings) is not None:
@@ -266,12 +378,14 @@ class OffloadedTable:
             if (records := records.take(records.lengths > HEADER_BYTES)).size:
                 yield records.keys, stored.column(records, 0).copy()
 
+    @_locked
     def evict(
         self, unseen_for: int | None, fewer_than: int | None, norm_below: float | None
     ) -> int:
         cache, stored = self.cache, self.cache.format
         width = HEADER_BYTES if norm_below is None else stored.row_end
-        scan, now = self._scan(width, rows_per_block(stored.width)), cache.store.batches % 2**32
+        with cache.store.queue.making_room():
+            scan, now = self._scan(width, rows_per_block(stored.width)), cache.store.batches % 2**32
         cached, count, self._flushed = [np.zeros(0, np.int64)], 0, None
 
         def evict_own() -> None:
@@ -298,27 +412,59 @@ class OffloadedTable:
             cache.forget(np.concatenate(cache.store.peers.share(np.concatenate(cached))))
         return int(cache.store.peers.numbers(count).sum())
 
-    def replace(self, blocks: Iterable[Block], progress: Progress | None = None) -> None:
-        """Makes these the table's only records. Each process keeps the keys that are its own."""
+    @_locked
+    def replace(
+        self, blocks: Iterable[Block], progress: Progress | None = None, *, has_state: bool
+    ) -> None:
+        """Makes these the table's only rows. Each process keeps the keys that are its own.
+
+        Without `has_state`, an optimizer that has trained the table keeps its state.
+        """
         cache, trainer = self.cache, self._trainer
         store, self._flushed = cache.store, None
-        store.peers.together(store.queue.clear)
+        keeps_state = not has_state and self._state_owner.exists and bool(cache.format.state)
+        if keeps_state:
+            cache.write_all_back()
+        else:
+            store.peers.together(store.queue.clear)
         cache.forget_all()
-        store.training, store.batches = None, 0 if progress is None else progress.batches
+        store.batches = 0 if progress is None else progress.batches
         if progress is not None and progress.seed is not None:
             store.seed = self._first_values.seed = tuple(progress.seed)
-        cache.format = store.format_with(trainer.training if trainer else None)
-        if trainer is not None:
-            store.note_training(trainer.training)
+        if not keeps_state:
+            store.training = None
+            if has_state and trainer is not None:
+                self._attach(trainer)
+                self._state_owner.pass_to(trainer)
+            training = self._attached and self._attached.training
+            cache.format = store.format_with(training)
+            if training is not None and self._state_owner.exists:
+                store.note_training(training)
 
-        def put_own() -> None:
-            for block in blocks:
-                own = cache.format.from_block(block).take(store.peers.own(np.asarray(block.keys)))
-                store.queue.call(lambda _: None)  # So one block is written while the next is read.
-                store.queue.write(own.keys, lambda own=own: own)  # type: ignore[misc]
-
-        store.peers.together(put_own)
+        own = (cache.format.from_block(b).take(store.peers.own(np.asarray(b.keys))) for b in blocks)
+        store.peers.together(lambda: self._put_all(self._with_state(own) if keeps_state else own))
         self.flush()
+
+    def _with_state(self, blocks: Iterable[Records]) -> Iterator[Records]:
+        """These rows with the stored state, and then what becomes of the other stored keys."""
+        stored, queue = self.cache.format, self.cache.store.queue
+        restored = KeyIndex()
+        for records in blocks:
+            old = queue.read(records.keys, stored.width)
+            is_trained = (old.lengths == stored.width) & (records.lengths > HEADER_BYTES)
+            records.data[is_trained, stored.row_end :] = old.data[is_trained, stored.row_end :]
+            records.lengths[is_trained] = stored.width
+            restored.set(records.keys, 0)
+            yield records
+        scan = queue.call(lambda store: store.scan(stored.width, rows_per_block(stored.width)))
+        for records in iter(lambda: queue.call(lambda _: next(scan, None)), None):
+            others = records.take(restored.find(records.keys) == ABSENT)
+            if self.num_embeddings is None:
+                others.lengths[...] = 0
+            elif others.size:
+                first = _on_host(self._first_values.rows(others.keys))[: others.size]
+                stored.column(others, 0)[...], header_of(others)[...] = first, 0
+            yield others
 
     @property
     def part(self) -> int:
@@ -330,11 +476,19 @@ class OffloadedTable:
 
     @property
     def state_columns(self) -> tuple[StateColumn, ...]:
-        return self._opened().format.state
+        """Those of the latest optimizer."""
+        if not self._state_owner.is_another_than(self._trainer):
+            return self._opened().format.state
+        return self._trainer.training.state  # type: ignore[union-attr]
+
+    def check_has_state(self) -> None:
+        if self._trainer is not None:
+            self._state_owner.check_has_state(self._trainer)
 
     def progress(self) -> Progress:
         return Progress(self._opened().store.batches, self._first_values.seed)
 
+    @_locked
     def stats(self) -> dict[str, TierStats]:
         cache = self.cache
         held = sum(array.nbytes for array in cache.device.arrays)
@@ -347,6 +501,7 @@ class OffloadedTable:
     def last_flush(self) -> Flush:
         return (self._cache or self._opened()).store.last_flush
 
+    @_locked
     def flush(self) -> Flush:
         self.cache.write_all_back()
         flush = self.cache.store.flush()
@@ -363,6 +518,7 @@ class OffloadedTable:
         is_same = self._flushed() is stored_array(self._param.get_raw_value())
         return is_same or not self._cache.map.is_changed.any()
 
+    @_locked
     def close(self, flush: bool = True) -> None:
         if self._cache is not None and not self._is_closed:
             is_kept = self.options.path is not None or self.options.url is not None

@@ -32,6 +32,7 @@ class Trainer:
 
         by_name = _by_name(optimizer.table_states[assignment.label].slots)
         self.state = [by_name[column.name] for column in self.training.state]
+        self.step = optimizer.step
         self.tags = optimizer._tags.get(assignment.label)
 
     def make_real(self, cache: Any) -> None:

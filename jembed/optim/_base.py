@@ -3,6 +3,7 @@
 import dataclasses
 import math
 from collections.abc import Callable, Mapping, Sequence
+from types import MappingProxyType
 from typing import Any, NamedTuple
 
 import jax
@@ -17,7 +18,13 @@ from jembed._kernel_types import NO_ROW, Entries, RowRule, Slots, Window, sum_dt
 from jembed._lookup_primitives import take_rows
 from jembed._quantized import is_quantized
 from jembed._rounding import mix
-from jembed._sparse_grad import SparseGrad, entries_of, has_whole_rows, implementation_of
+from jembed._sparse_grad import (
+    SparseGrad,
+    entries_of,
+    has_whole_rows,
+    implementation_of,
+    sparse_if_unused,
+)
 from jembed._update_primitives import coalesce, set_rows, update
 from jembed._warnings import warn_slow
 from jembed.optim import _on_mesh
@@ -45,6 +52,8 @@ class Scope(NamedTuple):
     """Inside a shard_map: a number that tells this shard's rounding from the others'."""
     columns: tuple[str, ...] = ()
     """Inside a shard_map: the axes along which the rest of each row lies."""
+    options: Mapping[str, Any] = MappingProxyType({})
+    """The keyword arguments of the step, for a rule that takes any."""
 
 
 class Rule:
@@ -54,15 +63,25 @@ class Rule:
         """The state for the table `array`, whose rows are its slices along the first axis."""
         return self._init(array, Window(0, array.shape[0] if array.ndim else 0))
 
-    def apply(self, array: Any, state: RuleState, grad: Any) -> tuple[Any, RuleState]:
+    def apply(
+        self, array: Any, state: RuleState, grad: Any, **kwargs: Any
+    ) -> tuple[Any, RuleState]:
         """Takes one step. Under `jit` with `array` and `state` donated, it works in place.
 
         A row's gradient is summed over the whole batch first. A dense `grad` touches every row.
+        `kwargs` go to the transformation of `from_optax`.
         """
         array = array if is_sharded(array) else jnp.asarray(array)
-        scope = Scope(Window(0, array.shape[0]))
-        array, (state,) = apply_rules(array, [(self, scope)], [state], grad)
+        scope = Scope(Window(0, array.shape[0]), options=kwargs)
+        if kwargs and not self._takes_options:
+            raise TypeError(f"{self} takes no arguments of its own, but got {', '.join(kwargs)}.")
+        array, (state,) = apply_rules(array, [(self, scope)], [state], sparse_if_unused(grad))
         return array, state
+
+    @property
+    def _takes_options(self) -> bool:
+        """Whether a step's keyword arguments mean something to it."""
+        return False
 
     def _init(self, array: Any, window: Window) -> RuleState:
         if is_quantized(stored_array(array)):
@@ -191,8 +210,8 @@ class FormulaRule(Rule):
     name: str
     formula: RowRule
     slots: tuple[Slot, ...]
-    scalars: Callable[[Array], Mapping[str, Any]]
-    """The settings for the step after `count` others."""
+    scalars: Callable[..., Mapping[str, Any]]
+    """`scalars(count, dtype)` are the settings for the step after `count` others."""
     stochastic_rounding: bool
 
     def __repr__(self) -> str:
@@ -212,7 +231,7 @@ class FormulaRule(Rule):
         slots = tuple(state.slots[name] for name in names)
         scalars = {
             name: jnp.asarray(value).astype(sum_dtype(array.dtype))
-            for name, value in self.scalars(state.count).items()
+            for name, value in self.scalars(state.count, array.dtype).items()
         }
         seed = rounding_seed(array, state.count, scope, self.stochastic_rounding)
         window, is_split = scope.window, scope.columns and self._takes_means(slots, scalars)

@@ -3,6 +3,7 @@
 cpu_kernels/update_loops.h restates those that have a fused name, and the tests hold the two alike.
 """
 
+import functools
 from collections.abc import Callable
 
 import jax.numpy as jnp
@@ -13,15 +14,17 @@ from jembed._kernel_types import RowMean, RowRule, Scalars, Slots
 Direction = Callable[[Array, Slots, Scalars, RowMean], tuple[Array, Slots]]
 
 
-def _descent(direction: Direction, fused_name: str | None = None) -> RowRule:
+def _descend(
+    direction: Direction, row: Array, grad: Array, slots: Slots, s: Scalars, mean: RowMean
+) -> tuple:
     """A step against `direction`, with both kinds of weight decay."""
+    change, slots = direction(grad + s["l2"] * row, slots, s, mean)
+    kept = 1 - s["learning_rate"] * s["weight_decay"]
+    return kept * row - s["learning_rate"] * change, slots
 
-    def step(row: Array, grad: Array, slots: Slots, s: Scalars, mean: RowMean) -> tuple:
-        change, slots = direction(grad + s["l2"] * row, slots, s, mean)
-        kept = 1 - s["learning_rate"] * s["weight_decay"]
-        return kept * row - s["learning_rate"] * change, slots
 
-    return RowRule(step, fused_name)
+def _descent(direction: Direction, fused_name: str | None = None) -> RowRule:
+    return RowRule(functools.partial(_descend, direction), fused_name)
 
 
 def _sgd(grad: Array, slots: Slots, s: Scalars, mean: RowMean) -> tuple:
@@ -50,8 +53,12 @@ def _adam(grad: Array, slots: Slots, s: Scalars, mean: RowMean) -> tuple:
     return first * s["correction1"] / (root + s["eps"]), (first, second)
 
 
+def _without_means(rowwise: Direction, grad: Array, slots: Slots, s: Scalars, _: RowMean) -> tuple:
+    return rowwise(grad, slots, s, lambda squares: squares)
+
+
 def _for_each_element(rowwise: Direction) -> Direction:
-    return lambda grad, slots, s, _: rowwise(grad, slots, s, lambda squares: squares)
+    return functools.partial(_without_means, rowwise)
 
 
 def _norm(values: Array, mean: RowMean) -> Array:
@@ -83,16 +90,27 @@ def _lars(row: Array, grad: Array, slots: Slots, s: Scalars, mean: RowMean) -> t
 
 
 def _ftrl(row: Array, grad: Array, slots: Slots, s: Scalars, mean: RowMean) -> tuple:
+    def pull(squares: Array) -> Array:
+        return (s["beta"] + jnp.sqrt(squares)) / s["learning_rate"]
+
+    def solve(linear: Array, squares: Array) -> Array:
+        shrunk = jnp.where(linear < 0, -linear - s["l1"], s["l1"] - linear)
+        return jnp.where(jnp.abs(linear) <= s["l1"], 0, shrunk / (pull(squares) + s["l2"]))
+
     before, linear = slots
+    # The new row follows from the state alone, which must first learn of a row that it did not set.
+    implied = solve(linear, before)
+    was_set = jnp.abs(row - implied) > s["relative_gap"] * jnp.abs(implied) + s["absolute_gap"]
+    start = jnp.where(was_set, -row * pull(before), linear)
     squares = before + grad * grad
     # √s' − √s, in a form that does not cancel.
     growth = _ratio_or(grad * grad, jnp.sqrt(squares) + jnp.sqrt(before), 0)
-    moved = linear + grad - growth / s["learning_rate"] * row
-    shrunk = jnp.where(moved < 0, -moved - s["l1"], s["l1"] - moved)
-    curvature = (s["beta"] + jnp.sqrt(squares)) / s["learning_rate"] + s["l2"]
-    solved = jnp.where(jnp.abs(moved) <= s["l1"], 0, shrunk / curvature)
-    paused = s["learning_rate"] == 0
-    return jnp.where(paused, row, solved), (squares, jnp.where(paused, linear, moved))
+    moved = start + grad - growth / s["learning_rate"] * row
+    paused = jnp.minimum(s["learning_rate"], s["beta"] + squares) == 0
+    return jnp.where(paused, row, solve(moved, squares)), (
+        squares,
+        jnp.where(paused, linear, moved),
+    )
 
 
 SGD = _descent(_sgd, "sgd")

@@ -12,6 +12,7 @@ from jax import Array
 from jax.typing import ArrayLike
 
 from jembed._kernel_types import sum_dtype
+from jembed._provenance import is_single_gradient, is_unused
 from jembed._sparse_grad import (
     SparseGrad,
     add_up,
@@ -71,6 +72,8 @@ def scale(grads: Any, factor: ArrayLike) -> Any:
     def one(grad: Any) -> Any:
         if is_sparse(grad):
             return grad * factor
+        if is_unused(grad):
+            return grad
         wide = _wide(grad)
         return (grad.astype(wide) * jnp.asarray(factor).astype(wide)).astype(grad.dtype)
 
@@ -90,10 +93,19 @@ def accumulate(*grads: Any, mean: bool = False) -> Any:
     `accumulate(g1, g2, ...)` and `accumulate([g1, g2, ...])` add up separate gradients.
     `accumulate(stacked)` sums over the first axis of what `lax.scan` or `vmap` has stacked. Let a
     scan put its gradients out: a sum of `SparseGrad`s grows, so it cannot be the carry.
+
+    Prefer the list where a group may have only one gradient. Once it has left `jit`, one without a
+    `SparseGrad` looks like a stacked one, and is then refused, at the latest by the optimizer.
     """
     if len(grads) == 1 and isinstance(grads[0], list):
         return _add_separate(grads[0], mean)
-    return _add_stacked(grads[0], mean) if len(grads) == 1 else _add_separate(grads, mean)
+    is_stacked = len(grads) == 1 and not _is_one_gradient(grads[0])
+    return _add_stacked(grads[0], mean) if is_stacked else _add_separate(grads, mean)
+
+
+def _is_one_gradient(tree: Any) -> bool:
+    leaves = jax.tree.leaves(tree, is_leaf=is_sparse)
+    return any(not stacked_shape(g) if is_sparse(g) else is_single_gradient(g) for g in leaves)
 
 
 def _add_separate(trees: Any, mean: bool) -> Any:
@@ -101,9 +113,13 @@ def _add_separate(trees: Any, mean: bool) -> Any:
         raise ValueError("accumulate needs at least one gradient.")
 
     def add(*grads: Any) -> Any:
-        if can_add_up(grads) and not stacked_shape(grads[0]):
-            return add_up(grads) / len(grads) if mean else add_up(grads)
-        total: Any = sum(grad.astype(_wide(grad)) for grad in grads)
+        if not (used := [grad for grad in grads if not is_unused(grad)]):
+            return grads[0]
+        if can_add_up(used) and not stacked_shape(used[0]):
+            return add_up(used) / len(grads) if mean else add_up(used)
+        if len(shapes := {grad.shape for grad in grads}) > 1:
+            raise ValueError(f"accumulate got gradients of different shapes: {sorted(shapes)}.")
+        total: Any = sum(grad.astype(_wide(grad)) for grad in used)
         return (total / len(grads) if mean else total).astype(grads[0].dtype)
 
     return jax.tree.map(add, *trees, is_leaf=is_sparse)

@@ -4,6 +4,7 @@ In the formulas, w is a row and g its gradient, summed over the batch. Means and
 row. Only touched rows change, and so only they decay.
 """
 
+import functools
 import math
 from collections.abc import Callable
 from typing import Any
@@ -11,7 +12,7 @@ from typing import Any
 import jax.numpy as jnp
 import numpy as np
 from jax import Array
-from jax.typing import ArrayLike
+from jax.typing import ArrayLike, DTypeLike
 
 from jembed._inputs import is_traced
 from jembed._kernel_types import RowRule
@@ -190,6 +191,10 @@ def ftrl(
 
     w = 0 if |z| ≤ l1, and else (sign(z)·l1 − z) / ((beta + √s') / lr + l2). While lr is 0, w and z
     stay as they are. TensorFlow's l2 is half of this one.
+
+    z starts at −w·(beta + √s) / lr, and not at 0 as in TensorFlow, so that training goes on from
+    the row's first value and does not discard it. With a constant lr, the same holds for a row
+    that has been written since its last step.
     """
     _check_not_negative(initial_accumulator_value=initial_accumulator_value)
     slots = (Slot("accumulator", False, initial_accumulator_value), Slot("linear"))
@@ -209,18 +214,31 @@ def _rule(
     if not callable(learning_rate) and not is_traced(learning_rate):
         _check_not_negative(learning_rate=learning_rate)
 
-    def scalars(count: Array) -> dict[str, Any]:
-        rate = learning_rate(count) if callable(learning_rate) else learning_rate
-        values: dict[str, Any] = {"learning_rate": rate, **settings}
-        for i in (1, 2) if "b1" in settings else ():
-            # float32 cannot hold 0.999 well enough to be subtracted from 1.
-            decay = float(settings[f"b{i}"])
-            values[f"one_minus_b{i}"] = 1 - decay
-            log = math.log(decay) if decay else -math.inf
-            values[f"correction{i}"] = -1 / jnp.expm1((count.astype(float) + 1) * log)
-        return values
-
+    scalars = functools.partial(_scalars, name, learning_rate, settings)
     return FormulaRule(name, formula, slots, scalars, stochastic_rounding)
+
+
+def _scalars(
+    name: str,
+    learning_rate: LearningRate,
+    settings: dict[str, float],
+    count: Array,
+    dtype: DTypeLike = np.float32,
+) -> dict[str, Any]:
+    rate = learning_rate(count) if callable(learning_rate) else learning_rate
+    values: dict[str, Any] = {"learning_rate": rate, **settings}
+    for i in (1, 2) if "b1" in settings else ():
+        # float32 cannot hold 0.999 well enough to be subtracted from 1.
+        decay = float(settings[f"b{i}"])
+        values[f"one_minus_b{i}"] = 1 - decay
+        log = math.log(decay) if decay else -math.inf
+        values[f"correction{i}"] = -1 / jnp.expm1((count.astype(float) + 1) * log)
+    if name == "ftrl":
+        # How far a row may be from what its state implies. A schedule can take it anywhere.
+        limits = jnp.finfo(dtype)
+        values["relative_gap"] = 1e30 if callable(learning_rate) else 2 * float(limits.eps) + 1e-5
+        values["absolute_gap"] = 2 * float(limits.smallest_subnormal)
+    return values
 
 
 def _accumulator(first_value: float, eps: float, is_one_per_row: bool) -> Slot:

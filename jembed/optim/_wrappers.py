@@ -1,6 +1,8 @@
 """Rules that have no formula of their own."""
 
 import dataclasses
+import functools
+from collections.abc import Mapping
 from typing import Any
 
 import jax
@@ -9,6 +11,7 @@ import numpy as np
 import optax
 from jax import Array, lax
 
+from jembed._dense_optimizer import HOLDING_BACK, has_state
 from jembed._jaxprs import equations
 from jembed._kernel_types import NO_ROW, Window, sum_dtype
 from jembed._sparse_grad import SparseGrad, implementation_of
@@ -26,6 +29,7 @@ from jembed.optim._base import (
 )
 
 _MIXING_PRIMITIVES = ("reduce_", "arg", "cum", "dot_general", "sort", "top_k", "conv_general")
+_PROBE_SHAPE = (3, 5)
 
 
 class Frozen(Rule):
@@ -52,25 +56,29 @@ def from_optax(tx: optax.GradientTransformation, *, stochastic_rounding: bool = 
 
     The other rows keep their values and their state, so the result is the lazy form of `tx`. It is
     slower than a built-in rule, since it is not fused. A transformation that mixes elements, such
-    as clipping by a norm, or that holds gradients back for a later step, is refused.
+    as clipping by a norm, or that holds gradients back for a later step, is refused. One that takes
+    extra arguments, such as `value`, gets those of the optimizer's step.
     """
-    rows = jax.ShapeDtypeStruct((3, 5), np.float32)
-    state = jax.eval_shape(tx.init, rows)
-    delaying = (optax.MultiStepsState, optax.ApplyEvery)
-    parts = jax.tree.leaves(state, is_leaf=lambda part: isinstance(part, delaying))
-    if any(isinstance(part, delaying) for part in parts):
+    if has_state(jax.eval_shape(tx.init, _probe(_PROBE_SHAPE)), HOLDING_BACK):
         raise ValueError(
             "this transformation holds gradients back for a later step, which may not touch the"
             " same rows. Sum the gradients with jembed.optim.accumulate instead."
         )
-    for eqn in equations(jax.make_jaxpr(tx.update)(rows, state, rows).jaxpr):
-        if eqn.primitive.name.startswith(_MIXING_PRIMITIVES) and eqn.invars[0].aval.size > 1:  # type: ignore[attr-defined]
-            raise ValueError(
-                f"this transformation is not element-wise (it uses {eqn.primitive.name}), so it"
-                " would be wrong on some of the rows alone. To clip by norm, pass clip_norm to"
-                " jembed.Optimizer; jembed.optim has row-wise LAMB and LARS."
-            )
-    return _OptaxRule(tx, stochastic_rounding)
+    rule = _OptaxRule(tx, stochastic_rounding)
+    rule.check_without_options(_PROBE_SHAPE)
+    return rule
+
+
+def _probe(shape: tuple[int, int]) -> jax.ShapeDtypeStruct:
+    return jax.ShapeDtypeStruct(shape, np.float32)
+
+
+def _not_element_wise(reason: str) -> ValueError:
+    return ValueError(
+        f"this transformation is not element-wise ({reason}), so it would be wrong on some of the"
+        " rows alone. To clip by norm, pass clip_norm to jembed.Optimizer; jembed.optim has"
+        " row-wise Adagrad, Adam, LAMB and LARS."
+    )
 
 
 @dataclasses.dataclass(frozen=True, eq=False, repr=False)
@@ -81,7 +89,30 @@ class _OptaxRule(Rule):
     def __repr__(self) -> str:
         return "jembed.optim.from_optax(...)"
 
+    @property
+    def _takes_options(self) -> bool:
+        return isinstance(self.tx, optax.GradientTransformationExtraArgs)
+
+    def check(self, shape: tuple[int, int], options: Mapping[str, Any]) -> None:
+        """Raises unless it is element-wise on rows of this shape. Adafactor is, if they are few."""
+        state, usual = (jax.eval_shape(self.tx.init, _probe(s)) for s in (shape, _PROBE_SHAPE))
+        for own, other in zip(jax.tree.leaves(state), jax.tree.leaves(usual), strict=False):
+            if own.shape != (shape if other.shape == _PROBE_SHAPE else other.shape):
+                raise _not_element_wise(f"for rows of {shape} it has a state of {own.shape}")
+        update = functools.partial(self.tx.update, **options)
+        for eqn in equations(jax.make_jaxpr(update)(_probe(shape), state, _probe(shape)).jaxpr):
+            if eqn.primitive.name.startswith(_MIXING_PRIMITIVES) and eqn.invars[0].aval.size > 1:  # type: ignore[attr-defined]
+                raise _not_element_wise(f"it uses {eqn.primitive.name}")
+
+    def check_without_options(self, shape: tuple[int, int]) -> None:
+        try:
+            self.check(shape, {})
+        except TypeError:  # If it needs a step's arguments, the step checks it.
+            if not self._takes_options:
+                raise
+
     def _first_slots(self, array: Array, window: Window) -> Any:
+        self.check_without_options((window.num_rows, width_of(array)))
         # Under jit, a slice or a cast whose values are not used is not made.
         dtype = sum_dtype(array.dtype)
         return jax.jit(lambda array: self.tx.init(rows_in(array, window).astype(dtype)))(array)
@@ -89,6 +120,8 @@ class _OptaxRule(Rule):
     def _step(self, array: Array, state: RuleState, grad: Any, scope: Scope) -> tuple[Array, Any]:
         window, enabled = scope.window, scope.enabled
         first_row, num_rows = window
+        if options := scope.options if self._takes_options else {}:
+            self.check((num_rows, width_of(array)), options)
         array, slots = expect_donated((array, state.slots))
         implementation = implementation_of(grad) if isinstance(grad, SparseGrad) else "xla"
         if isinstance(grad, SparseGrad):
@@ -106,7 +139,7 @@ class _OptaxRule(Rule):
         dtype = sum_dtype(array.dtype)
         values = take_rows(array, table_rows, width_of(array)).astype(dtype)
         touched = jax.tree.map(lambda slot: take(slot, rows) if has_rows(slot) else slot, slots)
-        changes, touched = self.tx.update(grads.astype(dtype), touched, values)
+        changes, touched = self.tx.update(grads.astype(dtype), touched, values, **options)
         seed = rounding_seed(array, state.count, scope, self.stochastic_rounding)
         tags = rows if scope.tags is None else take(scope.tags, rows)
         values = narrow(optax.apply_updates(values, changes), array.dtype, tags, seed)

@@ -16,7 +16,7 @@ _COUNTS, _LAST_SEEN = "history.count", "history.last_seen"
 
 class OffloadedRows(TableRows):
     def __init__(self, table: offload.OffloadedTable, is_trained: bool, has_values: bool) -> None:
-        self._table, self._has_values = table, has_values
+        self._table, self._is_trained, self._has_values = table, is_trained, has_values
         columns = table.state_columns if is_trained else ()  # Asking for them opens the store.
         self._slots = {f"rule.{c.name.replace('/', '.')}": c for c in columns}
         state = {name: Field(c.shape, jnp.dtype(c.dtype)) for name, c in self._slots.items()}
@@ -31,6 +31,8 @@ class OffloadedRows(TableRows):
 
     def share(self) -> Iterator[Block]:
         table = self._table
+        if self._is_trained:
+            table.check_has_state()
         if table.num_parts == 1 and jax.process_index() > 0:
             return  # Then every process has such a table.
         if not self.spec.is_complete:
@@ -68,7 +70,7 @@ class OffloadedRows(TableRows):
 
     def replace(self, blocks: Iterable[Block], notes: Any = None) -> None:
         progress = notes and offload.Progress(notes["batches"], notes["seed"])
-        self._table.replace(map(self._from_block, blocks), progress)
+        self._table.replace(map(self._from_block, blocks), progress, has_state=self._is_trained)
 
     def update(self, blocks: Iterable[Block], removed: Iterable[np.ndarray] = ()) -> None:
         for keys in removed:

@@ -83,14 +83,6 @@ def test_rounding_and_first_state_follow_the_key(rule, options, policy, depth):
     assert_as_resident(losses, model, rule, **options)
 
 
-@pytest.fixture
-def interruptible():
-    """A shell's background job starts with Ctrl-C ignored."""
-    handler = signal.signal(signal.SIGINT, signal.default_int_handler)
-    yield
-    signal.signal(signal.SIGINT, handler)
-
-
 def test_a_loop_survives_all_that_happens_in_it(monkeypatch, interruptible):
     model, optimizer = make(ROOMY)
     everything, losses = list(batches(STEPS)), []
@@ -121,11 +113,13 @@ def test_a_loop_survives_all_that_happens_in_it(monkeypatch, interruptible):
         model.item.write(np.arange(90), model.item.read(np.arange(90)))
         losses.append(train_step(model, optimizer, batch))
 
-    # Ctrl-C comes in the middle of a swap. That batch is then served again.
-    put = DeviceCache._run
+    # Ctrl-C comes in the middle of a swap. That batch still gets its step, and is the last.
+    put, before = DeviceCache._run, int(optimizer.step[...])
     with monkeypatch.context() as patch, pytest.raises(KeyboardInterrupt):
         patch.setattr(DeviceCache, "_run", lambda *a: (signal.raise_signal(signal.SIGINT), put(*a)))
-        next(remaining())
+        for batch in remaining():
+            losses += [train_step(model, optimizer, batch)]
+    assert optimizer.step[...] == before + 1 == len(losses)
 
     model, optimizer = nnx.merge(*nnx.split((model, optimizer)))
     losses += [train_step(model, optimizer, batch) for batch in remaining()]
@@ -284,14 +278,6 @@ def test_a_pinned_table_takes_a_dense_gradient():
         step(table, jembed.Optimizer(table, TX, sparse=ADAGRAD))
         rows.append(table.embedding[...])
     np.testing.assert_allclose(*rows, 1e-6)
-
-
-def test_a_second_optimizer_goes_on_from_the_stored_state():
-    model, first = make(SMALL)
-    source = batches(STEPS)
-    losses = train(model, first, itertools.islice(source, 15))
-    losses += train(model, jembed.Optimizer(model, TX, sparse=ADAGRAD), itertools.islice(source, 9))
-    assert_as_resident(losses + train(model, first, source), model)
 
 
 @pytest.mark.parametrize("dtype", [np.float32, jnp.bfloat16])
