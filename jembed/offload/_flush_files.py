@@ -11,13 +11,14 @@ from typing import NamedTuple
 
 from jembed.offload._manifest import decode_manifest, encode_manifest
 from jembed.offload._rocksdb_manifest import check_size, check_table_files, read_edits
-from jembed.offload._store import BLOCK_BYTES, DamageError, Manifest
+from jembed.offload._store import DamageError, Manifest
 
 _MANIFEST = "jembed.json"
 _NEEDED = re.compile(r"CURRENT|MANIFEST-\d+|\d+\.sst")
 """A flush's log is empty, and a store gives RocksDB its options each time."""
-_TABLE_BYTES_CHECKED = 64 << 10
-"""By opening. RocksDB has a checksum for each block of a table file, and checks it at each read."""
+_SMALL_TABLE_BYTES, _TAIL_BYTES = 64 << 10, 4 << 10
+"""A larger table file's checksum covers its tail, which has its identity and locates its index.
+RocksDB has a checksum for each block, bound to that file and place, and checks it at each read."""
 
 
 class File(NamedTuple):
@@ -56,13 +57,12 @@ def read_checked(folder: Path, where: str) -> tuple[Manifest, Files]:
         check_table_files(folder)
         sizes = {name: (folder / name).stat().st_size for name in _needed(folder)}
         return manifest, {name: File(size, None) for name, size in sizes.items()}
-    files, budget = {name: File(*file) for name, file in recorded.items()}, _TABLE_BYTES_CHECKED
+    files = {name: File(*file) for name, file in recorded.items()}
     if "CURRENT" not in files or not all(map(_NEEDED.fullmatch, files)):
         raise DamageError("its manifest does not list the files of a database")
-    for name, (size, checksum) in sorted(files.items(), key=lambda item: item[1].size):
+    for name, (size, checksum) in files.items():
         check_size(folder / name, size)
-        budget -= size * _is_table(name)
-        if (budget >= 0 or not _is_table(name)) and _checksum(folder / name) != checksum:
+        if _checksum(folder / name) != checksum:
             raise DamageError(f"{folder.name}/{name} does not match its checksum")
     return manifest, files
 
@@ -95,8 +95,7 @@ def _is_table(name: str) -> bool:
 
 
 def _checksum(path: Path) -> int:
-    checksum = 0
     with path.open("rb") as file:
-        while chunk := file.read(BLOCK_BYTES // 16):
-            checksum = zlib.crc32(chunk, checksum)
-    return checksum
+        if _is_table(path.name) and path.stat().st_size > _SMALL_TABLE_BYTES:
+            file.seek(-_TAIL_BYTES, os.SEEK_END)
+        return zlib.crc32(file.read())

@@ -15,7 +15,6 @@ from offload_support import server  # noqa: F401
 from store_records import WIDTH, as_dict, contents, made_up, opened
 
 import jembed
-from jembed.offload import _flush_files
 
 pytestmark = pytest.mark.host_only
 
@@ -138,8 +137,9 @@ def test_a_manifest_that_was_changed_is_refused(tmp_path, old, new):
     assert is_refused(tmp_path, expected)
 
 
-def test_what_a_killed_writer_left_stays_if_rocksdb_refuses_the_flush(tmp_path):
-    flush, expected = write_store(tmp_path / "a", [range(2000)], is_closed=False)
+@pytest.mark.parametrize("version", [1, 2])  # In format 1, only RocksDB notices it.
+def test_what_a_killed_writer_left_stays_if_a_file_is_another_stores(tmp_path, version):
+    flush, expected = write_store(tmp_path / "a", [range(2000)], version, is_closed=False)
     other, _ = write_store(tmp_path / "b", [range(2000)])
     (own,), (foreign,) = flush.glob("*.sst"), other.glob("*.sst")
     assert own.stat().st_size == foreign.stat().st_size
@@ -168,7 +168,7 @@ def test_damage_to_an_open_store_never_replaces_a_whole_flush(tmp_path, pattern,
     assert not is_refused(tmp_path, flushed)
 
 
-def test_opening_reads_no_large_table_file_and_a_flush_only_new_ones(tmp_path):
+def test_neither_opening_nor_a_flush_reads_a_large_table_file(tmp_path):
     def bytes_read():
         return int(Path("/proc/self/io").read_text().split()[1])
 
@@ -177,11 +177,19 @@ def test_opening_reads_no_large_table_file_and_a_flush_only_new_ones(tmp_path):
     flush, _ = write_store(tmp_path, [range(100_000)])
     size, start = next(flush.glob("*.sst")).stat().st_size, bytes_read()
     store = opened(at(tmp_path))
-    store.put(made_up([-1]))
+    store.put(made_up(range(-100_000, 0)))
     store.flush({})
     assert bytes_read() - start < size / 10
-    (flush,) = tmp_path.glob("*/flush-*")
-    assert all(file.checksum for file in _flush_files.read_checked(flush, "")[1].values())
+
+
+def test_opening_refuses_a_large_table_file_that_was_copied_only_in_part(tmp_path):
+    flush, _ = write_store(tmp_path, [range(2000)])
+    (path,) = flush.glob("*.sst")
+    size = path.stat().st_size
+    for length in (size // 2, size):  # Some programs set a copy's size first.
+        os.truncate(path, length)
+    with pytest.raises(jembed.StoreError, match=f"{path.name} does not match its checksum"):
+        opened(at(tmp_path))
 
 
 def test_a_store_that_was_emptied_gives_its_new_files_their_own_checksums(tmp_path):
