@@ -201,8 +201,9 @@ def test_a_table_on_a_full_server_reopens_and_evicts(offload, server):
         third = table()
         assert third.contains([1, 2, 3]).tolist() == [False, True, False]
         with pytest.raises(jembed.StoreError, match="raise maxmemory or evict"):
-            third.write([4], [[4, 4]])
-    assert third.read([2, 4]).tolist() == [[9, 9], [4, 4]]
+            third.write([4, 5], [[4, 4], [1, 1]])
+        assert third.evict(norm_below=2) == 1  # Its row was still waiting to be written.
+    assert third.read([2, 4, 5]).tolist() == [[9, 9], [4, 4], [0, 0]]
     third.close()
 
 
