@@ -39,10 +39,11 @@ def make_tables(
     def zeros() -> Array:
         return jnp.zeros(layout.local_shape, dtype)
 
-    make: Any = per_shard(zeros, mesh, (), layout.spec)
+    make: Any = per_shard(zeros, mesh, (), layout.spec, key=("zeros", layout, dtype))
     table = ShardedTable(make(), layout)
     for index, (name, part) in enumerate(zip(names, parts, strict=True)):
-        table = _fill(table, index, part, name)
+        if part.source is not jax.nn.initializers.zeros:
+            table = _fill(table, index, part, name)
     _implementations.prepare_for_random_access(table._stored)
     return table
 

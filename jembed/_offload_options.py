@@ -9,6 +9,7 @@ from typing import Any, Literal
 from urllib.parse import SplitResult, urlsplit
 
 from jembed._kernel_types import MAX_ROWS
+from jembed._paths import as_path
 
 
 class _OthersByName(enum.EnumType):
@@ -109,7 +110,7 @@ class Offload:
         if self.dram_bytes is not None:
             self._check_count("dram_bytes", 2**63 - 1)
         if self.path is not None:
-            object.__setattr__(self, "path", os.path.abspath(os.path.expanduser(self.path)))
+            object.__setattr__(self, "path", os.path.abspath(as_path(self.path)))
         if self.policy not in ("lru", "lfu"):
             raise ValueError(f"policy is {self.policy!r}. Use one of 'lru', 'lfu'.")
         if self.timeout is not None and not 0 < self.timeout < math.inf:

@@ -54,7 +54,7 @@ IMPOSSIBLE = [
 
 def is_possible(chosen):
     return not any(
-        all(name in chosen and chosen[name] in values for name, values in entry.items())
+        entry.keys() <= chosen.keys() and all(chosen[n] in values for n, values in entry.items())
         for entry in IMPOSSIBLE
     )
 
@@ -70,13 +70,19 @@ def complete(chosen, in_order):
     return next(filter(None, options), None)
 
 
+def _weight(name, value, chosen):
+    """What takes long to compile is drawn less often, so that thousands can be run."""
+    if (name, value) == ("transform", "eager"):
+        return 0.1 if chosen["mesh"] else 7
+    favored = {("mesh", None): 6, ("quantized", None): 10, ("implementation", "native"): 8}
+    return 0.4 if value == "pallas" else favored.get((name, value), 1)
+
+
 def draw(seed):
     rng = random.Random(seed)
 
-    def shuffled(name, _):
-        values = rng.sample(CHOICES[name], len(CHOICES[name]))
-        # Otherwise two thirds would be quantized, and so take no step.
-        return [None, *values] if name == "quantized" and rng.random() < 0.6 else values
+    def shuffled(name, chosen):
+        return sorted(CHOICES[name], key=lambda v: rng.expovariate(_weight(name, v, chosen)))
 
     return complete({}, shuffled)
 

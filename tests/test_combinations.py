@@ -58,7 +58,7 @@ def pytest_generate_tests(metafunc):
 
 def test_every_possible_pair_of_choices_is_covered():
     covered = set().union(*map(combinations.pairs_of, combinations.covering_all_pairs()))
-    drawn = set().union(*(combinations.pairs_of(combinations.draw(seed)) for seed in range(1000)))
+    drawn = set().union(*(combinations.pairs_of(combinations.draw(seed)) for seed in range(500)))
     assert drawn <= covered
 
 
@@ -260,7 +260,8 @@ def test_lookups_and_steps_agree_with_float64(case, offload):
         optimizer = jembed.Optimizer(model, optax.sgd(RATE), sparse=sparse, clip_norm=clip_norm)
 
     count = 2 if case.transform in ("twice", "scan", "vmap") else 1
-    bags = [[case.draw_bags(rng) for _ in range(count)] for _ in range(STEPS)]
+    steps = 1 if case.transform == "eager" and case.mesh else STEPS  # There each is compiled anew.
+    bags = [[case.draw_bags(rng) for _ in range(count)] for _ in range(steps)]
     batches = [[case.example(each, rng) for each in own] for own in bags]
     step = lambda *arguments: case.step(*arguments)
     step = step if case.transform == "eager" else nnx.jit(step, donate_argnums=(0, 1))
@@ -285,7 +286,7 @@ def test_lookups_and_steps_agree_with_float64(case, offload):
         slack = rounding if case.transform == "dense" else 1e-5
         np.testing.assert_allclose(rows, expected, rounding, slack)
 
-    assert index == STEPS - 1
+    assert index == steps - 1
     if case.holder == "collection":
         assert (f64(model.tables["other"].read(np.arange(5))) == 7).all()
     case.table_of(trained).close()

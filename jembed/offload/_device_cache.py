@@ -128,7 +128,8 @@ def first_tags(table: Any) -> Array | None:
         # jit drops an argument that is not used, and would then not know the devices.
         return jnp.full(len(shard), zero_after(shard).astype(np.uint32))
 
-    make = per_shard(zeros, layout.mesh, (layout.spec,), spec_of(layout.rows), checked=False)
+    specs = (layout.spec,), spec_of(layout.rows)
+    make = per_shard(zeros, layout.mesh, *specs, checked=False, key=("tags", layout))
     return make(table._stored)
 
 

@@ -89,6 +89,7 @@ class OffloadedTable:
         self._threads = {threading.current_thread()}
         self._cache: Cache | None = None
         self._is_closed = False
+        self._edits = 0
         self._flushed: Any = None
         """A weak reference to the cache's array, if there has been no change since a flush."""
 
@@ -334,7 +335,7 @@ class OffloadedTable:
             )
         keys, rows = keys.reshape(-1)[usable], rows.reshape(-1, self.features)[usable]
         rows, step = rows.astype(self.dtype, copy=False), rows_per_block(cache.format.width)
-        self._flushed = None
+        self._flushed, self._edits = None, self._edits + 1
         for start in range(0, keys.size, step):
             found = distinct(keys[start : start + step])
             records = cache.get(found.keys)
@@ -347,7 +348,7 @@ class OffloadedTable:
     @_locked
     def remove(self, ids: Any) -> None:
         keys, cache = distinct(as_keys(ids)).keys, self.cache
-        self._flushed = None
+        self._flushed, self._edits = None, self._edits + 1
         with uninterrupted():
             cache.delete_stored(keys[cache.store.peers.own(keys)])
             cache.forget(keys)
@@ -387,6 +388,7 @@ class OffloadedTable:
         with cache.store.queue.making_room():
             scan, now = self._scan(width, rows_per_block(stored.width)), cache.store.batches % 2**32
         cached, count, self._flushed = [np.zeros(0, np.int64)], 0, None
+        self._edits += 1
 
         def evict_own() -> None:
             nonlocal count
@@ -487,6 +489,10 @@ class OffloadedTable:
 
     def progress(self) -> Progress:
         return Progress(self._opened().store.batches, self._first_values.seed)
+
+    def version(self) -> tuple[Progress, int]:
+        """Changes whenever a row may have."""
+        return self.progress(), self._edits
 
     @_locked
     def stats(self) -> dict[str, TierStats]:

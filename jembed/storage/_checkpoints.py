@@ -4,10 +4,10 @@ from collections.abc import Iterable, Mapping
 from pathlib import Path
 from typing import Any
 
+from jembed._paths import PathLike, as_path
 from jembed.storage import _dense, _manifest, _origins, _processes
 from jembed.storage._inventory import Inventory, take_inventory
 from jembed.storage._manifest import CheckpointError, Kind, Manifest, SavedTable
-from jembed.storage._paths import PathLike, as_path
 from jembed.storage._restoring import Restoring
 from jembed.storage._saving import Piece, Saving
 

@@ -8,6 +8,7 @@ from typing import Any
 
 import numpy as np
 
+from jembed._paths import PathLike, as_path
 from jembed.storage import _chain, _checkpoints, _origins, _processes
 from jembed.storage._changes import Save, changes
 from jembed.storage._checkpoints import Checkpoint
@@ -15,7 +16,6 @@ from jembed.storage._digests import Digest, digest_of
 from jembed.storage._inventory import take_inventory
 from jembed.storage._manifest import CheckpointError, SavedTable
 from jembed.storage._origins import Origin
-from jembed.storage._paths import PathLike, as_path
 from jembed.storage._restoring import Restoring
 from jembed.storage._tables import ROWS, Block, TableRows
 

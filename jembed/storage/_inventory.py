@@ -155,7 +155,7 @@ class _Holder:
         variable, spot = self._found[2], self._spot
         names = [table.name for table in self.tables.values()]
         if (offloaded := offloaded_of(variable)) is not None:
-            return {names[0]: Home(offloaded, 0, list, offloaded.progress)}
+            return {names[0]: Home(offloaded, 0, list, offloaded.version)}
         index = spot and spot.module._key_indices.get(spot.stack)
 
         def arrays() -> list[Any]:

@@ -12,9 +12,9 @@ from flax import nnx
 from jembed import _lookups
 from jembed._collection import EmbeddingCollection
 from jembed._kernel_types import Codec
+from jembed._paths import PathLike, as_path
 from jembed.storage import _fbgemm_rows, _origins, _precision, _processes
 from jembed.storage._inventory import Inventory, dotted, take_inventory
-from jembed.storage._paths import PathLike, as_path
 from jembed.storage._stored_arrays import StoredArray
 from jembed.storage._tables import ROWS, Block, Spec, TableRows
 from jembed.storage._weight_readers import Source, open_arrays
