@@ -1,6 +1,7 @@
 """Where a table lives, and which kernels serve it."""
 
 import dataclasses
+import enum
 from typing import Any
 
 import jax
@@ -107,7 +108,7 @@ class Placement:
 def _as_memory(memory: Any) -> str | Offload | None:
     if memory is None or isinstance(memory, Offload) or memory in ("device", "pinned_host"):
         return memory
-    if isinstance(memory, BackendType) or str(memory).upper() in BackendType.__members__:
+    if isinstance(memory, enum.Enum) or str(memory).upper() in BackendType.__members__:
         return Offload(memory)
     backends = ", ".join(repr(name.lower()) for name in BackendType.__members__)
     raise ValueError(

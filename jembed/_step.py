@@ -80,8 +80,8 @@ def update_dense(
     _check_shapes(params, grads.dense, may_be_stacked=True)
     tx = optax.with_extra_args_support(tx) if grads.rules_take_options else tx
     changes, new_state = tx.update(grads.dense, state, params, **grads.options)
+    _check_shapes(params, changes, may_be_stacked=False)
     stepped = optax.apply_updates(params, changes), new_state, step + 1
-    _check_shapes(params, stepped[0], may_be_stacked=False)
     return unless_disabled(grads.enabled, stepped, (params, state, step))
 
 
@@ -90,7 +90,7 @@ def _check_shapes(params: Any, grads: Any, *, may_be_stacked: bool) -> None:
     shapes = {path: np.shape(param) for path, param in jax.tree.leaves_with_path(params)}
     for path, grad in jax.tree.leaves_with_path(grads):
         shape = np.shape(grad)
-        expected = shapes.get(path, shape)
+        expected = shapes.get(path, shape) if shape or may_be_stacked else shape
         if shape[max(len(shape) - len(expected), 0) * may_be_stacked :] != expected:
             name = jax.tree_util.keystr(path, simple=True, separator=".")
             raise ValueError(

@@ -74,8 +74,8 @@ def _weight(name, value, chosen):
     """What takes long to compile is drawn less often, so that thousands can be run."""
     if (name, value) == ("transform", "eager"):
         return 0.1 if chosen["mesh"] else 7
-    favored = {("mesh", None): 6, ("quantized", None): 10, ("implementation", "native"): 8}
-    return 0.4 if value == "pallas" else favored.get((name, value), 1)
+    favored = {("mesh", None): 10, ("quantized", None): 10, ("implementation", "native"): 8}
+    return 0.3 if value == "pallas" else favored.get((name, value), 1)
 
 
 def draw(seed):

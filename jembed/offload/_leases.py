@@ -1,6 +1,7 @@
 """Which slots of a cache the batches still need."""
 
 import warnings
+from collections.abc import Iterable
 
 import numpy as np
 
@@ -55,10 +56,16 @@ class Leases:
 
     def in_training(self) -> np.ndarray:
         """The slots that a step may be yet to change."""
-        own = [x.slots for x in self._all if x.trains and (x.is_valid or x.awaits_step)]
-        return np.concatenate([np.zeros(0, np.int32), *own])
+        return _slots_of(x for x in self._all if x.trains and (x.is_valid or x.awaits_step))
+
+    def in_training_at_last_swap(self) -> np.ndarray:
+        return _slots_of(lease for lease in self._all if lease.trains)
 
     def end_all(self) -> None:
         for lease in self._all:
             lease.is_valid = False
         self._all = []
+
+
+def _slots_of(leases: Iterable[Lease]) -> np.ndarray:
+    return np.concatenate([np.zeros(0, np.int32), *(lease.slots for lease in leases)])

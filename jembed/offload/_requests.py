@@ -51,7 +51,7 @@ class Request:
     def answer_with_rows(self) -> list[Slots]:
         """For an evaluation that leaves the cache alone, since other threads may be reading it."""
         block = self._table.read_block(self.keys, self.ahead)
-        slots = np.where(block.has_row, np.arange(self.keys.size), NO_ROW)  # type: ignore[call-overload]
+        slots = np.where(block.has_row, np.arange(self.keys.size), NO_ROW)  # type: ignore[arg-type]
         return self.answer(slots.astype(np.int32), (), False, padded(block.rows))
 
     def answer(

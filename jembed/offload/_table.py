@@ -135,7 +135,7 @@ class OffloadedTable:
         with self.lock:
             cache = self._cache
             fixed = cache.map.is_taken | self._is_untouched()
-            fixed[cache.leases.in_training()] = False
+            fixed[cache.leases.in_training_at_last_swap()] = False
             if fixed.any() and cache.device.changed_slots(value, np.flatnonzero(fixed)).size:
                 self._refuse_new_cache()
 
@@ -438,7 +438,7 @@ class OffloadedTable:
             if has_state and trainer is not None:
                 self._attach(trainer)
                 self._state_owner.pass_to(trainer)
-            training = self._attached and self._attached.training
+            training = None if self._attached is None else self._attached.training
             cache.format = store.format_with(training)
             if training is not None and self._state_owner.exists:
                 store.note_training(training)
