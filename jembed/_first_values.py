@@ -23,9 +23,11 @@ BLOCK_BYTES = 8 << 20
 _FLAX_DEFAULT = jax.nn.initializers.variance_scaling(1.0, "fan_in", "normal", out_axis=0)
 
 
-def default_initializer(*args: Any, **kwargs: Any) -> Array:
+def default_initializer(
+    key: Array, shape: Sequence[int], dtype: Any = None, out_sharding: Any = None
+) -> Array:
     """That of `nnx.Embed`, under a name by which it can be pickled."""
-    return _FLAX_DEFAULT(*args, **kwargs)
+    return _FLAX_DEFAULT(key, shape, dtype, out_sharding)
 
 
 class Part(NamedTuple):

@@ -83,9 +83,10 @@ class Slots:
     __slots__ = ("_leases", "_rows", "_table", "_trains", "ids")
 
     def __init__(
-        self, ids: Any, table: Any, trains: bool, leases: tuple[Lease, ...] = (), rows: Any = None
+        self, ids: Any, table: Any, trains: bool, lease: Lease | None = None, rows: Any = None
     ) -> None:
-        self.ids, self._table, self._trains, self._leases = ids, table, trains, leases
+        self.ids, self._table, self._trains = ids, table, trains
+        self._leases = () if lease is None else (lease,)
         self._rows = rows
         """What `ids` index in the place of the cache, while several threads use the table."""
 
@@ -110,9 +111,9 @@ class Slots:
         return (self._checked_ids(), self._rows), Leased((self._table, self._trains), self._leases)
 
     @classmethod
-    def tree_unflatten(cls, leased: Leased, leaves: Sequence[Any]) -> Self:
-        (ids, rows), (table, trains) = leaves, leased.static
-        return cls(ids, table, trains, leased.for_copy(ids), rows)
+    def tree_unflatten(cls, static: Leased, leaves: Sequence[Any]) -> Self:
+        (ids, rows), (table, trains) = leaves, static.static
+        return cls(ids, table, trains, next(iter(static.for_copy(ids)), None), rows)
 
 
 def is_carried(path: tuple) -> bool:

@@ -217,7 +217,7 @@ class Prefetcher(Iterator[Any]):
                 wanted = (requests[table].wanted for requests in later if table in requests)
                 slots, lease = table.cache.apply(swap, request.counts, wanted, step)
                 self._held[-1].append(lease)
-                answers[table] = request.answer(slots, (lease,), self._train)
+                answers[table] = request.answer(slots, lease, self._train)
             for table, own in answers.items():
                 for place, answer in zip(batch.places[table], own, strict=True):
                     batch.leaves[place] = answer

@@ -52,10 +52,10 @@ class Request:
         """For an evaluation that leaves the cache alone, since other threads may be reading it."""
         block = self._table.read_block(self.keys, self.ahead)
         slots = np.where(block.has_row, np.arange(self.keys.size), NO_ROW)  # type: ignore[arg-type]
-        return self.answer(slots.astype(np.int32), (), False, padded(block.rows))
+        return self.answer(slots.astype(np.int32), None, False, padded(block.rows))
 
     def answer(
-        self, slots: np.ndarray, leases: tuple[Lease, ...], trains: bool, rows: Any = None
+        self, slots: np.ndarray, lease: Lease | None, trains: bool, rows: Any = None
     ) -> list[Slots]:
         """For each feature, given the slot of each of `keys`."""
         answers, start = [], 0
@@ -65,7 +65,7 @@ class Request:
                 found, ids = ids, np.full(feature.keys.size, NO_ROW, np.int32)
                 ids[places] = found
             ids = _laid_out(feature, ids.reshape(feature.keys.shape))
-            answers.append(Slots(ids, self._table, trains, leases, rows))
+            answers.append(Slots(ids, self._table, trains, lease, rows))
             start += count
         return answers
 

@@ -1,0 +1,46 @@
+"""Programs and pickles from earlier releases keep working."""
+
+import json
+import pickle
+from pathlib import Path
+
+import jax
+import numpy as np
+import pytest
+import released
+
+RELEASES = sorted(path.parent for path in Path(__file__).parent.glob("*/signatures.json"))
+PICKLES = {
+    f"{release.name}: {name}": (name, data)
+    for release in RELEASES
+    for name, data in pickle.loads((release / "pickles.pickle").read_bytes()).items()
+}
+
+
+def accepts_every_call(new, old):
+    """A function may only gain optional parameters, after those that have a position."""
+    if not isinstance(old, list):
+        return new == old
+    positional = [parameter for parameter in old if parameter[1].startswith("POSITIONAL")]
+    added = [parameter for parameter in new if parameter not in old]
+    return (
+        new[: len(positional)] == positional
+        and all(parameter in new for parameter in old)
+        and all(default != "required" or kind.startswith("VAR") for _, kind, default in added)
+    )
+
+
+@pytest.mark.parametrize("release", RELEASES, ids=lambda path: path.name)
+def test_every_public_name_keeps_its_signature(release):
+    old, new = json.loads((release / "signatures.json").read_text()), released.signatures()
+    assert len(old) > 150
+    assert [n for n in old if n not in new or not accepts_every_call(new[n], old[n])] == []
+
+
+@pytest.mark.standard_promotion
+@pytest.mark.parametrize(("name", "data"), PICKLES.values(), ids=PICKLES)
+def test_a_pickle_loads_and_works(name, data):
+    make, use = released.PICKLED[name]
+    loaded, fresh = pickle.loads(data), make()
+    assert type(loaded) is type(fresh)
+    jax.tree.map(np.testing.assert_array_equal, use(loaded), use(fresh))
