@@ -8,9 +8,8 @@ import jax.numpy as jnp
 import numpy as np
 from jax import Array, ShapeDtypeStruct
 
-from jembed import _xla_kernels
-from jembed._entries import side_by_side
-from jembed._kernel_types import (
+from jembed._core._entries import interleave_features
+from jembed._core._kernel_types import (
     Codec,
     Entries,
     IdPolicy,
@@ -21,6 +20,7 @@ from jembed._kernel_types import (
     Slots,
     Window,
 )
+from jembed._kernels import _xla_kernels
 
 # In the order of Rule and Settings in row_loops.h.
 _RULES = (
@@ -81,7 +81,7 @@ def pool(
 ) -> Pooled:
     if features > 1 and reduction == "max":
         options: Any = {"policy": policy, "reduction": reduction, "dtype": dtype, "codec": codec}
-        return side_by_side(pool(table, ids, offsets, weights, **options), features)
+        return interleave_features(pool(table, ids, offsets, weights, **options), features)
     if codec is not None:
         codec.check(table)  # The handler tells the codec from the two widths.
     width = table.shape[1] if codec is None else codec.width

@@ -10,8 +10,8 @@ from typing import Any
 
 import jax
 
-from jembed import _bad_ids
-from jembed._kernel_types import IdPolicy
+from jembed._core._kernel_types import IdPolicy
+from jembed._ids import _bad_ids
 
 _FILE_NAME = "libjembed_cpu.so"
 _HANDLERS = ("pool", "gather_each", "locate", "coalesce", "scatter", "update", "put")

@@ -1,37 +1,39 @@
 """Fast embedding tables for JAX on CPUs and GPUs."""
 
-from jembed import linen, optim, sharding
-from jembed._bags import Bags
-from jembed._collection import EmbeddingCollection
-from jembed._grad import grad, value_and_grad
-from jembed._hashing import hash_ids
-from jembed._indexing import batch_index_select, index_add, index_select
-from jembed._keys import Keys
-from jembed._lookups import embedding, embedding_bag, segment_sum
-from jembed._modules import Embed, EmbeddingBag
-from jembed._offload_options import BackendType, Offload
-from jembed._optimizer import Optimizer
-from jembed._packing import PackedFeatures
-from jembed._placement import Placement
-from jembed._quantized import QuantizedTable
-from jembed._sequences import pad_sequences
-from jembed._slots import Slots
-from jembed._sparse_grad import SparseGrad
-from jembed._split_keys import SplitKeys
-from jembed._table import Table
-from jembed._table_param import TableParam
-from jembed._tree_optimizer import TreeOptimizer
-from jembed._unique import unique
-from jembed._warnings import BadIdWarning, PerformanceWarning, RecoveryWarning
+from jembed import _legacy, linen, optim, sharding
+from jembed._autodiff._grad import grad, value_and_grad
+from jembed._autodiff._sparse_grad import SparseGrad
+from jembed._core._offload_options import BackendType, Offload
+from jembed._core._warnings import BadIdWarning, PerformanceWarning, RecoveryWarning
+from jembed._ids._bags import Bags
+from jembed._ids._hashing import hash_ids
+from jembed._ids._keys import Keys
+from jembed._ids._packed import PackedFeatures
+from jembed._ids._slots import Slots
+from jembed._ids._split_keys import SplitKeys
+from jembed._nn._collection import EmbeddingCollection
+from jembed._nn._modules import Embed, EmbeddingBag
+from jembed._nn._optimizer import Optimizer
+from jembed._ops._indexing import batch_index_select, index_add, index_select
+from jembed._ops._lookups import embedding, embedding_bag, segment_sum
+from jembed._ops._sequences import pad_sequences
+from jembed._ops._unique import unique
+from jembed._primitives._quantized import QuantizedTable
+from jembed._serving._freezing import for_serving, quantize
+from jembed._tables._placement import Placement
+from jembed._tables._table import Table
+from jembed._tables._table_param import TableParam
 from jembed.offload._prefetch import prefetch
 from jembed.offload._store import StoreError
+from jembed.optim._tree_optimizer import TreeOptimizer
 from jembed.storage._checkpoints import Checkpoint, restore, save
 from jembed.storage._deltas import apply_delta, save_delta
-from jembed.storage._freezing import for_serving, quantize
 from jembed.storage._manifest import CheckpointError
 from jembed.storage._weights import load_tables, read_table, save_tables
 
 __version__ = "0.1.0"
+
+_legacy.install()
 
 __all__ = [
     "BackendType",

@@ -11,19 +11,21 @@ from flax.training import train_state
 from jax import Array
 from jax.typing import DTypeLike
 
-from jembed import _packing, _single_table
-from jembed._assignment import Sparse
-from jembed._bags import Bags, Numbers
-from jembed._collection_lookup import look_up_features
-from jembed._first_values import default_initializer
-from jembed._kernel_types import OutOfRange
-from jembed._layout import Layout, Stack, lay_out, make_stack
-from jembed._lookups import Mode, table_name_of
-from jembed._packing import PackedFeatures
-from jembed._placement import Placement, check_resident
-from jembed._table import Table
-from jembed._table_param import TableStack, is_table_value
-from jembed._tree_optimizer import TreeOptimizer
+from jembed._core._arguments import Mode, table_name_of
+from jembed._core._kernel_types import OutOfRange
+from jembed._core._values import is_table_value
+from jembed._ids._bags import Bags, Numbers
+from jembed._ids._packed import PackedFeatures
+from jembed._nn import _single_table
+from jembed._ops import _packing
+from jembed._ops._collection_lookup import look_up_features
+from jembed._tables._first_values import default_initializer
+from jembed._tables._layout import Layout, Stack, lay_out, make_stack
+from jembed._tables._leaves import TableStack
+from jembed._tables._placement import Placement, check_resident
+from jembed._tables._table import Table, device_rows
+from jembed.optim._assignment import Sparse
+from jembed.optim._tree_optimizer import TreeOptimizer
 
 __all__ = ["Embed", "EmbeddingBag", "EmbeddingCollection", "TrainState"]
 
@@ -63,7 +65,7 @@ class _TableModule(nn.Module):
             placement=self.placement,
         )
         check_resident(self.placement, table_name_of(self.name))
-        shape = (table._device_rows, table.features)
+        shape = (device_rows(table), table.features)
         name = _single_table.name_of(type(self), table, self.name)
         self.embedding = _param(
             self, "embedding", shape, lambda key: _single_table.first_value(table, key, name)

@@ -6,10 +6,8 @@ from collections.abc import Sequence
 import numpy as np
 from jax import Array
 
-from jembed import _xla_kernels
-from jembed._bad_ids import screen
-from jembed._entries import side_by_side
-from jembed._kernel_types import (
+from jembed._core._entries import interleave_features
+from jembed._core._kernel_types import (
     ASSIGN,
     Codec,
     Entries,
@@ -21,6 +19,8 @@ from jembed._kernel_types import (
     Slots,
     Window,
 )
+from jembed._ids._bad_ids import sanitize_ids
+from jembed._kernels import _xla_kernels
 from jembed.pallas_kernels._jax_compat import unsupported_reason
 from jembed.pallas_kernels._launch import Interpret
 from jembed.pallas_kernels._pool import copy_rows, pool_rows
@@ -58,14 +58,14 @@ class PallasKernels:
         if codec is not None:
             codec.check(table)
         tiling = choose_tiling("pool", codec.width if codec else table.shape[1], table.dtype, codec)
-        rows, offsets = screen(ids, offsets, policy)
+        rows, offsets = sanitize_ids(ids, offsets, policy)
         counts = _xla_kernels.count_rows(rows, offsets)
         if offsets is None:
             return Pooled(copy_rows(table, rows, dtype, tiling, self.interpret), counts, None)
         values, winners = pool_rows(
             table, rows, offsets, weights, reduction, dtype, tiling, self.interpret
         )
-        return side_by_side(Pooled(values, counts, winners), features)
+        return interleave_features(Pooled(values, counts, winners), features)
 
     def gather_each(
         self, tables: Sequence[Array], ids: Sequence[Array], *, policies: Sequence[IdPolicy]

@@ -8,7 +8,7 @@ import numpy as np
 from jax import Array
 from jax.experimental import pallas as pl
 
-from jembed._kernel_types import NO_ROW, Reduction
+from jembed._core._kernel_types import NO_ROW, Reduction
 from jembed.pallas_kernels._launch import Interpret, launch
 from jembed.pallas_kernels._segments import (
     Reduced,

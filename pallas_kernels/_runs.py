@@ -7,8 +7,8 @@ import numpy as np
 from jax import Array, lax
 from jax.experimental import pallas as pl
 
-from jembed._kernel_types import NO_ROW, Entries
-from jembed._xla_kernels import put, sort_entries
+from jembed._core._kernel_types import NO_ROW, Entries
+from jembed._kernels._xla_kernels import put, sort_entries
 from jembed.pallas_kernels._launch import Interpret, launch
 from jembed.pallas_kernels._segments import (
     Segments,

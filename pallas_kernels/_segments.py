@@ -20,7 +20,7 @@ import numpy as np
 from jax import Array, lax
 from jax.experimental import pallas as pl
 
-from jembed._kernel_types import NO_ROW, Reduction
+from jembed._core._kernel_types import NO_ROW, Reduction
 from jembed.pallas_kernels._launch import Interpret, launch
 from jembed.pallas_kernels._team import FIRST_TILE, Scalar, Team, load_values
 from jembed.pallas_kernels._tiling import Tiling

@@ -6,7 +6,7 @@ import math
 import numpy as np
 from jax.typing import DTypeLike
 
-from jembed._kernel_types import Codec
+from jembed._core._kernel_types import Codec
 
 WARP_SIZE = 32
 THREADS_PER_BLOCK = 128

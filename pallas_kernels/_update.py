@@ -10,8 +10,8 @@ import numpy as np
 from jax import Array, lax
 from jax.experimental import pallas as pl
 
-from jembed._kernel_types import NO_ROW, Entries, RowMean, RowRule, Scalars, Slots, Window
-from jembed._rounding import round_stochastically
+from jembed._core._kernel_types import NO_ROW, Entries, RowMean, RowRule, Scalars, Slots, Window
+from jembed._core._rounding import round_stochastically
 from jembed.pallas_kernels._launch import Interpret, launch
 from jembed.pallas_kernels._runs import Runs, find_runs
 from jembed.pallas_kernels._segments import extent, reduce_segment

@@ -3,11 +3,13 @@
 import importlib
 from typing import TYPE_CHECKING, Any
 
+# These three register the exchanges with the primitives, and sharded tables with `value_of`.
+from jembed.sharding import _delivery, _fetching, _sharded_value  # noqa: F401
+from jembed.sharding._feeding import shard_batch
 from jembed.sharding._schemes import ColumnWise, Grid, Replicated, RowWise, TableWise
 from jembed.sharding._sharded_table import ShardedTable
 
 if TYPE_CHECKING:
-    from jembed.sharding._feeding import shard_batch
     from jembed.sharding._planner import plan
 
 __all__ = [
@@ -21,11 +23,9 @@ __all__ = [
     "shard_batch",
 ]
 
-# These stand on the modules, which themselves stand on the rest of this package.
-_IMPORTED_LATER = {"plan": "_planner", "shard_batch": "_feeding"}
-
 
 def __getattr__(name: str) -> Any:
-    if name not in _IMPORTED_LATER:
+    """The planner stands on tables and rules, which themselves stand on this package."""
+    if name != "plan":
         raise AttributeError(f"module {__name__!r} has no attribute {name!r}")
-    return getattr(importlib.import_module(f"{__name__}.{_IMPORTED_LATER[name]}"), name)
+    return importlib.import_module(f"{__name__}._planner").plan

@@ -8,9 +8,9 @@ from typing import Any
 import jax
 import numpy as np
 
-from jembed._bags import Bags
-from jembed._parts import has_parts
-from jembed._varying import varying_axes
+from jembed._core._varying import varying_axes
+from jembed._ids._bags import Bags
+from jembed._ids._parts import has_parts
 from jembed.sharding._mapping import (
     AnyMesh,
     manual_axes,
@@ -24,7 +24,7 @@ from jembed.sharding._mapping import (
 )
 from jembed.sharding._schemes import Axes
 from jembed.sharding._shard import Shard
-from jembed.sharding._sharded_table import ShardedTable
+from jembed.sharding._sharded_table import ShardedTable, layout_of, stored_array
 
 
 def _first_array(value: Any) -> Any:
@@ -71,7 +71,7 @@ def over_batch(
 
     `key` stands for all that `function` closes over.
     """
-    layouts = [table._layout for table in tables]
+    layouts = [layout_of(table) for table in tables]
     mesh = layouts[0].mesh
     cut = {axis for axes in dimensions for axis in axes}
     if tracks_varying_axes():
@@ -90,7 +90,7 @@ def over_batch(
     spec = spec_of(*dimensions)
     specs = [layout.spec for layout in layouts], spec
     mapped = per_shard(local, mesh, specs, spec, key=(key, *layouts, spec))
-    return mapped([table._stored for table in tables], batch)
+    return mapped([stored_array(table) for table in tables], batch)
 
 
 def over_parts(function: Callable, mesh: AnyMesh | None, rows: Any, bags: Bags) -> Any:

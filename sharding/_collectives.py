@@ -8,7 +8,7 @@ import jax.numpy as jnp
 import numpy as np
 from jax import Array, lax
 
-from jembed._varying import vary_along
+from jembed._core._varying import vary_along
 from jembed.sharding._mapping import tracks_varying_axes
 from jembed.sharding._schemes import Axes
 
@@ -26,7 +26,7 @@ def _as_bits(move: Callable[[Array], Array]) -> Callable[[Array], Array]:
     return lambda array: (narrow if array.dtype in (jnp.bfloat16, jnp.float16) else move)(array)
 
 
-def gather(tree: Any, axes: Axes) -> Any:
+def all_gather(tree: Any, axes: Axes) -> Any:
     """Every device's arrays, along a new first axis."""
 
     def one(array: Array) -> Array:
@@ -39,7 +39,7 @@ def gather(tree: Any, axes: Axes) -> Any:
     return jax.tree.map(_as_bits(one), tree)
 
 
-def swap(tree: Any, axes: Axes) -> Any:
+def all_to_all(tree: Any, axes: Axes) -> Any:
     """Sends `array[d]` to device d, which finds it at the sender's index."""
 
     def one(array: Array) -> Array:

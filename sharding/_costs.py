@@ -12,11 +12,11 @@ from typing import NamedTuple
 import jax
 import numpy as np
 
-from jembed._kernel_types import Window, sum_dtype
+from jembed._core._kernel_types import Window, sum_dtype
 from jembed.optim._base import Rule
 from jembed.sharding import _traffic
 from jembed.sharding._mapping import AnyMesh, size_of
-from jembed.sharding._schemes import Scheme, TableWise
+from jembed.sharding._schemes import Scheme, TableWise, column_axes, row_axes, transport_of
 from jembed.sharding._shard_layout import Member, order_of
 
 
@@ -54,7 +54,7 @@ def memory_of(loads: Sequence[Load], schemes: Sequence[Scheme], mesh: AnyMesh) -
     """The bytes of rows, padding and optimizer state."""
     members = [Member(each.name, each.num_rows, s) for each, s in zip(loads, schemes, strict=True)]
     order, dtype = order_of(members, mesh), loads[0].dtype
-    width = loads[0].width // size_of(mesh, schemes[0]._columns)
+    width = loads[0].width // size_of(mesh, column_axes(schemes[0]))
     total, first_row = order.rows_each * width * dtype.itemsize, 0
     for rule, run in itertools.groupby(loads, key=lambda load: load.rule):
         window = Window(first_row, sum(load.num_rows for load in run))
@@ -68,8 +68,8 @@ def memory_of(loads: Sequence[Load], schemes: Sequence[Scheme], mesh: AnyMesh) -
 def traffic_of(loads: Sequence[Load], schemes: Sequence[Scheme], mesh: AnyMesh) -> int:
     """The bytes in collectives, forward and backward, with one round of each exchange."""
     scheme, width, dtype = schemes[0], loads[0].width, loads[0].dtype
-    transport, wide = scheme._transport, sum_dtype(dtype)
-    owners, columns = size_of(mesh, scheme._rows), size_of(mesh, scheme._columns)
+    transport, wide = transport_of(scheme), sum_dtype(dtype)
+    owners, columns = size_of(mesh, row_axes(scheme)), size_of(mesh, column_axes(scheme))
     replicas, own_width = mesh.size // owners // columns, width // columns
     rows_each = sum(-(-load.num_rows // owners) for load in loads)
     stored, summed = (_traffic.wire_dtype(each, transport).itemsize for each in (dtype, wide))

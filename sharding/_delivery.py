@@ -7,15 +7,15 @@ import jax.numpy as jnp
 import numpy as np
 from jax import Array, lax
 
-from jembed import _entries
-from jembed._implementations import Implementation
-from jembed._kernel_types import NO_ROW, Entries, sum_dtype
-from jembed._lookup_primitives import scatter, take_rows
-from jembed._update_primitives import coalesce, set_rows
-from jembed._varying import vary_alike, vary_along, varying_axes
-from jembed._xla_kernels import take
+from jembed._core import _entries
+from jembed._core._kernel_types import NO_ROW, Entries, sum_dtype
+from jembed._core._varying import vary_alike, vary_along, varying_axes
+from jembed._kernels._implementations import Implementation
+from jembed._kernels._xla_kernels import take
+from jembed._primitives._lookup_primitives import scatter, take_rows
+from jembed._primitives._update_primitives import coalesce, set_rows
 from jembed.sharding import _traffic
-from jembed.sharding._collectives import gather, swap
+from jembed.sharding._collectives import all_gather, all_to_all
 from jembed.sharding._fetching import owner_starts
 from jembed.sharding._route import Route
 from jembed.sharding._schemes import Axes
@@ -50,7 +50,7 @@ def sum_over(
     width = entries.values.shape[1]
     sparse_bytes = lax.axis_size(axes) * _bytes_of(entries, entries.values.dtype)
     if sparse_bytes <= _traffic.of_dense_sum(num_rows, width):
-        return _entries.flatten(gather(entries, axes))
+        return _entries.flatten(all_gather(entries, axes))
     # A lazy rule must leave the rows that nobody touched alone, so those are counted too.
     wide = sum_dtype(entries.values.dtype)
     ones = Entries(entries.targets, entries.sources, jnp.ones((entries.values.shape[0], 1), wide))
@@ -66,8 +66,8 @@ def show_to_owners(route: Route, entries: Entries, rows_each: int) -> Entries:
     """All the entries along the owners' axes, of which each owner keeps those for its rows."""
     if route.split:
         entries = entries._replace(values=entries.values.astype(_wire_dtype(route, entries)))
-        entries = _entries.flatten(gather(entries, route.split))
-    return entries._replace(targets=route.own_rows(entries.targets, rows_each))
+        entries = _entries.flatten(all_gather(entries, route.split))
+    return entries._replace(targets=route.to_local_rows(entries.targets, rows_each))
 
 
 def deliver_at_once(
@@ -125,7 +125,7 @@ def deliver(
         values = take_rows(sums, chosen, dtype=dtype, implementation=implementation)
         outgoing = jnp.where(is_sent, places[:, :-1], NO_ROW), values.reshape(*is_sent.shape, -1)
         arrived = _entries.one_entry_each(
-            *map(_entries.merge_first_axes, swap(outgoing, route.owners))
+            *map(_entries.merge_first_axes, all_to_all(outgoing, route.owners))
         )
         carry = consume(carry, sum_over(arrived, route.replicas, rows_each, implementation))
         return limit, cursors + is_sent.sum(axis=1, dtype=np.int32), carry
@@ -134,6 +134,7 @@ def deliver(
     return lax.while_loop(lambda state: state[0] < rows_each, one_round, state)[2]
 
 
+@scatter.register_exchange
 def scatter_to_owners(
     route: Route, entries: Entries, *, num_rows: int, dtype: np.dtype, implementation: Any
 ) -> Array:

@@ -11,15 +11,15 @@ import numpy as np
 from jax.experimental import multihost_utils
 from jax.sharding import Mesh, NamedSharding, PartitionSpec
 
-from jembed import _bad_ids
-from jembed._bags import Bags, rounded_up
-from jembed._inputs import check_fits
-from jembed._kernel_types import IdPolicy
-from jembed._packing import PackedFeatures, PackedSlots, with_leases_of
-from jembed._parts import has_parts, unchecked_bags
-from jembed._slots import is_carried
-from jembed._split_keys import SplitKeys
-from jembed.sharding._mapping import axes_in, is_tracing, size_of
+from jembed._core._inputs import check_fits, is_tracing
+from jembed._core._kernel_types import IdPolicy
+from jembed._ids import _bad_ids
+from jembed._ids._bags import Bags, rounded_up
+from jembed._ids._packed import PackedFeatures, PackedSlots, with_leases_of
+from jembed._ids._parts import has_parts, unchecked_bags
+from jembed._ids._slots import is_carried
+from jembed._ids._split_keys import SplitKeys
+from jembed.sharding._mapping import axes_in, size_of
 
 
 def shard_batch(

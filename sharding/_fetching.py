@@ -7,18 +7,19 @@ import jax.numpy as jnp
 import numpy as np
 from jax import Array, lax
 
-from jembed._bad_ids import screen_offsets
-from jembed._kernel_types import MAX_ROWS, NO_ROW, IdPolicy, Pooled, sum_dtype
-from jembed._lookup_primitives import pool, take_rows
-from jembed._parts import join_bags
-from jembed._varying import vary_alike, vary_along
-from jembed._xla_kernels import count_rows, take
+from jembed._core._kernel_types import MAX_ROWS, NO_ROW, IdPolicy, Pooled, sum_dtype
+from jembed._core._varying import vary_alike, vary_along
+from jembed._ids._bad_ids import sanitize_offsets
+from jembed._ids._parts import join_bags
+from jembed._kernels._xla_kernels import count_rows, take
+from jembed._primitives._lookup_primitives import pool, take_rows
 from jembed.sharding import _traffic
-from jembed.sharding._collectives import gather, swap
+from jembed.sharding._collectives import all_gather, all_to_all
 from jembed.sharding._mapping import size_of, without
 from jembed.sharding._route import Route
 
 
+@pool.register_exchange
 def pool_from_owners(
     route: Route, table: Array, rows: Array, offsets: Any, weights: Any, **params: Any
 ) -> Pooled:
@@ -27,7 +28,7 @@ def pool_from_owners(
     params["role"] = "rows"
     if not route.owners:
         return pool(table, rows, offsets, weights, policy=IdPolicy(table.shape[0]), **params)
-    offsets = None if offsets is None else screen_offsets(offsets, rows.size)
+    offsets = None if offsets is None else sanitize_offsets(offsets, rows.size)
     stored = _traffic.wire_dtype(table.dtype, route.transport)
     partial = stored
     if offsets is not None:
@@ -58,20 +59,20 @@ def _pool_everywhere(
     """Each owner reduces its own rows of everybody's bags, and the sender reduces those."""
     split, unsplit = route.split, without(route.owners, route.split)
     count = size_of(route.mesh, split)
-    all_rows, *bags = join_bags(*gather((rows, offsets, weights), split))
-    own = route.own_rows(all_rows, table.shape[0])
+    all_rows, *bags = join_bags(*all_gather((rows, offsets, weights), split))
+    own = route.to_local_rows(all_rows, table.shape[0])
     partial = pool(table, own, *bags, policy=IdPolicy(table.shape[0]), dtype=dtype, **params)
     values = partial.values.reshape(count, -1, table.shape[1])
     if partial.winners is not None:
         first_ids = rows.size * jnp.arange(count, dtype=np.int32)[:, None, None]
         winners = partial.winners.reshape(values.shape)
         winners = jnp.where(winners < 0, MAX_ROWS, winners - first_ids)
-        candidates = gather(swap((values, winners), split), unsplit)
+        candidates = all_gather(all_to_all((values, winners), split), unsplit)
         return _first_largest(*(each.reshape(-1, *values.shape[1:]) for each in candidates))
     if split and dtype.itemsize >= 4:
         sums = lax.psum_scatter(values, split)
     else:  # Narrow rows travel as they are, and are added up in float32.
-        sums = swap(values, split).sum(axis=0, dtype=_wide(dtype))
+        sums = all_to_all(values, split).sum(axis=0, dtype=_wide(dtype))
     return (lax.psum(sums.astype(dtype), unsplit) if unsplit else sums), None
 
 
@@ -115,8 +116,8 @@ def _fetch_distinct(
         done, fetched = state
         asked = starts[:-1, None] + done + jnp.arange(bucket, dtype=np.int32)[None]
         own = jnp.where(asked < starts[1:, None], take(distinct, asked) - firsts[:-1, None], NO_ROW)
-        answers = copy(table, swap(own, route.owners).reshape(-1))
-        answers = swap(answers.reshape(*own.shape, -1), route.owners).reshape(own.size, -1)
+        answers = copy(table, all_to_all(own, route.owners).reshape(-1))
+        answers = all_to_all(answers.reshape(*own.shape, -1), route.owners).reshape(own.size, -1)
         is_due = (turns >= done) & (turns < done + bucket)
         arrived = copy(answers, jnp.where(is_due, owners * bucket + turns - done, NO_ROW))
         return done + bucket, jnp.where(is_due[:, None], arrived, fetched)

@@ -10,14 +10,14 @@ import numpy as np
 from jax import Array, lax
 from jax.sharding import PartitionSpec
 
-from jembed import _entries
-from jembed._implementations import Implementation
-from jembed._kernel_types import NO_ROW, Entries, sum_dtype
-from jembed._lookup_primitives import scatter
-from jembed._update_primitives import coalesce
-from jembed._varying import vary_alike, vary_along, varying_axes
+from jembed._core import _entries
+from jembed._core._kernel_types import NO_ROW, Entries, sum_dtype
+from jembed._core._varying import vary_alike, vary_along, varying_axes
+from jembed._kernels._implementations import Implementation
+from jembed._primitives._lookup_primitives import scatter
+from jembed._primitives._update_primitives import coalesce
 from jembed.sharding import _delivery
-from jembed.sharding._collectives import gather
+from jembed.sharding._collectives import all_gather
 from jembed.sharding._mapping import (
     index_along,
     not_manual,
@@ -175,7 +175,7 @@ def gathered(route: Route, entries: Entries, num_rows: int) -> Entries:
             targets = _entries.shift(targets, index_along(route.rows) * rows_each, rows_each)
         winners = None if winners is None else widened(winners, NO_ROW)
         entries = entries._replace(targets=targets, values=widened(values, 0), winners=winners)
-        return _entries.flatten(gather(entries, route.entry_axes))
+        return _entries.flatten(all_gather(entries, route.entry_axes))
 
     return each_shard(local, route, PartitionSpec())(entries)
 

@@ -9,17 +9,17 @@ import jax.numpy as jnp
 import numpy as np
 from jax import Array, lax
 
-from jembed._bags import Bags
-from jembed._kernel_types import NO_ROW, sum_dtype
-from jembed._parts import join_bags
-from jembed._varying import vary_along
+from jembed._core._kernel_types import NO_ROW, sum_dtype
+from jembed._core._varying import vary_along
+from jembed._ids._bags import Bags
+from jembed._ids._parts import join_bags
 from jembed.sharding import _traffic
-from jembed.sharding._collectives import gather, swap
+from jembed.sharding._collectives import all_gather, all_to_all
 from jembed.sharding._mapping import index_along, without
 from jembed.sharding._shard import Shard
 
 
-def pool_at_homes(
+def pool_tablewise(
     reduce: Callable[[Shard, Bags, np.dtype], Array],
     shard: Shard,
     bags: Mapping[Any, Bags],
@@ -55,14 +55,14 @@ def pool_at_homes(
         groups = array[homes].reshape(lax.axis_size(unsplit) if unsplit else 1, -1, array.shape[1])
         return lax.dynamic_index_in_dim(groups, index_along(unsplit), keepdims=False)
 
-    rows, offsets, weights = join_bags(*swap(jax.tree.map(for_own_group, outgoing), split))
+    rows, offsets, weights = join_bags(*all_to_all(jax.tree.map(for_own_group, outgoing), split))
     stored = order.stored_rows(rows)
     places = jnp.where(stored < 0, NO_ROW, stored - index_along(layout.rows) * order.rows_each)
     own = dataclasses.replace(shard, has_own_rows=True)
     wire = _traffic.wire_dtype(dtype, layout.transport)
     pooled = vary_along(reduce(own, Bags(places, offsets, weights), wire), layout.rows)
     if num_bags:
-        pooled = gather(swap(pooled.reshape(-1, num_bags, layout.width), split), unsplit)
+        pooled = all_gather(all_to_all(pooled.reshape(-1, num_bags, layout.width), split), unsplit)
     pooled = pooled.reshape(order.num_shards, num_bags, layout.width).astype(dtype)
     blocks = dict(zip(homes.tolist(), jnp.unstack(pooled), strict=True))
     return {home: blocks[home][: each.num_bags] for home, each in bags.items()}

@@ -12,7 +12,7 @@ import numpy as np
 from jax import Array, lax
 from jax.sharding import AbstractMesh, Mesh, NamedSharding, PartitionSpec
 
-from jembed._varying import varying_axes
+from jembed._core._varying import varying_axes
 from jembed.sharding._schemes import Axes
 
 AnyMesh = Mesh | AbstractMesh
@@ -21,10 +21,6 @@ AnyMesh = Mesh | AbstractMesh
 def manual_axes() -> Axes:
     """Those of the enclosing shard_maps."""
     return tuple(jax.sharding.get_abstract_mesh().manual_axes)
-
-
-def is_tracing(tree: Any) -> bool:
-    return any(isinstance(leaf, jax.core.Tracer) for leaf in jax.tree.leaves(tree))
 
 
 def not_manual(axes: Iterable[str]) -> Axes:
@@ -119,7 +115,7 @@ def mesh_in_context(mesh: AnyMesh, table_name: str = "a table") -> AnyMesh:
     return current
 
 
-def moved(array: Any, mesh: AnyMesh, spec: PartitionSpec) -> Array:
+def reshard(array: Any, mesh: AnyMesh, spec: PartitionSpec) -> Array:
     """Moves `array` to where `spec` says, along all the axes that are not Manual."""
     mesh = mesh_in_context(mesh)
     array = retyped(array, mesh, spec)
@@ -183,7 +179,7 @@ def per_shard(
     return call
 
 
-def everywhere(array: Any) -> Any:
+def replicate(array: Any) -> Any:
     """`array`, whole on each device along the Explicit axes."""
     if not any(typed_axes(array)):
         return array
@@ -200,3 +196,18 @@ def to_host(array: Any) -> np.ndarray:
 
 def _same(array: Array) -> Array:
     return array
+
+
+def as_matrix(array: Array) -> Array:
+    """The slices along the first axis, as rows."""
+    if array.ndim == 2:
+        return array
+    if any((axes := typed_axes(array))[1:]):
+        array = retyped(array, jax.typeof(array).sharding.mesh, spec_of(axes[0]))
+    return array.reshape(array.shape[0], math.prod(array.shape[1:]))
+
+
+def dependency_token(array: Array) -> Array:
+    """An int32 0 that XLA cannot know until `array` has been computed."""
+    corner = tuple(slice(None if axes else 1) for axes in typed_axes(array))
+    return jnp.minimum(jnp.any(array[corner] == 0).astype(np.int32), 0)

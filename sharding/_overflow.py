@@ -5,9 +5,9 @@ import dataclasses
 import math
 from collections.abc import Callable, Mapping
 
-from jembed._offload_options import Offload
-from jembed._placement import Placement
-from jembed._table import Table
+from jembed._core._offload_options import Offload
+from jembed._tables._placement import Placement
+from jembed._tables._table import Table, device_rows
 
 _BATCHES_IN_CACHE = 3
 """The one in the step, and the two that `prefetch` reads ahead."""
@@ -25,7 +25,7 @@ def offload_until_it_fits(
     least = {
         name: offload.cache_rows or _BATCHES_IN_CACHE * ids_per_batch[name] for name in row_bytes
     }
-    saved = {name: (tables[name]._device_rows - least[name]) * row_bytes[name] for name in least}
+    saved = {name: (device_rows(tables[name]) - least[name]) * row_bytes[name] for name in least}
     # A cache costs time for each id, so the tables that free most for each id go first.
     order = sorted(
         (name for name in saved if saved[name] > 0),
@@ -36,7 +36,7 @@ def offload_until_it_fits(
         changed = dict(tables)
         for name in order[:count]:
             table = tables[name]
-            rows = offload.cache_rows or max(least[name], math.floor(share * table._device_rows))
+            rows = offload.cache_rows or max(least[name], math.floor(share * device_rows(table)))
             memory = dataclasses.replace(offload, cache_rows=rows)
             placement = dataclasses.replace(table.placement or Placement(), memory=memory)
             changed[name] = dataclasses.replace(table, placement=placement)

@@ -5,8 +5,8 @@ import textwrap
 from collections.abc import Mapping, Sequence
 from typing import NamedTuple
 
-from jembed._placement import Placement, offload_of
-from jembed._table import Table
+from jembed._tables._placement import Placement, offload_of
+from jembed._tables._table import Table
 from jembed.sharding._schemes import TableWise
 
 

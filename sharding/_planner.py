@@ -9,13 +9,13 @@ from typing import Any
 
 import jax
 
-from jembed import _lookups
-from jembed._assignment import Sparse, rules_by_name
-from jembed._kernel_types import MAX_ROWS
-from jembed._layout import check_known, lay_out
-from jembed._offload_options import BackendType, Offload
-from jembed._placement import Placement, offload_of, scheme_of
-from jembed._table import Table
+from jembed._core._arguments import table_name_of
+from jembed._core._kernel_types import MAX_ROWS
+from jembed._core._offload_options import BackendType, Offload
+from jembed._tables._layout import check_known, lay_out
+from jembed._tables._placement import Placement, offload_of, scheme_of
+from jembed._tables._table import Table, device_rows
+from jembed.optim._assignment import Sparse, rules_by_name
 from jembed.sharding._costs import Load, memory_of, state_bytes, traffic_of
 from jembed.sharding._mapping import AnyMesh, size_of, without
 from jembed.sharding._overflow import offload_until_it_fits
@@ -65,7 +65,7 @@ def plan(
     loads = _loads(tables, mesh, ids_per_batch, sparse, batch_size)
     fixed = {name: s for name, table in tables.items() if (s := scheme_of(table.placement))}
     for name, scheme in fixed.items():
-        check_scheme(_lookups.table_name_of(name), scheme, mesh, tables[name].features)
+        check_scheme(table_name_of(name), scheme, mesh, tables[name].features)
     free = [load for name, load in loads.items() if name not in fixed]
 
     def priced(schemes: Mapping[str, Scheme]) -> Plan:
@@ -140,7 +140,7 @@ def _with_caches(
 def _resized(loads: Mapping[str, Load], tables: Mapping[str, Table]) -> dict[str, Load]:
     return {
         name: loads[name]._replace(
-            num_rows=table._device_rows, is_cache=offload_of(table.placement) is not None
+            num_rows=device_rows(table), is_cache=offload_of(table.placement) is not None
         )
         for name, table in tables.items()
     }
@@ -160,7 +160,7 @@ def _loads(
     return {
         name: Load(
             name,
-            table._device_rows,
+            device_rows(table),
             table.features,
             jax.dtypes.canonicalize_dtype(table.param_dtype),
             rules[name],

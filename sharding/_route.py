@@ -7,7 +7,7 @@ import jax.numpy as jnp
 from jax import Array
 from jax.sharding import AbstractMesh, PartitionSpec
 
-from jembed._kernel_types import NO_ROW
+from jembed._core._kernel_types import NO_ROW
 from jembed.sharding._mapping import index_along, not_manual, size_of, spec_of, without
 from jembed.sharding._schemes import Axes, Transport
 
@@ -69,7 +69,7 @@ class Route:
         rows, columns = shard_shape
         return rows * size_of(self.mesh, self.rows), columns * size_of(self.mesh, self.columns)
 
-    def own_rows(self, rows: Array, rows_each: int) -> Array:
+    def to_local_rows(self, rows: Array, rows_each: int) -> Array:
         """The places in this device's shard of those `rows` that it has; NO_ROW for the others."""
         if not self.owners:
             return rows
@@ -79,21 +79,9 @@ class Route:
     def after_delivery(self) -> "Route":
         return dataclasses.replace(self, senders=(), delivered=True)
 
-    # The primitives know nothing of meshes, and leave these three to the route that they are given.
-
     def result_axes(self, operand_axes: frozenset, are_rows: bool) -> frozenset:
         """What a result varies along, which is a shard's rows or a sender's bags."""
         if not self.checked:
             return frozenset()
         shared = operand_axes - {*self.owners, *self.senders}
         return shared | {*(self.owners if are_rows else self.senders)}
-
-    def pool(self, *operands: Any, **params: Any) -> Any:
-        from jembed.sharding._fetching import pool_from_owners
-
-        return pool_from_owners(self, *operands, **params)
-
-    def scatter(self, *operands: Any, **params: Any) -> Array:
-        from jembed.sharding._delivery import scatter_to_owners
-
-        return scatter_to_owners(self, *operands, **params)

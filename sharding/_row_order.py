@@ -7,8 +7,8 @@ from typing import Any, Literal
 
 import numpy as np
 
-from jembed._inputs import namespace
-from jembed._kernel_types import NO_ROW, Window
+from jembed._core._inputs import namespace
+from jembed._core._kernel_types import NO_ROW, Window
 
 
 @dataclasses.dataclass(frozen=True)

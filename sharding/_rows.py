@@ -1,6 +1,7 @@
 """Reads and writes a sharded table's rows by their logical numbers."""
 
 import dataclasses
+import functools
 from collections.abc import Callable
 from typing import Any
 
@@ -10,25 +11,22 @@ import numpy as np
 from jax import Array, lax
 from jax.sharding import PartitionSpec
 
-from jembed import _sparse_grad
-from jembed._kernel_types import NO_ROW, IdPolicy, sum_dtype
-from jembed._sparse_grad import is_sparse
-from jembed._varying import vary_alike
-from jembed._xla_kernels import take
-from jembed.sharding import _gradients
+from jembed._core._kernel_types import NO_ROW, IdPolicy, sum_dtype
+from jembed._core._varying import vary_alike
+from jembed._kernels._xla_kernels import take
 from jembed.sharding._batches import batch_axes, dimensions_of, over_batch
-from jembed.sharding._mapping import index_along, moved, not_manual, per_shard, spec_of, without
+from jembed.sharding._mapping import index_along, not_manual, per_shard, reshard, spec_of, without
 from jembed.sharding._route import Route
 from jembed.sharding._shard_layout import ShardLayout, name_axes
-from jembed.sharding._sharded_table import ShardedTable
+from jembed.sharding._sharded_table import ShardedTable, layout_of, stored_array, with_stored
 
 
-def own_route(layout: ShardLayout) -> Route:
+def local_route(layout: ShardLayout) -> Route:
     """That of rows which all the devices name alike."""
     return Route(layout.mesh, layout.rows, layout.columns, transport=layout.transport)
 
 
-def logical_of_own(layout: ShardLayout, places: Array) -> Array:
+def local_to_logical(layout: ShardLayout, places: Array) -> Array:
     """The logical rows at `places` of this device's shard, or NO_ROW."""
     rows_each = layout.order.rows_each
     stored = index_along(layout.rows) * rows_each + places
@@ -37,22 +35,19 @@ def logical_of_own(layout: ShardLayout, places: Array) -> Array:
     )
 
 
-def exact(table: ShardedTable) -> ShardedTable:
+def without_wire_cast(table: ShardedTable) -> ShardedTable:
     """The same table, whose rows travel as they are stored."""
-    layout = table._layout
+    layout = layout_of(table)
     transport = layout.transport._replace(wire_dtype=None)
-    return ShardedTable(table._stored, dataclasses.replace(layout, transport=transport))
+    return ShardedTable(stored_array(table), dataclasses.replace(layout, transport=transport))
 
 
-def whole(table: ShardedTable) -> Any:
-    """The table, or its `SparseGrad`, with its rows in order."""
-    stored, layout = table._stored, table._layout
-    if layout.order.is_logical:
-        return stored
-    if is_sparse(stored):
-        return _sparse_grad.renumbered(stored, layout.order.logical_rows, table.shape[-2])
+@functools.singledispatch
+def to_logical(stored: Any, layout: ShardLayout) -> Any:
+    """What a sharded table wraps, with its rows in order. `SparseGrad` registers its own way."""
     if stored.ndim > 2:
-        return jax.vmap(whole)(table)
+        return jax.vmap(lambda one: to_logical(one, layout))(stored)
+    table = ShardedTable(stored, layout)
 
     def look_up(shards: list, rows: Array) -> Array:
         return shards[0].pool(
@@ -63,77 +58,46 @@ def whole(table: ShardedTable) -> Any:
 
     rows = np.arange(table.shape[0], dtype=np.int32)
     return over_batch(
-        look_up, [exact(table)], rows, [batch_axes(layout.mesh, [rows])], (whole, table.dtype)
+        look_up,
+        [without_wire_cast(table)],
+        rows,
+        [batch_axes(layout.mesh, [rows])],
+        (to_logical, table.dtype),
     )
 
 
-def on_own_rows(
+def map_local_rows(
     change: Callable[[Array, Array, Array], Array], table: ShardedTable, rows: Array, values: Array
 ) -> ShardedTable:
     """`change(shard, places, values)` on each device, where the others' `rows` are NO_ROW."""
-    layout = table._layout
+    layout = layout_of(table)
 
     def local(shard: Array, rows: Array, values: Array) -> Array:
-        places = own_route(layout).own_rows(layout.order.stored_rows(rows), shard.shape[0])
+        places = local_route(layout).to_local_rows(layout.order.stored_rows(rows), shard.shape[0])
         return change(shard, places, values)
 
     specs = layout.spec, PartitionSpec(), spec_of((), layout.columns)
-    return table._with(
-        per_shard(local, layout.mesh, specs, layout.spec)(table._stored, rows, values)
+    return with_stored(
+        table, per_shard(local, layout.mesh, specs, layout.spec)(stored_array(table), rows, values)
     )
 
 
-def keep_rows(grad: ShardedTable, is_kept: Callable[[Array], Array]) -> ShardedTable:
-    """The gradient of only those logical rows that `is_kept`."""
-    layout, stored = grad._layout, grad._stored
-    if not is_sparse(stored):
-
-        def mask(shard: Array) -> Array:
-            rows = logical_of_own(layout, lax.iota(np.int32, shard.shape[0]))
-            return jnp.where(is_kept(rows)[:, None], shard, 0)
-
-        return grad._with(per_shard(mask, layout.mesh, (layout.spec,), layout.spec)(stored))
-
-    route = _sparse_grad.route_of(stored)
-
-    def drop(entries: Any) -> Any:
-        if route is not None and route.delivered:
-            rows = logical_of_own(layout, entries.targets)
-        else:
-            rows = layout.order.logical_rows(entries.targets)
-        return entries._replace(targets=jnp.where(is_kept(rows), entries.targets, NO_ROW))
-
-    entries = _gradients.each_shard(drop, route)(_sparse_grad.entries_of(stored))
-    return grad._with(_sparse_grad.with_entries(stored, entries))
-
-
-def routed(grad: ShardedTable) -> ShardedTable:
-    """A gradient that knows its table's shards, as that of an unused table does not."""
-    stored, wanted = grad._stored, own_route(grad._layout)
-    if not is_sparse(stored):
-        return grad
-    route = _sparse_grad.route_of(stored)
-    if route is not None and _gradients.can_reroute([route, wanted]):
-        return grad
-    return grad._with(_sparse_grad.rerouted(_sparse_grad.gathered(stored), wanted.after_delivery()))
-
-
-def holding(table: ShardedTable, values: Any) -> ShardedTable:
+def from_logical(table: ShardedTable, values: Any) -> ShardedTable:
     """A table like this one, with these values."""
-    layout = table._layout
+    layout = layout_of(table)
     values = jnp.broadcast_to(jnp.asarray(values, table.dtype), table.shape)
 
     def own(values: Array) -> Array:
-        return take(values, logical_of_own(layout, lax.iota(np.int32, layout.order.rows_each)))
+        return take(values, local_to_logical(layout, lax.iota(np.int32, layout.order.rows_each)))
 
-    return table._with(
-        per_shard(own, layout.mesh, (spec_of((), layout.columns),), layout.spec)(values)
+    return with_stored(
+        table, per_shard(own, layout.mesh, (spec_of((), layout.columns),), layout.spec)(values)
     )
 
 
 def products_with_rows(table: ShardedTable, query: Array) -> Array:
     """`query @ table.T`. Contiguous rows leave the result cut by vocabulary, others by batch."""
-    layout = table._layout
+    layout = layout_of(table)
     if query.shape[-1:] != (layout.width,):
         raise ValueError(
             f"query has the shape {query.shape}, but the rows are {layout.width} wide."
@@ -155,12 +119,12 @@ def products_with_rows(table: ShardedTable, query: Array) -> Array:
 
     specs = layout.spec, spec_of(*beside, layout.columns)
     logits = per_shard(local, layout.mesh, specs, spec_of(*beside, layout.rows))(
-        table._stored, query
+        stored_array(table), query
     )
     order = layout.order
     if order.is_logical:
         return logits
-    logits = moved(logits, layout.mesh, spec_of(*like_batch))
+    logits = reshard(logits, layout.mesh, spec_of(*like_batch))
     if order.kind == "striped":
         by_shard = logits.reshape(*logits.shape[:-1], order.num_shards, order.rows_each)
         logits = by_shard.swapaxes(-1, -2).reshape(logits.shape)

@@ -65,6 +65,18 @@ class Scheme:
         )
 
 
+def row_axes(scheme: Scheme) -> Axes:
+    return scheme._rows
+
+
+def column_axes(scheme: Scheme) -> Axes:
+    return scheme._columns
+
+
+def transport_of(scheme: Scheme) -> Transport:
+    return scheme._transport
+
+
 def _show(value: Any) -> str:
     return np.dtype(value).name if isinstance(value, type | np.dtype) else repr(value)
 

@@ -8,15 +8,15 @@ import jax.numpy as jnp
 import numpy as np
 from jax import Array
 
-from jembed._bad_ids import screen_offsets
-from jembed._kernel_types import IdPolicy, Pooled
-from jembed._lookup_primitives import find_rows, pool
-from jembed._parts import join_bags
-from jembed._quantized import array_of
-from jembed._varying import vary_along, varying_axes
-from jembed._xla_kernels import count_rows
+from jembed._core._kernel_types import IdPolicy, Pooled
+from jembed._core._values import physical
+from jembed._core._varying import vary_along, varying_axes
+from jembed._ids._bad_ids import sanitize_offsets
+from jembed._ids._parts import join_bags
+from jembed._kernels._xla_kernels import count_rows
+from jembed._primitives._lookup_primitives import find_rows, pool
 from jembed.sharding import _traffic
-from jembed.sharding._collectives import gather, swap
+from jembed.sharding._collectives import all_gather, all_to_all
 from jembed.sharding._mapping import size_of, tracks_varying_axes, without
 from jembed.sharding._route import Route
 from jembed.sharding._schemes import Axes
@@ -47,7 +47,7 @@ class Shard:
         """As the primitive, but with no winners."""
         layout = self.layout
         rows = find_rows(ids, offsets, params.pop("policy"), params["implementation"])
-        counts = count_rows(rows, None if offsets is None else screen_offsets(offsets, rows.size))
+        counts = count_rows(rows, None if offsets is None else sanitize_offsets(offsets, rows.size))
         bags = rows if self.has_own_rows else layout.order.stored_rows(rows), offsets, weights
         if not layout.columns:
             return Pooled(self._pool_own_columns(bags, params), counts, None)
@@ -56,9 +56,9 @@ class Shard:
         split = tuple(axis for axis in layout.columns if axis in self.batch_axes)
         unsplit, dtype = without(layout.columns, split), params["dtype"]
         params["dtype"] = _traffic.wire_dtype(dtype, layout.transport)
-        values = self._pool_own_columns(join_bags(*gather(bags, split)), params)
+        values = self._pool_own_columns(join_bags(*all_gather(bags, split)), params)
         values = values.reshape(size_of(layout.mesh, split), -1, values.shape[1])
-        blocks = gather(swap(values, split), unsplit)
+        blocks = all_gather(all_to_all(values, split), unsplit)
         arrived = unsplit + split
         blocks = blocks.reshape(*(layout.mesh.shape[axis] for axis in arrived), *blocks.shape[2:])
         count = len(arrived)
@@ -69,7 +69,7 @@ class Shard:
         layout, checked = self.layout, tracks_varying_axes()
         table = jax.tree.map(lambda a: vary_along(a, layout.rows + layout.columns), self.local)
         # Along these the devices have different columns, or different tables altogether.
-        shared = {*layout.columns, *without(varying_axes(array_of(table)), layout.rows)}
+        shared = {*layout.columns, *without(varying_axes(physical(table)), layout.rows)}
         senders = without(self.batch_axes, shared | {*layout.rows * self.has_own_rows})
         route = Route(
             layout.mesh, layout.rows, layout.columns, senders, self.has_own_rows,

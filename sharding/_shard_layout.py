@@ -7,10 +7,18 @@ from typing import NamedTuple
 
 from jax.sharding import AbstractMesh, PartitionSpec
 
-from jembed._kernel_types import MAX_ROWS
+from jembed._core._kernel_types import MAX_ROWS
 from jembed.sharding._mapping import AnyMesh, size_of, spec_of
 from jembed.sharding._row_order import RowOrder
-from jembed.sharding._schemes import Axes, Scheme, TableWise, Transport
+from jembed.sharding._schemes import (
+    Axes,
+    Scheme,
+    TableWise,
+    Transport,
+    column_axes,
+    row_axes,
+    transport_of,
+)
 
 
 @dataclasses.dataclass(frozen=True)
@@ -45,22 +53,22 @@ class Member(NamedTuple):
 
 
 def check_scheme(table_name: str, scheme: Scheme, mesh: AnyMesh, width: int) -> None:
-    for axis in scheme._rows + scheme._columns:
+    for axis in row_axes(scheme) + column_axes(scheme):
         if axis not in mesh.axis_names:
             raise ValueError(
                 f"{table_name} is sharded {scheme}, but the mesh has no axis {axis!r}."
                 f" Use one of {', '.join(map(repr, mesh.axis_names))}."
             )
-    if width % (count := size_of(mesh, scheme._columns)):
+    if width % (count := size_of(mesh, column_axes(scheme))):
         raise ValueError(
             f"{table_name} has {width:,} columns, which do not divide among the {count} devices"
-            f" along {name_axes(scheme._columns)}. Make it {math.ceil(width / count) * count:,}"
+            f" along {name_axes(column_axes(scheme))}. Make it {math.ceil(width / count) * count:,}"
             " wide, or shard its rows."
         )
-    if isinstance(scheme, TableWise) and not 0 <= scheme.index < size_of(mesh, scheme._rows):
+    if isinstance(scheme, TableWise) and not 0 <= scheme.index < size_of(mesh, row_axes(scheme)):
         raise ValueError(
-            f"{table_name} is placed at index {scheme.index} of {name_axes(scheme._rows)}, which"
-            f" has {size_of(mesh, scheme._rows)} devices. Count them from 0."
+            f"{table_name} is placed at index {scheme.index} of {name_axes(row_axes(scheme))},"
+            f" which has {size_of(mesh, row_axes(scheme))} devices. Count them from 0."
         )
 
 
@@ -70,7 +78,7 @@ def name_axes(axes: Axes) -> str:
 
 def order_of(members: Sequence[Member], mesh: AnyMesh) -> RowOrder:
     scheme, sizes = members[0].scheme, tuple(member.num_rows for member in members)
-    count = size_of(mesh, scheme._rows)
+    count = size_of(mesh, row_axes(scheme))
     if isinstance(scheme, TableWise):
         return RowOrder("tablewise", count, sizes, tuple(m.scheme.index for m in members))  # type: ignore[attr-defined]
     is_striped = not getattr(scheme, "contiguous", True) and count > 1
@@ -84,10 +92,15 @@ def lay_out_shards(members: Sequence[Member], mesh: AnyMesh, width: int) -> Shar
     order = order_of(members, mesh)
     if order.num_stored > MAX_ROWS:
         raise ValueError(
-            f"{name} takes {order.num_stored:,} rows along {name_axes(scheme._rows)}, with the"
+            f"{name} takes {order.num_stored:,} rows along {name_axes(row_axes(scheme))}, with the"
             f" padding that makes all shards equal, but an array has at most {MAX_ROWS:,}."
             " Split the table, or shard it row-wise."
         )
     return ShardLayout(
-        mesh.abstract_mesh, scheme._rows, scheme._columns, scheme._transport, order, width
+        mesh.abstract_mesh,
+        row_axes(scheme),
+        column_axes(scheme),
+        transport_of(scheme),
+        order,
+        width,
     )

@@ -11,22 +11,30 @@ from flax import serialization
 from jax import Array
 from jax.sharding import Mesh, NamedSharding, PartitionSpec
 
-from jembed._quantized import array_of, is_quantized
+from jembed._core._values import physical, value_of
 from jembed.sharding._mapping import (
     AnyMesh,
     axes_in,
     manual_axes,
     mesh_in_context,
-    moved,
     not_manual,
     open_mesh_of,
+    reshard,
     size_of,
     spec_of,
     typed_axes,
     without,
 )
 from jembed.sharding._row_order import RowOrder
-from jembed.sharding._schemes import Axes, Scheme, TableWise, Transport
+from jembed.sharding._schemes import (
+    Axes,
+    Scheme,
+    TableWise,
+    Transport,
+    column_axes,
+    row_axes,
+    transport_of,
+)
 from jembed.sharding._shard_layout import ShardLayout, check_scheme, name_axes
 
 
@@ -67,9 +75,8 @@ class ShardedTable:
         return NamedSharding(self._layout.mesh, self.spec)
 
     def __getitem__(self, index: Any) -> Any:
-        from jembed.sharding._rows import whole
-
-        return whole(self) if index is ... else whole(self)[index]
+        logical = value_of(self).to_logical()
+        return logical if index is ... else logical[index]
 
     def __array__(self, dtype: Any = None, copy: bool | None = None) -> np.ndarray:
         return np.asarray(self[...], dtype)
@@ -80,9 +87,6 @@ class ShardedTable:
             f"ShardedTable({sum(layout.order.sizes)} × {layout.width}, {layout.order.kind},"
             f" spec={self.spec}, mesh={dict(layout.mesh.shape)})"
         )
-
-    def _with(self, stored: Any) -> Self:
-        return type(self)(stored, self._layout)
 
     def tree_flatten_with_keys(self) -> tuple[list, ShardLayout]:
         key = jax.tree_util.DictKey(_name_of(self._layout.order))
@@ -112,7 +116,7 @@ def _from_state_dict(table: ShardedTable, state: dict[str, Any]) -> ShardedTable
             f"a table was saved as {sorted(state)}, but is now stored as {name!r}."
             " To change its sharding, save it with jembed.save."
         )
-    return table._with(state[name])
+    return with_stored(table, state[name])
 
 
 serialization.register_serialization_state(
@@ -125,7 +129,16 @@ def is_sharded(value: Any) -> bool:
 
 
 def stored_array(table: Any) -> Any:
+    """What a sharded table wraps: an array, a `QuantizedTable` or a `SparseGrad`. Else `table`."""
     return table._stored if is_sharded(table) else table
+
+
+def with_stored(table: ShardedTable, stored: Any) -> ShardedTable:
+    return ShardedTable(stored, table._layout)
+
+
+def layout_of(table: ShardedTable) -> ShardLayout:
+    return table._layout
 
 
 def check_stored(table: ShardedTable, table_name: str) -> None:
@@ -146,7 +159,7 @@ def check_stored(table: ShardedTable, table_name: str) -> None:
         )
 
 
-def in_blocks(
+def block_sharded(
     array: Any, mesh: AnyMesh, rows: Axes, columns: Axes, transport: Transport | None = None
 ) -> ShardedTable:
     """A plain array as JAX shards it. Along a Manual axis it is one block already."""
@@ -159,36 +172,36 @@ def in_blocks(
     return ShardedTable(array, layout)
 
 
-def as_placed(array: Array, scheme: Scheme, mesh: AnyMesh, table_name: str) -> ShardedTable:
+def from_scheme(array: Array, scheme: Scheme, mesh: AnyMesh, table_name: str) -> ShardedTable:
     """A plain array, of which the caller says how it is sharded."""
     if isinstance(scheme, TableWise):
         raise ValueError(
             f"{table_name} is a plain array, which cannot lie on one device along"
-            f" {name_axes(scheme._rows)}. TableWise is for the tables of a collection."
+            f" {name_axes(row_axes(scheme))}. TableWise is for the tables of a collection."
         )
-    if is_quantized(array) and scheme._columns:
+    if value_of(array).codec is not None and column_axes(scheme):
         raise ValueError(
             f"{table_name} is quantized, so a function cannot cut its columns along"
-            f" {name_axes(scheme._columns)}. Quantize a module that has this placement."
+            f" {name_axes(column_axes(scheme))}. Quantize a module that has this placement."
         )
-    width = array.shape[1] * size_of(mesh, set(scheme._columns) & set(manual_axes()))
+    width = array.shape[1] * size_of(mesh, set(column_axes(scheme)) & set(manual_axes()))
     check_scheme(table_name, scheme, mesh, width)
-    if array.shape[0] % (count := size_of(mesh, not_manual(scheme._rows))):
+    if array.shape[0] % (count := size_of(mesh, not_manual(row_axes(scheme)))):
         raise ValueError(
             f"{table_name} has {array.shape[0]:,} rows, which do not divide among the {count}"
-            f" devices along {name_axes(scheme._rows)}. Pad the array, or use a module, which"
+            f" devices along {name_axes(row_axes(scheme))}. Pad the array, or use a module, which"
             " takes any number of rows."
         )
     if isinstance(mesh, Mesh) and jax.sharding.get_abstract_mesh().empty:
         # Nothing else may tell the program which devices it runs on.
-        array = moved(array, mesh, spec_of(scheme._rows, scheme._columns))
-    return in_blocks(array, mesh, scheme._rows, scheme._columns, scheme._transport)
+        array = reshard(array, mesh, spec_of(row_axes(scheme), column_axes(scheme)))
+    return block_sharded(array, mesh, row_axes(scheme), column_axes(scheme), transport_of(scheme))
 
 
 def known_axes(array: Any) -> tuple[Axes, ...]:
     """The axes along each dimension: all of a concrete array's, and a tracer's Explicit ones."""
-    if is_quantized(array):  # Its bytes are not its columns.
-        return known_axes(array.packed)[0], ()
+    if value_of(array).codec is not None:  # Its bytes are not its columns.
+        return known_axes(physical(array))[0], ()
     is_concrete = isinstance(array, Array) and not isinstance(array, jax.core.Tracer)
     if not is_concrete or not isinstance(array.sharding, NamedSharding):
         return typed_axes(array)
@@ -196,15 +209,15 @@ def known_axes(array: Any) -> tuple[Axes, ...]:
     return tuple(map(axes_in, spec + (None,) * (array.ndim - len(spec))))
 
 
-def as_it_lies(matrix: Array, mesh: AnyMesh) -> ShardedTable:
+def from_array_sharding(matrix: Array, mesh: AnyMesh) -> ShardedTable:
     rows, columns = known_axes(matrix)
-    return in_blocks(matrix, mesh, rows, columns)
+    return block_sharded(matrix, mesh, rows, columns)
 
 
-def as_found(table: Any, *others: Any) -> Any:
+def maybe_sharded(table: Any, *others: Any) -> Any:
     """A matrix on a mesh, or used beside arrays on one, as a `ShardedTable`. Else the matrix."""
-    if not isinstance(array_of(table), Array) or 0 in table.shape:
+    if is_sharded(table) or not isinstance(physical(table), Array) or 0 in table.shape:
         return table
     if (mesh := open_mesh_of(table, others)) is None:
         return table
-    return as_it_lies(table, mesh)
+    return from_array_sharding(table, mesh)

@@ -6,7 +6,8 @@ The names here are for checkpoints.
 from jembed.offload._device_cache import CacheVariable
 from jembed.offload._format import Block, StateColumn
 from jembed.offload._models import batches_yielded, offloaded_tables
-from jembed.offload._table import OffloadedTable, Progress
+from jembed.offload._open_table import Progress
+from jembed.offload._table import OffloadedTable
 
 __all__ = [
     "Block",

@@ -3,7 +3,7 @@
 from pathlib import Path
 from urllib.parse import quote
 
-from jembed._offload_options import BackendType, Offload
+from jembed._core._offload_options import BackendType, Offload
 from jembed.offload._dram import DramStore, SpillingStore
 from jembed.offload._store import CheckManifest, Store
 

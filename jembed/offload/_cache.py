@@ -5,10 +5,10 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from jembed._interrupts import uninterrupted
-from jembed._kernel_types import NO_ROW
-from jembed._offload_options import Offload
-from jembed._slots import Lease
+from jembed._core._interrupts import uninterrupted
+from jembed._core._kernel_types import NO_ROW
+from jembed._core._offload_options import Offload
+from jembed._ids._slots import Lease
 from jembed.offload._device_cache import DeviceCache
 from jembed.offload._first_values import FirstValues
 from jembed.offload._format import HEADER_BYTES, RecordFormat, header_of

@@ -15,17 +15,17 @@ from flax import nnx
 from jax import Array, lax
 from jax.sharding import PartitionSpec
 
-from jembed._factored import zero_after
-from jembed._implementations import Implementation
-from jembed._kernel_types import NO_ROW
-from jembed._update_primitives import set_rows
-from jembed._xla_kernels import put, take
+from jembed._core._kernel_types import NO_ROW
+from jembed._core._values import value_of
+from jembed._kernels._implementations import Implementation
+from jembed._kernels._xla_kernels import put, take
+from jembed._primitives._update_primitives import set_rows
 from jembed.offload._first_values import padded
 from jembed.offload._format import HEADER_BYTES, RecordFormat
-from jembed.sharding._mapping import per_shard, spec_of, to_host
-from jembed.sharding._rows import own_route
+from jembed.sharding._mapping import dependency_token, per_shard, spec_of, to_host
+from jembed.sharding._rows import local_route
 from jembed.sharding._shard_layout import ShardLayout
-from jembed.sharding._sharded_table import is_sharded, stored_array
+from jembed.sharding._sharded_table import stored_array
 
 
 class CacheVariable(nnx.Variable):
@@ -65,8 +65,8 @@ class DeviceCache:
         return [stored_array(variable.get_raw_value()) for variable in self.variables]
 
     def _kind(self) -> _Kind:
-        table = self.param.get_raw_value()
-        return _Kind(self.format, table._layout if is_sharded(table) else None, self.implementation)
+        layout = value_of(self.param.get_raw_value()).layout
+        return _Kind(self.format, layout, self.implementation)
 
     def _places(self, slots: np.ndarray) -> np.ndarray:
         places, layout = padded(slots.astype(np.int32), NO_ROW), self._kind().layout
@@ -93,7 +93,7 @@ class DeviceCache:
         for variable, array in zip(self.variables, arrays, strict=True):
             old = variable.get_raw_value()
             # A table's own `set_value` refuses new rows in its cache.
-            nnx.Variable.set_value(variable, old._with(array) if is_sharded(old) else array)
+            nnx.Variable.set_value(variable, value_of(old).with_physical(array))
 
     def changed_slots(self, table: Any, slots: np.ndarray) -> np.ndarray:
         """Those of the `slots` in which `table`, a new value for the cache, has other rows."""
@@ -120,17 +120,16 @@ def first_tags(table: Any) -> Array | None:
     """The tags of an empty cache, if its rows are rounded."""
     if table.dtype.itemsize != 2:
         return None
-    if not is_sharded(table):
+    if (layout := value_of(table).layout) is None:
         return jnp.zeros_like(table[:, 0], np.uint32)
-    layout = table._layout
 
     def zeros(shard: Array) -> Array:
         # jit drops an argument that is not used, and would then not know the devices.
-        return jnp.full(len(shard), zero_after(shard).astype(np.uint32))
+        return jnp.full(len(shard), dependency_token(shard).astype(np.uint32))
 
     specs = (layout.spec,), spec_of(layout.rows)
     make = per_shard(zeros, layout.mesh, *specs, checked=False, key=("tags", layout))
-    return make(table._stored)
+    return make(stored_array(table))
 
 
 def _to_words(values: Array) -> Array:
@@ -160,7 +159,7 @@ def _take(kind: _Kind, arrays: list[Array], places: Array) -> Array:
     def whole_rows(array: Array, places: Array) -> Array:
         if layout is None:
             return take(array, places)
-        rows = take(array, own_route(layout).own_rows(places, len(array)))
+        rows = take(array, local_route(layout).to_local_rows(places, len(array)))
         # Only one shard has each row. A sum of integers keeps its bits, as one of floats does not.
         bits = lax.bitcast_convert_type(rows, f"uint{8 * rows.dtype.itemsize}")
         if layout.rows:
@@ -185,7 +184,7 @@ def _put(kind: _Kind, arrays: list[Array], places: Array, values: list[Array]) -
 
     def local(arrays: list[Array], places: Array, values: list[Array]) -> list[Array]:
         if layout is not None:
-            places = own_route(layout).own_rows(places, len(arrays[0]))
+            places = local_route(layout).to_local_rows(places, len(arrays[0]))
         return [
             set_rows(array, places, own, kind.implementation)
             if array.ndim == 2 and array.dtype.itemsize < 8

@@ -12,14 +12,14 @@ from flax.core.meta import AxisMetadata
 from flax.nnx.variablelib import VariableMetadata
 from jax import Array
 
-from jembed import _implementations
-from jembed._first_rows import NotRowByRow, first_rows
-from jembed._first_values import Part, make_array
-from jembed._kernel_types import MAX_ROWS
-from jembed._table import Table
-from jembed._threefry import fusable
-from jembed._warnings import LARGE_TABLE_BYTES, warn_slow
-from jembed.sharding._mapping import is_tracing
+from jembed._core._inputs import is_tracing
+from jembed._core._kernel_types import MAX_ROWS
+from jembed._core._threefry import fusable
+from jembed._core._warnings import LARGE_TABLE_BYTES, warn_slow
+from jembed._kernels import _implementations
+from jembed._tables._first_rows import NotRowByRow, rowwise_initializer
+from jembed._tables._first_values import Part, make_array
+from jembed._tables._table import Table
 
 _SMALLEST_PADDING = 256
 
@@ -148,7 +148,7 @@ def _new_drawing(
         except (jax.errors.JAXTypeError, jax.errors.JAXIndexError):
             raise NotRowByRow("it does not draw with JAX") from None
     else:
-        of_whole = first_rows(initializer, key_type, (num_rows, width), dtype)
+        of_whole = rowwise_initializer(initializer, key_type, (num_rows, width), dtype)
 
     def draw(seed: Array, halves: Array) -> Array:
         key = jax.random.wrap_key_data(seed, impl=key_kind)

@@ -5,7 +5,7 @@ from collections.abc import Iterable
 
 import numpy as np
 
-from jembed._slots import Lease
+from jembed._ids._slots import Lease
 from jembed.offload._slot_map import SlotMap
 
 

@@ -5,10 +5,11 @@ from typing import Any
 
 from flax import nnx
 
-from jembed._assignment import path_names
-from jembed._table_param import TableParam, offloaded_of
+from jembed._tables._owners import find_owners, owners_in
+from jembed._tables._table_param import TableParam, offloaded_of
 from jembed.offload._table import OffloadedTable
 from jembed.offload._trainer import Trainer
+from jembed.optim._assignment import trainer_of
 from jembed.optim._wrappers import Frozen
 
 
@@ -29,25 +30,23 @@ def use_optimizer(
     tables: dict[tuple, OffloadedTable], optimizer: Any
 ) -> dict[OffloadedTable, Trainer]:
     """Returns the tables that it trains."""
-    if tables and not hasattr(optimizer, "_assignments"):
+    if not tables:
+        return {}
+    if (own := trainer_of(optimizer)) is None:
         raise TypeError(
             f"the optimizer is a {type(optimizer).__name__}, but only jembed.Optimizer trains"
             " offloaded tables."
         )
-    paths = (
-        {table: path for table, path in optimizer._offloaded if table in tables.values()}
-        if tables
-        else {}
-    )
-    if tables and not paths:
+    paths = {table: path for table, path in own.offloaded if table in tables.values()}
+    if not paths:
         raise ValueError(
             f"the optimizer was made for a model without {next(iter(tables.values())).label}. Pass"
             " this model's, or evaluate with train=False."
         )
     trainers = {
-        table: Trainer(optimizer, assignment, table.features, table.dtype)
+        table: Trainer(own, assignment, table.features, table.dtype)
         for table, path in paths.items()
-        for assignment in optimizer._assignments
+        for assignment in own.assignments
         if assignment.path == path and not isinstance(assignment.rule, Frozen)
     }
     for table, trainer in trainers.items():
@@ -67,24 +66,16 @@ class TableNames:
     def __init__(self, model: Any) -> None:
         self._named: dict[str, set] = collections.defaultdict(set)
         self._all: set[OffloadedTable | None] = set()
-        for path, node in nnx.iter_graph(model):
-            if isinstance(node, nnx.Module) and hasattr(node, "_tables_by_name"):
-                for name, param in node._tables_by_name().items():
-                    self._add(offloaded_of(param), *path_names((*path, name)), name)
-            elif isinstance(node, nnx.Module) and hasattr(node, "_parameter"):
-                names = *path_names(path), *path_names(path[-1:]), node.name  # type: ignore[attr-defined]
-                self._add(offloaded_of(node._parameter()), *names)
-
-    def _add(self, table: OffloadedTable | None, *names: str | None) -> None:
-        self._all.add(table)
-        for name in filter(None, names):
-            self._named[name].add(table)
+        for path, owner in find_owners(model):
+            self._all.add(table := offloaded_of(owner.variable))
+            for name in owner.input_names(path):
+                self._named[name].add(table)
 
     def find(self, given: Any, path: tuple[str, ...]) -> OffloadedTable | None:
         """The table for `Keys` with this `table=`, at this path in a batch."""
         where = f"the Keys at {'.'.join(('batch', *path))}"
-        if hasattr(given, "_parameter"):
-            if (table := offloaded_of(given._parameter())) not in self._all:
+        if len(owners := owners_in(given)) == 1:
+            if (table := offloaded_of(owners[0].variable)) not in self._all:
                 raise ValueError(f"{where} are for a table that is not part of the model.")
             return table
         # The longest name comes first, and then the innermost.

@@ -12,8 +12,8 @@ import jax
 import numpy as np
 from jax.experimental import multihost_utils
 
-from jembed._bags import rounded_up
-from jembed._hashing import hash_ids
+from jembed._ids._bags import rounded_up
+from jembed._ids._hashing import hash_ids
 from jembed.offload._store import Records, StoreError
 
 Result = TypeVar("Result")

@@ -16,9 +16,9 @@ from typing import Any, Self
 import jax
 from jax.tree_util import PyTreeDef
 
-from jembed._interrupts import finish_steps, uninterrupted
-from jembed._keys import Keys, checked_keys
-from jembed._slots import Lease
+from jembed._core._interrupts import finish_steps, uninterrupted
+from jembed._ids._keys import Keys, checked_keys
+from jembed._ids._slots import Lease
 from jembed.offload._models import TableNames, offloaded_tables, use_optimizer
 from jembed.offload._peers import Peers
 from jembed.offload._requests import Request, as_resident_ids
@@ -87,7 +87,7 @@ class Prefetcher(Iterator[Any]):
             )
         trainers = {} if optimizer is None else use_optimizer(self._tables, optimizer)
         self._trained: dict[OffloadedTable, Trainer] = trainers if train else {}
-        self._params = {table: table._param for table in self._tables.values()}
+        self._params = {table: table.param for table in self._tables.values()}
         peers = (table.cache.store.peers for table in self._params)
         self._peers = max(peers, key=lambda each: each.count, default=Peers())
         self._first_step = optimizer.step.get_value() if self._trained else None

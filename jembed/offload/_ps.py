@@ -22,8 +22,8 @@ from typing import Any
 
 import numpy as np
 
-from jembed._hashing import hash_ids
-from jembed._offload_options import without_secrets
+from jembed._core._offload_options import without_secrets
+from jembed._ids._hashing import hash_ids
 from jembed.offload._manifest import decode_manifest, encode_manifest
 from jembed.offload._native import ABSENT, KeyIndex
 from jembed.offload._redis import Servers, reporting, script

@@ -5,11 +5,11 @@ from typing import Any
 
 import numpy as np
 
-from jembed._bags import Bags
-from jembed._inputs import as_integers
-from jembed._kernel_types import NO_ROW
-from jembed._keys import Keys
-from jembed._slots import Lease, Slots
+from jembed._core._inputs import as_integers
+from jembed._core._kernel_types import NO_ROW
+from jembed._ids._bags import Bags
+from jembed._ids._keys import Keys
+from jembed._ids._slots import Lease, Slots
 from jembed.offload._first_values import padded
 from jembed.offload._native import distinct
 from jembed.offload._peers import Peers

@@ -27,7 +27,12 @@ class StateOwner:
                 " table keeps the state of only one. Make a new optimizer, or restore this one."
             )
 
+    def give_up(self) -> None:
+        """Comes before the state is dropped, which may fail halfway."""
+        self._former.append(self._owner)
+
     def pass_to(self, trainer: Trainer) -> None:
         if self.is_another_than(trainer):
-            self._former = [x for x in (*self._former, self._owner) if x is not trainer.identity]
+            self.give_up()
+        self._former = [each for each in self._former if each is not trainer.identity]
         self._owner = trainer.identity

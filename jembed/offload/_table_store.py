@@ -5,8 +5,8 @@ import dataclasses
 import warnings
 from typing import Any, NamedTuple
 
-from jembed._offload_options import Offload
-from jembed._warnings import RecoveryWarning
+from jembed._core._offload_options import Offload
+from jembed._core._warnings import RecoveryWarning
 from jembed.offload._backends import open_store
 from jembed.offload._format import RecordFormat, StateColumn
 from jembed.offload._peers import Peers

@@ -9,10 +9,10 @@ import numpy as np
 from flax import nnx
 from jax import Array
 
-from jembed._assignment import Assignment, first_state
 from jembed.offload._device_cache import first_tags
 from jembed.offload._format import StateColumn
 from jembed.offload._table_store import Training
+from jembed.optim._assignment import Assignment, TableTrainer, init_state
 from jembed.optim._base import Rule
 
 _PROBE_ROWS = 3
@@ -26,19 +26,21 @@ class Trainer:
         state: a variable for each column of `training.state`.
     """
 
-    def __init__(self, optimizer: Any, assignment: Assignment, features: int, dtype: Any) -> None:
-        self.identity, self._assignment = optimizer._identity, assignment
+    def __init__(
+        self, optimizer: TableTrainer, assignment: Assignment, features: int, dtype: Any
+    ) -> None:
+        self.identity, self._assignment = optimizer.identity, assignment
         self.training = training_of(assignment.rule, features, dtype)
 
-        by_name = _by_name(optimizer.table_states[assignment.label].slots)
+        by_name = _by_name(optimizer.states[assignment.label].slots)
         self.state = [by_name[column.name] for column in self.training.state]
         self.step = optimizer.step
-        self.tags = optimizer._tags.get(assignment.label)
+        self.tags = optimizer.tags.get(assignment.label)
 
     def make_real(self, cache: Any) -> None:
         """Gives arrays to the variables of an optimizer from `eval_shape`."""
         if not all(isinstance(variable.get_value(), Array) for variable in self.state):
-            by_name = _by_name(first_state(self._assignment, cache).slots)
+            by_name = _by_name(init_state(self._assignment, cache).slots)
             for column, variable in zip(self.training.state, self.state, strict=True):
                 variable.set_value(by_name[column.name])
         if self.tags is not None and not isinstance(self.tags.get_value(), Array):

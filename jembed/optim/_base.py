@@ -11,22 +11,24 @@ import jax.numpy as jnp
 import numpy as np
 import optax
 from jax import Array, lax
+from jax.sharding import NamedSharding, PartitionSpec
 
-from jembed import _xla_kernels
-from jembed._implementations import prepare_for_random_access
-from jembed._kernel_types import NO_ROW, Entries, RowRule, Slots, Window, sum_dtype
-from jembed._lookup_primitives import take_rows
-from jembed._quantized import is_quantized
-from jembed._rounding import mix
-from jembed._sparse_grad import (
+from jembed._autodiff._sparse_grad import (
     SparseGrad,
     entries_of,
     has_whole_rows,
     implementation_of,
     sparse_if_unused,
 )
-from jembed._update_primitives import coalesce, set_rows, update
-from jembed._warnings import warn_slow
+from jembed._core._inputs import is_tracing
+from jembed._core._kernel_types import NO_ROW, Entries, RowRule, Slots, Window, sum_dtype
+from jembed._core._rounding import mix
+from jembed._core._values import value_of
+from jembed._core._warnings import warn_slow
+from jembed._kernels import _xla_kernels
+from jembed._kernels._implementations import prepare_for_random_access
+from jembed._primitives._lookup_primitives import take_rows
+from jembed._primitives._update_primitives import coalesce, set_rows, update
 from jembed.optim import _on_mesh
 from jembed.sharding._sharded_table import is_sharded, stored_array
 
@@ -84,7 +86,7 @@ class Rule:
         return False
 
     def _init(self, array: Any, window: Window) -> RuleState:
-        if is_quantized(stored_array(array)):
+        if value_of(array).codec is not None:
             raise ValueError("a quantized table cannot be trained. Train the table of floats.")
         if array.ndim == 0 or not jnp.issubdtype(array.dtype, jnp.floating):
             raise ValueError(
@@ -92,14 +94,14 @@ class Rule:
                 " Use optax for other parameters."
             )
 
-        def first_state(array: Array, window: Window) -> RuleState:
+        def of_one_array(array: Array, window: Window) -> RuleState:
             return RuleState(jnp.zeros((), np.int32), self._first_slots(array, window))
 
         table = _on_mesh.sharded_view(array, None)
         state = (
-            first_state(array, window)
+            of_one_array(array, window)
             if table is None
-            else _on_mesh.first_state(first_state, table, window)
+            else _on_mesh.init_state(of_one_array, table, window)
         )
         for large in jax.tree.leaves((array, state.slots)):
             prepare_for_random_access(large)
@@ -118,6 +120,15 @@ class Rule:
 
     def _step(self, array: Array, state: RuleState, grad: Any, scope: Scope) -> tuple[Array, Any]:
         raise NotImplementedError
+
+
+def init_window(rule: Rule, array: Any, window: Window) -> RuleState:
+    """`rule.init`, for some of the rows of an array."""
+    return rule._init(array, window)
+
+
+def takes_options(rule: Rule) -> bool:
+    return rule._takes_options
 
 
 def apply_rules(
@@ -144,8 +155,8 @@ def apply_rules(
         if len(rules) == 1 and rules[0][1].window.num_rows == array.shape[0]:
             # Inside a shard_map, a plain array is only one block of the table.
             rules = [(rules[0][0], rules[0][1]._replace(window=Window(0, table.shape[0])))]
-        table, slots = _on_mesh.step(table, rules, states, grad)
-        array = table if is_sharded(array) else table._stored.reshape(array.shape)
+        table, slots = _on_mesh.step(table, [(r._step, s) for r, s in rules], states, grad)
+        array = table if is_sharded(array) else stored_array(table).reshape(array.shape)
     else:
         slots = []
         for (rule, scope), state in zip(rules, states, strict=True):
@@ -219,10 +230,21 @@ class FormulaRule(Rule):
 
     def _first_slots(self, array: Array, window: Window) -> dict[str, Array]:
         rows, dtype = window.num_rows, sum_dtype(array.dtype)
-        return {
-            name: jnp.full_like(
-                array, value, dtype, (rows,) if per_row else (rows, width_of(array))
+
+        def full(value: float, shape: tuple[int, ...]) -> Array:
+            slot = jnp.full_like(array, value, dtype, shape)
+            if is_tracing(slot) or not isinstance(slot.sharding, NamedSharding):
+                return slot
+            # `full_like` keeps the table's spec, though a slot may have an axis less.
+            spec = PartitionSpec(*slot.sharding.spec[: slot.ndim])
+            return (
+                slot
+                if spec == slot.sharding.spec
+                else jax.device_put(slot, slot.sharding.update(spec=spec))
             )
+
+        return {
+            name: full(value, (rows,) if per_row else (rows, width_of(array)))
             for name, per_row, value in self.slots
         }
 

@@ -9,7 +9,7 @@ from collections.abc import Callable
 import jax.numpy as jnp
 from jax import Array
 
-from jembed._kernel_types import RowMean, RowRule, Scalars, Slots
+from jembed._core._kernel_types import RowMean, RowRule, Scalars, Slots
 
 Direction = Callable[[Array, Slots, Scalars, RowMean], tuple[Array, Slots]]
 

@@ -11,12 +11,12 @@ import numpy as np
 from jax import Array
 from jax.typing import ArrayLike
 
-from jembed._kernel_types import sum_dtype
-from jembed._provenance import is_single_gradient, is_unused
-from jembed._sparse_grad import (
+from jembed._autodiff._provenance import is_single_gradient, is_unused
+from jembed._autodiff._sparse_grad import (
     SparseGrad,
     add_up,
     can_add_up,
+    coalesced_rows,
     entries_of,
     is_sparse,
     parts_of,
@@ -24,6 +24,7 @@ from jembed._sparse_grad import (
     stacked_shape,
     with_entries,
 )
+from jembed._core._kernel_types import sum_dtype
 from jembed.sharding import _gradients as sharded
 
 
@@ -43,7 +44,7 @@ def _reduce_each(grads: Any, of_values: Callable, of_unsent: Callable) -> list[A
     """`of_values` sees an array that holds each element of a gradient once, and else zeros."""
     return [
         of_values(jnp.asarray(grad)) if not is_sparse(grad)
-        else of_values(grad._values) if grad._is_coalesced
+        else of_values(rows) if (rows := coalesced_rows(grad)) is not None
         else of_unsent(*parts_of(grad))
         for grad in jax.tree.leaves(coalesced(grads), is_leaf=is_sparse)
     ]  # fmt: skip

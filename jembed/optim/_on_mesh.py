@@ -9,13 +9,16 @@ import numpy as np
 from jax import Array, lax
 from jax.sharding import PartitionSpec
 
-from jembed import _entries, _lookups, _sparse_grad
-from jembed._factored import zero_after
-from jembed._kernel_types import NO_ROW, Entries, Window
-from jembed._sparse_grad import is_sparse
-from jembed._update_primitives import expect_donated
+from jembed._autodiff import _sparse_grad
+from jembed._autodiff._sparse_grad import is_sparse
+from jembed._core import _entries
+from jembed._core._kernel_types import NO_ROW, Entries, Window
+from jembed._primitives._update_primitives import expect_donated
+from jembed.optim._sharded_gradients import routed
 from jembed.sharding._delivery import deliver
 from jembed.sharding._mapping import (
+    as_matrix,
+    dependency_token,
     index_along,
     not_manual,
     per_shard,
@@ -23,15 +26,18 @@ from jembed.sharding._mapping import (
     spec_of,
     varying_at_most,
 )
-from jembed.sharding._rows import logical_of_own, routed
+from jembed.sharding._rows import local_to_logical
 from jembed.sharding._shard_layout import ShardLayout
 from jembed.sharding._sharded_table import (
     ShardedTable,
-    as_found,
+    block_sharded,
     check_stored,
-    in_blocks,
     is_sharded,
     known_axes,
+    layout_of,
+    maybe_sharded,
+    stored_array,
+    with_stored,
 )
 
 
@@ -41,9 +47,9 @@ def sharded_view(array: Any, grad: Any) -> ShardedTable | None:
         check_stored(array, "a table")
         return array
     if is_sparse(grad) and (route := _sparse_grad.route_of(grad)) is not None:
-        matrix = _lookups.as_matrix(array)
-        return in_blocks(matrix, route.mesh, route.rows, route.columns, route.transport)
-    if any(known_axes(array)) and is_sharded(table := as_found(_lookups.as_matrix(array))):
+        matrix = as_matrix(array)
+        return block_sharded(matrix, route.mesh, route.rows, route.columns, route.transport)
+    if any(known_axes(array)) and is_sharded(table := maybe_sharded(as_matrix(array))):
         return table
     return None
 
@@ -57,8 +63,8 @@ def _specs_of(state: Any, layout: ShardLayout, num_rows: int) -> Any:
     return jax.tree.map(lambda leaf: spec_of(*axes[: leaf.ndim * _has_rows(leaf, num_rows)]), state)
 
 
-def first_state(make: Callable[[Array, Window], Any], table: ShardedTable, window: Window) -> Any:
-    layout = table._layout
+def init_state(make: Callable[[Array, Window], Any], table: ShardedTable, window: Window) -> Any:
+    layout = layout_of(table)
     local = layout.order.local_window(window)
     shard = jax.ShapeDtypeStruct(layout.local_shape, table.dtype)
     specs = _specs_of(jax.eval_shape(lambda s: make(s, local), shard), layout, local.num_rows)
@@ -66,21 +72,26 @@ def first_state(make: Callable[[Array, Window], Any], table: ShardedTable, windo
     def of_shard(shard: Array) -> Any:
         state = make(shard, local)
         # jit drops an argument that is not used, and would then not know the devices.
-        return state._replace(count=state.count + varying_at_most(zero_after(shard)))
+        return state._replace(count=state.count + varying_at_most(dependency_token(shard)))
 
-    return per_shard(of_shard, layout.mesh, (layout.spec,), specs, checked=False)(table._stored)
+    return per_shard(of_shard, layout.mesh, (layout.spec,), specs, checked=False)(
+        stored_array(table)
+    )
 
 
 def step(
-    table: ShardedTable, rules: Sequence[tuple[Any, Any]], states: Sequence[Any], grad: Any
+    table: ShardedTable, rules: Sequence[tuple[Callable, Any]], states: Sequence[Any], grad: Any
 ) -> tuple[ShardedTable, list]:
-    """The table and each rule's slots. One exchange brings the gradient for all the rules."""
-    layout, order = table._layout, table._layout.order
+    """The table and each rule's slots. One exchange brings the gradient for all the rules.
+
+    Each rule is given as its step on one array, and its `Scope`.
+    """
+    layout, order = layout_of(table), layout_of(table).order
     if not is_sharded(grad):
-        grad = table._with(grad if is_sparse(grad) else _lookups.as_matrix(grad))
-    elif (grad._layout.order, grad.spec) != (order, table.spec):
+        grad = with_stored(table, grad if is_sparse(grad) else as_matrix(grad))
+    elif (layout_of(grad).order, grad.spec) != (order, table.spec):
         raise ValueError(f"the gradient is that of a {grad!r}, but the table is a {table!r}.")
-    grad = routed(grad)._stored
+    grad = stored_array(routed(grad))
     route = _sparse_grad.route_of(grad) if is_sparse(grad) else None
     implementation = _sparse_grad.implementation_of(grad) if is_sparse(grad) else None
     windows = [order.local_window(scope.window) for _, scope in rules]
@@ -90,7 +101,7 @@ def step(
     def local(shard: Array, states: list, grad: Any, options: list) -> tuple[Array, list]:
         def one_round(carry: tuple[Array, list], arrived: Any) -> tuple[Array, list]:
             shard, stepped = carry[0], []
-            for index, ((rule, scope), window) in enumerate(zip(rules, windows, strict=True)):
+            for index, ((step_rule, scope), window) in enumerate(zip(rules, windows, strict=True)):
                 own = _only(arrived, layout, scope.window) if windows_overlap else arrived
                 if isinstance(own, Entries):
                     own = _sparse_grad.from_entries(
@@ -108,7 +119,7 @@ def step(
                     window=window, enabled=enabled, tags=tags, columns=layout.columns,
                     shard=index_along(apart) if size_of(layout.mesh, apart) > 1 else None,
                 )  # fmt: skip
-                shard, slots = rule._step(shard, states[index]._replace(slots=slots), own, scope)
+                shard, slots = step_rule(shard, states[index]._replace(slots=slots), own, scope)
                 stepped.append(slots)
             return shard, stepped
 
@@ -124,7 +135,7 @@ def step(
         _specs_of(state, layout, count * window.num_rows)
         for state, window in zip(states, windows, strict=True)
     ]
-    stored, states = expect_donated((table._stored, list(states)))
+    stored, states = expect_donated((stored_array(table), list(states)))
     specs = (
         layout.spec,
         state_specs,
@@ -139,10 +150,10 @@ def step(
         grad if route is None else _sparse_grad.entries_of(grad),
         [(scope.enabled, scope.tags) for _, scope in rules],
     )
-    return table._with(stored), slots
+    return with_stored(table, stored), slots
 
 
 def _only(entries: Entries, layout: ShardLayout, window: Window) -> Entries:
-    rows = logical_of_own(layout, entries.targets)
+    rows = local_to_logical(layout, entries.targets)
     is_inside = (rows >= window.first_row) & (rows < sum(window))
     return entries._replace(targets=jnp.where(is_inside, entries.targets, NO_ROW))

@@ -14,8 +14,8 @@ import numpy as np
 from jax import Array
 from jax.typing import ArrayLike, DTypeLike
 
-from jembed._inputs import is_traced
-from jembed._kernel_types import RowRule
+from jembed._core._inputs import is_traced
+from jembed._core._kernel_types import RowRule
 from jembed.optim import _formulas
 from jembed.optim._base import FormulaRule, Rule, Slot
 

@@ -11,12 +11,11 @@ import numpy as np
 import optax
 from jax import Array, lax
 
-from jembed._dense_optimizer import HOLDING_BACK, has_state
-from jembed._jaxprs import equations
-from jembed._kernel_types import NO_ROW, Window, sum_dtype
-from jembed._sparse_grad import SparseGrad, implementation_of
-from jembed._update_primitives import coalesce, expect_donated, set_rows
-from jembed._xla_kernels import narrow, take, take_rows
+from jembed._autodiff._sparse_grad import SparseGrad, implementation_of
+from jembed._core._jaxprs import equations
+from jembed._core._kernel_types import NO_ROW, Window, sum_dtype
+from jembed._kernels._xla_kernels import narrow, take, take_rows
+from jembed._primitives._update_primitives import coalesce, expect_donated, set_rows
 from jembed.optim._base import (
     Rule,
     RuleState,
@@ -27,6 +26,7 @@ from jembed.optim._base import (
     unless_disabled,
     width_of,
 )
+from jembed.optim._dense_optimizer import HOLDING_BACK, has_state
 
 _MIXING_PRIMITIVES = ("reduce_", "arg", "cum", "dot_general", "sort", "top_k", "conv_general")
 _PROBE_SHAPE = (3, 5)

@@ -4,7 +4,7 @@ from collections.abc import Iterable, Mapping
 from pathlib import Path
 from typing import Any
 
-from jembed._paths import PathLike, as_path
+from jembed._core._paths import PathLike, as_path
 from jembed.storage import _dense, _manifest, _origins, _processes
 from jembed.storage._inventory import Inventory, take_inventory
 from jembed.storage._manifest import CheckpointError, Kind, Manifest, SavedTable

@@ -8,7 +8,7 @@ from typing import Any
 
 import numpy as np
 
-from jembed._paths import PathLike, as_path
+from jembed._core._paths import PathLike, as_path
 from jembed.storage import _chain, _checkpoints, _origins, _processes
 from jembed.storage._changes import Save, changes
 from jembed.storage._checkpoints import Checkpoint

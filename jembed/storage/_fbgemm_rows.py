@@ -6,8 +6,8 @@ from typing import NamedTuple
 
 import numpy as np
 
-from jembed import _codecs
-from jembed._kernel_types import Codec
+from jembed._core import _codecs
+from jembed._core._kernel_types import Codec
 from jembed.storage._stored_arrays import StoredArray
 
 _BYTES_AT_ONCE = 16 << 20

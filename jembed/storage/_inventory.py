@@ -15,23 +15,23 @@ import numpy as np
 from flax import nnx
 from jax.sharding import Mesh, NamedSharding, PartitionSpec
 
-from jembed import _codecs, offload
-from jembed._collection import EmbeddingCollection
-from jembed._kernel_types import Window
-from jembed._optimizer import Optimizer
-from jembed._pinned import is_pinned
-from jembed._placement import Placement, device_for, mesh_for
-from jembed._row_access import RowAccess
-from jembed._split_keys import KeyIndex
-from jembed._table_param import FrozenTable, TableParam, offloaded_of, windows_of
-from jembed.sharding._mapping import spec_of
-from jembed.sharding._sharded_table import is_sharded, stored_array
+from jembed import offload
+from jembed._core import _codecs
+from jembed._core._kernel_types import Window
+from jembed._core._values import value_of
+from jembed._nn._pinned import is_pinned
+from jembed._tables._key_index import KeyIndex
+from jembed._tables._owners import FoundTables, dotted, find_tables
+from jembed._tables._placement import Placement, device_for, mesh_for
+from jembed._tables._table_param import FrozenTable, offloaded_of
+from jembed.optim._assignment import trainer_of
+from jembed.sharding._mapping import size_of, spec_of
 from jembed.storage._dense import Leaf, sharding_of
 from jembed.storage._keyed import KeyedRows
 from jembed.storage._offloaded import OffloadedRows
 from jembed.storage._resident import Column, ResidentRows
-from jembed.storage._tables import ROWS, Field, Spec, TableRows, precision_of
-from jembed.storage._unfilled import Spot
+from jembed.storage._tables import ROWS, Field, Spec, TableRows
+from jembed.storage._unfilled import rebuild
 
 Path = tuple[Any, ...]
 
@@ -68,14 +68,12 @@ def take_inventory(model: Any, optimizer: Any = None) -> Inventory:
         raise TypeError(f"optimizer is a {type(optimizer).__name__}, not a jembed.Optimizer.")
     offload.offloaded_tables(model, optimizer)
     variables = dict(nnx.to_flat_state(nnx.state(model)))
-    modules, holders = dict(nnx.iter_graph(model)), {}
+    tables = (each for each in find_tables(model) if each.variable.get_raw_value().ndim == 2)
+    holders = {each.path: _Holder(each) for each in tables}
     arrays: dict[str, Leaf] = {}
     for path, variable in variables.items():
-        leaves = _leaves_of(model, path, variable)
-        if isinstance(variable, TableParam | FrozenTable) and variable.get_raw_value().ndim == 2:
-            holders[path] = _Holder(modules, path, variable)
-        elif not isinstance(variable, KeyIndex):
-            arrays |= _by_name("model", leaves, arrays)
+        if path not in holders and not isinstance(variable, KeyIndex):
+            arrays |= _by_name("model", _leaves_of(model, path, variable), arrays)
     if optimizer is not None:
         arrays |= _sort_optimizer(optimizer, holders, set(variables))
     found = [named for holder in holders.values() for named in holder.named_rows()]
@@ -84,10 +82,6 @@ def take_inventory(model: Any, optimizer: Any = None) -> Inventory:
             raise ValueError(f"two tables have the path {name!r}. Rename one.")
     homes = {name: home for holder in holders.values() for name, home in holder.homes().items()}
     return Inventory(dict(found), arrays, offload.batches_yielded(model), homes)
-
-
-def dotted(path: Path) -> str:
-    return ".".join(map(str, path))
 
 
 @dataclasses.dataclass
@@ -110,53 +104,51 @@ class _Table:
 class _Holder:
     """The variable that stores one table, or a stack of them."""
 
-    def __init__(self, modules: dict, path: Path, variable: nnx.Variable) -> None:
-        self._found = modules, path, variable
+    def __init__(self, found: FoundTables) -> None:
+        self._found, (path, variable, _, _, owner) = found, found
         (leaf,) = _leaves_of(None, path, variable).values()
-        self.leaf, value = leaf, variable.get_raw_value()
-        stacked = variable.get_metadata().get("tables")
-        owner = path[:-2] if stacked else path[:-1] if path[-1:] == ("embedding",) else path
-        self._layout = value._layout if is_sharded(value) else None
-        module = modules.get(owner)
-        has_spot = isinstance(module, EmbeddingCollection | RowAccess)
-        self._spot = Spot(module, int(path[-1]) if stacked else 0) if has_spot else None
-        self._placement = self._spot.placement if self._spot else None
-        self._name, stored = f"table {dotted(owner or path)!r}", stored_array(value)
-        precision = precision_of(value)
+        self.leaf, value = leaf, value_of(variable.get_raw_value())
+        self._layout = value.layout
+        self._placement = owner.placement if owner else None
+        self._name = f"table {dotted(found.path_of(None))!r}"
         self.tables: dict[Window, _Table] = {}
-        for name, window in windows_of(value, stacked).items():
-            spec, rows = Spec(window.num_rows, value.shape[1], precision), self.column(leaf, window)
+        for name, window in found.windows.items():
+            spec = Spec(window.num_rows, value.table.shape[1], value.precision)
+            rows = self.column(leaf, window)
             if spec.codec is not None:
-                cut = {"codec": spec.codec, "count": stored._num_parts}
+                count = (
+                    1 if self._layout is None else size_of(self._layout.mesh, self._layout.columns)
+                )
+                cut: Any = {"codec": spec.codec, "count": count}
                 rows = dataclasses.replace(
                     rows,
                     to_stored=functools.partial(_codecs.cut_columns, **cut),
                     to_logical=functools.partial(_codecs.join_columns, **cut),
                 )
-            own = dotted((*owner, name) if stacked else owner or path)
+            own = dotted(found.path_of(name))
             self.tables[window] = _Table(own, spec, {ROWS: rows}, isinstance(variable, FrozenTable))
 
     def named_rows(self) -> list[tuple[str, TableRows]]:
-        first, spot = next(iter(self.tables.values())), self._spot
-        if (offloaded := offloaded_of(self._found[2])) is not None:
+        first, owner = next(iter(self.tables.values())), self._found.owner
+        if (offloaded := offloaded_of(self._found.variable)) is not None:
             rows = OffloadedRows(offloaded, bool(first.spec.state), first.rows().has_values)
             return [(first.name, rows)]
-        if spot is None or (index := spot.module._key_indices.get(spot.stack)) is None:
+        if owner is None or (index := owner.key_index) is None:
             return [(table.name, table.rows()) for table in self.tables.values()]
 
         def resize(capacity: int) -> ResidentRows:
-            policy = dataclasses.replace(spot.policies[0], num_rows=capacity)
-            spot.rebuild([policy], first.spec.precision, spot.placement)
-            return next(iter(_Holder(*self._found).tables.values())).rows()
+            policy = dataclasses.replace(owner.policies[0], num_rows=capacity)
+            rebuild(owner, [policy], first.spec.precision, owner.placement)
+            return next(iter(_Holder(self._found).tables.values())).rows()
 
         return [(first.name, KeyedRows(first.rows(), index, resize))]
 
     def homes(self) -> dict[str, Home]:
-        variable, spot = self._found[2], self._spot
+        variable, owner = self._found.variable, self._found.owner
         names = [table.name for table in self.tables.values()]
         if (offloaded := offloaded_of(variable)) is not None:
             return {names[0]: Home(offloaded, 0, list, offloaded.version)}
-        index = spot and spot.module._key_indices.get(spot.stack)
+        index = None if owner is None else owner.key_index
 
         def arrays() -> list[Any]:
             return jax.tree.leaves((variable, index))
@@ -209,7 +201,7 @@ def _sort_optimizer(
     optimizer: Any, holders: dict[Path, _Holder], model_paths: set[Path]
 ) -> dict[str, Leaf]:
     """Gives each table its state, and returns the rest."""
-    assignments = optimizer._assignments if isinstance(optimizer, Optimizer) else ()
+    assignments = () if (trainer := trainer_of(optimizer)) is None else trainer.assignments
     by_label = {assignment.label: assignment for assignment in assignments}
     arrays: dict[str, Leaf] = {}
     for outer_path, variable in nnx.to_flat_state(nnx.state(optimizer)):

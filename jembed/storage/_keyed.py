@@ -7,8 +7,8 @@ import jax
 import numpy as np
 from jax.sharding import NamedSharding, PartitionSpec
 
-from jembed._bags import rounded_up
-from jembed._split_keys import KeyIndex, contents_of, find_keys, index_of
+from jembed._ids._bags import rounded_up
+from jembed._tables._key_index import KeyIndex, contents_of, find_keys, index_of
 from jembed.storage._resident import ResidentRows
 from jembed.storage._tables import ROWS, Block, TableRows
 

@@ -5,9 +5,9 @@ import functools
 import jax
 import numpy as np
 
-from jembed import _codecs
-from jembed._bags import rounded_up
-from jembed._kernel_types import Codec
+from jembed._core import _codecs
+from jembed._core._kernel_types import Codec
+from jembed._ids._bags import rounded_up
 from jembed.storage._tables import ROWS, Block, Spec
 
 

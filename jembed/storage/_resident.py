@@ -12,11 +12,11 @@ import jax.numpy as jnp
 import numpy as np
 from jax import Array
 
-from jembed import _implementations, _xla_kernels
-from jembed._bags import rounded_up
-from jembed._kernel_types import NO_ROW
-from jembed._update_primitives import set_rows
-from jembed._warnings import LARGE_TABLE_BYTES
+from jembed._core._kernel_types import NO_ROW
+from jembed._core._warnings import LARGE_TABLE_BYTES
+from jembed._ids._bags import rounded_up
+from jembed._kernels import _implementations, _xla_kernels
+from jembed._primitives._update_primitives import set_rows
 from jembed.storage import _processes
 from jembed.storage._dense import Leaf, check_concrete, sharding_of
 from jembed.storage._tables import ROWS, Block, Spec, TableRows

@@ -17,7 +17,8 @@ from typing import IO, Any, NamedTuple
 
 import jax
 
-from jembed._interrupts import uninterrupted
+from jembed._core._compat import before_threads_end
+from jembed._core._interrupts import uninterrupted
 from jembed.storage import _dense, _manifest, _processes
 from jembed.storage._block_files import BlockWriter
 from jembed.storage._manifest import FILE_NAME, BlockFile, CheckpointError, Manifest
@@ -215,7 +216,7 @@ class Saving:
 
 
 # atexit would be too late: by then the thread pools that Orbax writes with refuse all work.
-threading._register_atexit(Saving.wait_for_latest)  # type: ignore[attr-defined]
+before_threads_end(Saving.wait_for_latest)
 
 
 _lock_files: set[IO[bytes]] = set()

@@ -8,9 +8,7 @@ from typing import Any, NamedTuple
 import jax.numpy as jnp
 import numpy as np
 
-from jembed._kernel_types import MAX_ROWS, Codec
-from jembed._quantized import is_quantized
-from jembed.sharding._sharded_table import stored_array
+from jembed._core._kernel_types import MAX_ROWS, Codec
 
 ROWS = "rows"
 HAS_ROW = "history.has_row"
@@ -86,11 +84,6 @@ class Spec:
     def __str__(self) -> str:
         rows = "virtual" if self.num_rows is None else f"{self.num_rows:,}"
         return f"{rows} × {self.features:,} {self.precision}"
-
-
-def precision_of(table: Any) -> str:
-    stored = stored_array(table)
-    return f"int{stored.bits}" if is_quantized(stored) else np.dtype(table.dtype).name
 
 
 class TableRows:

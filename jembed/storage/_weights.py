@@ -7,14 +7,13 @@ from typing import Any, Literal, get_args
 
 import jax.numpy as jnp
 import numpy as np
-from flax import nnx
 
-from jembed import _lookups
-from jembed._collection import EmbeddingCollection
-from jembed._kernel_types import Codec
-from jembed._paths import PathLike, as_path
+from jembed._core._arguments import check_choice
+from jembed._core._kernel_types import Codec
+from jembed._core._paths import PathLike, as_path
+from jembed._tables._owners import dotted, find_owners, find_tables
 from jembed.storage import _fbgemm_rows, _origins, _precision, _processes
-from jembed.storage._inventory import Inventory, dotted, take_inventory
+from jembed.storage._inventory import Inventory, take_inventory
 from jembed.storage._stored_arrays import StoredArray
 from jembed.storage._tables import ROWS, Block, Spec, TableRows
 from jembed.storage._weight_readers import Source, open_arrays
@@ -67,7 +66,7 @@ def load_tables(
         fused: whose layout arrays of uint8 have: "pytorch" or "fbgemm". FBGEMM's rows may be INT8,
             INT4, INT2, FP16 or FP32, which their size and their padding tell apart.
     """
-    _lookups.check_choice("fused", fused, (*get_args(Fused), None))
+    check_choice("fused", fused, (*get_args(Fused), None))
     with _processes.all_or_none():
         arrays = open_arrays(source if isinstance(source, Mapping) else as_path(source))
         inventory, keys = _choose(model, names)
@@ -138,16 +137,11 @@ def _choose(model: Any, names: Mapping[str, str] | None) -> tuple[Inventory, dic
 
 
 def _names_in_pytorch(model: Any) -> dict[str, str]:
-    keys = {}
-    for path, module in nnx.iter_graph(model):
-        if isinstance(module, EmbeddingCollection):
-            layout = module._layout
-            pooled = {f.table.policy.table_name for f in layout.features.values() if f.mode}
-            for name, table in layout.tables.items():
-                group = "embedding_bags" if table.policy.table_name in pooled else "embeddings"
-                keys[dotted((*path, name))] = dotted((*path, group, name, "weight"))
-        elif isinstance(module, nnx.Module) and hasattr(module, "embedding"):
-            keys[dotted(path) or "embedding"] = dotted((*path, "weight"))
+    names = (owner.names_in_pytorch(path) for path, owner in find_owners(model))
+    keys = {table: name for own in names for table, name in own.items()}
+    for found in find_tables(model):  # A module of the user's own, with a `TableParam`.
+        if found.owner is None and found.module_path != found.path:
+            keys[dotted(found.path_of(None))] = dotted((*found.module_path, "weight"))
     return keys
 
 

@@ -4,7 +4,7 @@ import functools
 
 import jax.numpy as jnp
 
-from jembed._kernel_types import RowRule
+from jembed._core._kernel_types import RowRule
 
 SCALARS = {"lr": 0.25, "eps": 0.125}
 

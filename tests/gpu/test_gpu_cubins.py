@@ -13,7 +13,7 @@ import numpy as np
 from jax import ShapeDtypeStruct as Spec
 
 from jembed import optim
-from jembed._kernel_types import Codec, Entries, IdPolicy, Window
+from jembed._core._kernel_types import Codec, Entries, IdPolicy, Window
 from jembed.pallas_kernels import PallasKernels
 
 KERNELS = PallasKernels(interpret=False)

@@ -20,8 +20,8 @@ from jax.sharding import Mesh
 from jax.sharding import PartitionSpec as P
 from quantized_rows import random_quantized_rows
 
-from jembed import _xla_kernels
-from jembed._kernel_types import NO_ROW, Codec, Entries, IdPolicy, RowRule, Window
+from jembed._core._kernel_types import NO_ROW, Codec, Entries, IdPolicy, RowRule, Window
+from jembed._kernels import _xla_kernels
 from jembed.pallas_kernels import PallasKernels, _tiling, unsupported_reason
 from jembed.pallas_kernels._launch import launch
 

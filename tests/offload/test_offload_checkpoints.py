@@ -1,7 +1,6 @@
 """Checkpoints, deltas and files of offloaded tables, and moves between the tiers."""
 
 import json
-import os
 import subprocess
 import sys
 from pathlib import Path
@@ -17,7 +16,7 @@ from safetensors.numpy import load_file
 
 import jembed
 
-from support import assert_equal, normal, on_cpu_only
+from support import assert_equal, normal, on_cpu_only, script_environment
 
 pytestmark = pytest.mark.standard_promotion
 HERE = Path(__file__).parent
@@ -48,7 +47,7 @@ def test_a_new_process_goes_on_bit_for_bit(tmp_path, server):
         model.item.close()
     assert expected[0] == expected[3] == expected[4] == expected[5]
     command = [sys.executable, HERE / "resumed_training.py", json.dumps(cases)]
-    environment = {**os.environ, "PYTHONPATH": str(HERE.parents[1])}
+    environment = script_environment()
     assert json.loads(subprocess.check_output(command, env=environment, timeout=300)) == expected
     assert jembed.Checkpoint(f"{path}-at-exit").batches == 10
 

@@ -1,0 +1,150 @@
+"""jembed.grad and jembed.value_and_grad."""
+
+import functools
+from collections.abc import Callable, Sequence
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+from flax import nnx
+
+from jembed._autodiff._factored import Factored
+from jembed._autodiff._grad_arguments import Arguments
+from jembed._autodiff._provenance import note_gradient, shapes_judged_dense
+from jembed._autodiff._sparse_eval import Evaluator
+from jembed._autodiff._sparse_grad import from_entries, rerouted
+from jembed._autodiff._sparse_rules import RULES
+from jembed._core._inputs import is_traced
+from jembed._core._varying import varying_axes
+from jembed.sharding._mapping import axes_in, varying_at_most
+from jembed.sharding._route import Route
+
+Argnums = int | nnx.DiffState | Sequence[int | nnx.DiffState]
+
+
+def value_and_grad(
+    fun: Callable | None = None, argnums: Argnums = 0, has_aux: bool = False
+) -> Callable:
+    """As `nnx.value_and_grad` and `jax.value_and_grad`, but a table's gradient is a `SparseGrad`.
+
+    That holds for every array that the loss reads only through jembed's lookups, also inside `jit`,
+    `remat`, `scan` and `shard_map`, and after a cast or a product with a scalar. Any other use
+    gives the dense gradient; if that looks like an accident on a large table, a warning says why.
+
+    Args:
+        fun: returns a scalar loss, or `(loss, aux)` with `has_aux`. Its arguments may be NNX
+            modules, whose changes of state are kept, or plain pytrees.
+        argnums: which arguments to differentiate. A module's gradient is an `nnx.State` of its
+            `nnx.Param`s, or of what an `nnx.DiffState` selects.
+    """
+    if fun is None:
+        return functools.partial(value_and_grad, argnums=argnums, has_aux=has_aux)
+
+    @functools.wraps(fun)
+    def with_gradient(*args: Any, **kwargs: Any) -> tuple[Any, Any]:
+        arguments = Arguments(args, kwargs, argnums)
+
+        def loss_of(*leaves: Any) -> tuple[Any, Any]:
+            out, changed_state = arguments.call(fun, leaves)
+            if has_aux and not (isinstance(out, tuple | list) and len(out) == 2):
+                raise TypeError("with has_aux=True, the function must return (loss, aux).")
+            loss, aux = out if has_aux else (out, None)
+            return _check_loss(loss), (aux, changed_state)
+
+        loss, (aux, changed_state), grads = _differentiate(
+            loss_of, arguments.leaves, arguments.is_table
+        )
+        arguments.keep(changed_state)
+        return ((loss, aux) if has_aux else loss), arguments.gradients(grads)
+
+    return with_gradient
+
+
+def grad(fun: Callable | None = None, argnums: Argnums = 0, has_aux: bool = False) -> Callable:
+    """As `value_and_grad`, but returns the gradient alone, or `(gradient, aux)` with `has_aux`."""
+    if fun is None:
+        return functools.partial(grad, argnums=argnums, has_aux=has_aux)
+    with_value = value_and_grad(fun, argnums, has_aux)
+
+    @functools.wraps(fun)
+    def gradient(*args: Any, **kwargs: Any) -> Any:
+        value, grads = with_value(*args, **kwargs)
+        return (grads, value[1]) if has_aux else grads
+
+    return gradient
+
+
+def _check_loss(loss: Any) -> Any:
+    if not isinstance(loss, jax.Array | float) and not hasattr(loss, "dtype"):
+        hint = " To return more than the loss, pass has_aux=True." * isinstance(loss, tuple)
+        raise TypeError(f"the loss must be a scalar, but it is a {type(loss).__name__}.{hint}")
+    aval = jax.typeof(loss)
+    if aval.shape != () or not jnp.issubdtype(aval.dtype, jnp.floating):
+        raise TypeError(f"the loss must be a float scalar, but it is {aval.str_short()}.")
+    return loss
+
+
+def _differentiate(
+    loss_of: Callable, leaves: Sequence[Any], is_table: Sequence[bool]
+) -> tuple[Any, Any, list]:
+    avals = [jax.typeof(leaf) for leaf in leaves]
+    for aval in avals:
+        if not jnp.issubdtype(aval.dtype, jnp.inexact):
+            raise TypeError(f"only floats have a gradient, but an input is {aval.str_short()}.")
+    evaluator = Evaluator(RULES, {aval.shape for aval in avals if aval.ndim > 0})
+
+    def whole(*leaves: Any) -> tuple:
+        loss, backward, aux = jax.vjp(loss_of, *leaves, has_aux=True)
+        return loss, aux, backward(jnp.ones_like(loss))
+
+    if any(map(is_traced, leaves)):
+        loss, aux, grads = _evaluate(evaluator, whole, leaves)
+    else:
+        # Outside jit the loss runs on real values, as under jax.grad, and nothing is donated.
+        loss, backward, aux = jax.vjp(loss_of, *leaves, has_aux=True)
+        _, _, grads = _evaluate(
+            evaluator, lambda one: ((), (), backward(one)), [jnp.ones_like(loss)]
+        )
+
+    zero = evaluator.zero_after_lookups()
+
+    def finish(value: Any, aval: Any, table: bool) -> Any:
+        if not isinstance(value, Factored) or not (value.terms or table):
+            shapes_judged_dense.add(aval.shape)
+            dense = jnp.asarray(evaluator.dense(value, None, aval))
+            return note_gradient(dense, is_unused=isinstance(value, Factored))
+        entries = value.entries()
+        after_lookups = varying_at_most(zero, varying_axes(entries.targets))
+        entries = entries._replace(targets=entries.targets + after_lookups)
+        num_rows, implementation = value.matrix_shape[0], value.implementation
+        grad = from_entries(
+            entries, value.shape, num_rows, value.dtype, implementation, value.route
+        )
+        if value.route is None and aval.shape == value.matrix_shape and any(aval.sharding.spec):
+            rows, columns = map(axes_in, aval.sharding.spec)
+            return rerouted(grad, Route(aval.sharding.mesh, rows, columns, delivered=True))
+        return grad
+
+    return loss, aux, list(map(finish, grads, avals, is_table))
+
+
+def _evaluate(evaluator: Evaluator, function: Callable, arguments: Sequence[Any]) -> tuple:
+    """`function(*arguments)`, which is (loss, aux, grads), with grads that may be `Factored`."""
+    traced: dict[str, Any] = {}
+
+    def flat(*arguments: Any) -> tuple[list, Sequence]:
+        *values, grads = function(*arguments)
+        # Aux may hold strings and such, which a jaxpr cannot return.
+        leaves, traced["tree"] = jax.tree.flatten(values)
+        traced["leaves"] = leaves
+        return [leaf for leaf in leaves if is_traced(leaf)], grads
+
+    jaxpr = jax.make_jaxpr(flat)(*arguments)
+    results = iter(zip(evaluator.run(jaxpr, arguments), jaxpr.out_avals, strict=True))
+
+    def next_array() -> jax.Array:
+        value, aval = next(results)
+        return jnp.asarray(evaluator.dense(value, None, aval))
+
+    leaves = [next_array() if is_traced(leaf) else leaf for leaf in traced["leaves"]]
+    return *traced["tree"].unflatten(leaves), [value for value, _ in results]

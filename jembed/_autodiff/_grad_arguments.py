@@ -1,0 +1,113 @@
+"""Splits a call's arguments, NNX modules among them, into arrays to differentiate and the rest."""
+
+from collections.abc import Callable, Sequence
+from typing import Any
+
+import jax
+from flax import nnx
+
+from jembed._tables._leaves import describe_leaves
+
+
+def _is_node(value: Any) -> bool:
+    return isinstance(value, nnx.Pytree | nnx.Variable)
+
+
+def _is_variable(value: Any) -> bool:
+    return isinstance(value, nnx.Variable)
+
+
+def _arrays_of(tree: Any) -> Any:
+    return jax.tree.map(lambda part: None if _is_node(part) else part, tree, is_leaf=_is_node)
+
+
+class Arguments:
+    """The arguments of one call of a differentiated function.
+
+    Attributes:
+        leaves: the arrays to differentiate.
+        is_table: for each leaf, whether it is marked as a table.
+    """
+
+    def __init__(self, args: tuple, kwargs: dict[str, Any], argnums: Any) -> None:
+        self._has_one_argnum = isinstance(argnums, int | nnx.DiffState)
+        self._filters = _filters_by_position([argnums] if self._has_one_argnum else argnums, args)
+        flat = [jax.tree.flatten(arg, is_leaf=_is_node) for arg in (*args, kwargs)]
+        self._trees = [tree for _, tree in flat]
+        self._parts = {(a, i): part for a, (ps, _) in enumerate(flat) for i, part in enumerate(ps)}
+
+        # One split of all the nodes keeps what they share. Differentiated ones come first, so that
+        # a shared variable is theirs.
+        self._places = sorted(
+            (place for place, part in self._parts.items() if _is_node(part)),
+            key=lambda place: place[0] not in self._filters,
+        )
+        self._nodes = [self._parts[place] for place in self._places]
+        split: Any = nnx.split(self._nodes, self._is_chosen, ...)
+        self._graph, chosen, self._rest = split
+        arrays = {
+            place: part
+            for place, part in self._parts.items()
+            if place[0] in self._filters and not _is_node(part)
+        }
+        self.leaves, self._chosen_tree = jax.tree.flatten((chosen, arrays))
+        given = [chosen, *(_arrays_of(args[index]) for index in sorted(self._filters))]
+        self.is_table = [leaf.is_table for tree in given for leaf in describe_leaves(tree)]
+
+    def _is_chosen(self, path: tuple, variable: Any) -> bool:
+        place = self._places[path[0]]
+        if place[0] not in self._filters:
+            return False
+        chooses = self._filters[place[0]]
+        if chooses is None:  # A variable that is passed by itself is meant, whatever its type.
+            return _is_variable(self._parts[place]) or isinstance(variable, nnx.Param)
+        return nnx.filterlib.to_predicate(chooses)(path[1:], variable)
+
+    def call(self, function: Callable, leaves: Sequence[Any]) -> tuple[Any, nnx.State]:
+        """Calls `function` with these leaves. Returns its result, and the variables it changed."""
+        chosen, arrays = self._chosen_tree.unflatten(leaves)
+        nodes = nnx.merge(self._graph, chosen, self._rest, copy=True)
+        before = {
+            path: jax.tree.leaves(value) for path, value in nnx.to_flat_state(nnx.state(nodes))
+        }
+        parts = {**self._parts, **arrays, **dict(zip(self._places, nodes, strict=True))}
+        *args, kwargs = (self._rebuild(index, parts) for index in range(len(self._trees)))
+        result = function(*args, **kwargs)
+
+        def has_changed(path: tuple, value: Any) -> bool:
+            now = jax.tree.leaves(value)
+            return path not in before or [*map(id, before[path])] != [*map(id, now)]
+
+        return result, nnx.state(nodes, has_changed)
+
+    def keep(self, changed: nnx.State) -> None:
+        """Writes the changes that `call` returned to the caller's own modules."""
+        for index, state in changed.items():
+            nnx.update(self._nodes[index], state)
+
+    def gradients(self, leaves: Sequence[Any]) -> Any:
+        """The gradients of `self.leaves`, in the form of the arguments that they belong to."""
+        chosen, parts = self._chosen_tree.unflatten(leaves)
+        for index, place in enumerate(self._places):
+            parts[place] = chosen.get(index, nnx.State({}))
+        grads = tuple(self._rebuild(index, parts) for index in self._filters)
+        return grads[0] if self._has_one_argnum else grads
+
+    def _rebuild(self, index: int, parts: dict[tuple[int, int], Any]) -> Any:
+        tree = self._trees[index]
+        return tree.unflatten(parts[index, i] for i in range(tree.num_leaves))
+
+
+def _filters_by_position(argnums: Sequence[Any], args: tuple) -> dict[int, Any]:
+    filters: dict[int, Any] = {}
+    for argnum in argnums:
+        is_filtered = isinstance(argnum, nnx.DiffState)
+        index = argnum.argnum if is_filtered else argnum
+        if not -len(args) <= index < len(args):
+            raise TypeError(
+                f"argnums has {index}, but the call has {len(args)} positional arguments."
+            )
+        if index % len(args) in filters:
+            raise ValueError(f"argnums has {index} twice.")
+        filters[index % len(args)] = argnum.filter if is_filtered else None
+    return filters

@@ -1,0 +1,321 @@
+"""A table's gradient, in a form whose size follows the batch."""
+
+import dataclasses
+import math
+from collections.abc import Callable, Sequence
+from typing import Any, NoReturn, Self
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jax import Array
+from jax.typing import ArrayLike, DTypeLike
+
+from jembed._autodiff._provenance import is_unused
+from jembed._core._compat import current_frame, frames_from, module_of
+from jembed._core._entries import no_entries
+from jembed._core._inputs import common_dtype
+from jembed._core._kernel_types import Entries, sum_dtype
+from jembed._core._sealed import seal, unseal
+from jembed._kernels._implementations import Implementation
+from jembed.sharding import _gradients as sharded
+from jembed.sharding._route import Route
+from jembed.sharding._rows import to_logical
+from jembed.sharding._shard_layout import ShardLayout
+
+_LEAVES = ("_targets", "_sources", "_values", "_weights", "_winners")
+
+
+@jax.tree_util.register_pytree_with_keys_class
+@dataclasses.dataclass(frozen=True, eq=False, repr=False)
+class SparseGrad:
+    """The gradient of a table, as `jembed.grad` returns it: the ids, and a row for each bag.
+
+    It can be added to another one or to an array, and multiplied or divided by a scalar. It is a
+    pytree, so it passes through `jit`, `vmap` and the outputs of `scan`. Its ids are opaque, so
+    `jax.tree.map` and plain optax fail on it, and do not compute a wrong number.
+    """
+
+    _targets: Array
+    _sources: Array
+    _values: Array
+    _weights: Array | None
+    _winners: Array | None
+    _table_shape: tuple[int, ...]
+    _num_rows: int
+    _dtype: np.dtype
+    _implementation: Implementation | None
+    _is_coalesced: bool
+    _route: Route | None
+
+    # Makes `array + grad` and `scalar * grad` come here.
+    __array_ufunc__ = None
+    __array_priority__ = 1000
+
+    @property
+    def shape(self) -> tuple[int, ...]:
+        """The shape of `to_dense()`: the table's, after any axes that `vmap` or `scan` added."""
+        return (*stacked_shape(self), *self._table_shape)
+
+    @property
+    def dtype(self) -> np.dtype:
+        return self._dtype
+
+    @property
+    def ndim(self) -> int:
+        return len(self.shape)
+
+    @property
+    def ids(self) -> Array:
+        """The distinct ids of the touched rows, in ascending order, padded with -1."""
+        return unseal(gathered(self).coalesce()._targets, np.int32)
+
+    @property
+    def rows(self) -> Array:
+        """The float32 gradient of each of `ids`, padded with zeros."""
+        return gathered(self).coalesce()._values
+
+    def to_dense(self) -> Array:
+        """The gradient that `jax.grad` would have given."""
+        return self._for_each(lambda grad: _dense(grad))
+
+    def coalesce(self) -> Self:
+        """The same gradient with one row for each distinct id; see `ids` and `rows`."""
+        if self._is_coalesced:
+            return self
+
+        def one(grad: SparseGrad) -> SparseGrad:
+            route, entries = sharded.coalesced(*parts_of(grad))
+            return dataclasses.replace(
+                with_entries(grad, entries), _is_coalesced=True, _route=route
+            )
+
+        return self._for_each(one)
+
+    def astype(self, dtype: DTypeLike) -> Self:
+        """Changes the dtype of `to_dense()`. The sums are still made in float32."""
+        return dataclasses.replace(self, _dtype=np.dtype(dtype))
+
+    def __add__(self, other: Any) -> Any:
+        if isinstance(other, int | float) and other == 0:  # as in sum(grads)
+            return self
+        if getattr(other, "shape", None) != self.shape:
+            raise ValueError(
+                f"a SparseGrad of the shape {self.shape} can only be added to a gradient of that"
+                f" shape, not to {getattr(other, 'shape', other)}."
+            )
+        if not isinstance(other, SparseGrad):
+            return self if is_unused(other) else self.to_dense() + other
+        if not can_add_up((self, other)):
+            return self.to_dense() + other.to_dense()
+        return self._for_each(lambda *pair: add_up(pair), other)
+
+    def __sub__(self, other: Any) -> Any:
+        return self + -other
+
+    def __rsub__(self, other: Any) -> Any:
+        return -self + other
+
+    def __neg__(self) -> Self:
+        return dataclasses.replace(self, _values=-self._values)
+
+    def __mul__(self, factor: ArrayLike) -> Self:
+        return self._scaled(jnp.multiply, factor)
+
+    def __truediv__(self, divisor: ArrayLike) -> Self:
+        return self._scaled(jnp.divide, divisor)
+
+    __radd__ = __add__
+    __rmul__ = __mul__
+
+    def __getitem__(self, index: Any) -> Self:
+        """Only `[...]`, which is how NNX reads a variable."""
+        if index is not ...:
+            raise TypeError("a SparseGrad cannot be indexed. Use .ids and .rows, or .to_dense().")
+        return self
+
+    def __array__(self, *_: Any, **__: Any) -> NoReturn:
+        raise TypeError("a SparseGrad is not an array. Call .to_dense() for one.")
+
+    def __repr__(self) -> str:
+        return f"SparseGrad(shape={self._table_shape}, dtype={self.dtype})"
+
+    def tree_flatten_with_keys(self) -> tuple[list, tuple]:
+        _refuse_optax()
+        leaves = [(jax.tree_util.GetAttrKey(name), getattr(self, name)) for name in _LEAVES]
+        static = self._table_shape, self._num_rows, self._dtype
+        return leaves, (*static, self._implementation, self._is_coalesced, self._route)
+
+    @classmethod
+    def tree_unflatten(cls, static: tuple, leaves: Sequence[Any]) -> Self:
+        return cls(*leaves, *static)
+
+    def _scaled(self, operation: Callable[[Array, Array], Array], by: Any) -> Self:
+        if isinstance(by, SparseGrad) or jnp.ndim(by) != 0:
+            raise TypeError("a SparseGrad can only be scaled by a scalar. Call .to_dense() first.")
+        # In float32, or undoing a loss scale would lose what the scale had kept.
+        wide = sum_dtype(self._values.dtype)
+        values = operation(self._values.astype(wide), jnp.asarray(by).astype(wide))
+        return dataclasses.replace(self, _values=values)
+
+    def _for_each(self, function: Callable, *others: Self) -> Any:
+        for _ in stacked_shape(self):
+            function = jax.vmap(function)
+        return function(self, *others)
+
+
+def _refuse_optax() -> None:
+    """optax would fail on the opaque ids anyway, but with a message that gives no hint why."""
+    modules = map(module_of, frames_from(current_frame()))
+    callers = (
+        name for name in modules if not name.startswith((__name__, "jax._src.tree", "jax.tree"))
+    )
+    if next(callers, "").startswith("optax."):
+        raise TypeError(
+            "optax cannot take a SparseGrad. Train with jembed.Optimizer, which takes the place of"
+            " nnx.Optimizer; use the norm and the clipping of jembed.optim; or call .to_dense()."
+        )
+
+
+def from_entries(
+    entries: Entries,
+    table_shape: tuple[int, ...],
+    num_rows: int,
+    dtype: np.dtype,
+    implementation: Implementation | None,
+    route: Route | None = None,
+) -> SparseGrad:
+    targets, sources, values, weights, winners = entries
+    return SparseGrad(
+        seal(targets),
+        seal(sources),
+        values,
+        None if weights is None else seal(weights),
+        None if winners is None else seal(winners),
+        table_shape,
+        num_rows,
+        np.dtype(dtype),
+        implementation,
+        False,
+        route,
+    )
+
+
+def sparse_if_unused(grad: Any) -> Any:
+    """The gradient of a table that the loss did not read, as one that touches no row."""
+    if not is_unused(grad):
+        return grad
+    nothing = no_entries(math.prod(grad.shape[1:]), grad.dtype)
+    return from_entries(nothing, grad.shape, grad.shape[0], grad.dtype, None)
+
+
+def with_entries(like: SparseGrad, entries: Entries) -> SparseGrad:
+    return from_entries(
+        entries, like._table_shape, like._num_rows, like.dtype, like._implementation, like._route
+    )
+
+
+def entries_of(grad: SparseGrad) -> Entries:
+    wide = sum_dtype(grad._values.dtype)
+    weights = grad._weights
+    if weights is not None:
+        weights = unseal(weights, np.float32 if weights.shape[-1] == 1 else np.float64).astype(wide)
+    return Entries(
+        unseal(grad._targets, np.int32),
+        unseal(grad._sources, np.int32),
+        grad._values,
+        weights,
+        None if grad._winners is None else unseal(grad._winners, np.int32),
+    )
+
+
+def implementation_of(grad: SparseGrad) -> Implementation | None:
+    """What the lookup asked for, which its gradient then uses too."""
+    return grad._implementation
+
+
+def route_of(grad: SparseGrad) -> Route | None:
+    return grad._route
+
+
+def parts_of(grad: SparseGrad) -> tuple[Route | None, Entries, int, Implementation | None]:
+    """The arguments that most functions of sharding/_gradients.py take."""
+    return grad._route, entries_of(grad), grad._num_rows, grad._implementation
+
+
+def _dense(grad: SparseGrad) -> Array:
+    route, entries, num_rows, implementation = parts_of(grad)
+    dense = sharded.to_dense(route, entries, num_rows, grad.dtype, implementation, of_table=False)
+    return dense.reshape(grad._table_shape)
+
+
+def gathered(grad: SparseGrad) -> SparseGrad:
+    """A sharded table's gradient, all of it on every device."""
+    if grad._route is None:
+        return grad
+
+    def one(grad: SparseGrad) -> SparseGrad:
+        route, entries, num_rows, implementation = parts_of(grad)
+        assert route is not None
+        whole = sharded.gathered(route, entries, num_rows)
+        shape = sharded.rows_in_all(route, num_rows), whole.values.shape[1]
+        table_shape = grad._table_shape
+        if math.prod(table_shape) != math.prod(shape):  # It was one shard, inside a shard_map.
+            table_shape = shape
+        return from_entries(whole, table_shape, shape[0], grad.dtype, implementation)
+
+    return grad._for_each(one)
+
+
+def rerouted(grad: SparseGrad, route: Route | None) -> SparseGrad:
+    if route == grad._route:
+        return grad
+
+    def one(grad: SparseGrad) -> SparseGrad:
+        entries = sharded.rerouted(entries_of(grad), grad._route, route, grad._num_rows)
+        return dataclasses.replace(with_entries(grad, entries), _route=route)
+
+    return grad._for_each(one)
+
+
+@to_logical.register
+def _in_logical_order(grad: SparseGrad, layout: ShardLayout) -> SparseGrad:
+    grad, num_rows = gathered(grad), sum(layout.order.sizes)
+    entries = entries_of(grad)
+    entries = entries._replace(targets=layout.order.logical_rows(entries.targets))
+    shape = num_rows, *grad._table_shape[1:]
+    return from_entries(entries, shape, num_rows, grad.dtype, grad._implementation)
+
+
+def coalesced_rows(grad: SparseGrad) -> Array | None:
+    """An array with each element of the gradient once, and else zeros, if it has one already."""
+    return grad._values if grad._is_coalesced else None
+
+
+def stacked_shape(grad: SparseGrad) -> tuple[int, ...]:
+    """The leading axes that `vmap` or `scan` added."""
+    return grad._values.shape[:-2]
+
+
+def has_whole_rows(grad: SparseGrad) -> bool:
+    """False for the gradient of a selection along a later axis, whose rows are shorter pieces."""
+    return grad._num_rows == grad._table_shape[0]
+
+
+def can_add_up(grads: Sequence[Any]) -> bool:
+    is_alike = all(map(is_sparse, grads)) and len({(g.shape, g._num_rows) for g in grads}) == 1
+    return is_alike and sharded.can_reroute([grad._route for grad in grads])
+
+
+def add_up(grads: Sequence[SparseGrad]) -> SparseGrad:
+    shape, num_rows = grads[0]._table_shape, grads[0]._num_rows
+    implementation = next(filter(None, map(implementation_of, grads)), None)
+    dtype = common_dtype(*(grad.dtype for grad in grads))
+    route = sharded.common_route([grad._route for grad in grads])
+    parts = [entries_of(rerouted(grad, route)) for grad in grads]
+    entries = sharded.join(route, parts, num_rows, implementation)
+    return from_entries(entries, shape, num_rows, dtype, implementation, route)
+
+
+def is_sparse(value: Any) -> bool:
+    return isinstance(value, SparseGrad)

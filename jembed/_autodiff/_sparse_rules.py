@@ -1,0 +1,120 @@
+"""What can be done to a factored gradient without making it dense."""
+
+import dataclasses
+import math
+from typing import Any
+
+import jax.numpy as jnp
+import numpy as np
+from jax import lax
+from jax.extend.core import JaxprEqn, Literal
+
+from jembed._autodiff._factored import Factored
+from jembed._autodiff._memory_spaces import to_device_memory
+from jembed._autodiff._sparse_eval import Evaluator, Rules, concerns_tables, is_factored, is_numbers
+from jembed._autodiff._sparse_scan import scan
+from jembed._autodiff._sparse_shard_map import psum, shard_map
+from jembed._core._kernel_types import sum_dtype
+
+
+def _zeros(evaluator: Evaluator, eqn: JaxprEqn, inputs: list[Any]) -> list | None:
+    """An unused table's gradient, or the start of a sum."""
+    aval: Any = eqn.outvars[0].aval
+    is_zero = isinstance(eqn.invars[0], Literal) and np.ndim(inputs[0]) == 0 and inputs[0] == 0
+    if is_zero and not aval.weak_type and aval.shape in evaluator.table_shapes:
+        return (
+            [Factored.zeros(aval.shape, aval.dtype)]
+            if jnp.issubdtype(aval.dtype, jnp.floating)
+            else None
+        )
+    return None
+
+
+def _add(evaluator: Evaluator, eqn: JaxprEqn, inputs: list[Any]) -> list | None:
+    aval: Any = eqn.outvars[0].aval
+    if not any(map(is_factored, inputs)) or any(np.shape(value) != aval.shape for value in inputs):
+        return None
+    if all(map(is_factored, inputs)) and inputs[0].can_add(inputs[1]):
+        return [inputs[0] + inputs[1]]
+    reason = "the loss also uses the table without a lookup (in a penalty on all its rows, say)"
+    if any(map(evaluator.is_product, inputs)):
+        reason = ""  # Tied output weights cost as much as the table anyway, and are no accident.
+    return [lax.add(*to_device_memory(evaluator.arrays(eqn, inputs, reason)))]
+
+
+def _convert(evaluator: Evaluator, eqn: JaxprEqn, inputs: list[Any]) -> list | None:
+    dtype = eqn.params["new_dtype"]
+    if not is_factored(inputs[0]) or not jnp.issubdtype(dtype, jnp.floating):
+        return None
+    inputs[0].require_whole()
+    return [dataclasses.replace(inputs[0], dtype=dtype)]
+
+
+def _scale(evaluator: Evaluator, eqn: JaxprEqn, inputs: list[Any]) -> list | None:
+    """A product with a scalar, or a quotient by one."""
+    divides = eqn.primitive.name == "div"
+    gradient, scalar = inputs if divides or is_factored(inputs[0]) else inputs[::-1]
+    if not is_factored(gradient) or not gradient.terms or np.shape(scalar) != ():
+        return None
+    gradient.require_whole()
+    entries = gradient.entries()
+    wide = sum_dtype(entries.values.dtype)
+    values, scalar = entries.values.astype(wide), jnp.asarray(scalar).astype(wide)
+    scaled = entries._replace(values=values / scalar if divides else values * scalar)
+    return [gradient.with_entries(scaled)]
+
+
+def _reshape(evaluator: Evaluator, eqn: JaxprEqn, inputs: list[Any]) -> list | None:
+    """Also a sum over axes of size 1, which is the transpose of `table[:, None]`."""
+    aval: Any = eqn.outvars[0].aval
+    if (
+        not is_factored(inputs[0])
+        or not inputs[0].terms
+        or (eqn.params.get("dimensions") and eqn.primitive.name == "reshape")
+    ):
+        return None
+    if aval.ndim == 0 or aval.size != math.prod(inputs[0].shape):
+        return None
+    inputs[0].require_whole()
+    return [dataclasses.replace(inputs[0], shape=aval.shape)]
+
+
+def _unchanged(evaluator: Evaluator, eqn: JaxprEqn, inputs: list[Any]) -> list | None:
+    return inputs if all(is_factored(each) and each.terms for each in inputs) else None
+
+
+def _call(evaluator: Evaluator, eqn: JaxprEqn, inputs: list[Any]) -> list | None:
+    if not concerns_tables(eqn, inputs):
+        return None
+    if eqn.params.get("differentiated") and eqn.params["prevent_cse"]:
+        # Without remat's barrier XLA would keep the values that were to be recomputed.
+        held = [i for i, value in enumerate(inputs) if is_numbers(value)]
+        held = [i for i in held if inputs[i].shape not in evaluator.table_shapes]
+        barred = dict(zip(held, lax.optimization_barrier([inputs[i] for i in held]), strict=True))
+        inputs = [barred.get(i, value) for i, value in enumerate(inputs)]
+    return evaluator.run(eqn.params.get("jaxpr") or eqn.params["call_jaxpr"], inputs)
+
+
+RULES: Rules = {
+    "broadcast_in_dim": _zeros,
+    "add_any": _add,
+    "add": _add,
+    "convert_element_type": _convert,
+    "mul": _scale,
+    "div": _scale,
+    "reshape": _reshape,
+    "squeeze": _reshape,
+    "reduce_sum": _reshape,
+    "copy": _unchanged,
+    "device_put": _unchanged,
+    "name": _unchanged,
+    "sharding_constraint": _unchanged,
+    "reshard": _unchanged,
+    "jit": _call,
+    "closed_call": _call,
+    "remat2": _call,
+    "scan": scan,
+    "psum": psum,
+    "psum_invariant": psum,
+    "shard_map": shard_map,
+}

@@ -1,0 +1,1 @@
+"""Shared types, checks, warnings and array utilities."""

@@ -1,0 +1,95 @@
+"""How a table's rows are stored: as plain floats, or as a subclass of `TableValue` says.
+
+A `TableValue` is a passing view. It never enters a pytree, so it is no part of what is saved.
+"""
+
+import dataclasses
+import functools
+from collections.abc import Callable
+from typing import Any
+
+import jax.numpy as jnp
+import numpy as np
+from jax import Array
+
+from jembed._core._kernel_types import Codec
+
+
+@dataclasses.dataclass(frozen=True, eq=False)
+class TableValue:
+    """A view of a plain array. A subclass registers the type that it views with `value_of`."""
+
+    table: Any
+
+    @property
+    def physical(self) -> Any:
+        """The one array that holds the rows."""
+        return self.table
+
+    def with_physical(self, array: Any) -> Any:
+        """A table like this one, in another array."""
+        return array
+
+    @property
+    def layout(self) -> Any:
+        """Its `ShardLayout`, or None if it does not know of a mesh."""
+        return None
+
+    @property
+    def codec(self) -> Codec | None:
+        """That of a whole row, or None for floats."""
+        return None
+
+    @property
+    def precision(self) -> str:
+        return np.dtype(self.table.dtype).name if self.codec is None else f"int{self.codec.bits}"
+
+    def encode(self, rows: Array) -> Array:
+        """Rows of floats, as `physical` would hold them."""
+        return rows
+
+    def decode(self) -> Any:
+        """The same table of floats, in the same place."""
+        return self.table
+
+    def validate(self, scheme: Any, table_name: str) -> None:
+        """Raises unless it is stored as a module with this sharding scheme needs it."""
+        if scheme is not None:
+            raise ValueError(
+                f"{table_name} is sharded {scheme}, but its parameter is a plain array. Set its"
+                " rows with `.embedding[...] = rows` or `write`, or load them with jembed.restore."
+            )
+
+    def in_full_precision(self) -> Any:
+        """The same table, whose rows are not rounded on their way between devices."""
+        return self.table
+
+    def to_logical(self) -> Any:
+        """The table with its rows in the order of their ids."""
+        return self.table
+
+    def assign(self, index: Any, rows: Any) -> Any:
+        """The table after `table[index] = rows`, or None to leave that to its variable."""
+        return None
+
+    def map_rows(self, change: Callable, rows: Array, values: Array) -> Any:
+        """The table after `change(array, places, values)` wherever the logical `rows` lie."""
+        return self.with_physical(change(self.physical, rows, self.encode(values)))
+
+    def attend(self, query: Array, out_sharding: Any) -> Array:
+        """`query @ table.T`, for a table of floats."""
+        return jnp.dot(query, self.table.T, out_sharding=out_sharding)
+
+
+@functools.singledispatch
+def value_of(table: Any) -> TableValue:
+    return TableValue(table)
+
+
+def physical(table: Any) -> Any:
+    return value_of(table).physical
+
+
+def is_table_value(node: Any) -> bool:
+    """Whether it is a pytree that stands for one array of tables."""
+    return type(value_of(node)) is not TableValue

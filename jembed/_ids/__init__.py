@@ -1,0 +1,1 @@
+"""Batches of ids and keys, and their validation."""

@@ -1,0 +1,314 @@
+"""Ragged ids."""
+
+import dataclasses
+import itertools
+from collections.abc import Iterable, Mapping, Sequence
+from typing import Any, Self
+
+import jax
+import numpy as np
+from jax.typing import ArrayLike
+
+from jembed._core._inputs import (
+    HostOrDevice,
+    as_any_integers,
+    as_integers,
+    as_weights,
+    is_traced,
+    namespace,
+)
+from jembed._ids import _arrow, _keyed_jagged
+
+Numbers = ArrayLike | Sequence[Any]
+
+
+@jax.tree_util.register_pytree_with_keys_class
+@dataclasses.dataclass(init=False, repr=False, eq=False)  # Linen's tabulate shows dataclasses.
+class Bags:
+    """Bags of ids of different lengths, as a pytree with static shapes.
+
+    Bag `b` is `ids[offsets[b]:offsets[b + 1]]`, so `offsets` starts at 0 and has one entry more
+    than there are bags. Ids past `offsets[-1]` are spare capacity and are never looked at, so that
+    batches with different numbers of ids can share one compilation.
+
+    NumPy input stays on the host. The values are checked by the lookup, which knows the table.
+
+    Args:
+        ids: integers, [capacity].
+        offsets: integers, [bags + 1].
+        weights: a factor for each id's row, [capacity].
+    """
+
+    __slots__ = ("ids", "offsets", "weights")
+
+    ids: HostOrDevice
+    offsets: HostOrDevice
+    weights: HostOrDevice | None
+
+    def __init__(self, ids: Numbers, offsets: Numbers, weights: Numbers | None = None) -> None:
+        self.ids = as_integers(ids, "ids")
+        self.offsets = as_integers(offsets, "offsets")
+        if self.ids.ndim != 1:
+            raise ValueError(
+                f"ids has the shape {self.ids.shape}, but must be flat."
+                " For one row of ids for each bag, use Bags.from_padded."
+            )
+        if self.offsets.ndim != 1 or self.offsets.size == 0:
+            raise ValueError(
+                f"offsets has the shape {self.offsets.shape}, but must be flat, with one entry more"
+                " than there are bags."
+            )
+        self.weights = None if weights is None else as_weights(weights, self.ids.shape)
+
+    @classmethod
+    def from_lists(
+        cls,
+        lists: Iterable[Numbers],
+        weights: Iterable[Numbers] | None = None,
+        capacity: int | None = None,
+    ) -> Self:
+        """One bag for each list or array of ids, with room for `capacity` ids in all."""
+        ids, lengths = join_lists(lists, "ids")
+        flat_weights = None
+        if weights is not None:
+            flat_weights, weight_counts = join_lists(weights, "weights")
+            check_one_weight_each(lengths, weight_counts)
+        return cls.from_lengths(ids, lengths, flat_weights, capacity)
+
+    @classmethod
+    def from_lengths(
+        cls,
+        ids: Numbers,
+        lengths: Numbers,
+        weights: Numbers | None = None,
+        capacity: int | None = None,
+    ) -> Self:
+        """Cuts flat `ids` into bags of the given lengths. Ids that are left over are spare."""
+        ids, lengths = as_integers(ids, "ids"), as_integers(lengths, "lengths")
+        if lengths.ndim != 1:
+            raise ValueError(f"lengths has the shape {lengths.shape}, but must be flat.")
+        xp = namespace(lengths)
+        if not is_traced(lengths):
+            _check_lengths(np.asarray(lengths), ids.size)
+        # A traced length that is too large must not wrap around to one that looks right.
+        lengths = xp.minimum(xp.maximum(xp.asarray(lengths), -1), ids.size + 1)
+        offsets = xp.pad(xp.cumsum(lengths, dtype=np.int32), (1, 0))
+        bags = cls(ids, offsets, weights)
+        return bags if capacity is None else bags.with_capacity(capacity)
+
+    @classmethod
+    def from_padded(
+        cls, ids_2d: Numbers, padding_id: int = -1, weights: Numbers | None = None
+    ) -> Self:
+        """One bag for each row, without its `padding_id`s. The capacity is `ids_2d.size`."""
+        padded = as_any_integers(ids_2d, "ids")
+        if padded.ndim != 2:
+            raise ValueError(f"ids has the shape {padded.shape}, but needs one row for each bag.")
+        xp = namespace(padded)
+        padded, limits = xp.asarray(padded), np.iinfo(padded.dtype)
+        real = xp.ones(padded.shape, bool)
+        if limits.min <= padding_id <= limits.max:
+            real = padded != np.array(padding_id, padded.dtype)
+        lengths = real.sum(axis=1, dtype=np.int32)
+        if xp is np:
+            order = np.pad(np.flatnonzero(real), (0, padded.size - int(lengths.sum())))
+        else:
+            order = xp.flatnonzero(real, size=padded.size)
+        ids = as_integers(xp.where(real, padded, np.zeros((), padded.dtype)), "ids")
+        if weights is not None:
+            weights = as_weights(weights, padded.shape)
+            weights = namespace(weights, order).asarray(weights).reshape(-1)[order]
+        return cls.from_lengths(ids.reshape(-1)[order], lengths, weights)
+
+    @classmethod
+    def from_arrow(
+        cls, list_array: Any, capacity: int | None = None, *, weights: Any | None = None
+    ) -> Self:
+        """One bag for each entry of an Arrow column of lists, which may be sliced or chunked.
+
+        A null list is an empty bag, and a null id is left out. A column of plain integers gives
+        bags of one id. `weights` is a column of the same form.
+        """
+        return cls.from_lengths(*_arrow.read_column(list_array, weights), capacity)
+
+    @classmethod
+    def from_torch(
+        cls,
+        ids: Numbers,
+        offsets: Numbers,
+        weights: Numbers | None = None,
+        capacity: int | None = None,
+        *,
+        include_last_offset: bool = False,
+    ) -> Self:
+        """From the arguments of `torch.nn.EmbeddingBag`, as arrays or as tensors on the CPU.
+
+        Its `offsets` say where each bag starts, and the last bag ends with the ids.
+        """
+        ids, offsets = as_integers(ids, "ids"), as_integers(offsets, "offsets")
+        if not include_last_offset and offsets.ndim == 1:
+            end = np.array([ids.size if offsets.size else 0], offsets.dtype)
+            offsets = namespace(offsets).concatenate([offsets, end])
+        bags = cls(ids, offsets, weights)
+        return bags if capacity is None else bags.with_capacity(capacity)
+
+    @classmethod
+    def from_keyed_jagged(
+        cls,
+        keys: Sequence[str],
+        ids: Numbers,
+        lengths: Numbers,
+        weights: Numbers | None = None,
+        capacity: int | Mapping[str, int] | None = None,
+        *,
+        batch_sizes: Sequence[int] | None = None,
+    ) -> dict[str, Self]:
+        """`Bags` by feature, from the arrays of TorchRec's `KeyedJaggedTensor`. Not under `jit`.
+
+        Args:
+            keys, ids, lengths, weights: its `keys()`, `values()`, `lengths()` and
+                `weights_or_none()`.
+            capacity: for each feature, or by feature.
+            batch_sizes: its `stride_per_key()`, if the features' batches differ in size.
+        """
+        parts = _keyed_jagged.split(keys, ids, lengths, weights, batch_sizes)
+        room = capacity if isinstance(capacity, Mapping) else dict.fromkeys(parts, capacity)
+        return {key: cls.from_lengths(*part, room.get(key)) for key, part in parts.items()}
+
+    @property
+    def num_bags(self) -> int:
+        return self.offsets.shape[-1] - 1
+
+    @property
+    def capacity(self) -> int:
+        """How many ids there is room for."""
+        return self.ids.shape[-1]
+
+    @property
+    def lengths(self) -> HostOrDevice:
+        """How many ids each bag has."""
+        return self.offsets[..., 1:] - self.offsets[..., :-1]
+
+    def with_capacity(self, capacity: int) -> Self:
+        """The same bags, with room for `capacity` ids. No id is ever cut."""
+        needed = self._ids_in_use()
+        if capacity < needed:
+            raise ValueError(
+                f"capacity is {capacity:,}, but the bags hold {needed:,} ids."
+                " Raise the capacity, or shorten the bags."
+            )
+        if needed > self.capacity:
+            raise ValueError(f"offsets[-1] is {needed:,}, past the end of {self.capacity:,} ids.")
+
+        def resize(array: HostOrDevice) -> HostOrDevice:
+            return namespace(array).pad(array[:capacity], (0, max(capacity - self.capacity, 0)))
+
+        weights = None if self.weights is None else resize(self.weights)
+        return type(self)(resize(self.ids), self.offsets, weights)
+
+    def round_capacity(self) -> Self:
+        """The same bags, with a capacity that is a power of two, and at least 64.
+
+        A stream of batches then compiles only a few times.
+        """
+        return self.with_capacity(rounded_up(self._ids_in_use()))
+
+    def _ids_in_use(self) -> int:
+        return self.capacity if is_traced(self.offsets) else int(self.offsets[-1])
+
+    def __eq__(self, other: object) -> bool:
+        """Whether they have the same bags, of the same ids and weights, whatever their capacity."""
+        if not isinstance(other, Bags):
+            return NotImplemented
+        return self is other or are_equal(self.tree_flatten()[0], other.tree_flatten()[0])
+
+    def __hash__(self) -> int:
+        return hash(getattr(self.offsets, "shape", None))
+
+    def __repr__(self) -> str:
+        weights = "" if self.weights is None else f", weights={self.weights!r}"
+        return f"Bags(ids={self.ids!r}, offsets={self.offsets!r}{weights})"
+
+    def tree_flatten_with_keys(self) -> tuple[list, None]:
+        return [(jax.tree_util.GetAttrKey(name), getattr(self, name)) for name in _FIELDS], None
+
+    def tree_flatten(self) -> tuple[tuple, None]:
+        return (self.ids, self.offsets, self.weights), None
+
+    @classmethod
+    def tree_unflatten(cls, _: None, leaves: Sequence[Any]) -> Self:
+        # JAX also builds trees of axes, shardings and stacked arrays, which __init__ would refuse.
+        bags = object.__new__(cls)
+        bags.ids, bags.offsets, bags.weights = leaves
+        return bags
+
+
+_FIELDS = ("ids", "offsets", "weights")
+
+
+def register_for_export(cls: type) -> None:
+    """Lets `jax.export` serialize a program that takes this pytree, which has no static part."""
+    jax.export.register_pytree_node_serialization(
+        cls,
+        serialized_name=f"jembed.{cls.__name__}",
+        serialize_auxdata=lambda _: b"",
+        deserialize_auxdata=lambda _: None,
+    )
+
+
+register_for_export(Bags)
+
+
+def are_equal(first: Sequence[Any], second: Sequence[Any]) -> bool:
+    """Compares two (ids, offsets, weights), without what is spare."""
+    if any(map(is_traced, (*first, *second))):
+        raise TypeError("traced ids have no values to compare with ==. Compare their arrays.")
+
+    def in_use(ids: Any, offsets: Any, weights: Any) -> list[Any]:
+        if np.ndim(offsets) == 0:  # There are none, or this is a tree of axes or shardings.
+            return [ids, offsets, weights]
+        offsets = np.asarray(offsets)
+        is_used = np.arange(np.shape(ids)[offsets.ndim - 1]) < offsets[..., -1:]
+        return [offsets, *(a if a is None else np.asarray(a)[is_used] for a in (ids, weights))]
+
+    return all(map(np.array_equal, in_use(*first), in_use(*second)))
+
+
+def rounded_up(num_ids: int) -> int:
+    return max(64, 1 << (num_ids - 1).bit_length())
+
+
+def join_lists(lists: Iterable[Any], what: str) -> tuple[Any, np.ndarray]:
+    """All the lists' items, and each list's length."""
+    lists = list(lists)
+    try:
+        lengths = np.fromiter(map(len, lists), np.int64, len(lists))
+    except TypeError as error:
+        raise TypeError(f"{what} must be a list of lists, one for each bag: {error}.") from error
+    filled = [items for items in lists if len(items)]
+    if filled and all(
+        hasattr(items, "dtype") and items.dtype == filled[0].dtype for items in filled
+    ):
+        return namespace(*filled).concatenate(filled), lengths
+    return list(itertools.chain.from_iterable(filled)), lengths
+
+
+def check_one_weight_each(lengths: np.ndarray, weight_counts: np.ndarray) -> None:
+    if lengths.size != weight_counts.size:
+        raise ValueError(
+            f"there are {lengths.size:,} lists of ids but {weight_counts.size:,} of weights."
+        )
+    if (differs := lengths != weight_counts).any():
+        bag = differs.argmax()
+        raise ValueError(
+            f"bag {bag} has {lengths[bag]:,} ids but {weight_counts[bag]:,} weights."
+            " Give one weight for each id."
+        )
+
+
+def _check_lengths(lengths: np.ndarray, num_ids: int) -> None:
+    if (lengths < 0).any():
+        bag = (lengths < 0).argmax()
+        raise ValueError(f"lengths[{bag}] is {lengths[bag]:,}, but a length cannot be negative.")
+    if (total := int(lengths.sum(dtype=np.float64))) > num_ids:
+        raise ValueError(f"lengths add up to {total:,}, but there are only {num_ids:,} ids.")

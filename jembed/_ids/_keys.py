@@ -1,0 +1,203 @@
+"""64-bit keys, which stay on the host."""
+
+from collections.abc import Iterable, Sequence
+from typing import Any, NoReturn, Self
+
+import jax
+import numpy as np
+
+from jembed._core._inputs import as_array, as_weights, is_traced
+from jembed._ids import _arrow
+from jembed._ids._bags import Bags, Numbers, are_equal, check_one_weight_each, join_lists
+
+
+@jax.tree_util.register_pytree_with_keys_class
+class Keys:
+    """The keys of an offloaded table, which `jembed.prefetch` turns into slots of its cache.
+
+    A key is any 64-bit integer, whether or not x64 is on. An unsigned key is the same as the signed
+    one with its bits.
+
+    Args:
+        keys: integers. Without `offsets` they may have any shape, and stand for an array of ids.
+        offsets, weights: as in `Bags`, for which the keys then stand.
+        table: the table or feature that they are for, by name, or the table itself. By default
+            their name in the batch says that.
+    """
+
+    __slots__ = ("keys", "offsets", "table", "weights")
+
+    keys: np.ndarray
+    offsets: np.ndarray | None
+    weights: np.ndarray | None
+
+    def __init__(
+        self,
+        keys: Numbers,
+        offsets: Numbers | None = None,
+        weights: Numbers | None = None,
+        *,
+        table: Any = None,
+    ) -> None:
+        self.keys, self.table = as_keys(keys), table
+        self.offsets = self.weights = None
+        if offsets is not None:
+            bags = Bags(np.empty(self.keys.shape, np.int32), offsets, weights)
+            self.offsets = np.asarray(bags.offsets)
+            self.weights = None if bags.weights is None else np.asarray(bags.weights)
+        elif weights is not None:
+            raise ValueError(
+                "weights need offsets. For an array of keys, use Keys.from_padded, or give the"
+                " weights to the lookup."
+            )
+
+    @classmethod
+    def from_lists(
+        cls,
+        lists: Iterable[Numbers],
+        weights: Iterable[Numbers] | None = None,
+        capacity: int | None = None,
+        *,
+        table: Any = None,
+    ) -> Self:
+        """One bag for each list or array of keys, with room for `capacity` keys in all."""
+        keys, lengths = join_lists(lists, "keys")
+        flat_weights = None
+        if weights is not None:
+            flat_weights, weight_counts = join_lists(weights, "weights")
+            check_one_weight_each(lengths, weight_counts)
+        return cls.from_lengths(keys, lengths, flat_weights, capacity, table=table)
+
+    @classmethod
+    def from_lengths(
+        cls,
+        keys: Numbers,
+        lengths: Numbers,
+        weights: Numbers | None = None,
+        capacity: int | None = None,
+        *,
+        table: Any = None,
+    ) -> Self:
+        """Cuts flat `keys` into bags of the given lengths. Keys that are left over are spare."""
+        keys = as_keys(keys)
+        bags = Bags.from_lengths(np.empty(keys.shape, np.int32), lengths, weights)
+        made = cls(keys, bags.offsets, bags.weights, table=table)
+        return made if capacity is None else made.with_capacity(capacity)
+
+    @classmethod
+    def from_padded(
+        cls,
+        keys_2d: Numbers,
+        padding_id: int = -1,
+        weights: Numbers | None = None,
+        *,
+        table: Any = None,
+    ) -> Self:
+        """One bag for each row, without its `padding_id`s. The capacity is `keys_2d.size`."""
+        padded = as_keys(keys_2d)
+        if padded.ndim != 2:
+            raise ValueError(f"keys has the shape {padded.shape}, but needs one row for each bag.")
+        real = padded != as_keys(padding_id)
+        if weights is not None:
+            weights = np.asarray(as_weights(weights, padded.shape))[real]
+        return cls.from_lengths(padded[real], real.sum(axis=1), weights, padded.size, table=table)
+
+    @classmethod
+    def from_arrow(
+        cls,
+        list_array: Any,
+        capacity: int | None = None,
+        *,
+        weights: Any | None = None,
+        table: Any = None,
+    ) -> Self:
+        """One bag for each entry of an Arrow column, as in `Bags.from_arrow`."""
+        return cls.from_lengths(*_arrow.read_column(list_array, weights), capacity, table=table)
+
+    def with_capacity(self, capacity: int) -> Self:
+        """The same bags, with room for `capacity` keys. No key is ever cut."""
+        return self._laid_out_as(self._bags().with_capacity(capacity))
+
+    def round_capacity(self) -> Self:
+        """The same bags, with a capacity that is a power of two, and at least 64."""
+        return self._laid_out_as(self._bags().round_capacity())
+
+    def _bags(self) -> Bags:
+        if self.offsets is None:
+            raise ValueError("these Keys have no offsets, so they have no capacity to change.")
+        return Bags(np.empty(self.keys.shape, np.int32), self.offsets, self.weights)
+
+    def _laid_out_as(self, bags: Bags) -> Self:
+        keys = np.pad(self.keys[: bags.capacity], (0, max(bags.capacity - self.keys.size, 0)))
+        return type(self)(keys, bags.offsets, bags.weights, table=self.table)
+
+    def __array__(self, *_: Any, **__: Any) -> NoReturn:
+        _refuse()
+
+    def __eq__(self, other: object) -> bool:
+        """Whether they have the same keys, bags and weights, and are for the same table."""
+        if not isinstance(other, Keys):
+            return NotImplemented
+        return self.table == other.table and are_equal(
+            (self.keys, self.offsets, self.weights), (other.keys, other.offsets, other.weights)
+        )
+
+    def __hash__(self) -> int:
+        return hash(getattr(self.offsets, "shape", None))
+
+    def tree_flatten_with_keys(self) -> tuple[list, Any]:
+        names = "keys", "offsets", "weights"
+        return [(jax.tree_util.GetAttrKey(name), getattr(self, name)) for name in names], self.table
+
+    @classmethod
+    def tree_unflatten(cls, table: Any, leaves: Sequence[Any]) -> Self:
+        # Data loaders map over a batch to move its arrays. JAX has cut one of its own to 32 bits.
+        if isinstance(leaves[0], jax.Array):
+            _refuse()
+        keys = object.__new__(cls)
+        (keys.keys, keys.offsets, keys.weights), keys.table = leaves, table
+        return keys
+
+    def __repr__(self) -> str:
+        given = [(name, getattr(self, name)) for name in ("offsets", "weights", "table")]
+        others = "".join(f", {name}={value!r}" for name, value in given if value is not None)
+        return f"Keys({self.keys!r}{others})"
+
+
+def _refuse() -> NoReturn:
+    raise TypeError(
+        "Keys stay on the host, and cannot go into jit or a lookup. Pass the batches through"
+        " jembed.prefetch(batches, model, optimizer), and use what it yields."
+    )
+
+
+def checked_keys(keys: Keys) -> Keys:
+    """`jax.tree.map` may have put any arrays in them."""
+    if getattr(keys.keys, "dtype", None) != np.int64:
+        found = getattr(keys.keys, "dtype", type(keys.keys).__name__)
+        raise TypeError(
+            f"these Keys hold {found}, and not their int64 keys. Leave them out of jax.tree.map, by"
+            " is_leaf=lambda node: isinstance(node, jembed.Keys)."
+        )
+    return Keys(keys.keys, keys.offsets, keys.weights, table=keys.table)
+
+
+def as_keys(values: Any) -> np.ndarray:
+    """An int64 array with the bits of any 64-bit integers."""
+    if any(map(is_traced, values if isinstance(values, list | tuple) else [values])):
+        raise TypeError("keys are for the host. Make them before jit, which cuts them to 32 bits.")
+    array = np.asarray(as_array(values, "keys"))
+    if array.dtype.kind in "iu" or array.size == 0:
+        return array.astype(np.int64, copy=False)
+    if array.dtype == object or isinstance(values, list | tuple):
+        # NumPy makes floats or objects of Python integers that no one dtype holds.
+        items = np.asarray(values, dtype=object).reshape(-1)
+        if all(isinstance(item, int | np.integer) and type(item) is not bool for item in items):
+            for item in (item for item in items if not -(2**63) <= int(item) < 2**64):
+                raise ValueError(f"the key {item:,} does not fit in 64 bits. Hash it first.")
+            bits = np.array([int(item) % 2**64 for item in items], np.uint64)
+            return bits.astype(np.int64).reshape(array.shape)
+    raise TypeError(
+        f"keys must be integers, but they are {array.dtype}. Floats cannot hold 64-bit keys, and"
+        " strings need hashing, as by jembed.hash_ids."
+    )

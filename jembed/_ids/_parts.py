@@ -1,0 +1,32 @@
+"""`Bags` in parts: each array has a first axis, along which a batch can be sharded."""
+
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jax import Array
+
+from jembed._core._kernel_types import NO_ROW
+from jembed._ids._bad_ids import sanitize_offsets
+from jembed._ids._bags import Bags
+
+
+def has_parts(value: Any) -> bool:
+    return isinstance(value, Bags) and np.ndim(value.offsets) == 2
+
+
+def unchecked_bags(ids: Any, offsets: Any, weights: Any) -> Bags:
+    """`Bags` of any rank."""
+    return Bags.tree_unflatten(None, (ids, offsets, weights))
+
+
+def join_bags(rows: Array, offsets: Array | None, weights: Array | None) -> tuple:
+    """The parts as one batch. Spare ids join their part's last bag, as NO_ROW."""
+    count, capacity = rows.shape
+    if offsets is not None:
+        safe = jax.vmap(lambda own: sanitize_offsets(own, capacity))(offsets)
+        rows = jnp.where(jnp.arange(capacity, dtype=np.int32)[None] < safe[:, -1:], rows, NO_ROW)
+        starts = safe[:, :-1] + capacity * jnp.arange(count, dtype=np.int32)[:, None]
+        offsets = jnp.pad(starts.reshape(-1), (0, 1), constant_values=count * capacity)
+    return rows.reshape(-1), offsets, None if weights is None else weights.reshape(-1)

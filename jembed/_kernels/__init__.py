@@ -1,0 +1,1 @@
+"""The row operations in XLA, and the choice of implementation."""

@@ -1,0 +1,266 @@
+"""The NNX module of many tables."""
+
+import dataclasses
+import functools
+from collections.abc import Mapping, Sequence
+from types import MappingProxyType
+from typing import Any
+
+import numpy as np
+from flax import nnx
+from jax import Array
+
+from jembed._core._arguments import Mode, table_name_of
+from jembed._core._kernel_types import IdPolicy, Window
+from jembed._core._values import is_table_value
+from jembed._ids._packed import PackedFeatures, PackedSlots
+from jembed._ids._slots import carried_rows, is_for_evaluation, leases_of, stop_gradient_if
+from jembed._nn._row_access import RowAccess
+from jembed._ops import _packing
+from jembed._ops._collection_lookup import look_up_features
+from jembed._tables._handle import Location, NewVariable, TableHandle, handle_of, make_variable
+from jembed._tables._key_index import KeyIndex
+from jembed._tables._layout import (
+    Layout,
+    Stack,
+    StackedTable,
+    check_known,
+    lay_out,
+    make_stack,
+    with_own_rows,
+    with_stack,
+)
+from jembed._tables._owners import TableOwner, dotted, owners_in, path_names
+from jembed._tables._placement import Placement, implementation_for, offload_of
+from jembed._tables._table import Table
+from jembed._tables._table_param import (
+    TableParam,
+    offloaded_of,
+)
+
+
+class EmbeddingCollection(nnx.Module):
+    """Many tables, looked up together.
+
+    Tables of one width, `param_dtype` and placement are stored as one array, so the number of
+    kernel calls does not grow with the number of tables.
+
+    Args:
+        tables: `Table`s by name.
+        feature_tables: the table that each feature reads. Several may share one. A table's own name
+            is a feature too.
+        feature_modes: for features whose mode is not their table's.
+        rngs: each table draws one key, in order, as separate modules would.
+    """
+
+    _key_indices: Mapping[int, KeyIndex] = MappingProxyType({})
+    """Those of frozen virtual tables, by stack."""
+
+    def __init__(
+        self,
+        tables: Mapping[str, Table],
+        feature_tables: Mapping[str, str] | None = None,
+        *,
+        feature_modes: Mapping[str, Mode | None] | None = None,
+        rngs: nnx.Rngs,
+    ) -> None:
+        self._layout = layout = lay_out(tables, feature_tables, feature_modes)
+        keys = {name: rngs.params() for name in tables}
+
+        def parameter(stack: Stack) -> TableParam:
+            name = stack.tables[0][0]
+            rows = functools.partial(make_stack, stack, tables, keys.__getitem__)
+            metadata = {"tables": stack.tables}
+            return make_variable(
+                NewVariable(tables[name], keys[name], name, table_name_of(name), rows, metadata)
+            )
+
+        self.stacks = nnx.List(map(parameter, layout.stacks))
+
+    def __call__(
+        self, features: Mapping[str, Any] | PackedFeatures, *, concat: bool = False
+    ) -> Any:
+        """Looks up any subset of the features, each with its own batch size.
+
+        A pooled feature takes `Bags`, an array with a bag along its last axis, or a flat array with
+        one id for each bag. A feature whose mode is None gives a row for each id, as `Embed` does.
+
+        Returns:
+            A dict of arrays by feature. With `concat`, one array of [batch, sum of the widths], in
+            the order of `feature_tables` and then of `tables`, whatever the order of `features`.
+        """
+        ids, read_only = self._with_ids(features), self._read_only(features)
+        stacks = [
+            stop_gradient_if(s.get_value(), index in read_only)
+            for index, s in enumerate(self.stacks)
+        ]
+        layout, rows = self._with_carried_rows(features)
+        stacks += [stop_gradient_if(rows[name], is_read_only=True) for name in sorted(rows)]
+        return look_up_features(layout, stacks, ids, concat)
+
+    def pack(self, features: Mapping[str, Any], *, round_capacity: bool = False) -> PackedFeatures:
+        """Joins the features into a few arrays, which are cheaper to pass to `jit` and to compile.
+
+        Call it outside `jit`: it then runs in NumPy, and raises for a bad id. With
+        `round_capacity`, batches with different numbers of ids share a few compilations.
+        """
+        layout, rows = self._with_carried_rows(features)
+        packed = _packing.pack(layout, self._with_ids(features), round_capacity)
+        offloaded, read_only = self._offloaded(), self._read_only(features)
+        packed = dataclasses.replace(packed, offloaded=offloaded, read_only=read_only)
+        if not offloaded:
+            return packed
+        leases = dict.fromkeys(lease for value in features.values() for lease in leases_of(value))
+        return PackedSlots(**vars(packed), leases=tuple(leases), rows=rows)
+
+    def _with_carried_rows(self, features: Any) -> tuple[Layout, Mapping[str, Any]]:
+        """The rows that features bring along, and the layout with a stack for each."""
+        rows = features.rows if isinstance(features, PackedSlots) else {}
+        if isinstance(features, Mapping):
+            given = ((name, carried_rows(value)) for name, value in features.items())
+            rows = {name: own for name, own in given if own is not None}
+        sizes = tuple((name, len(rows[name])) for name in sorted(rows))
+        for name, _ in sizes:
+            check_known("feature", name, self._layout.features, "the batch")
+        return with_own_rows(self._layout, sizes) if sizes else self._layout, rows
+
+    def _read_only(self, features: Any) -> frozenset[int]:
+        """The stacks whose features are slots for evaluation."""
+        if not isinstance(features, Mapping):
+            return getattr(features, "read_only", frozenset())
+        stacks: dict[bool, set[int]] = {False: set(), True: set()}
+        for name in features.keys() & self._layout.features.keys():
+            stacks[is_for_evaluation(features[name])].add(self._layout.features[name].table.stack)
+        if stacks[False] & stacks[True]:
+            raise ValueError(
+                "one table has slots for training and slots for evaluation. Look them up in"
+                " separate calls."
+            )
+        return frozenset(stacks[True])
+
+    def _offloaded(self) -> tuple[Any, ...]:
+        pairs = zip(self._layout.stacks, self.stacks, strict=True)
+        return tuple(offloaded_of(param) for stack, param in pairs if offload_of(stack.placement))
+
+    def _with_ids(self, features: Any) -> Any:
+        """The features with the slots of offloaded tables as plain ids."""
+        if isinstance(features, PackedFeatures) and features.offloaded != self._offloaded():
+            raise ValueError(
+                "these features were packed by a collection with other caches. Pack them with this"
+                " one."
+            )
+        if isinstance(features, PackedSlots):
+            features.use()
+        if not isinstance(features, Mapping):
+            return features
+        handles = [handle_of(s, self._key_indices.get(i)) for i, s in enumerate(self.stacks)]
+        known = self._layout.features
+        return {
+            name: handles[known[name].table.stack].resolve_ids(value) if name in known else value
+            for name, value in features.items()
+        }
+
+    @property
+    def tables(self) -> Mapping[str, "CollectionTable"]:
+        """Each table by name, with `read`, `write` and `iter_rows`."""
+        return MappingProxyType({name: CollectionTable(self, name) for name in self._layout.tables})
+
+
+@dataclasses.dataclass(frozen=True)
+class CollectionTable(RowAccess):
+    """One table of a collection."""
+
+    _collection: EmbeddingCollection = dataclasses.field(repr=False)
+    name: str
+
+    @property
+    def num_embeddings(self) -> int | None:
+        return self._handle().num_embeddings
+
+    @property
+    def features(self) -> int:
+        return self._handle().variable.shape[1]
+
+    @property
+    def embedding(self) -> Array:
+        """A copy of all the rows. Change them with `write`."""
+        handle = self._handle()
+        table = handle.as_array("be used as one array. Use its `read` and `iter_rows`")
+        first_row, num_rows = handle.location.window
+        if is_table_value(table):
+            return handle.read(np.arange(num_rows))
+        return table[first_row : first_row + num_rows]
+
+    def _handle(self) -> TableHandle:
+        layout = self._collection._layout
+        stack, window, policy, *_ = layout.tables[self.name]
+        location = Location(window, policy, implementation_for(layout.stacks[stack].placement))
+        owner = _Owner(self._collection, stack)
+        return handle_of(owner.variable, owner.key_index, lambda: location)
+
+
+def rows_of(table: CollectionTable) -> tuple[int, Window]:
+    """What tells it from other tables. Each access makes a new `CollectionTable` for it."""
+    handle = table._handle()
+    return id(handle.variable), handle.location.window
+
+
+@dataclasses.dataclass(frozen=True, eq=False)
+class _Owner(TableOwner):
+    stack: int
+
+    @property
+    def variable(self) -> Any:
+        return self.module.stacks[self.stack]
+
+    @property
+    def placement(self) -> Placement | None:
+        return self.module._layout.stacks[self.stack].placement
+
+    @property
+    def key_index(self) -> KeyIndex | None:
+        return self.module._key_indices.get(self.stack)
+
+    def set_key_index(self, index: KeyIndex) -> None:
+        self.module._key_indices = nnx.data({**self.module._key_indices, self.stack: index})
+
+    @property
+    def policies(self) -> list[IdPolicy]:
+        return [table.policy for table in self._tables().values()]
+
+    def describe(self, policies: Sequence[IdPolicy], placement: Placement | None) -> None:
+        self.module._layout = with_stack(self.module._layout, self.stack, policies, placement)
+        self.variable.set_metadata("tables", self.module._layout.stacks[self.stack].tables)
+
+    def input_names(self, module_path: tuple) -> list[str]:
+        features = self.module._layout.features
+        own = [name for name, feature in features.items() if feature.table.stack == self.stack]
+        return [each for name in own for each in (*path_names((*module_path, name)), name)]
+
+    def names_in_pytorch(self, module_path: tuple) -> dict[str, str]:
+        pooled = {each.table for each in self.module._layout.features.values() if each.mode}
+        return {
+            dotted((*module_path, name)): dotted(
+                (
+                    *module_path,
+                    "embedding_bags" if table in pooled else "embeddings",
+                    name,
+                    "weight",
+                )
+            )
+            for name, table in self._tables().items()
+        }
+
+    def _tables(self) -> dict[str, StackedTable]:
+        tables = self.module._layout.tables
+        return {name: table for name, table in tables.items() if table.stack == self.stack}
+
+
+@owners_in.register
+def _(collection: EmbeddingCollection) -> list[TableOwner]:
+    return [_Owner(collection, stack) for stack in range(len(collection.stacks))]
+
+
+@owners_in.register
+def _(table: CollectionTable) -> list[TableOwner]:
+    return [_Owner(table._collection, table._collection._layout.tables[table.name].stack)]

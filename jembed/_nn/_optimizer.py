@@ -1,0 +1,231 @@
+"""The NNX optimizer."""
+
+import dataclasses
+from collections.abc import Mapping, Sequence
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+import optax
+from flax import nnx
+
+from jembed._autodiff._memory_spaces import to_device_memory
+from jembed._autodiff._sparse_grad import is_sparse
+from jembed._core._interrupts import finish_steps
+from jembed._nn._collection import CollectionTable, rows_of
+from jembed._tables._handle import handle_of
+from jembed._tables._owners import FoundTables, find_tables, path_names
+from jembed._tables._table_param import TableParam, offloaded_of
+from jembed.optim import _step
+from jembed.optim._assignment import (
+    NamedTable,
+    Sparse,
+    TableTrainer,
+    assign,
+    init_state,
+    trained_labels,
+    trainer_of,
+)
+from jembed.optim._dense_optimizer import seen_through, warn_of_what_tables_miss
+from jembed.sharding._sharded_table import stored_array
+
+
+class Optimizer(nnx.Pytree):
+    """Trains a model's tables with sparse rules, and the rest with optax.
+
+    It takes the place of `nnx.Optimizer`. Donate the model and the optimizer to the step, as in
+    `nnx.jit(step, donate_argnums=(0, 1))`, so that the tables are updated in place.
+
+    Args:
+        model: an NNX module.
+        tx: the optax transformation for all that has no sparse rule. It does not see the other
+            gradients, so a global norm inside it would leave the tables out.
+        wrt: which variables to train.
+        sparse: a rule of `jembed.optim` for all the tables, or a mapping from tables to rules. A
+            table is given as its module, its name, or its module's path ("user.history"); `...`
+            stands for all the others. None sends a table through `tx`, with a dense gradient.
+        clip_norm: the most that the norm of all the gradients together may be.
+        skip_nonfinite: leaves the model and the state as they are, `step` too, if a gradient holds
+            an infinity or a NaN.
+
+    Attributes:
+        step: how many steps have been taken.
+        opt_state: the state of `tx`.
+        table_states: the rules' states, by table.
+    """
+
+    _tx_sees_tables = False
+
+    def __init__(
+        self,
+        model: Any,
+        tx: optax.GradientTransformation,
+        *,
+        wrt: Any = nnx.Param,
+        sparse: Sparse = None,
+        clip_norm: float | None = None,
+        skip_nonfinite: bool = False,
+    ) -> None:
+        _step.check_settings(tx, clip_norm)
+        finish_steps()
+        trained = dict(nnx.to_flat_state(nnx.state(model, wrt)))
+        if isinstance(sparse, Mapping):
+            sparse = {_key_of(table): rule for table, rule in sparse.items()}
+        found = find_tables(model)
+        trained_tables = [each for each in found if each.path in trained]
+        assignments = assign(_named_tables(trained_tables), sparse)
+        handles = {each.path: handle_of(each.variable) for each in trained_tables}
+        for path in handles.keys() - {assignment.path for assignment in assignments}:
+            handles[path].check_dense_update(path)
+        offloaded = tuple((table, x.path) for x in found if (table := offloaded_of(x.variable)))
+
+        self.tx = tx
+        self.wrt = wrt
+        self.clip_norm = clip_norm
+        self.skip_nonfinite = skip_nonfinite
+        self._assignments = nnx.static(assignments)
+        self._is_dense = nnx.All(wrt, nnx.Not(_PathIn(frozenset(a.path for a in assignments))))
+        self.step = nnx.OptState(jnp.zeros((), np.uint32))
+        self.opt_state = nnx.data(self._first_dense_state(model))
+        paths = [path for path, value in trained.items() for _ in jax.tree.leaves(value)]
+        labels, whole = trained_labels(paths, assignments), nnx.state(model, wrt)
+        warn_of_what_tables_miss(tx, self.opt_state, whole, labels, skip_nonfinite)
+        self.table_states = nnx.data(
+            {
+                a.label: jax.tree.map(nnx.OptState, init_state(a, trained[a.path].get_value()))
+                for a in assignments
+            }
+        )
+        for assignment in assignments:
+            slots = self.table_states[assignment.label].slots
+            jax.tree.map(handles[assignment.path].place_state, slots, is_leaf=_is_variable)
+        self._offloaded = nnx.static(offloaded)
+        # It tells a copy of this optimizer, with the state of the cached rows, from another one.
+        self._identity = nnx.static(object() if offloaded else None)
+        tags = {a.label: handles[a.path].rounding_tags() for a in assignments}
+        self._tags = nnx.data({label: own for label, own in tags.items() if own is not None})
+
+    def _first_dense_state(self, model: Any) -> Any:
+        try:
+            return nnx.Optimizer(model, self.tx, wrt=self._is_dense).opt_state
+        except ValueError:  # Its masks or labels may be trees of the whole model.
+            self._tx_sees_tables = True
+        return nnx.Optimizer(model, self._dense_tx(), wrt=self._is_dense).opt_state
+
+    def _dense_tx(self) -> Any:
+        if not self._tx_sees_tables:
+            return self.tx
+        places = {assignment.path: optax.MaskedNode() for assignment in self._assignments}
+
+        def widen(state: nnx.State) -> nnx.State:
+            return nnx.from_flat_state({**dict(nnx.to_flat_state(state)), **places})
+
+        def narrow(state: nnx.State) -> nnx.State:
+            return nnx.from_flat_state(p for p in nnx.to_flat_state(state) if p[0] not in places)
+
+        return seen_through(self.tx, widen, narrow)
+
+    def update(self, model: Any, grads: Any, /, **kwargs: Any) -> None:
+        """Takes one step with the gradients of `jembed.grad` or `nnx.grad`.
+
+        `kwargs` go to `tx.update`, and to the rules of `from_optax`.
+        """
+        grads = grads if isinstance(grads, nnx.State) else nnx.state(grads)
+        dense_grads, table_grads, _ = nnx.split_state(grads, self._is_dense, TableParam, ...)
+        prepared = _step.prepare(
+            nnx.as_pure(dense_grads),
+            dict(nnx.to_flat_state(to_device_memory(nnx.as_pure(table_grads)))),
+            self._assignments,
+            self.clip_norm,
+            self.skip_nonfinite,
+            nnx.as_pure(kwargs),
+        )
+        params, state = nnx.as_pure((nnx.state(model, self._is_dense), self.opt_state))
+        params, state, step = _step.update_dense(
+            self._dense_tx(), params, state, self.step[...], prepared
+        )
+
+        tables = dict(nnx.to_flat_state(nnx.state(model, TableParam)))
+        for table, path in self._offloaded:
+            grad = prepared.tables.get(path)
+            if grad is not None and not is_sparse(stored_array(grad)):
+                raise TypeError(
+                    f"{table.label} is offloaded, but has a dense gradient, which would change only"
+                    " the rows that happen to be cached. Use jembed.grad or jembed.value_and_grad."
+                )
+        holders = [self.table_states[assignment.label] for assignment in self._assignments]
+        arrays, states = _step.update_tables(
+            {path: tables[path].get_value() for path in prepared.tables},
+            jax.tree.map(lambda variable: variable.get_value(), holders, is_leaf=_is_variable),
+            self._assignments,
+            prepared,
+            {a.path: self._tags[a.label][...] for a in self._assignments if a.label in self._tags},
+        )
+
+        # Nothing is written until all has been computed, so that an error changes nothing.
+        nnx.update(model, params)
+        _store((self.opt_state, holders, self.step), (state, states, step))
+        for path, array in arrays.items():
+            tables[path].set_value(array)
+
+
+def _store(variables: Any, values: Any) -> None:
+    jax.tree.map(
+        lambda variable, value: variable.set_value(value),
+        variables,
+        values,
+        is_leaf=_is_variable,
+    )
+
+
+def _is_variable(node: Any) -> bool:
+    return isinstance(node, nnx.Variable)
+
+
+@dataclasses.dataclass(frozen=True)
+class _PathIn:
+    paths: frozenset[tuple]
+
+    def __call__(self, path: tuple, _: Any) -> bool:
+        return path in self.paths
+
+
+@trainer_of.register
+def _(optimizer: Optimizer) -> TableTrainer:
+    return TableTrainer(
+        optimizer._assignments,
+        optimizer.table_states,
+        optimizer._tags,
+        optimizer.step,
+        optimizer._offloaded,
+        optimizer._identity,
+    )
+
+
+def _key_of(table: Any) -> Any:
+    if isinstance(table, CollectionTable):
+        return rows_of(table)
+    return id(table) if isinstance(table, nnx.Module) else table
+
+
+def _named_tables(found: Sequence[FoundTables]) -> list[NamedTable]:
+    tables = []
+    for each in (each for each in found if isinstance(each.variable, TableParam)):
+        path, variable, module_path, module, _ = each
+        if variable.ndim != 2:
+            raise ValueError(
+                f"the table at {path} has the shape {variable.shape}. For a stack of models, make"
+                " and use the optimizer inside the same vmap as the model."
+            )
+        module_name = getattr(module, "name", None) if module_path != path else None
+        for name, window in each.windows.items():
+            names = (
+                *path_names(each.path_of(name)),
+                (id(variable), window),
+                name or module_name,
+                id(module),
+                *path_names(module_path),
+            )
+            tables.append(NamedTable(path, window, tuple(filter(None, names))))
+    return tables

@@ -1,0 +1,1 @@
+"""Lookups and the other array functions."""

@@ -1,0 +1,305 @@
+"""The lookup functions."""
+
+import dataclasses
+import math
+from collections.abc import Callable
+from typing import Any, get_args
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from flax import nnx
+from jax import Array, lax
+from jax.typing import ArrayLike, DTypeLike
+
+from jembed._core._arguments import Mode, check_choice, id_policy, result_dtype, table_name_of
+from jembed._core._inputs import (
+    as_array,
+    as_integers,
+    as_weights,
+)
+from jembed._core._kernel_types import IdPolicy, OutOfRange
+from jembed._ids._bags import Bags, Numbers
+from jembed._ids._checking import as_ids, check_batch, check_if_concrete
+from jembed._ids._parts import has_parts, join_bags, unchecked_bags
+from jembed._kernels import _implementations
+from jembed._kernels._implementations import Implementation
+from jembed._ops._pooling import check_has_rows, look_up_nothing, pool_table, reduce_bags
+from jembed._primitives._lookup_primitives import find_rows
+from jembed._primitives._quantized import is_quantized
+from jembed._tables._placement import Placement, chosen, placed
+from jembed.sharding._batches import dimensions_of, over_batch, over_parts
+from jembed.sharding._mapping import as_matrix, open_mesh_of
+from jembed.sharding._shard import Shard
+from jembed.sharding._sharded_table import (
+    ShardedTable,
+    check_stored,
+    is_sharded,
+    layout_of,
+    maybe_sharded,
+)
+
+
+def embedding(
+    table: ArrayLike | ShardedTable,
+    ids: Bags | Numbers,
+    *,
+    padding_id: int | None = None,
+    out_of_range: OutOfRange = "warn",
+    dtype: DTypeLike | None = None,
+    name: str | None = None,
+    implementation: Implementation | None = None,
+    placement: Placement | None = None,
+) -> Array:
+    """Looks up one row for each id.
+
+    Args:
+        table: [rows, features], of float32, bfloat16 or float16, or a `QuantizedTable`.
+        ids: integers of any shape. `Bags` give [capacity, features]: each id's row times its
+            weight, and zeros for the spare ids. See `pad_sequences`.
+        padding_id: an id that gives zeros and trains no row. It need not be a row.
+        out_of_range: what a traced id that names no row does. With "warn" and "skip" it counts as
+            padding, with and without a `BadIdWarning`; with "error" the call fails. A concrete one
+            raises an IndexError, unless this is "skip". Negative ids never wrap around.
+        dtype: of the result; the table's by default. The table itself is never cast.
+        name: what errors call the table.
+        implementation: "native", "pallas" or "xla"; by default the fastest on the device.
+        placement: says how `table` is sharded, which its type does not on a mesh of Auto axes or
+            inside `shard_map`. A plain array is cut into blocks of consecutive rows, as JAX does.
+
+    Returns:
+        [*ids.shape, features].
+    """
+    table, implementation = as_placed_table(table, placement, implementation, name)
+    policy = id_policy(table.shape[0], padding_id, out_of_range, name)
+    return look_up(table, ids, policy, dtype, implementation)
+
+
+def embedding_bag(
+    table: ArrayLike | ShardedTable,
+    bags: Bags | Numbers,
+    *,
+    mode: Mode = "sum",
+    padding_id: int | None = None,
+    out_of_range: OutOfRange = "warn",
+    weights: Numbers | None = None,
+    dtype: DTypeLike | None = None,
+    name: str | None = None,
+    implementation: Implementation | None = None,
+    placement: Placement | None = None,
+) -> Array:
+    """Looks up each bag's rows and reduces them to one, in float32.
+
+    With rows x and their weights w (1 by default), "sum" is Σwx, "mean" is Σwx / Σw, "sqrtn" is
+    Σwx / √Σw², and "max" is the largest wx in each column. Padding and bad ids are not part of a
+    bag. An empty bag, or one whose divisor is 0, gives zeros.
+
+    Args:
+        table: [rows, features].
+        bags: `Bags`, or an integer array [..., length] with one bag along its last axis.
+        mode: "sum", "mean", "sqrtn" or "max".
+        weights: one for each id of an array. `Bags` carry their own.
+
+    The other arguments are those of `embedding`.
+
+    Returns:
+        [bags, features], or [..., features] for an array.
+    """
+    table, implementation = as_placed_table(table, placement, implementation, name)
+    policy = id_policy(table.shape[0], padding_id, out_of_range, name)
+    return look_up_bags(table, bags, weights, mode, policy, dtype, implementation)
+
+
+def segment_sum(
+    rows: ArrayLike,
+    *,
+    offsets: Numbers,
+    out_of_range: OutOfRange = "warn",
+    implementation: Implementation | None = None,
+) -> Array:
+    """Sums `rows[offsets[b]:offsets[b + 1]]` for each b, in float32.
+
+    Args:
+        rows: [n, ...]. Those past `offsets[-1]` are left out.
+        offsets: as in `Bags`. Unlike `jax.ops.segment_sum`, this takes no segment ids.
+
+    Returns:
+        [len(offsets) - 1, ...], of the dtype of `rows`.
+    """
+    rows = jnp.asarray(rows)
+    if rows.ndim == 0:
+        raise ValueError("rows is a scalar, but needs a first axis to sum along.")
+    _implementations.check_name(implementation)
+    mesh = open_mesh_of(rows, offsets)
+    if as_array(offsets, "offsets").ndim == 2:
+
+        def one_part(rows: Array, bags: Bags) -> Array:
+            return segment_sum(
+                rows, offsets=bags.offsets, out_of_range=out_of_range, implementation=implementation
+            )
+
+        parts = unchecked_bags(None, as_integers(offsets, "offsets"), None)
+        return over_parts(one_part, mesh, rows, parts)
+
+    matrix = as_table(as_matrix(rows), "rows")
+    policy = id_policy(rows.shape[0], None, out_of_range, None)
+    policy = dataclasses.replace(policy, table_name="segment_sum's rows")
+    bags = Bags(lax.iota(np.int32, rows.shape[0]), offsets)
+    sums = look_up_bags(matrix, bags, None, "sum", policy, None, implementation, role="rows")
+    return sums.reshape(bags.num_bags, *rows.shape[1:])
+
+
+def as_table(table: Any, what: str = "the table") -> Any:
+    """An array, a `QuantizedTable` or a `ShardedTable`."""
+    table = table.get_value() if isinstance(table, nnx.Variable) else table
+    table = table if is_sharded(table) or is_quantized(table) else jnp.asarray(table)
+    if table.ndim != 2:
+        raise ValueError(f"{what} has the shape {table.shape}, but must be [rows, features].")
+    if not jnp.issubdtype(table.dtype, jnp.floating):
+        raise TypeError(f"{what} must hold floats, not {table.dtype}.")
+    return table
+
+
+def as_placed_table(
+    table: Any, placement: Placement | None, implementation: Implementation | None, name: str | None
+) -> tuple[Any, Implementation | None]:
+    table = as_table(table)
+    return placed(table, placement, table_name_of(name)), chosen(placement, implementation)
+
+
+def checked_whole(
+    ids: Any, policy: IdPolicy, implementation: Implementation | None
+) -> tuple[Any, IdPolicy]:
+    """`check_batch`, after which parts are joined."""
+    ids, policy = check_batch(ids, policy)
+    if not has_parts(ids):
+        return ids, policy
+    if ids.offsets.shape[0] == 1:
+        return jax.tree.map(lambda array: array[0], ids), policy
+    rows = ids.ids
+    if ids.capacity:
+        rows = jax.vmap(lambda own, offsets: find_rows(own, offsets, policy, implementation))(
+            rows, ids.offsets
+        )
+    screened = IdPolicy(policy.num_rows, table_name=policy.table_name)
+    return Bags(*join_bags(rows, ids.offsets, ids.weights)), screened
+
+
+def _on_mesh(
+    function: Callable,
+    options: tuple,
+    table: ShardedTable,
+    ids: Any,
+    weights: Any,
+    policy: IdPolicy,
+) -> Array:
+    """`look_up` or `look_up_bags`, with its last arguments, for each device's part of the batch."""
+    pools = function is look_up_bags
+    check_stored(table, policy.table_name)
+    ids, policy = check_batch(ids, policy)
+    if isinstance(ids, Bags):
+        rank = int(has_parts(ids))
+    else:
+        rank = max(ids.ndim - pools, 0)
+        weights = None if weights is None else as_weights(weights, ids.shape)
+
+    def local(shards: list[Shard], batch: tuple) -> Array:
+        if pools:
+            return function(shards[0], *batch, options[0], policy, *options[1:])
+        return function(shards[0], batch[0], policy, *options)
+
+    dimensions = dimensions_of(layout_of(table).mesh, ids, rank)
+    return over_batch(local, [table], (ids, weights), dimensions, (function, options, policy))
+
+
+def look_up(
+    table: Any,
+    ids: Any,
+    policy: IdPolicy,
+    dtype: DTypeLike | None,
+    implementation: Implementation | None,
+    role: str = "table",
+) -> Array:
+    """`embedding`, for a checked table and policy."""
+    _implementations.check_name(implementation)
+    dtype = result_dtype(table, dtype)
+    if is_sharded(table := maybe_sharded(table, ids)):
+        return _on_mesh(look_up, (dtype, implementation, role), table, ids, None, policy)
+    ids, policy = checked_whole(ids, policy, implementation)
+    if isinstance(ids, Bags):
+        return _look_up_each(table, ids, policy, dtype, implementation)
+    shape = (*ids.shape, table.shape[1])
+    if ids.size == 0 or table.shape[1] == 0:
+        return look_up_nothing(table, shape, dtype, implementation, role)
+    check_has_rows(policy)
+    pooled = pool_table(
+        table, ids.reshape(-1), None, None,
+        policy=policy, reduction="sum", dtype=dtype, implementation=implementation, role=role,
+    )  # fmt: skip
+    return pooled.values.reshape(shape)
+
+
+def _look_up_each(
+    table: Array | Shard,
+    bags: Bags,
+    policy: IdPolicy,
+    dtype: np.dtype,
+    implementation: Implementation | None,
+) -> Array:
+    """A row for each id of `bags`: each is made a bag by itself, and the spare ones are emptied."""
+    if bags.capacity == 0:
+        return look_up_nothing(table, (0, table.shape[1]), dtype, implementation)
+    rows = find_rows(bags.ids, bags.offsets, policy, implementation)
+    screened = IdPolicy(policy.num_rows)
+    if bags.weights is None:
+        return look_up(table, rows, screened, dtype, implementation)
+    singles = Bags(rows, lax.iota(np.int32, bags.capacity + 1), bags.weights)
+    return reduce_bags(table, singles, "sum", screened, dtype, implementation)
+
+
+def as_bags(
+    bags: Any, weights: Any, policy: IdPolicy, implementation: Implementation | None
+) -> tuple[Bags, tuple[int, ...], IdPolicy]:
+    """Checked `Bags`, the shape in which they are laid out, and the policy for what is traced."""
+    if isinstance(bags, Bags):
+        bags, policy = checked_whole(bags, policy, implementation)
+        return bags, (bags.num_bags,), policy
+    ids, policy = as_ids(bags, policy)
+    if ids.ndim < 2:
+        raise ValueError(
+            f"ids has the shape {ids.shape}, but needs a row for each bag."
+            " For flat ids, pass Bags(ids, offsets)."
+        )
+    if weights is not None:
+        weights = as_weights(weights, ids.shape).reshape(-1)
+    *layout, length = ids.shape
+    offsets = lax.iota(np.int32, math.prod(layout) + 1) * length
+    return (
+        Bags(ids.reshape(-1), offsets, weights),
+        tuple(layout),
+        check_if_concrete(ids, None, policy),
+    )
+
+
+def look_up_bags(
+    table: Any,
+    bags: Any,
+    weights: Any,
+    mode: Mode,
+    policy: IdPolicy,
+    dtype: DTypeLike | None,
+    implementation: Implementation | None,
+    role: str = "table",
+) -> Array:
+    """`embedding_bag`, for a checked table and policy."""
+    check_choice("mode", mode, get_args(Mode))
+    _implementations.check_name(implementation)
+    if isinstance(bags, Bags) and weights is not None:
+        raise ValueError("weights= is for an array of ids. Give these to the Bags instead.")
+    dtype = result_dtype(table, dtype)
+    if is_sharded(table := maybe_sharded(table, bags)):
+        options = mode, dtype, implementation, role
+        return _on_mesh(look_up_bags, options, table, bags, weights, policy)
+    bags, layout, policy = as_bags(bags, weights, policy, implementation)
+    pooled = reduce_bags(table, bags, mode, policy, dtype, implementation, role)
+    return pooled.reshape(*layout, table.shape[1])

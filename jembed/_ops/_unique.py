@@ -1,0 +1,135 @@
+"""jembed.unique."""
+
+import itertools
+import warnings
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jax import Array, lax
+from jax.sharding import NamedSharding, PartitionSpec
+from jax.typing import ArrayLike
+from numpy.lib.array_utils import normalize_axis_index
+
+from jembed._core._arguments import check_choice
+from jembed._core._host_reports import report_if
+from jembed._core._inputs import as_array, check_fits, is_traced, is_tracing
+from jembed._core._kernel_types import OutOfRange
+from jembed.sharding._mapping import open_mesh_of, per_shard, to_host
+
+
+def unique(
+    x: ArrayLike,
+    *,
+    size: int | None = None,
+    fill_value: ArrayLike | None = None,
+    axis: int | None = None,
+    return_index: bool = False,
+    return_inverse: bool = False,
+    return_counts: bool = False,
+    return_size: bool = False,
+    on_overflow: OutOfRange = "warn",
+) -> Any:
+    """The sorted distinct values of `x`, or its distinct slices along `axis`, as `numpy.unique`.
+
+    Of a sharded `x`, the results are those of the whole array, and are replicated.
+
+    Args:
+        size: how many to return, which `jit` needs to know. Spare places hold `fill_value`, or the
+            smallest value if there is none; their count is 0, and their index the first one's.
+        return_size: also returns, last, how many distinct values there are.
+        on_overflow: what a `size` that is too small does. Outside `jit` it raises a ValueError;
+            under `jit`, "warn" gives a RuntimeWarning and "error" fails the call. With "skip" the
+            smallest values are returned silently. A cut value's inverse is `size` or more.
+
+    Returns:
+        The values, or a tuple of them and of what else was asked for, in the arguments' order.
+    """
+    check_choice("on_overflow", on_overflow, ("warn", "skip", "error"))
+    array = as_array(x, "x")
+    check_fits(array, "x")
+    if size is not None and size < 0:
+        raise ValueError(f"size is {size}, but cannot be negative.")
+    wanted = (True, return_index, return_inverse, return_counts, return_size)
+
+    def find(array: Any) -> Any:
+        everything = _unique(array, size, fill_value, axis, on_overflow)
+        results = tuple(itertools.compress(everything, wanted))
+        return results[0] if len(results) == 1 else results
+
+    if (mesh := open_mesh_of(array)) is None:
+        return find(array)
+    if is_tracing(array):
+        return per_shard(find, mesh, (PartitionSpec(),), PartitionSpec())(array)
+    if isinstance(sharding := getattr(array, "sharding", None), NamedSharding):
+        results = jax.tree.map(np.asarray, find(to_host(array)))
+        return jax.device_put(results, NamedSharding(sharding.mesh, PartitionSpec()))
+    return find(array)
+
+
+def _unique(
+    array: Any, size: int | None, fill_value: Any, axis: int | None, on_overflow: str
+) -> tuple:
+    along = 0 if axis is None else normalize_axis_index(axis, array.ndim)
+    items = array.reshape(-1) if axis is None else array
+    find = _find_traced if is_traced(array) else _find_concrete
+    values, index, inverse, counts, found = find(items, axis, size, on_overflow)
+    inverse = inverse.reshape(array.shape if axis is None else -1)
+
+    if size is not None:
+        filled = jnp.arange(size) < found
+        values = jnp.moveaxis(_resize(jnp.moveaxis(values, along, 0), filled, fill_value), 0, along)
+        index, counts = _resize(index, filled, None), _resize(counts, filled, 0)
+    return values, index, inverse, counts, found
+
+
+def _too_small(found: Any, size: int) -> str:
+    return f"unique found {int(found):,} distinct values, but size is {size:,}. Raise size."
+
+
+def _find_concrete(items: Any, axis: int | None, size: int | None, on_overflow: str) -> list:
+    items = np.asarray(items, jax.dtypes.canonicalize_dtype(items.dtype))
+    # NumPy sorts bfloat16's NaNs anywhere.
+    sortable = items.astype(np.float32) if items.dtype == jnp.bfloat16 else items
+    values, *others = np.unique(sortable, True, True, True, axis)
+    found = others[-1].size
+    if size is not None and found > size and on_overflow != "skip":
+        raise ValueError(_too_small(found, size))
+    return [jnp.asarray(values, items.dtype), *(jnp.asarray(o, int) for o in (*others, found))]
+
+
+def _find_traced(items: Any, axis: int | None, size: int | None, on_overflow: str) -> list:
+    if size is None:
+        raise ValueError("under jit, unique needs a static size. x.size is always enough.")
+    length = items.shape[axis or 0]
+    if length == 0:
+        return [items, *[jnp.zeros(0, int)] * 3, jnp.zeros((), int)]
+    values, *others = jnp.unique(items, True, True, True, axis, size=length)
+    found = jnp.count_nonzero(others[-1]).astype(int)
+    if size < length and on_overflow != "skip":
+
+        def report(found: np.ndarray) -> None:
+            if on_overflow == "error":
+                raise ValueError(_too_small(found, size))
+            text = f"unique found more than size={size:,} values, and cut the rest. Raise size."
+            warnings.warn(text, RuntimeWarning, stacklevel=1)
+
+        # Every result that could be cut depends on `found`, and so on the report.
+        zero = report_if(found > size, report, found, fails=on_overflow == "error").astype(int)
+        found, others[1] = found + zero, others[1] + zero
+    return [values, *(other.astype(int) for other in others), found]
+
+
+def _resize(array: Array, filled: Array, fill_value: Any) -> Array:
+    """`array` with as many rows as `filled` has places, and `fill_value` where that is false."""
+    if fill_value is None:
+        fill_value = array[0] if len(array) else 0
+    fill = as_array(fill_value, "fill_value")
+    is_checked = jnp.issubdtype(array.dtype, jnp.integer) and not is_traced(fill)
+    if is_checked and (np.asarray(fill).astype(array.dtype) != np.asarray(fill)).any():
+        raise ValueError(f"fill_value is {fill_value}, which {array.dtype} cannot hold.")
+    rest = [(0, 0)] * (array.ndim - 1)
+    array = jnp.pad(array[: filled.size], [(0, max(filled.size - len(array), 0)), *rest])
+    filled = jnp.broadcast_to(filled.reshape(filled.size, *[1] * len(rest)), array.shape)
+    return lax.select(filled, array, jnp.broadcast_to(fill.astype(array.dtype), array.shape))

@@ -1,0 +1,380 @@
+"""The primitives of a lookup and of its derivatives.
+
+`scatter` multiplies by a sparse matrix, so it is its own transpose. From rows to bags it is the
+tangent of `pool`; from bags to rows it is a table's gradient, which `jembed.grad` keeps factored.
+
+Both take a `route` inside a shard_map. The table is then one shard, the rows count through all the
+shards, and the route does the exchange when the primitive is lowered.
+"""
+
+import dataclasses
+import functools
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jax import Array, ShapeDtypeStruct
+from jax.interpreters import ad, mlir
+
+from jembed._core._entries import interleave_features, merge_first_axes, stack_indices
+from jembed._core._host_reports import can_report
+from jembed._core._kernel_types import NO_ROW, Entries, IdPolicy, Kernels, Pooled, sum_dtype
+from jembed._core._values import physical, value_of
+from jembed._core._varying import varying_axes
+from jembed._ids._bad_ids import sanitize_ids, sanitize_offsets
+from jembed._kernels import _xla_kernels
+from jembed._primitives import _donation
+from jembed._primitives._row_primitive import RowPrimitive, int32s, with_batch_axis
+
+
+def _possible_policy(context: mlir.LoweringRuleContext, policy: IdPolicy) -> IdPolicy:
+    if can_report(context, fails=policy.out_of_range == "error"):
+        return policy
+    return dataclasses.replace(policy, out_of_range="skip")
+
+
+class _Locate(RowPrimitive):
+    """(ids, offsets) -> (rows, bags), as Kernels.locate."""
+
+    def results(self, ids: Any, offsets: Any, **params: Any) -> Any:  # type: ignore[override]
+        return int32s(*ids.shape), int32s(*ids.shape)
+
+    def run(self, kernels: Kernels, *operands: Any, **params: Any) -> Any:
+        return kernels.locate(*operands, **params)
+
+    def before_lowering(self, context: Any, operands: tuple, params: dict[str, Any]) -> Any:
+        return {**params, "policy": _possible_policy(context, params["policy"])}
+
+    def batch(self, size: int, operands: tuple, batched: tuple, **params: Any) -> Any:
+        ids, offsets = with_batch_axis(size, operands, batched)
+        return jax.lax.map(lambda one: self(*one, **params), (ids, offsets))
+
+
+class _Pool(RowPrimitive):
+    """(table, ids, offsets, weights) -> Pooled, as Kernels.pool.
+
+    The table is an array or a `QuantizedTable`.
+
+    `role` is "table" for a lookup, "trained" for one that is being differentiated, and "rows"
+    where the array is no table, so that its gradient stays dense.
+    """
+
+    def results(self, *operands: Any, **params: Any) -> Any:
+        table, ids, offsets, _ = operands
+        shape = (ids.shape[0] if offsets is None else offsets.shape[0] - 1, table.shape[1])
+        winners = int32s(*shape) if params["reduction"] == "max" else None
+        return Pooled._make((ShapeDtypeStruct(shape, params["dtype"]), int32s(shape[0]), winners))
+
+    def run(self, kernels: Kernels, *operands: Any, **params: Any) -> Any:
+        del params["role"]
+        table, *batch = operands
+        codec = value_of(table).codec
+        return kernels.pool(physical(table), *batch, **params, codec=codec)  # type: ignore[call-arg, misc]
+
+    def before_routing(self, context: Any, operands: tuple, route: Any, params: dict) -> None:
+        if params["role"] != "rows":
+            _donation.check_shard(
+                context,
+                operands[0],
+                route.whole_shape(operands[0].shape),
+                params["role"] == "table",
+            )
+
+    def before_lowering(self, context: Any, operands: tuple, params: dict[str, Any]) -> Any:
+        if params["role"] == "table":
+            _donation.check_lookup(context, physical(operands[0]))
+        return {**params, "policy": _possible_policy(context, params["policy"])}
+
+    def jvp(self, operands: tuple, tangents: tuple, **params: Any) -> tuple[Any, Any]:
+        table, ids, offsets, weights = operands
+        table_tangent, _, _, weights_tangent = tangents
+        policy, role = params["policy"], params["role"]
+        # Here locate reports the bad ids, since a gradient may not need the pooled values at all.
+        rows, bags = _locate_for(ids, offsets, params)
+        screened = {
+            "policy": IdPolicy(policy.num_rows),
+            "role": role if role == "rows" else "trained",
+        }
+        pooled = self(table, rows, offsets, weights, **{**params, **screened})
+
+        to_bags = functools.partial(
+            scatter,
+            num_rows=pooled.values.shape[0],
+            dtype=params["dtype"],
+            implementation=params["implementation"],
+            into="bags",
+            of_table=role != "rows",
+            route=params.get("route"),
+        )
+        entries = Entries(bags, rows, table, weights, pooled.winners)
+        if (
+            value_of(table).codec is not None
+        ):  # Only the weights can move, and they need the decoded rows.
+            values = take_rows(
+                table, rows, table.dtype, params["implementation"], params.get("route")
+            )
+            places = jnp.where(rows < 0, NO_ROW, jax.lax.iota(np.int32, rows.size))
+            entries, table_tangent = entries._replace(sources=places, values=values), None
+            to_bags = functools.partial(to_bags, of_table=False, route=None)
+        tangent = _product_rule(to_bags, entries, table_tangent, weights_tangent)
+        return pooled, Pooled(tangent, None, None)  # type: ignore[arg-type]
+
+    def transpose(self, cotangent: Array, operands: tuple, **params: Any) -> Array:
+        """Only for jax.linear_transpose: differentiation never leaves a pool to transpose."""
+        if params["reduction"] == "max":
+            raise ValueError('a lookup with mode="max" is not linear, so it has no transpose')
+        table, ids, offsets, weights = operands
+        implementation = params["implementation"]
+        rows, bags = _locate_for(ids, offsets, params)
+        return scatter.transpose(
+            cotangent,
+            (Entries(bags, rows, table, weights),),
+            implementation=implementation,
+            into="bags",
+            of_table=params["role"] != "rows",
+            route=params.get("route"),
+        )
+
+    def batch(self, size: int, operands: tuple, batched: tuple, **params: Any) -> Any:
+        if (features := params.pop("features", 1)) > 1:
+            pooled = self.batch(size, operands, batched, **params)
+            return jax.vmap(lambda one: interleave_features(one, features))(pooled)
+        table, policy = operands[0], params["policy"]
+        batched = (physical(batched[0]), *batched[1:])
+        if batched[0] and "route" in params:
+            has_axis = jax.tree.map(lambda _: True, table), *batched[1:]
+            return _one_by_one(self, operands, has_axis, params)
+        ids, offsets, weights = with_batch_axis(size, operands[1:], batched[1:])
+        num_ids = ids.shape[1]
+        rows, _ = locate.batch(
+            size, (ids, offsets), (True, None if offsets is None else True),
+            policy=policy, implementation=params["implementation"],
+        )  # fmt: skip
+        if batched[0]:
+            rows = stack_indices(rows, policy.num_rows)
+            table = jax.tree.map(merge_first_axes, table)
+        starts = jnp.arange(size, dtype=np.int32) * num_ids
+        if offsets is not None:
+            # Each lookup gets one more bag, which holds its spare capacity.
+            safe = jax.vmap(functools.partial(sanitize_offsets, num_ids=num_ids))(offsets)
+            offsets = jnp.pad(
+                (safe + starts[:, None]).reshape(-1), (0, 1), constant_values=size * num_ids
+            )
+        pooled = self(
+            table,
+            rows.reshape(-1),
+            offsets,
+            None if weights is None else weights.reshape(-1),
+            **{**params, "policy": IdPolicy(table.shape[0] if batched[0] else policy.num_rows)},
+        )
+        end = None if offsets is None else -1
+        values, counts, winners = jax.tree.map(
+            lambda array: array.reshape(size, -1, *array.shape[1:])[:, :end], pooled
+        )
+        if winners is not None:
+            winners = jnp.where(winners < 0, NO_ROW, winners - starts[:, None, None])
+        return Pooled(values, counts, winners)
+
+
+class _GatherEach(RowPrimitive):
+    """(tables, ids) -> the rows of each table, as Kernels.gather_each."""
+
+    def results(self, *operands: Any, **params: Any) -> Any:
+        return [
+            ShapeDtypeStruct((ids.shape[0], table.shape[1]), table.dtype)
+            for table, ids in zip(*operands, strict=True)
+        ]
+
+    def run(self, kernels: Kernels, *operands: Any, **params: Any) -> Any:
+        return kernels.gather_each(*operands, **params)
+
+    def before_lowering(self, context: Any, operands: tuple, params: dict[str, Any]) -> Any:
+        return {
+            **params,
+            "policies": [_possible_policy(context, each) for each in params["policies"]],
+        }
+
+    def jvp(self, operands: tuple, tangents: tuple, **params: Any) -> tuple[Any, Any]:
+        (tables, ids), implementation = operands, params["implementation"]
+        located = [
+            locate(own, None, policy=policy, implementation=implementation)
+            for own, policy in zip(ids, params["policies"], strict=True)
+        ]
+        screened = tuple(IdPolicy(table.shape[0]) for table in tables)
+        all_rows = tuple(rows for rows, _ in located)
+        return self(tables, all_rows, policies=screened, implementation=implementation), [
+            None if tangent is None else scatter(
+                Entries(places, rows, tangent), num_rows=rows.size, dtype=tangent.dtype,
+                implementation=implementation, into="bags", of_table=True,
+            )
+            for tangent, (rows, places) in zip(tangents[0], located, strict=True)
+        ]  # fmt: skip
+
+    def batch(self, size: int, operands: tuple, batched: tuple, **params: Any) -> Any:
+        each = zip(*operands, params["policies"], *batched, strict=True)
+        return [
+            pool.batch(
+                size, (table, ids, None, None), (*has_axis, None, None),
+                policy=policy, reduction="sum", dtype=table.dtype,
+                implementation=params["implementation"], role="table",
+            ).values
+            for table, ids, policy, *has_axis in each
+        ]  # fmt: skip
+
+
+class _Scatter(RowPrimitive):
+    """(entries,) -> a dense array, as Kernels.scatter.
+
+    `into` is "rows" or "bags", whichever the targets are; winners always belong to the bags.
+    With `of_table`, a result "into" rows is a table's gradient.
+    """
+
+    def results(self, *operands: Any, **params: Any) -> Any:
+        return ShapeDtypeStruct((params["num_rows"], operands[0].values.shape[1]), params["dtype"])
+
+    def run(self, kernels: Kernels, *operands: Any, **params: Any) -> Any:
+        (entries,) = operands
+        if params["into"] == "bags" and entries.winners is not None:
+            return _winning_values(entries).astype(params["dtype"])
+        return kernels.scatter(entries, num_rows=params["num_rows"], dtype=params["dtype"])
+
+    def run_routed(self, route: Any, *operands: Any, **params: Any) -> Any:
+        (entries,), implementation = operands, params["implementation"]
+        if params["into"] == "rows":
+            del params["into"], params["of_table"]
+            return self.exchange(route, entries, **params)
+        table, rows = entries.values, entries.sources
+        fetched = take_rows(table, rows, table.dtype, implementation, route=route)
+        places = jnp.where(rows < 0, NO_ROW, jax.lax.iota(np.int32, rows.size))
+        return self(entries._replace(sources=places, values=fetched), **params)
+
+    def jvp(self, operands: tuple, tangents: tuple, **params: Any) -> tuple[Any, Any]:
+        (entries,), (moved,) = operands, tangents
+        product = functools.partial(self, **params)
+        return product(entries), _product_rule(product, entries, moved.values, moved.weights)
+
+    def transpose(self, cotangent: Array, operands: tuple, **params: Any) -> Array:
+        ((targets, sources, values, weights, winners),) = operands
+        implementation, into, route = params["implementation"], params["into"], params.get("route")
+        if ad.is_undefined_primal(values):
+            if weights is not None:
+                weights = weights.astype(sum_dtype(cotangent.dtype))
+            return self(
+                Entries(sources, targets, cotangent, weights, winners),
+                num_rows=values.aval.shape[0],
+                dtype=values.aval.dtype,
+                implementation=implementation,
+                into="rows" if into == "bags" else "bags",
+                of_table=params["of_table"],
+                route=route,
+            )
+
+        rows, bags = (sources, targets) if into == "bags" else (targets, sources)
+        by_row, by_bag = (values, cotangent) if into == "bags" else (cotangent, values)
+        dtype = weights.aval.dtype
+        looked_up = pool(
+            by_row, rows, None, None,
+            policy=_any_row_of(by_row, route), reduction="sum", dtype=dtype, route=route,
+            implementation=implementation, role="trained" if params["of_table"] else "rows",
+        )  # fmt: skip
+        products = looked_up.values * _xla_kernels.take(by_bag, bags).astype(dtype)
+        if winners is not None:
+            positions = jnp.arange(rows.size, dtype=np.int32)[:, None]
+            products = jnp.where(_xla_kernels.take(winners, bags) == positions, products, 0)
+        return jnp.where(looked_up.counts > 0, products.sum(axis=1), 0)
+
+    def batch(self, size: int, operands: tuple, batched: tuple, **params: Any) -> Any:
+        if "route" in params:
+            return _one_by_one(self, operands, batched, params)
+        (entries,), (has_axis,) = operands, batched
+        num_rows = params["num_rows"]
+        # Values that all share, such as one table's tangent, are not repeated.
+        shared = not has_axis.values and (entries.winners is None or params["into"] == "bags")
+        targets, sources, values, weights, winners = with_batch_axis(
+            size, entries, has_axis._replace(values=has_axis.values or shared)
+        )
+        if not shared:
+            sources, values = stack_indices(sources, values.shape[1]), merge_first_axes(values)
+        flat = Entries(
+            stack_indices(targets, num_rows).reshape(-1),
+            sources.reshape(-1),
+            values,
+            None if weights is None else weights.reshape(-1),
+            None if winners is None else merge_first_axes(stack_indices(winners, targets.shape[1])),
+        )
+        return self(flat, **{**params, "num_rows": size * num_rows}).reshape(size, num_rows, -1)
+
+
+def _locate_for(ids: Array, offsets: Any, params: dict) -> tuple[Array, Array]:
+    """Each id's row of the table, and its row of the result of a pool with these `params`."""
+    rows, bags = locate(
+        ids, offsets, policy=params["policy"], implementation=params["implementation"]
+    )
+    if (features := params.get("features", 1)) == 1:
+        return rows, bags
+    batch_size = np.int32((offsets.size - 1) // features)
+    feature = jax.lax.div(bags, batch_size)
+    return rows, (bags - feature * batch_size) * features + feature
+
+
+def _one_by_one(primitive: RowPrimitive, operands: tuple, batched: tuple, params: dict) -> Any:
+    """Shards of several tables cannot be stacked, since rows count through all the shards."""
+
+    def one(taken: Any) -> Any:
+        leaves, tree = jax.tree.flatten(operands)
+        own = tree.flatten_up_to(taken)
+        merged = [whole if part is None else part for whole, part in zip(leaves, own, strict=True)]
+        return primitive(*tree.unflatten(merged), **params)
+
+    return jax.lax.map(one, jax.tree.map(lambda a, has: a if has else None, operands, batched))
+
+
+def _any_row_of(table: Array, route: Any) -> IdPolicy:
+    return IdPolicy(table.shape[0] * (1 if route is None else route.num_owners))
+
+
+def take_rows(
+    table: Array, rows: Array, dtype: Any, implementation: Any, route: Any = None
+) -> Array:
+    """`table[rows]` as `dtype`, with zeros for NO_ROW."""
+    return pool(
+        table, rows, None, None,
+        policy=_any_row_of(table, route), reduction="sum", dtype=np.dtype(dtype),
+        implementation=implementation, role="rows", route=route,
+    ).values  # fmt: skip
+
+
+def find_rows(ids: Any, offsets: Any, policy: IdPolicy, implementation: Any) -> Array:
+    """Each id's row, or NO_ROW. Inside a shard_map, an error stops all the devices."""
+    if policy.out_of_range == "error" and varying_axes(ids):
+        return sanitize_ids(ids, offsets, policy)[0]
+    return locate(ids, offsets, policy=policy, implementation=implementation)[0]
+
+
+def _product_rule(
+    product: Any, entries: Entries, values_tangent: Array | None, weights_tangent: Array | None
+) -> Array:
+    terms = []
+    if values_tangent is not None:
+        terms.append(product(entries._replace(values=values_tangent)))
+    if weights_tangent is not None:
+        terms.append(product(entries._replace(weights=weights_tangent)))
+    return functools.reduce(jax.lax.add, terms)
+
+
+def _winning_values(entries: Entries) -> Array:
+    """In each column of each bag, the value of the entry that won it."""
+    _, sources, values, weights, winners = entries
+    assert winners is not None
+    columns = jax.lax.broadcasted_iota(np.int32, winners.shape, 1)
+    won = values[_xla_kernels.take(sources, winners), columns]
+    if weights is not None:
+        won = won.astype(weights.dtype) * _xla_kernels.take(weights, winners)
+    return jnp.where(winners < 0, 0, won)
+
+
+locate = _Locate("jembed_locate")
+pool = _Pool("jembed_pool")
+gather_each = _GatherEach("jembed_gather_each")
+scatter = _Scatter("jembed_scatter")

@@ -1,0 +1,215 @@
+"""A table whose rows are stored as 8-bit or 4-bit codes."""
+
+import json
+import math
+from collections.abc import Callable, Iterator
+from typing import Any, Self
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jax import Array
+from jax.sharding import NamedSharding, PartitionSpec
+from jax.typing import ArrayLike
+
+from jembed._core import _codecs
+from jembed._core._kernel_types import Codec
+from jembed._core._values import TableValue, value_of
+from jembed._kernels import _implementations
+
+_ARRAY_ATTRIBUTES = frozenset({
+    "T", "mT", "argmax", "argmin", "astype", "clip", "dot", "flatten", "max", "mean", "min",
+    "ravel", "reshape", "round", "squeeze", "std", "sum", "swapaxes", "take", "tolist",
+    "transpose", "var",
+})  # fmt: skip
+
+
+def _decoding(operator: str) -> Callable[..., Array]:
+    def method(self: "QuantizedTable", *others: Any) -> Array:
+        return getattr(self.dequantize(), operator)(*others)
+
+    return method
+
+
+@jax.tree_util.register_pytree_with_keys_class
+class QuantizedTable:
+    """Rows of codes, each with its own scale and bias, as a pytree of one array.
+
+    `embedding` and `embedding_bag` take it in place of a float32 table, and decode only the rows
+    that they read. `jembed.quantize` makes one. It cannot be trained.
+
+    Anywhere else it acts as the array of its decoded rows, as in `x @ table.T`, and is decoded
+    whole for that. `table[ids]` decodes only those rows.
+
+    Args:
+        packed: uint8 [rows, bytes], as PyTorch's `embedding_bag_byte_prepack` or
+            `embedding_bag_4bit_prepack` makes it.
+        bits: 8 or 4.
+        features: a row's width. It is only needed for an odd number of 4-bit codes.
+    """
+
+    __slots__ = ("_codec", "packed")
+
+    packed: Array
+    _codec: Codec
+    """Where columns are sharded, that of one device's part of a row."""
+
+    def __init__(self, packed: ArrayLike, bits: int, features: int | None = None) -> None:
+        array = _as_byte_matrix(packed)
+        if features is None:
+            features = (array.shape[1] - 2 * Codec(bits, 1).scale_dtype.itemsize) * 8 // bits
+        self._codec = Codec(bits, features)
+        self._codec.check(array)
+        self.packed = jnp.asarray(array)
+        _implementations.prepare_for_random_access(self.packed)
+
+    @classmethod
+    def from_fbgemm(cls, packed: ArrayLike, bits: int, features: int) -> Self:
+        """From FBGEMM's inference rows: a float16 scale and bias, the codes, and any padding."""
+        rows = np.asarray(_as_byte_matrix(packed))
+        return cls(_codecs.from_fbgemm(rows, Codec(bits, features)), bits, features)
+
+    @property
+    def bits(self) -> int:
+        return self._codec.bits
+
+    @property
+    def shape(self) -> tuple[int, ...]:
+        """That of the decoded table."""
+        return (*self.packed.shape[:-1], self._num_parts * self._codec.width)
+
+    @property
+    def ndim(self) -> int:
+        return len(self.shape)
+
+    @property
+    def dtype(self) -> np.dtype:
+        """That of the decoded table: float32."""
+        return np.dtype(np.float32)
+
+    @property
+    def size(self) -> int:
+        """That of the decoded table."""
+        return math.prod(self.shape)
+
+    @property
+    def nbytes(self) -> int:
+        return self.packed.size
+
+    @property
+    def sharding(self) -> Any:
+        """Of `packed`. `nnx.eval_shape` would put a plain array for a value without it."""
+        anywhere = NamedSharding(jax.sharding.get_abstract_mesh(), PartitionSpec())
+        return getattr(self.packed, "sharding", None) or anywhere
+
+    def dequantize(self) -> Array:
+        """All the rows as float32."""
+        parts = self.packed.reshape(*self.shape[:-1], self._num_parts, self._codec.row_bytes)
+        return _codecs.decode(parts, self._codec).reshape(self.shape)
+
+    @property
+    def _num_parts(self) -> int:
+        return self.packed.shape[-1] // self._codec.row_bytes
+
+    def _with(self, packed: Any) -> Self:
+        return self.tree_unflatten(self._codec, [packed])
+
+    def __getitem__(self, index: Any) -> Any:
+        """`[...]` and a slice of the rows stay quantized. Any other index gives floats."""
+        if index is Ellipsis:
+            return self
+        if isinstance(index, slice):
+            return self._with(self.packed[index])
+        if type(index) is int or jnp.issubdtype(getattr(index, "dtype", bool), jnp.integer):
+            return self._with(self.packed[index]).dequantize()
+        return self.dequantize()[index]
+
+    def __setitem__(self, index: Any, value: Any) -> None:
+        raise TypeError("a quantized table cannot be assigned to. Use its module's write.")
+
+    def __len__(self) -> int:
+        return self.shape[0]
+
+    def __iter__(self) -> Iterator[Array]:
+        return iter(self.dequantize())
+
+    def __getattr__(self, name: str) -> Any:
+        if name in _ARRAY_ATTRIBUTES:
+            return getattr(self.dequantize(), name)
+        raise AttributeError(
+            f"a QuantizedTable has no attribute {name!r}. Its dequantize method gives an array."
+        )
+
+    def __jax_array__(self) -> Array:
+        return self.dequantize()
+
+    __array_priority__ = 100  # NumPy leaves `array @ table` to us, as it must under jit.
+    __add__, __radd__ = _decoding("__add__"), _decoding("__radd__")
+    __sub__, __rsub__ = _decoding("__sub__"), _decoding("__rsub__")
+    __mul__, __rmul__ = _decoding("__mul__"), _decoding("__rmul__")
+    __truediv__, __rtruediv__ = _decoding("__truediv__"), _decoding("__rtruediv__")
+    __matmul__, __rmatmul__ = _decoding("__matmul__"), _decoding("__rmatmul__")
+    __pow__, __neg__, __abs__ = _decoding("__pow__"), _decoding("__neg__"), _decoding("__abs__")
+    __lt__, __le__ = _decoding("__lt__"), _decoding("__le__")
+    __gt__, __ge__ = _decoding("__gt__"), _decoding("__ge__")
+
+    def __array__(self, dtype: Any = None, copy: Any = None) -> np.ndarray:
+        return np.asarray(self.dequantize(), dtype)
+
+    def __repr__(self) -> str:
+        return f"QuantizedTable({self.packed!r}, bits={self.bits}, features={self._codec.width})"
+
+    def tree_flatten_with_keys(self) -> tuple[list, Codec]:
+        return [(jax.tree_util.GetAttrKey("packed"), self.packed)], self._codec
+
+    def tree_flatten(self) -> tuple[tuple, Codec]:
+        return (self.packed,), self._codec
+
+    @classmethod
+    def tree_unflatten(cls, codec: Codec, leaves: Any) -> Self:
+        table = object.__new__(cls)
+        table._codec, (table.packed,) = codec, leaves
+        return table
+
+
+jax.export.register_pytree_node_serialization(
+    QuantizedTable,
+    serialized_name="jembed.QuantizedTable",
+    serialize_auxdata=lambda codec: json.dumps([int(codec.bits), int(codec.width)]).encode(),
+    deserialize_auxdata=lambda data: Codec(*json.loads(bytes(data))),
+)
+
+
+def is_quantized(value: Any) -> bool:
+    return isinstance(value, QuantizedTable)
+
+
+@value_of.register(QuantizedTable)
+class _QuantizedValue(TableValue):
+    @property
+    def physical(self) -> Any:
+        return self.table.packed
+
+    def with_physical(self, array: Any) -> QuantizedTable:
+        return self.table._with(array)
+
+    @property
+    def codec(self) -> Codec:
+        return Codec(self.table.bits, self.table.shape[-1])
+
+    def encode(self, rows: Array) -> Array:
+        codes = _codecs.encode(rows, self.codec)
+        return _codecs.cut_columns(codes, self.codec, self.table._num_parts)
+
+    def decode(self) -> Array:
+        return self.table.dequantize()
+
+
+def _as_byte_matrix(packed: Any) -> Any:
+    array = packed if isinstance(packed, Array) else np.asarray(packed)
+    if array.dtype != np.uint8 or array.ndim != 2:
+        raise ValueError(
+            f"packed is {array.dtype} {list(array.shape)}, but must be uint8 [rows, bytes]."
+            " jembed.quantize takes rows of floats."
+        )
+    return array

@@ -1,0 +1,242 @@
+"""`quantize` and `for_serving`: copies of a model whose tables nothing trains."""
+
+import contextlib
+import dataclasses
+from collections.abc import Iterator
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from flax import nnx
+from jax import Array
+from jax.sharding import NamedSharding, PartitionSpec
+
+from jembed._core._inputs import is_tracing
+from jembed._core._kernel_types import NO_ROW
+from jembed._core._values import is_table_value, value_of
+from jembed._tables._key_index import KeyIndex, unfilled_index
+from jembed._tables._leaves import describe_leaves
+from jembed._tables._owners import TableOwner, find_owners
+from jembed._tables._placement import Placement, device_for, mesh_for, offload_of, scheme_of
+from jembed._tables._table_param import FrozenTable, TableParam, offloaded_of
+from jembed.sharding._mapping import to_host
+from jembed.storage import _origins, _precision, _unfilled
+from jembed.storage._digests import Tally
+from jembed.storage._inventory import take_inventory
+from jembed.storage._keyed import capacity_for
+from jembed.storage._origins import Origin
+from jembed.storage._tables import ROWS, Block, Spec, TableRows
+
+_PRECISIONS = ("int8", "int4", "bfloat16", "float16", "float32")
+
+
+def quantize(model_or_array: Any, dtype: Any = "int8") -> Any:
+    """A copy whose tables take less memory. Lookups decode rows as they read them.
+
+    The tables are converted block by block, and are no longer trained. They keep their results'
+    dtype and their placement, but all their rows are then in the device's memory.
+
+    Args:
+        model_or_array: an NNX module, which may come from `nnx.eval_shape`; Linen's parameters; or
+            one table, which may be a memory map.
+        dtype: "int8" or "int4", with a scale and a bias for each row, or "bfloat16" or "float16".
+
+    Raises:
+        ValueError: for a row that the precision cannot hold, such as one with a NaN.
+    """
+    precision = _as_precision(dtype)
+    if isinstance(model_or_array, nnx.Module):
+        return _frozen_model(model_or_array, precision)
+    if hasattr(model_or_array, "shape"):
+        return _frozen_value(model_or_array, precision)
+    leaves = describe_leaves(model_or_array)
+    if not any(leaf.is_table for leaf in leaves):
+        raise ValueError(
+            f"this {type(model_or_array).__name__} has no table. Pass a model, the parameters of"
+            " Linen modules, or an array."
+        )
+    return jax.tree.structure(model_or_array, is_leaf=is_table_value).unflatten(
+        _frozen_value(leaf.array, precision) if leaf.is_table else _copied(leaf.array)
+        for leaf in leaves
+    )
+
+
+def for_serving(model: Any, *, dtype: Any = None, placement: Placement | None = None) -> Any:
+    """A copy in evaluation mode that is only arrays, so that `jax.export` accepts it.
+
+    Sharded and offloaded tables are gathered, and nothing trains them any more. A table that was
+    offloaded takes `Keys`, or under `jit` `SplitKeys`, and treats an unknown key as padding.
+    `out_of_range="error"` becomes "warn", which an exported program takes as "skip".
+
+    Args:
+        model: an NNX module, which may come from `nnx.eval_shape`.
+        dtype: as in `quantize`. By default each table keeps its own.
+        placement: of all the tables. By default they are on the default device.
+    """
+    if not isinstance(model, nnx.Module):
+        raise TypeError(f"model is a {type(model).__name__}, but must be an NNX module.")
+    if is_tracing(nnx.state(model)):
+        raise TypeError("for_serving cannot be traced. Give it the result of nnx.eval_shape.")
+    if offload_of(placement) is not None:
+        raise ValueError("a model for serving has no store, so its placement cannot offload.")
+    copy = _frozen_model(model, None if dtype is None else _as_precision(dtype), _Move(placement))
+    copy.eval()
+    return copy
+
+
+@dataclasses.dataclass(frozen=True)
+class _Move:
+    placement: Placement | None
+
+    def context(self) -> Any:
+        """In which new arrays do not lie on the mesh that the model was trained on."""
+        is_alone = scheme_of(self.placement) is None
+        return jax.set_mesh(None) if is_alone else contextlib.nullcontext()
+
+    def array(self, value: Any) -> Any:
+        """A copy of what is not a table, whole on each of the tables' devices."""
+        if isinstance(value, jax.ShapeDtypeStruct):
+            return jax.ShapeDtypeStruct(value.shape, value.dtype, weak_type=value.weak_type)
+        if not isinstance(value, Array):
+            return _copied(value)
+        if jnp.issubdtype(value.dtype, jax.dtypes.prng_key):
+            data = self.array(jax.random.key_data(value))
+            with self.context():
+                return jax.random.wrap_key_data(data, impl=jax.random.key_impl(value))
+        if self.placement is not None and scheme_of(self.placement) is not None:
+            where = NamedSharding(mesh_for(self.placement, "the model"), PartitionSpec())
+        else:
+            where = device_for(self.placement)
+        on_host = to_host(value)
+        with self.context():
+            return jax.device_put(on_host, where)
+
+
+def _as_precision(dtype: Any) -> str:
+    try:
+        name = jnp.dtype(dtype).name
+    except TypeError:
+        name = None
+    if dtype is None or name not in _PRECISIONS:
+        raise ValueError(f"dtype is {dtype!r}. Use one of {', '.join(map(repr, _PRECISIONS))}.")
+    return name
+
+
+def _frozen_value(table: Any, precision: str) -> Any:
+    table = table.get_value() if isinstance(table, nnx.Variable) else table
+    if len(table.shape) != 2 or 0 in table.shape or not jnp.issubdtype(table.dtype, jnp.floating):
+        raise ValueError(
+            f"the table is {table.dtype}{list(table.shape)}, not [rows, features] of floats."
+        )
+    if not isinstance(table, np.ndarray):
+        return _frozen_model(nnx.Dict(table=FrozenTable(table)), precision).table.get_value()
+    copy = nnx.Dict(table=FrozenTable(_unfilled.like(table, precision)))
+    target, source = (
+        take_inventory(copy).tables["table"],
+        Spec(len(table), table.shape[1], table.dtype.name),
+    )
+
+    def blocks() -> Iterator[Block]:
+        for start in range(0, len(table), source.rows_per_block):
+            rows = np.asarray(table[start : start + source.rows_per_block])
+            block = Block(start + np.arange(len(rows)), {ROWS: rows})
+            yield _precision.convert(block, source, target.spec, "the table")
+
+    target.replace(blocks())
+    return copy.table.get_value()
+
+
+def _frozen_model(model: Any, precision: str | None, move: _Move | None = None) -> Any:
+    original = take_inventory(model)
+    sources = original.tables
+    if not sources:
+        raise ValueError(
+            "the model has none of jembed's tables. Use jembed.Embed in place of Flax's Embed."
+        )
+    origins = {name: each.origin() for name, each in _origins.standings_of(original).items()}
+    passed = _origins.passed_by(original, origins.values())
+    copy = nnx.clone(model)
+    _unfill(copy, precision, move)
+    inventory = take_inventory(copy)
+    targets, inherited = inventory.tables, {}
+    # The original's next step would take arrays that they shared.
+    for leaf in inventory.arrays.values():
+        leaf.set(_copied(leaf.get()) if move is None else move.array(leaf.get()))
+    for name, source in sources.items():
+        if source.has_values:
+            if source.spec.num_rows is None:
+                targets[name].reserve(sum(block.ids.size for block in source.everything()))
+            tally = Tally(source.spec.precision, targets[name].spec.precision)
+            with contextlib.nullcontext() if move is None else move.context():
+                targets[name].replace(_converted(name, source, targets[name], tally))
+            origin = origins[name] or Origin()
+            digests = origin.digests | {tally.source}
+            inherited[name] = Origin(origin.saves, digests, passed, tally.stored.rows)
+    _origins.record(inventory, inherited)
+    return copy
+
+
+def _unfill(copy: Any, precision: str | None, move: _Move | None) -> None:
+    """Replaces each of the tables with a frozen one that has no values."""
+    nodes = [node for _, node in nnx.iter_graph(copy) if isinstance(node, nnx.Pytree)]
+    frozen: dict[int, FrozenTable] = {}
+    originals: dict[int, Any] = {}
+    for node in nodes:
+        for name, old in list(vars(node).items()):
+            if isinstance(old, TableParam | FrozenTable):
+                if id(old) not in frozen:
+                    frozen[id(old)] = _frozen_variable(
+                        old, precision or value_of(old.get_raw_value()).precision
+                    )
+                originals[id(frozen[id(old)])] = old
+                setattr(node, name, frozen[id(old)])
+    for _, owner in find_owners(copy):
+        _settle(owner, offloaded_of(originals[id(owner.variable)]), move)
+
+
+def _settle(owner: TableOwner, offloaded: Any, move: _Move | None) -> None:
+    """Gives an offloaded table room for all its rows, and moves any table."""
+    placement = owner.placement
+    if placement is not None and placement.memory not in (None, "device"):
+        placement = dataclasses.replace(placement, memory=None)
+    elif move is None:
+        return
+    policies = owner.policies
+    if offloaded is not None:
+        size, padding_id = offloaded.num_embeddings, offloaded.padding_id
+        if size is None:
+            index = KeyIndex(unfilled_index(capacity_for(0)), padding_id=padding_id)
+            owner.set_key_index(index)
+            size, padding_id = capacity_for(0), NO_ROW
+        policies = [dataclasses.replace(policies[0], num_rows=size, padding_id=padding_id)]
+    if move is not None:
+        placement = move.placement
+        policies = [  # An exported program has no Python to raise from.
+            dataclasses.replace(policy, out_of_range="warn")
+            if policy.out_of_range == "error"
+            else policy
+            for policy in policies
+        ]
+    _unfilled.rebuild(
+        owner, policies, value_of(owner.variable.get_raw_value()).precision, placement
+    )
+
+
+def _converted(name: str, source: TableRows, target: TableRows, tally: Tally) -> Iterator[Block]:
+    for block in source.everything():
+        converted = _precision.convert(block, source.spec, target.spec, f"table {name!r}")
+        tally.add(block, converted)
+        yield converted
+
+
+def _copied(value: Any) -> Any:
+    return value.copy() if isinstance(value, Array | np.ndarray) else value
+
+
+def _frozen_variable(variable: Any, precision: str) -> FrozenTable:
+    value, metadata = variable.get_raw_value(), variable.get_metadata()
+    if value.ndim != 2:
+        raise ValueError(f"a table has the shape {value.shape}. Freeze stacked models one by one.")
+    own = {"tables": metadata["tables"]} if "tables" in metadata else {}
+    return FrozenTable(_unfilled.like(value, precision), **own)

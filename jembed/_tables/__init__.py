@@ -1,0 +1,1 @@
+"""Describing, placing, stacking, initializing and finding tables."""

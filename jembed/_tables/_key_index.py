@@ -1,0 +1,102 @@
+"""The hash index in which a frozen virtual table finds its keys."""
+
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from flax import nnx
+from jax import Array, lax
+
+from jembed._core._inputs import namespace
+from jembed._core._kernel_types import MAX_ROWS, NO_ROW
+from jembed._core._rounding import mix
+from jembed._core._varying import vary_alike
+from jembed._ids._keys import Keys, as_keys
+from jembed._ids._split_keys import SplitKeys, halves_of, laid_out_as
+from jembed.sharding._mapping import replicate
+
+
+class KeyIndex(nnx.Variable):
+    """Finds a key's row. It has as many buckets as its table has rows, and a `padding_id`.
+
+    Its value is (entries, starts). An entry is a key's two halves and its row, as uint32. Bucket b
+    is `entries[starts[b]:starts[b + 1]]`, in the order of the unsigned keys.
+    """
+
+
+def index_of(keys: np.ndarray, rows: np.ndarray, capacity: int) -> tuple[np.ndarray, np.ndarray]:
+    halves = halves_of(keys)
+    buckets = _buckets(halves[:, 0], halves[:, 1], capacity)
+    order = np.lexsort((keys.view(np.uint64), buckets))
+    entries = np.zeros((capacity, 3), np.uint32)
+    entries[: keys.size, :2], entries[: keys.size, 2] = halves[order], rows[order]
+    starts = np.pad(np.cumsum(np.bincount(buckets, minlength=capacity)), (1, 0))
+    return entries, starts.astype(np.int32)
+
+
+def unfilled_index(capacity: int) -> tuple[Any, Any]:
+    entries = jax.ShapeDtypeStruct((capacity, 3), np.uint32)
+    return entries, jax.ShapeDtypeStruct((capacity + 1,), np.int32)
+
+
+def contents_of(index: KeyIndex) -> tuple[np.ndarray, np.ndarray]:
+    """All the keys, and their rows."""
+    entries, starts = index.get_value()
+    used = np.asarray(entries)[: int(np.asarray(starts)[-1])]
+    return used[:, :2].copy().view("<i8")[:, 0], used[:, 2].astype(np.int64)
+
+
+def _buckets(low: Any, high: Any, count: int) -> Any:
+    return (mix(low ^ mix(high)) % np.uint32(count)).astype(np.int32)
+
+
+@jax.jit
+def _find(entries: Array, starts: Array, halves: Array) -> Array:
+    """A binary search within each key's bucket, so even keys that all collide take few steps."""
+    low, high = replicate(halves).reshape(-1, 2).T
+    buckets = _buckets(low, high, entries.shape[0])
+
+    def narrow(state: tuple[Array, Array, Array]) -> tuple[Array, Array, Array]:
+        first, end, rows = state
+        middle = first + (end - first) // 2
+        own_low, own_high, row = entries.at[middle].get(mode="clip").T
+        is_open = first < end
+        is_hit = is_open & (own_high == high) & (own_low == low)
+        is_before = (own_high < high) | ((own_high == high) & (own_low < low))
+        return (
+            jnp.where(is_open & (is_before | is_hit), middle + 1, first),
+            jnp.where(is_open & ~is_before, middle, end),
+            jnp.where(is_hit, row.astype(np.int32), rows),
+        )
+
+    start = vary_alike((starts[buckets], starts[buckets + 1], jnp.full_like(buckets, NO_ROW)))
+    rows = lax.while_loop(lambda state: (state[0] < state[1]).any(), narrow, start)[2]
+    return rows.reshape(halves.shape[:-1])
+
+
+def find_keys(index: KeyIndex, keys: Any) -> Array:
+    """The row of each of some 64-bit integers, or NO_ROW."""
+    return _find(*index.get_value(), halves_of(as_keys(keys)))
+
+
+def served_ids(index: KeyIndex | None, inputs: Any) -> Any:
+    """What a frozen table's array is indexed with. It has an `index` if it is virtual."""
+    if isinstance(inputs, Keys):
+        inputs = SplitKeys.from_keys(inputs)
+    if not isinstance(inputs, SplitKeys):
+        if index is None:
+            return inputs
+        raise TypeError(
+            "this table is virtual, so it takes no plain ids. Pass jembed.Keys, or under jit"
+            " jembed.SplitKeys."
+        )
+    halves, xp = inputs.halves, namespace(inputs.halves)
+    if index is None:  # A key that is too large must stay out of range.
+        low, high = halves[..., 0].view(np.int32), halves[..., 1].view(np.int32)
+        return laid_out_as(inputs, xp.where(high == low >> 31, low, np.int32(MAX_ROWS)))
+    rows = _find(*index.get_value(), halves)
+    if (padding_id := index.get_metadata()["padding_id"]) is not None:
+        low, high = halves_of(as_keys(padding_id))
+        rows = jnp.where((halves[..., 0] == low) & (halves[..., 1] == high), NO_ROW, rows)
+    return laid_out_as(inputs, rows)

@@ -1,0 +1,88 @@
+"""The description of one table of a collection."""
+
+import dataclasses
+import operator
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+from jax.typing import DTypeLike
+
+from jembed._core._arguments import Mode, check_mode, id_policy
+from jembed._core._kernel_types import NO_ROW, OutOfRange
+from jembed._tables._first_values import default_initializer
+from jembed._tables._placement import Placement, offload_of
+
+_DEFAULT_CACHE_ROWS = 1 << 20
+_DEFAULT_CACHE_BYTES = 256 << 20
+
+
+@dataclasses.dataclass(frozen=True, eq=False)
+class Table:
+    """One table of an `EmbeddingCollection`.
+
+    `mode` is that of `EmbeddingBag`, or None for one row for each id. The other fields are the
+    arguments of `Embed`.
+    """
+
+    num_embeddings: int | None
+    features: int
+    _: dataclasses.KW_ONLY
+    mode: Mode | None = "sum"
+    dtype: DTypeLike | None = None
+    param_dtype: DTypeLike = jnp.float32
+    embedding_init: Any = dataclasses.field(default=default_initializer, repr=False)
+    padding_id: int | None = None
+    out_of_range: OutOfRange = "warn"
+    placement: Placement | None = None
+
+    def __post_init__(self) -> None:
+        for name in ("num_embeddings", "features"):
+            size = getattr(self, name)
+            if size is None and name == "num_embeddings":
+                continue
+            if not hasattr(size, "__index__") or size < 1:
+                raise ValueError(f"{name} is {size!r}, but must be an integer, 1 or more.")
+            object.__setattr__(self, name, operator.index(size))
+        for dtype in (self.dtype, self.param_dtype):
+            if dtype is not None and not jnp.issubdtype(dtype, jnp.floating):
+                raise TypeError(f"a table's dtypes must be float types, not {jnp.dtype(dtype)}.")
+        if self.placement is not None and not isinstance(self.placement, Placement):
+            raise TypeError(f"placement is {self.placement!r}, but must be a jembed.Placement.")
+        check_mode(self.mode)
+        offload = offload_of(self.placement)
+        if offload is None and self.num_embeddings is None:
+            raise ValueError(
+                "num_embeddings=None makes a virtual table, which needs a store for its keys."
+                ' Give it one, as in placement=jembed.Placement(memory="dram").'
+            )
+        if offload is not None and offload.admit_after > 1 and self.num_embeddings is not None:
+            raise ValueError(
+                "admit_after is for virtual tables, since every key of any other has a row."
+                " Pass num_embeddings=None."
+            )
+        policy = id_policy(device_rows(self), self.padding_id, self.out_of_range, None)
+        object.__setattr__(self, "padding_id", policy.padding_id)
+
+
+def device_rows(table: Table) -> int:
+    """How many rows its array has: all of them, or those of its cache."""
+    if (offload := offload_of(table.placement)) is None:
+        return table.num_embeddings  # type: ignore[return-value]
+    fitting = _DEFAULT_CACHE_BYTES // (table.features * jnp.dtype(table.param_dtype).itemsize)
+    rows = offload.cache_rows or max(1, min(_DEFAULT_CACHE_ROWS, fitting))
+    return min(rows, table.num_embeddings or rows)
+
+
+def on_device(table: Table) -> Table:
+    """The table itself, or the empty cache of an offloaded one, whose ids are slots."""
+    if offload_of(table.placement) is None:
+        return table
+    assert table.placement is not None
+    return dataclasses.replace(
+        table,
+        num_embeddings=device_rows(table),
+        embedding_init=jax.nn.initializers.zeros,
+        padding_id=NO_ROW,
+        placement=dataclasses.replace(table.placement, memory=None),
+    )

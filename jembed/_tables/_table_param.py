@@ -1,0 +1,108 @@
+"""What marks a parameter as a table."""
+
+from typing import Any, NoReturn
+
+from flax import nnx
+from flax.nnx.bridge.wrappers import current_linen_module
+from jax import Array
+
+from jembed._core._kernel_types import Window
+from jembed._core._values import value_of
+
+Windows = dict[str | None, Window]
+
+# Storage notes which save a table is at, under a weak reference to its variable.
+_WEAK_SLOT = () if hasattr(nnx.Variable, "__weakref__") else ("__weakref__",)
+_AS_ONE_ARRAY = (
+    "be used as one array. Use its `read`, `write` and `iter_rows`, and leave it out of what works"
+    " on every parameter, as in nnx.EMA(model, 0.99, only=nnx.Not(jembed.TableParam))"
+)
+
+
+class TableParam(nnx.Param):
+    """A [rows, features] parameter that `jembed.Optimizer` updates with its `sparse` rule.
+
+    If it is sharded, its value is a `ShardedTable`. `param[...]` is the logical table either way.
+    That of an offloaded table is only its cache, and cannot be indexed.
+    """
+
+    __slots__ = _WEAK_SLOT
+
+    def __getitem__(self, index: Any) -> Any:
+        self._check_is_whole()
+        return super().__getitem__(index)
+
+    def __jax_array__(self) -> Array:
+        return self[...]
+
+    def __setitem__(self, index: Any, value: Any) -> None:
+        self._check_is_whole()
+        if (assigned := value_of(self.get_value()).assign(index, value)) is None:
+            return super().__setitem__(index, value)
+        return self.set_value(assigned)
+
+    def _check_is_whole(self) -> None:
+        if offloaded_of(self) is not None:
+            refuse_offloaded(self, _AS_ONE_ARRAY)
+
+    def set_value(self, value: Any, **options: Any) -> None:
+        self._check_new(value)
+        super().set_value(value, **options)
+
+    def set_raw_value(self, value: Any, **options: Any) -> None:
+        self._check_new(value)
+        super().set_raw_value(value, **options)
+
+    def update_from_state(self, variable_state: nnx.Variable) -> None:
+        if offloaded_of(variable_state) is offloaded_of(self):
+            self._check_new(variable_state.get_raw_value())
+        super().update_from_state(variable_state)
+
+    def _check_new(self, value: Any) -> None:
+        if (table := offloaded_of(self)) is not None:
+            table.check_new_cache(self, value)
+
+
+def new_param(value: Any, **metadata: Any) -> Any:
+    """A table's parameter. `nnx.bridge.to_linen` puts only a plain `Param` among "params"."""
+    if current_linen_module() is None:
+        return TableParam(value, **metadata)
+    if "offloaded" in metadata:
+        raise TypeError(
+            f"{metadata['offloaded'].label} is offloaded, which a table inside a Linen module"
+            " cannot be. Use it in an NNX model."
+        )
+    return nnx.Param(value, **metadata)
+
+
+def offloaded_of(param: nnx.Variable) -> Any:
+    """The `OffloadedTable` whose cache `param` is, or None."""
+    return param.get_metadata("offloaded", None)
+
+
+def refuse_offloaded(param: nnx.Variable, action: str) -> NoReturn:
+    raise TypeError(
+        f"{offloaded_of(param).label} is offloaded, so only some of its rows are on the device, and"
+        f" it cannot {action}."
+    )
+
+
+class FrozenTable(nnx.Variable):
+    """A table of `quantize` or `for_serving`. It is no `Param`, so nothing trains it."""
+
+    __slots__ = _WEAK_SLOT
+
+    def __jax_array__(self) -> Array:
+        return value_of(self[...]).decode()
+
+
+def windows_of(array: Any, stacked: tuple[tuple[str, int], ...] | None) -> Windows:
+    """The tables in `array` by name. One that has the array to itself has no name."""
+    if stacked is None:
+        return {None: Window(0, array.shape[0] if getattr(array, "ndim", 0) else 0)}
+    windows: Windows = {}
+    first_row = 0
+    for name, num_rows in stacked:
+        windows[name] = Window(first_row, num_rows)
+        first_row += num_rows
+    return windows

@@ -1,0 +1,340 @@
+"""An offloaded table's life: its store, the variables that are its cache, and its optimizer."""
+
+import atexit
+import contextlib
+import dataclasses
+import functools
+import os
+import threading
+import weakref
+from collections.abc import Callable, Iterable, Iterator
+from typing import Any, NamedTuple, NoReturn, Self, TypeVar
+
+import jax
+import numpy as np
+from flax import nnx
+from jax import Array
+
+from jembed._core._inputs import is_tracing
+from jembed._core._interrupts import uninterrupted
+from jembed._tables._first_values import Part
+from jembed._tables._new_tables import make_tables
+from jembed._tables._placement import implementation_for, offload_of
+from jembed._tables._table import Table, device_rows, on_device
+from jembed.offload._cache import Cache
+from jembed.offload._device_cache import DeviceCache
+from jembed.offload._first_values import FirstValues
+from jembed.offload._format import RecordFormat, StateColumn
+from jembed.offload._peers import Peers
+from jembed.offload._state_owner import StateOwner
+from jembed.offload._store import Records, StoreError, TierStats, rows_per_block
+from jembed.offload._table_store import Flush, Identity, TableStore
+from jembed.offload._trainer import Trainer
+from jembed.sharding._sharded_table import stored_array
+
+Method = TypeVar("Method", bound=Callable[..., Any])
+
+
+def locked(method: Method) -> Method:
+    @functools.wraps(method)
+    def with_lock(self: "OpenTable", *arguments: Any, **options: Any) -> Any:
+        with self.lock:
+            return method(self, *arguments, **options)
+
+    return with_lock  # type: ignore[return-value]
+
+
+class Progress(NamedTuple):
+    batches: int
+    seed: tuple[int, ...] | None
+
+
+class OpenTable:
+    """It is static, and so the same object in every copy of its model, inside `jit` too."""
+
+    def __init__(self, table: Table, key: Array, name: str | None, label: str) -> None:
+        options = offload_of(table.placement)
+        assert options is not None
+        self.options, self.name, self.label = options, name, label
+        self.num_embeddings, self.features = table.num_embeddings, table.features
+        self.dtype = jax.dtypes.canonicalize_dtype(table.param_dtype)
+        self.padding_id, self.out_of_range = table.padding_id, table.out_of_range
+        self.batches_yielded: int | None = None
+        """By the latest `prefetch` that trained it."""
+        self._cache_table = on_device(table)
+        self.first_values = FirstValues(table, key, label)
+        self.param: Any = None
+        self.trainer: Trainer | None = None
+        """The latest that it was given. The device's cache is its only once it has trained."""
+        self.attached: Trainer | None = None
+        self.state_owner = StateOwner(label)
+        self.lock = threading.RLock()
+        self._threads = {threading.current_thread()}
+        self._cache: Cache | None = None
+        self._is_closed = False
+        self.edits = 0
+        self._flushed: Any = None
+        """A weak reference to the cache's array, if there has been no change since a flush."""
+
+    def __repr__(self) -> str:
+        return f"<{self.label}, in {self.options}>"
+
+    def __reduce__(self) -> NoReturn:
+        raise TypeError(f"{self.label} is offloaded, so it cannot be copied. Use jembed.save.")
+
+    def empty_cache(self) -> Any:
+        table = self._cache_table
+        part = Part(device_rows(table), table.embedding_init, jax.random.key(0))
+        return make_tables([(self.label, part, table.placement)], self.features, self.dtype)
+
+    # Which variables are the cache
+
+    @locked
+    def use(self, param: nnx.Variable) -> Self:
+        """Takes the cache to be this variable, which `nnx.merge` may have made anew."""
+        array = stored_array(param.get_raw_value())
+        if is_tracing(array):
+            raise TypeError(f"the rows of {self.label} are on the host. Do this outside jit.")
+        if param is self.param:
+            return self
+        if self._cache is not None:
+            if len(self._cache.map):
+                self._check_succeeds(param, self.param, "model")
+            else:
+                self.check_new_cache(self.param, param.get_raw_value())
+            self._cache.device.param = param
+        self.param = param
+        return self
+
+    def check_new_cache(self, param: nnx.Variable, value: Any) -> None:
+        """Refuses rows that no step made, such as Orbax's: nothing says whose they are."""
+        if param is not self.param or self._cache is None or self._is_closed:
+            return
+        old, new = stored_array(param.get_raw_value()), stored_array(value)
+        if old is new or is_tracing((old, new)) or not isinstance(new, Array | np.ndarray):
+            return
+        if not isinstance(old, Array) or old.is_deleted():
+            return
+        with self.lock:
+            cache = self._cache
+            fixed = cache.map.is_taken | self._is_untouched()
+            fixed[cache.leases.in_training_at_last_swap()] = False
+            if fixed.any() and cache.device.changed_slots(value, np.flatnonzero(fixed)).size:
+                self._refuse_new_cache()
+
+    def _is_untouched(self) -> bool:
+        return self._flushed is not None and not self.last_flush.number
+
+    def _refuse_new_cache(self) -> NoReturn:
+        raise ValueError(
+            f"{self.label} is offloaded, so its parameter is only a cache, and cannot be given"
+            " other rows. A checkpoint of nnx.state(model) lacks the table: save and restore it"
+            " with jembed.save and jembed.restore. To set rows, use its `write`."
+        )
+
+    @locked
+    def note_thread(self) -> bool:
+        """Whether other threads use the table too, so that they may be reading its cache."""
+        self._threads = {t for t in self._threads if t.is_alive()} | {threading.current_thread()}
+        return len(self._threads) > 1 and self.num_parts == 1
+
+    def _check_succeeds(self, new: nnx.Variable, old: nnx.Variable, what: str) -> None:
+        before, after = (stored_array(variable.get_raw_value()) for variable in (old, new))
+        if before is not after and not before.is_deleted():
+            raise ValueError(
+                f"there are two copies of the {what} with different caches of {self.label}, but"
+                " only one store. Keep one: pass it to nnx.jit, or change it with nnx.update."
+            )
+
+    @locked
+    def use_trainer(self, trainer: Trainer) -> None:
+        """Takes the state of the cached rows to be in this optimizer, if it is their owner."""
+        if self.state_owner.is_another_than(trainer):
+            trainer.make_real(self.param.get_raw_value())
+        else:
+            self.attach(trainer)
+        self.trainer = trainer
+
+    def attach(self, trainer: Trainer) -> None:
+        old, cache = self.attached, self.opened()
+        if old is not None and old.identity is trainer.identity:
+            for variables in zip(trainer.state, old.state, strict=True) if len(cache.map) else ():
+                self._check_succeeds(*variables, "optimizer")
+        else:
+            cache.store.check_training(trainer.training)
+            if cache.map.is_changed.any():
+                self.cache.write_all_back()
+            cache.forget_all()
+            trainer.make_real(self.param.get_raw_value())
+        self.attached, cache.format = trainer, cache.store.format_with(trainer.training)
+        cache.device = dataclasses.replace(
+            cache.device, format=cache.format, state=trainer.state, tags=trainer.tags
+        )
+
+    def start_training(self, trainer: Trainer) -> None:
+        if self.trainer is not trainer:  # Another call may have had other variables.
+            self.use_trainer(trainer)
+        self._flushed = None
+        if self.state_owner.is_another_than(trainer):
+            self.state_owner.check_has_state(trainer)
+            with uninterrupted(may_hang=True):
+                self.state_owner.give_up()
+                self._drop_state()
+                self.attach(trainer)
+                self.state_owner.pass_to(trainer)
+        self.state_owner.pass_to(trainer)
+        self.cache.store.note_training(trainer.training)
+
+    def _drop_state(self) -> None:
+        cache, stored = self.cache, self.cache.format
+        if stored.state:
+            scan = self.scan(stored.row_end, rows_per_block(stored.width))
+            cache.store.peers.together(lambda: self.put_all(scan))
+            cache.store.call(lambda _: None)
+        else:
+            cache.write_all_back()
+        cache.forget_all()
+        cache.store.training = None
+
+    def put_all(self, blocks: Iterable[Records]) -> None:
+        queue = self.cache.store.queue
+        for records in blocks:
+            queue.call(lambda _: None)  # So one block is written while the next is read.
+            queue.write(records.keys, lambda records=records: records)  # type: ignore[misc]
+
+    @property
+    def cache(self) -> Cache:
+        cache = self.opened()
+        if self.is_donated():
+            raise RuntimeError(
+                f"the cache of {self.label} was donated to a step, whose results have not been put"
+                " back. Compile the step with nnx.jit, or call nnx.update on the model and the"
+                " optimizer after it. If the step failed, restore a checkpoint into a new model."
+            )
+        return cache
+
+    def is_donated(self) -> bool:
+        return self._cache is not None and any(a.is_deleted() for a in self._cache.device.arrays)
+
+    def opened(self, is_new: bool = False) -> Cache:
+        if self._is_closed:
+            raise ValueError(f"{self.label} is closed. Make the model again to reopen its store.")
+        if self._cache is None:
+            array = stored_array(self.param.get_raw_value())
+            has_rows = not is_new and isinstance(array, Array | np.ndarray) and bool(array.any())
+            if not isinstance(array, Array):  # from eval_shape
+                self.param.set_value(self.empty_cache())
+            self._cache = self._open()
+            _open_tables[self] = os.getpid()
+            self._note_flushed()
+            if has_rows and self._is_untouched():
+                self.close(flush=False)
+                self._refuse_new_cache()
+        return self._cache
+
+    def _open(self) -> Cache:
+        array, peers = stored_array(self.param.get_raw_value()), Peers()
+        if not array.is_fully_addressable:
+            peers = Peers(jax.process_index(), jax.process_count())
+            if len({device.process_index for device in array.sharding.device_set}) < peers.count:
+                raise ValueError(f"{self.label} is offloaded, so its mesh must span all processes.")
+        identity = Identity(self.features, self.dtype.name, self.num_embeddings, peers.count)
+        jax.effects_barrier()  # Under jit, the seed comes by a callback.
+        first = self.first_values
+        store = TableStore(self.options, self.name, self.label, identity, peers, first.seed)
+        first.seed = store.seed
+        implementation = implementation_for(self._cache_table.placement)
+        device = DeviceCache(
+            self.param, RecordFormat(self.features, self.dtype.name), implementation
+        )
+        return Cache(device_rows(self._cache_table), self.options, device, store, first)
+
+    @locked
+    def scan(self, width: int, block_rows: int) -> Iterator[Records]:
+        self.cache.write_all_back()
+        scan = self.cache.store.call(lambda store: store.scan(width, block_rows))
+        return iter(lambda: self.opened().store.queue.call(lambda _: next(scan, None)), None)
+
+    @property
+    def part(self) -> int:
+        return self.opened().store.peers.index
+
+    @property
+    def num_parts(self) -> int:
+        return self.opened().store.peers.count
+
+    @property
+    def state_columns(self) -> tuple[StateColumn, ...]:
+        """Those of the latest optimizer."""
+        if not self.state_owner.is_another_than(self.trainer):
+            return self.opened().format.state
+        return self.trainer.training.state  # type: ignore[union-attr]
+
+    def check_has_state(self) -> None:
+        if self.trainer is not None:
+            self.state_owner.check_has_state(self.trainer)
+
+    def progress(self) -> Progress:
+        return Progress(self.opened().store.batches, self.first_values.seed)
+
+    def version(self) -> tuple[Progress, int]:
+        """Changes whenever a row may have."""
+        return self.progress(), self.edits
+
+    @locked
+    def stats(self) -> dict[str, TierStats]:
+        cache = self.cache
+        held = sum(array.nbytes for array in cache.device.arrays)
+        device = dataclasses.replace(cache.stats, bytes_held=held)
+        return {"device": device} | cache.store.queue.call(lambda store: store.stats())
+
+    # Flushing and closing
+
+    @property
+    def last_flush(self) -> Flush:
+        return (self._cache or self.opened()).store.last_flush
+
+    @locked
+    def flush(self) -> Flush:
+        self.cache.write_all_back()
+        flush = self.cache.store.flush()
+        self._note_flushed()
+        return flush
+
+    def note_edit(self) -> None:
+        self._flushed, self.edits = None, self.edits + 1
+
+    def _note_flushed(self) -> None:
+        self._flushed = weakref.ref(stored_array(self.param.get_raw_value()))
+
+    def _is_flushed(self) -> bool:
+        if self._flushed is None or self._cache is None:
+            return False
+        # Rows that are still marked belong to a held batch, whose step would replace the array.
+        is_same = self._flushed() is stored_array(self.param.get_raw_value())
+        return is_same or not self._cache.map.is_changed.any()
+
+    @locked
+    def close(self, flush: bool = True) -> None:
+        if self._cache is not None and not self._is_closed:
+            is_kept = self.options.path is not None or self.options.url is not None
+            is_flushed = self._is_flushed()
+            if flush and is_kept and not self._cache.store.peers.numbers(is_flushed).all():
+                self.flush()
+                is_flushed = True
+            self._is_closed = True
+            self._cache.forget_all()
+            self._cache.store.queue.close(is_flushed=is_flushed)
+        self._is_closed = True
+
+
+_open_tables: "weakref.WeakKeyDictionary[OpenTable, int]" = weakref.WeakKeyDictionary()
+
+
+@atexit.register
+def _close_at_exit() -> None:
+    """It does not flush: the program may have failed, and other processes may be gone."""
+    for table, owner in list(_open_tables.items()):
+        if owner == os.getpid():
+            with contextlib.suppress(StoreError):
+                table.close(flush=False)

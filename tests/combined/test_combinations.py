@@ -1,0 +1,292 @@
+"""Lookups and steps in drawn combinations of the features, against float64 NumPy."""
+
+import contextlib
+import itertools
+import types
+
+import combinations
+import jax
+import jax.numpy as jnp
+import numpy as np
+import optax
+import pytest
+from flax import nnx
+from offload_support import offload, server  # noqa: F401
+
+import jembed
+from jembed import sharding
+
+import reference
+from meshes import make_mesh
+from support import f64
+
+ROWS, WIDTH, LENGTHS, LONGEST, STEPS = 37, 6, (3, 0, 1, 4, 2), 4, 3
+PADDING = {None: None, "row": 3, "outside": -1}
+RATE, CLIP_NORM, FIRST_VALUE = 0.125, 0.5, 0.25
+# Decay shows which rows were touched, and a large epsilon how large their gradient was.
+SETTINGS = {
+    **dict.fromkeys(("sgd", "momentum"), (("weight_decay", 0.5),)),
+    **dict.fromkeys(
+        ("adagrad", "rowwise_adagrad", "adam", "partial_rowwise_adam", "lamb"),
+        (("weight_decay", 0.5), ("eps", 1.0)),
+    ),
+    "lars": (("weight_decay", 0.5), ("trust_coefficient", 0.5)),
+    "ftrl": (("l1", 0.1), ("l2", 0.3)),
+}
+RULES = {name: getattr(jembed.optim, name)(RATE, **dict(own)) for name, own in SETTINGS.items()}
+RULES["from_optax"] = jembed.optim.from_optax(optax.adamw(RATE, eps=1.0, weight_decay=0.5))
+RULES["frozen"] = jembed.optim.frozen()
+SCHEMES = {
+    None: None,
+    "gather": sharding.RowWise("x", exchange="gather"),
+    "all_to_all": sharding.RowWise("x", exchange="all_to_all"),
+    "blocks": sharding.RowWise("x", contiguous=True),
+    "columns": sharding.ColumnWise("x"),
+    "grid": sharding.Grid("x", "y"),
+    "table": sharding.TableWise("x", 1),
+    "replicated": sharding.Replicated(),
+}
+
+
+def pytest_generate_tests(metafunc):
+    if "chosen" in metafunc.fixturenames:
+        first, count = map(metafunc.config.getoption, ("draw_seed", "combinations"))
+        drawn = [combinations.draw(seed) for seed in range(first, first + count)]
+        cases = drawn or combinations.covering_all_pairs() + combinations.ONCE_WRONG
+        metafunc.parametrize("chosen", cases, ids=combinations.name_of)
+
+
+def test_every_possible_pair_of_choices_is_covered():
+    covered = set().union(*map(combinations.pairs_of, combinations.covering_all_pairs()))
+    drawn = set().union(*(combinations.pairs_of(combinations.draw(seed)) for seed in range(500)))
+    assert drawn <= covered
+
+
+class Case(types.SimpleNamespace):
+    """One combination: its model, its batches, and the loss that it is trained on."""
+
+    def keys_of(self, ids):
+        ids = np.asarray(ids, np.int64)
+        return np.where(ids < 0, ids, ids * (2**57 + 1) - 2**61) if self.virtual else ids
+
+    def make_model(self, rows, memory):
+        placement = jembed.Placement(
+            implementation=self.implementation, memory=memory, sharding=SCHEMES[self.scheme]
+        )
+        padding_id = PADDING[self.padding]
+        settings = {
+            "dtype": np.float32,
+            "param_dtype": jnp.dtype(self.dtype),
+            "embedding_init": nnx.initializers.constant(FIRST_VALUE) if self.virtual else rows,
+            "padding_id": padding_id and int(self.keys_of(padding_id)),
+            "placement": placement,
+        }
+        size, rngs = None if self.virtual else ROWS, nnx.Rngs(0)
+        if self.holder == "module" and self.mode is None:
+            return jembed.Embed(size, WIDTH, name="item", **settings, rngs=rngs)
+        if self.holder == "module":
+            return jembed.EmbeddingBag(
+                size, WIDTH, mode=self.mode, name="item", **settings, rngs=rngs
+            )
+        # The table does not start at its array's first row, and must leave its neighbour alone.
+        beside = {"placement": placement, "param_dtype": settings["param_dtype"]}
+        if isinstance(memory, jembed.Offload):
+            beside = {}
+        tables = {
+            "other": jembed.Table(5, WIDTH, embedding_init=np.full((5, WIDTH), 7), **beside),
+            "item": jembed.Table(size, WIDTH, mode=self.mode, **settings),
+        }
+        return jembed.EmbeddingCollection(tables, rngs=rngs)
+
+    def table_of(self, model):
+        return model if self.holder == "module" else model.tables["item"]
+
+    def draw_bags(self, rng):
+        lengths = {"matrix": (2,) * 5, "vector": (1,) * 5}.get(self.form, rng.permutation(LENGTHS))
+        ids = rng.integers(0, rng.choice([6, ROWS, ROWS]), sum(lengths))
+        if self.padding:
+            ids[rng.integers(ids.size)] = PADDING[self.padding]
+        weights = rng.uniform(0.5, 2, ids.size).astype(np.float32) if self.weights else None
+        return jembed.Bags.from_lengths(ids, lengths, weights)
+
+    def example(self, bags, rng):
+        """What a data loader would make of `bags`, with the loss's derivative by the result."""
+        ids, weights, example = self.keys_of(bags.ids), bags.weights, {}
+        if self.form in ("matrix", "vector"):
+            ids = ids.reshape(5, 2) if self.form == "matrix" else ids
+            example["item"] = jembed.Keys(ids) if self.keys else ids.astype(np.int32)
+            if weights is not None:
+                example["weights"] = weights.reshape(ids.shape)
+        else:
+            if self.form == "spare":
+                ids = np.append(ids, [1, 10**9, -5])
+                weights = weights if weights is None else np.append(weights, [np.nan] * 3)
+            kind = jembed.Keys if self.keys else jembed.Bags
+            example["item"] = kind.from_lengths(ids, bags.lengths, weights)
+        shape = (5, WIDTH) if self.mode else (5, LONGEST, WIDTH)
+        return example | {"cotangent": rng.normal(size=shape).astype(np.float32)}
+
+    def fed(self, batches, model, optimizer):
+        if self.quantized and self.tier in combinations.OFFLOADED:
+            is_keys = lambda node: isinstance(node, jembed.Keys)
+            split = lambda node: jembed.SplitKeys.from_keys(node) if is_keys(node) else node
+            batches = jax.tree.map(split, batches, is_leaf=is_keys)
+        elif self.keys:
+            batches = jembed.prefetch(batches, model, optimizer)
+        for batch in batches:
+            if self.pack:
+                batch = [e | {"packed": model.pack({"item": e["item"]})} for e in batch]
+            if self.shard_batch:
+                batch = sharding.shard_batch(batch, jax.sharding.get_mesh(), capacity=16)
+            yield batch
+
+    def look_up(self, model, example):
+        """[batch, WIDTH], or [batch, LONGEST, WIDTH] if the bags are not pooled."""
+        inputs = example["item"]
+        if self.holder == "collection":
+            rows = model(example.get("packed", {"item": inputs}))["item"]
+        else:
+            rows = model(inputs, *([example["weights"]] if "weights" in example else []))
+        if self.mode:
+            return rows
+        if self.form in ("matrix", "vector"):
+            rows = rows if self.form == "matrix" else rows[:, None]
+            return jnp.pad(rows, ((0, 0), (0, LONGEST - rows.shape[1]), (0, 0)))
+        bags = inputs if isinstance(inputs, jembed.Bags) else inputs.ids
+        return jembed.pad_sequences(rows, bags, LONGEST)[0]
+
+    def step(self, model, optimizer, batch):
+        """Returns each example's lookup."""
+
+        def loss(model, example):
+            look_up = self.look_up if self.transform != "remat" else jax.checkpoint(self.look_up)
+            rows = look_up(model, example)
+            return jnp.sum(rows * example["cotangent"]), rows
+
+        def both(model, batch):
+            (first, rows), (second, more) = (loss(model, example) for example in batch)
+            return first + second, [rows, more]
+
+        grad = nnx.grad if self.transform == "dense" else jembed.grad
+        if self.quantized:  # Nothing is left to train.
+            grad = lambda function, **_: lambda *arguments: (None, function(*arguments)[1])
+        if self.transform in ("scan", "vmap"):
+            stacked = jax.tree.map(lambda *arrays: jnp.stack(arrays), *batch)
+            each = lambda example: grad(loss, has_aux=True)(model, example)
+            mapped = jax.vmap(each) if self.transform == "vmap" else lambda x: jax.lax.map(each, x)
+            grads, rows = mapped(stacked)
+            grads = jembed.optim.accumulate(grads)
+        elif self.transform == "twice":
+            grads, rows = grad(both, has_aux=True)(model, batch)
+        else:
+            grads, rows = grad(loss, has_aux=True)(model, batch[0])
+            rows = [rows]
+        if not self.quantized:
+            optimizer.update(model, grads)
+        return rows
+
+    def expected(self, rows, bags, cotangent):
+        """The lookup, the gradient, and which rows it touches."""
+        result, gradient, touched = np.zeros(cotangent.shape), np.zeros(rows.shape), set()
+        for bag, places in enumerate(reference.members(bags, ROWS, PADDING[self.padding])):
+            ids = bags.ids[places]
+            weights = np.ones(ids.size) if bags.weights is None else f64(bags.weights[places])
+            factors = np.tile(weights[:, None], WIDTH)
+            if self.mode in ("mean", "sqrtn"):
+                factors /= weights.sum() if self.mode == "mean" else np.linalg.norm(weights)
+            if self.mode == "max" and places:
+                factors *= np.arange(ids.size)[:, None] == (factors * rows[ids]).argmax(axis=0)
+            where = bag if self.mode else (bag, np.array(places, int) - bags.offsets[bag])
+            result[where] = (factors * rows[ids]).sum(axis=0) if self.mode else factors * rows[ids]
+            np.add.at(gradient, ids, factors * f64(cotangent[where]))
+            touched.update(ids.tolist())
+        return result, gradient, touched
+
+    def expected_step(self, rows, gradient, touched, states, number):
+        if self.transform == "clip":
+            gradient = gradient * min(1, CLIP_NORM / np.linalg.norm(gradient))
+        name, rows = {"from_optax": "adam"}.get(self.rule, self.rule), rows.copy()
+        for row in () if name == "frozen" else touched:
+            arguments = rows[row], gradient[row], states[row], number, RATE
+            rows[row] = getattr(reference, name)(*arguments, **dict(SETTINGS[name]))
+        return rows
+
+
+def mesh_context(name):
+    if name is None:
+        return contextlib.nullcontext()
+    kind, sizes = name.split()
+    return jax.set_mesh(make_mesh(*map(int, sizes.split("x")), explicit=kind == "explicit"))
+
+
+@pytest.fixture
+def case(chosen, request, _calls=itertools.count(1)):  # noqa: B008
+    if chosen["implementation"] == "native" and jax.default_backend() != "cpu":
+        chosen = chosen | {"implementation": None}
+    if chosen["mesh"] and jax.device_count() < 4:
+        pytest.skip("needs 4 devices")
+    if chosen["implementation"] == "pallas":
+        request.getfixturevalue("few_rows_in_flight")
+    with mesh_context(chosen["mesh"]):
+        yield Case(**chosen)
+    if next(_calls) % 150 == 0:
+        jax.clear_caches()  # Each program holds memory maps.
+
+
+@pytest.mark.standard_promotion
+def test_lookups_and_steps_agree_with_float64(case, offload):
+    rng = np.random.default_rng(list(combinations.name_of(vars(case)).encode()))
+    rows = rng.choice([-1, 1], (ROWS, WIDTH)) * rng.uniform(0.5, 2, (ROWS, WIDTH))
+    rows, keys = f64(rows.astype(jnp.dtype(case.dtype))), case.keys_of(np.arange(ROWS))
+    is_offloaded = case.tier in combinations.OFFLOADED
+    trained = case.make_model(
+        rows, offload(case.tier, cache_rows=20) if is_offloaded else case.tier
+    )
+    has_row = np.arange(ROWS) < (30 if case.virtual and case.rule != "frozen" else ROWS)
+    if case.virtual:  # Training makes the other keys' rows.
+        case.table_of(trained).write(keys[has_row], rows[has_row])
+        rows[~has_row] = FIRST_VALUE
+
+    model, optimizer = trained, None
+    if case.quantized:
+        model = jembed.quantize(trained, case.quantized)
+        decoded, levels = f64(case.table_of(model).read(keys)), {"int8": 255, "int4": 15}
+        limit = np.ptp(rows, axis=1, keepdims=True) / levels[case.quantized] / 2 + 0.02
+        assert (np.abs(decoded - rows) <= limit).all()
+        rows = decoded
+    else:
+        sparse = {"item": RULES[case.rule], ...: RULES["frozen"]}
+        clip_norm = CLIP_NORM if case.transform == "clip" else None
+        optimizer = jembed.Optimizer(model, optax.sgd(RATE), sparse=sparse, clip_norm=clip_norm)
+
+    count = 2 if case.transform in ("twice", "scan", "vmap") else 1
+    steps = 1 if case.transform == "eager" and case.mesh else STEPS  # There each is compiled anew.
+    bags = [[case.draw_bags(rng) for _ in range(count)] for _ in range(steps)]
+    batches = [[case.example(each, rng) for each in own] for own in bags]
+    step = lambda *arguments: case.step(*arguments)
+    step = step if case.transform == "eager" else nnx.jit(step, donate_argnums=(0, 1))
+    table, states = case.table_of(model), [{} for _ in rows]
+    # A 16-bit row is rounded once in a step, and a dense gradient once before that.
+    rounding = 1e-5 if case.dtype == "float32" else float(jnp.finfo(case.dtype).eps)
+
+    for index, batch in enumerate(case.fed(batches, model, optimizer)):
+        results, gradient, touched = step(model, optimizer, batch), 0, set()
+        for result, own, example in zip(results, bags[index], batches[index], strict=True):
+            expected, own_gradient, own_rows = case.expected(rows, own, example["cotangent"])
+            np.testing.assert_allclose(f64(result)[:5], expected, 1e-5, 1e-5)
+            gradient, touched = gradient + own_gradient, touched | own_rows
+        if case.quantized:
+            continue
+        touched = list(range(ROWS) if case.transform == "dense" else touched)
+        expected = case.expected_step(rows, gradient, touched, states, index + 1)
+        has_row[touched] = True
+        before, rows = rows, np.where(has_row[:, None], f64(table.read(keys)), FIRST_VALUE)
+        np.testing.assert_array_equal(table.contains(keys), has_row)
+        np.testing.assert_array_equal(np.delete(rows, touched, 0), np.delete(before, touched, 0))
+        slack = rounding if case.transform == "dense" else 1e-5
+        np.testing.assert_allclose(rows, expected, rounding, slack)
+
+    assert index == steps - 1
+    if case.holder == "collection":
+        assert (f64(model.tables["other"].read(np.arange(5))) == 7).all()
+    case.table_of(trained).close()

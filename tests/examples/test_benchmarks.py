@@ -1,0 +1,35 @@
+"""The benchmark works, and would notice a contender that is wrong. Nothing here is timed."""
+
+import json
+import subprocess
+import sys
+from pathlib import Path
+
+import numpy as np
+import pytest
+
+from benchmarks.race import check_agreement
+from benchmarks.workload import Workload, ids_of
+
+from support import normal
+
+
+def test_all_installed_contenders_agree():
+    options = "--rows 300 --width 8 --bags 16 --bag-size 3 --rounds 1 --json"
+    command = [sys.executable, "-m", "benchmarks", *options.split()]
+    output = json.loads(subprocess.check_output(command, cwd=Path(__file__).parents[2]))
+    for operation in ("lookup", "rowwise_adagrad"):
+        for distribution in ("uniform", "zipf"):
+            names = set(output["milliseconds"][operation][distribution])
+            assert names >= {"jembed", "sparse-jax", "nnx-optax"}
+
+
+@pytest.mark.parametrize("change", [0.01, np.nan])
+def test_a_contender_that_differs_is_noticed(change):
+    with pytest.raises(RuntimeError, match="the step of b differs"):
+        check_agreement("step", {"a": normal(4, 2), "b": normal(4, 2) + change}, 1e-3)
+
+
+def test_zipf_ids_follow_their_law():
+    counts = np.sort(np.bincount(ids_of(Workload(1000, 1, 1000, 10), "zipf").ravel()))[::-1]
+    assert counts[0] / counts[9] == pytest.approx(10**1.05, rel=0.05)
