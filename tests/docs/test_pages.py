@@ -1,53 +1,60 @@
-import functools
-import inspect
+"""The manual's code runs, and its links lead somewhere."""
+
 import re
 from pathlib import Path
 
 import jax
 import pytest
 
-import jembed
-
 ROOT = Path(__file__).parents[2]
-PAGES = [ROOT / "README.md", *sorted(ROOT.glob("docs/*.md"))]
+PAGES = [ROOT / "README.md", ROOT / "CONTRIBUTING.md", *sorted(ROOT.glob("docs/**/*.md"))]
 CODE_BLOCK = re.compile(r"^```python\n(.*?)^```", re.DOTALL | re.MULTILINE)
+ANY_BLOCK = re.compile(r"^```.*?^```", re.DOTALL | re.MULTILINE)
+# The reference's examples are the docstrings', which run as doctests.
+PAGES_WITH_CODE = [
+    page
+    for page in PAGES
+    if page.parent.name != "reference" and CODE_BLOCK.search(page.read_text(encoding="utf-8"))
+]
+
+
+def name_of(page):
+    return page.relative_to(ROOT).as_posix()
+
+
+def prose_of(page):
+    return ANY_BLOCK.sub("", page.read_text(encoding="utf-8"))
+
+
+def anchors_of(page):
+    """The anchors that both GitHub and MkDocs give to the page's headings, and explicit ones."""
+    prose = prose_of(page)
+    headings = re.findall(r"^#+ (.*)", prose, re.MULTILINE)
+    slugs = {re.sub(r"[^\w -]", "", heading).lower().replace(" ", "-") for heading in headings}
+    return slugs | set(re.findall(r'<a (?:id|name)="([^"]+)"', prose))
 
 
 @pytest.mark.standard_promotion
-@pytest.mark.parametrize(
-    "page", [page for page in PAGES if CODE_BLOCK.search(page.read_text())], ids=lambda p: p.name
-)
+@pytest.mark.parametrize("page", PAGES_WITH_CODE, ids=name_of)
 def test_the_code_runs(page):
-    text, names = page.read_text(), {"__name__": page.stem}
+    text, names = page.read_text(encoding="utf-8"), {"__name__": page.stem}
     for block in CODE_BLOCK.finditer(text):
         code = "\n" * text.count("\n", 0, block.start(1)) + block[1]
         with jax.numpy_rank_promotion("allow"):
             exec(compile(code, str(page), "exec"), names)
 
 
-@pytest.mark.parametrize("page", PAGES, ids=lambda page: page.name)
+@pytest.mark.parametrize("page", PAGES, ids=name_of)
 def test_the_links_lead_somewhere(page):
-    for target in re.findall(r"\]\((?!https?:)([^)#]+)", page.read_text()):
-        assert (page.parent / target).exists(), target
+    prose = re.sub(r"`[^`\n]*`", "", prose_of(page))
+    for link in re.findall(r"\]\((?!https?:)([^)]+)\)", prose):
+        path, _, anchor = link.partition("#")
+        target = page.parent / path if path else page
+        assert target.exists(), link
+        assert not anchor or anchor in anchors_of(target), link
 
 
-def test_the_reference_has_every_name_with_its_arguments_and_defaults():
-    rows = dict(
-        re.findall(r"^\| `([\w.]+)(\(.*?\))?` \|", (ROOT / "docs/api.md").read_text(), re.M)
-    )
-    parts = {"optim", "linen", "sharding"}
-    exports = {*jembed.__all__} - parts
-    exports |= {f"{part}.{name}" for part in parts for name in getattr(jembed, part).__all__}
-    assert exports <= set(rows)
-    for name, documented in rows.items():
-        function = functools.reduce(getattr, name.split("."), jembed)
-        if not documented:
-            continue
-        parameters = [
-            p for p in inspect.signature(function).parameters.values() if p.name != "self"
-        ]
-        pairs = re.findall(r"(\w+)(?:=([^,)]+))?", documented)
-        assert [p.name for p in parameters] == [argument for argument, _ in pairs], name
-        for parameter, (_, default) in zip(parameters, pairs, strict=True):
-            if isinstance(parameter.default, int | float | str | None):
-                assert default == repr(parameter.default).replace("'", '"'), (name, parameter.name)
+def test_the_first_page_lists_every_guide():
+    index = prose_of(ROOT / "docs/index.md")
+    for page in ROOT.glob("docs/how-to/*.md"):
+        assert f"](how-to/{page.name})" in index, page.name
