@@ -1,4 +1,4 @@
-// Reads a table's rows in any format: floats, or codes as Codec in jembed/_kernel_types.py has them.
+// Reads rows in any format: floats, or codes as Codec in jembed/_core/_kernel_types.py has them.
 // Only row_loops.cc includes this.
 #pragma once
 

@@ -1,4 +1,4 @@
-// Screens a lookup's ids and offsets, as jembed/_bad_ids.py does.
+// Screens a lookup's ids and offsets, as jembed/_ids/_bad_ids.py does.
 #pragma once
 
 #include <algorithm>

@@ -17,7 +17,7 @@ using FaultHook = bool (*)(const Fault* fault, int64_t num_rows, const char* tab
                            const char* out_of_range, char* message, int64_t message_size);
 std::atomic<FaultHook> fault_hook{nullptr};
 
-// As IdPolicy in jembed/_kernel_types.py.
+// As IdPolicy in jembed/_core/_kernel_types.py.
 struct IdPolicy {
   int64_t num_rows;
   bool has_padding;

@@ -13,7 +13,7 @@
 
 namespace jembed {
 
-// As Entries in jembed/_kernel_types.py.
+// As Entries in jembed/_core/_kernel_types.py.
 struct Entries {
   const int32_t* targets;
   const int32_t* sources;

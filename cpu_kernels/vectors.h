@@ -178,7 +178,7 @@ JEMBED_INLINE void Store(Float16* to, Floats x, int lanes) {
 #endif
 }
 
-// The rest is jembed/_rounding.py, bit for bit.
+// The rest is jembed/_core/_rounding.py, bit for bit.
 template <class Unsigned>
 JEMBED_INLINE Unsigned Mix(Unsigned bits) {
   bits = (bits ^ (bits >> 16)) * 0x85EBCA6Bu;

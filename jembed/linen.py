@@ -73,14 +73,82 @@ class _TableModule(nn.Module):
 
 
 class Embed(_TableModule):
-    """`jembed.Embed` for Linen. It takes the place of `nn.Embed`, with the same parameter."""
+    """A Linen module that looks up one row for each id. It takes the place of `nn.Embed`.
+
+    Its table is the parameter "embedding", as in `nn.Embed`.
+
+    Args:
+        num_embeddings: The number of rows.
+        features: The width of a row.
+        dtype: The float dtype of a lookup's result. Defaults to the table's.
+        param_dtype: The dtype in which the table is stored: float32, bfloat16 or float16.
+        embedding_init: An initializer `(key, shape, dtype) -> array`, or the initial values as an
+            array or a memory map. Defaults to the initializer of `nnx.Embed`.
+        padding_id: An id that gives zeros, is left out of bags and trains no row. It need not be a
+            row of the table.
+        out_of_range: What to do about an id that is neither a row nor the padding id. With "warn"
+            and "skip", a traced id counts as padding, with and without a `BadIdWarning`. With
+            "error", the compiled call fails. A concrete id raises an `IndexError`, unless this is
+            "skip". Negative ids never wrap around.
+        placement: A `Placement` that gives the table's device, sharding and implementation. A Linen
+            table cannot be offloaded or kept in pinned host memory.
+        promote_dtype: A function that casts arrays to `dtype`, as in `nn.Embed`. A lookup applies
+            it to the rows that it has read, and not to the whole table.
+        parent: The parent module, which Flax sets.
+        name: The module's name, which Flax chooses by default.
+
+    Raises:
+        ValueError: From `init` or `apply`, if a size or a choice is invalid, the placement keeps
+            the table off the device, or the parameter has another shape.
+
+    Examples:
+        >>> import jembed, jax, numpy as np
+        >>> variables = jembed.linen.Embed(3, 2).init(jax.random.key(0), np.array([2, 0]))
+        >>> variables["params"]["embedding"].shape
+        (3, 2)
+    """
 
     promote_dtype: Callable | None = None
 
     def __call__(self, inputs: Bags | Numbers) -> Array:
+        """Looks up one row for each id, as `jembed.embedding` does.
+
+        Args:
+            inputs: Integers of any shape, or `Bags`.
+
+        Returns:
+            Array of shape `[*inputs.shape, features]`, or `[capacity, features]` for `Bags`.
+
+        Raises:
+            IndexError: If a concrete id is out of range, unless `out_of_range` is "skip".
+            TypeError: If the ids are not integers.
+
+        Examples:
+            >>> import jembed, jax.numpy as jnp
+            >>> table = jnp.array([[1.0, 2.0], [3.0, 4.0], [5.0, 6.0]])
+            >>> jembed.linen.Embed(3, 2).apply({"params": {"embedding": table}}, [2, 0]).tolist()
+            [[5.0, 6.0], [1.0, 2.0]]
+        """
         return _single_table.embed(self, self.embedding, inputs, self._promote())
 
     def attend(self, query: Array) -> Array:
+        """Multiplies a query with every row of the table, for tied output weights.
+
+        This reads the whole table, so the table's gradient is dense.
+
+        Args:
+            query: Array of shape `[..., features]`.
+
+        Returns:
+            The dot products, of shape `[..., num_embeddings]`.
+
+        Examples:
+            >>> import jembed, jax.numpy as jnp
+            >>> table = jnp.array([[1.0, 2.0], [3.0, 4.0], [5.0, 6.0]])
+            >>> embed, variables = jembed.linen.Embed(3, 2), {"params": {"embedding": table}}
+            >>> embed.apply(variables, jnp.array([1.0, 1.0]), method="attend").tolist()
+            [3.0, 7.0, 11.0]
+        """
         return _single_table.attend(self, self.embedding, query, self._promote())
 
     @nn.nowrap
@@ -90,16 +158,102 @@ class Embed(_TableModule):
 
 
 class EmbeddingBag(_TableModule):
-    """`jembed.EmbeddingBag` for Linen."""
+    """A Linen module that looks up the rows of each bag of ids, and pools them into one row.
+
+    Its table is the parameter "embedding".
+
+    Args:
+        num_embeddings: The number of rows.
+        features: The width of a row.
+        dtype: The float dtype of a lookup's result. Defaults to the table's.
+        param_dtype: The dtype in which the table is stored: float32, bfloat16 or float16.
+        embedding_init: An initializer `(key, shape, dtype) -> array`, or the initial values as an
+            array or a memory map. Defaults to the initializer of `nnx.Embed`.
+        padding_id: An id that gives zeros, is left out of bags and trains no row. It need not be a
+            row of the table.
+        out_of_range: What to do about an id that is neither a row nor the padding id. With "warn"
+            and "skip", a traced id counts as padding, with and without a `BadIdWarning`. With
+            "error", the compiled call fails. A concrete id raises an `IndexError`, unless this is
+            "skip". Negative ids never wrap around.
+        placement: A `Placement` that gives the table's device, sharding and implementation. A Linen
+            table cannot be offloaded or kept in pinned host memory.
+        mode: How to pool a bag's rows `x` with their weights `w`. "sum" is `sum(w * x)`, "mean"
+            divides that by `sum(w)`, "sqrtn" divides it by `sqrt(sum(w**2))`, and "max" takes the
+            largest `w * x` in each column.
+        parent: The parent module, which Flax sets.
+        name: The module's name, which Flax chooses by default.
+
+    Raises:
+        ValueError: From `init` or `apply`, if a size or a choice is invalid, the placement keeps
+            the table off the device, or the parameter has another shape.
+
+    Examples:
+        >>> import jembed, jax
+        >>> history = jembed.linen.EmbeddingBag(3, 2, mode="mean")
+        >>> bags = jembed.Bags.from_lists([[0, 1], [], [2]])
+        >>> history.apply(history.init(jax.random.key(0), bags), bags).shape
+        (3, 2)
+    """
 
     mode: Mode = "sum"
 
     def __call__(self, bags: Bags | Numbers, weights: Numbers | None = None) -> Array:
+        """Pools the rows of each bag, as `jembed.embedding_bag` does.
+
+        Args:
+            bags: `Bags`, or an integer array of shape `[..., length]` with a bag along its last
+                axis.
+            weights: One weight for each id of an array. `Bags` carry their own.
+
+        Returns:
+            Array of shape `[num_bags, features]` for `Bags`, and `[..., features]` for an array. An
+            empty bag gives zeros.
+
+        Raises:
+            IndexError: If a concrete id is out of range, unless `out_of_range` is "skip".
+            ValueError: If an array of ids is flat, `weights` has the wrong shape or comes with
+                `Bags`, or concrete offsets are invalid.
+
+        Examples:
+            >>> import jembed, jax.numpy as jnp
+            >>> table = jnp.array([[1.0, 2.0], [3.0, 4.0], [5.0, 6.0]])
+            >>> history = jembed.linen.EmbeddingBag(3, 2)
+            >>> bags = jembed.Bags.from_lists([[0, 1], [], [2]])
+            >>> history.apply({"params": {"embedding": table}}, bags).tolist()
+            [[4.0, 6.0], [0.0, 0.0], [5.0, 6.0]]
+        """
         return _single_table.embed_bags(self, self.embedding, bags, weights, self.mode)
 
 
 class EmbeddingCollection(nn.Module):
-    """`jembed.EmbeddingCollection` for Linen. `pack` needs no parameters, so no `apply` either."""
+    """A Linen module of many tables, which are looked up together.
+
+    Tables with the same width, `param_dtype` and placement are stored as one parameter, so the
+    number of kernel calls does not grow with the number of tables. None can be offloaded or kept in
+    pinned host memory.
+
+    Args:
+        tables: A `Table` for each table's name.
+        feature_tables: The name of the table that each feature reads. Several features may share a
+            table. Each table's own name is a feature too.
+        feature_modes: The mode of each feature that is not pooled as its table is. `None` stands
+            for no pooling.
+        parent: The parent module, which Flax sets.
+        name: The module's name, which Flax chooses by default.
+
+    Raises:
+        ValueError: From `init` or `apply`, if there is no table, a placement keeps a table off the
+            device, or a parameter has another shape.
+        KeyError: From `init` or `apply`, if `feature_tables` names an unknown table, or
+            `feature_modes` an unknown feature.
+
+    Examples:
+        >>> import jembed, jax, numpy as np
+        >>> tables = {"user": jembed.Table(3, 2), "item": jembed.Table(3, 2)}
+        >>> collection = jembed.linen.EmbeddingCollection(tables)
+        >>> list(collection.init(jax.random.key(0), {"user": np.array([0])})["params"])
+        ['stack_0']
+    """
 
     tables: Mapping[str, Table]
     feature_tables: Mapping[str, str] | None = None
@@ -128,10 +282,77 @@ class EmbeddingCollection(nn.Module):
     def __call__(
         self, features: Mapping[str, Any] | PackedFeatures, *, concat: bool = False
     ) -> Any:
+        """Looks up any subset of the features, each with its own batch size.
+
+        A pooled feature takes `Bags`, an integer array with a bag along its last axis, or a flat
+        array with one id for each bag. A feature whose mode is `None` gives a row for each id, as
+        `Embed` does.
+
+        Args:
+            features: The ids of each feature by name, or the result of `pack`.
+            concat: Whether to return one array instead of a dict. All the features must then have
+                the same batch shape.
+
+        Returns:
+            A dict of arrays by feature. With `concat`, one array of shape
+            `[batch, sum of the widths]`, with the features in the order of `feature_tables` and
+            then of `tables`, whatever the order of `features`.
+
+        Raises:
+            KeyError: If the collection has no feature of a given name.
+            IndexError: If a concrete id is out of range, unless its table's `out_of_range` is
+                "skip".
+            ValueError: If `concat` meets different batch shapes or no feature, or the features were
+                packed by a different collection.
+
+        Examples:
+            >>> import jembed, jax, numpy as np
+            >>> rows = np.array([[1.0, 2.0], [3.0, 4.0], [5.0, 6.0]])
+            >>> tables = {
+            ...     "user": jembed.Table(3, 2, embedding_init=rows),
+            ...     "item": jembed.Table(3, 2, embedding_init=10 * rows),
+            ... }
+            >>> collection = jembed.linen.EmbeddingCollection(tables)
+            >>> features = {"user": np.array([0]), "item": np.array([[0, 1]])}
+            >>> variables = collection.init(jax.random.key(0), features)
+            >>> collection.apply(variables, features, concat=True).tolist()
+            [[1.0, 2.0, 40.0, 60.0]]
+        """
         return look_up_features(self._layout(), self.stacks, features, concat)
 
     @nn.nowrap
     def pack(self, features: Mapping[str, Any], *, round_capacity: bool = False) -> PackedFeatures:
+        """Joins the features into a few arrays, which are cheaper to pass to `jit` and to compile.
+
+        It needs no parameters, so call it directly and not through `apply`. Call it outside `jit`,
+        where it runs in NumPy and raises for a bad id.
+
+        Args:
+            features: The ids of each feature by name, as the collection takes them.
+            round_capacity: Whether to round each array's capacity up to a power of two, so that
+                batches with different numbers of ids share a few compilations.
+
+        Returns:
+            `PackedFeatures`, which the collection takes in place of the dict.
+
+        Raises:
+            KeyError: If the collection has no feature of a given name.
+            IndexError: If an id is out of range, unless its table's `out_of_range` is "skip".
+            ValueError: If offsets are invalid, or a feature has been through `shard_batch` already.
+
+        Examples:
+            >>> import jembed, jax, numpy as np
+            >>> rows = np.array([[1.0, 2.0], [3.0, 4.0], [5.0, 6.0]])
+            >>> tables = {
+            ...     "user": jembed.Table(3, 2, embedding_init=rows),
+            ...     "item": jembed.Table(3, 2, embedding_init=10 * rows),
+            ... }
+            >>> collection = jembed.linen.EmbeddingCollection(tables)
+            >>> packed = collection.pack({"user": np.array([0]), "item": np.array([[0, 1]])})
+            >>> variables = collection.init(jax.random.key(0), packed)
+            >>> collection.apply(variables, packed, concat=True).tolist()
+            [[1.0, 2.0, 40.0, 60.0]]
+        """
         return _packing.pack(self._layout(), features, round_capacity)
 
     @nn.nowrap
@@ -140,10 +361,28 @@ class EmbeddingCollection(nn.Module):
 
 
 class TrainState(train_state.TrainState):
-    """Flax's `TrainState` with the arguments of `jembed.Optimizer`.
+    """Flax's `TrainState`, with sparse rules for the tables. Make one with `create`.
 
-    Take the gradients with `jembed.grad`, and donate the state to the step. The tables are found as
-    by `jembed.TreeOptimizer`, which is this state's `tx`.
+    Take the gradients with `jembed.grad`, and donate the state to the step, so that the tables are
+    updated in place. The tables are found as by `jembed.TreeOptimizer`.
+
+    Attributes:
+        step: How many steps have been taken.
+        apply_fn: The model's `apply`.
+        params: The parameters.
+        tx: The `jembed.TreeOptimizer` that updates them.
+        opt_state: The state of `tx`.
+
+    Examples:
+        >>> import jembed, jax.numpy as jnp, optax
+        >>> state = jembed.linen.TrainState.create(
+        ...     apply_fn=jembed.linen.Embed(3, 2).apply,
+        ...     params={"embedding": jnp.ones((3, 2))},
+        ...     tx=optax.sgd(0.1),
+        ...     sparse=jembed.optim.sgd(0.5),
+        ... )
+        >>> state.apply_fn({"params": state.params}, [2, 0]).tolist()
+        [[1.0, 1.0], [1.0, 1.0]]
     """
 
     @classmethod
@@ -158,6 +397,44 @@ class TrainState(train_state.TrainState):
         skip_nonfinite: bool = False,
         **kwargs: Any,
     ) -> Self:
+        """Makes the state at step 0, with a new optimizer.
+
+        Args:
+            apply_fn: The model's `apply`, which is kept for convenience.
+            params: The parameters to train.
+            tx: The optax transformation for every parameter that has no sparse rule. It does not
+                see the other gradients, so a global norm inside it would leave the tables out. Use
+                `clip_norm` for that.
+            sparse: A rule of `jembed.optim` for all the tables, or a mapping from tables to rules.
+                A key is a table's path, such as "encoder.tokens.weight", or its name, and `...`
+                stands for all the other tables. `None` sends a table through `tx`, with a dense
+                gradient.
+            clip_norm: The largest norm that all the gradients together, dense and sparse, may have.
+                Larger ones are scaled down to it. `None` sets no limit.
+            skip_nonfinite: Whether to skip a step whose gradients hold an infinity or a NaN. The
+                parameters and the state then stay as they are, including the count of steps.
+            **kwargs: The values of any fields that a subclass adds.
+
+        Returns:
+            The `TrainState`.
+
+        Raises:
+            TypeError: If `tx` is not an optax transformation, or `sparse` holds something other
+                than rules.
+            ValueError: If `sparse` names an unknown table or leaves one out, or `clip_norm` is not
+                positive.
+
+        Examples:
+            >>> import jembed, jax.numpy as jnp, optax
+            >>> state = jembed.linen.TrainState.create(
+            ...     apply_fn=jembed.linen.Embed(3, 2).apply,
+            ...     params={"embedding": jnp.ones((3, 2))},
+            ...     tx=optax.sgd(0.1),
+            ...     sparse=jembed.optim.sgd(0.5),
+            ... )
+            >>> int(state.step)
+            0
+        """
         optimizer = TreeOptimizer(
             tx, sparse=sparse, clip_norm=clip_norm, skip_nonfinite=skip_nonfinite
         )
@@ -171,7 +448,32 @@ class TrainState(train_state.TrainState):
         )
 
     def apply_gradients(self, *, grads: Any, **kwargs: Any) -> Self:
-        """Takes one step. `kwargs` replace other fields."""
+        """Takes one optimizer step.
+
+        Args:
+            grads: The gradients of `params`, as `jembed.grad` returns them.
+            **kwargs: New values for other fields of the state.
+
+        Returns:
+            The new state. Its `step` is one higher, unless `skip_nonfinite` skipped the step.
+
+        Raises:
+            ValueError: If the gradients do not have the structure or the shapes of the parameters.
+
+        Examples:
+            >>> import jembed, jax.numpy as jnp, optax
+            >>> state = jembed.linen.TrainState.create(
+            ...     apply_fn=jembed.linen.Embed(3, 2).apply,
+            ...     params={"embedding": jnp.ones((3, 2))},
+            ...     tx=optax.sgd(0.1),
+            ...     sparse=jembed.optim.sgd(0.5),
+            ... )
+            >>> def loss(params):
+            ...     return state.apply_fn({"params": params}, [2, 0, 2]).sum()
+            >>> state = state.apply_gradients(grads=jembed.grad(loss)(state.params))
+            >>> state.params["embedding"].tolist()
+            [[0.5, 0.5], [1.0, 1.0], [0.0, 0.0]]
+        """
         params, opt_state = self.tx.apply(self.params, self.opt_state, grads)
         step = self.step + (opt_state.step - self.opt_state.step).astype(jnp.int32)
         return self.replace(step=step, params=params, opt_state=opt_state, **kwargs)

@@ -13,8 +13,9 @@ from jax.sharding import Mesh, NamedSharding, PartitionSpec
 
 from jembed._core._inputs import check_fits, is_tracing
 from jembed._core._kernel_types import IdPolicy
+from jembed._core._sizes import rounded_up
 from jembed._ids import _bad_ids
-from jembed._ids._bags import Bags, rounded_up
+from jembed._ids._bags import Bags
 from jembed._ids._packed import PackedFeatures, PackedSlots, with_leases_of
 from jembed._ids._parts import has_parts, unchecked_bags
 from jembed._ids._slots import is_carried
@@ -29,27 +30,42 @@ def shard_batch(
     capacity: int | None = None,
     batch_size: int | None = None,
 ) -> Any:
-    """Cuts this process's examples among its devices, as its part of one global batch.
+    """Shards this process's examples over its devices, as its part of one global batch.
 
-    All processes call it together, with batches of one structure. They may have different numbers
-    of examples and of ids. A short batch is padded at its end: `Bags` with empty bags, integers
-    with copies of the last example, and all else with zeros. So a column of ones in the batch
-    comes out as the mask of the real examples.
+    All the processes call it together, outside `jit`, with batches of the same structure. They may
+    have different numbers of examples and of ids.
+
+    A short batch is padded at its end: `Bags` with empty bags, integer arrays with copies of the
+    last example, and all other arrays with zeros. So a boolean or float column of ones comes out as
+    the mask of the real examples.
 
     Args:
-        local_batch: a pytree of arrays whose first axis is the batch, `Bags` and `PackedFeatures`.
+        local_batch: A pytree of `Bags`, `PackedFeatures` and arrays whose first axis is the batch.
             A scalar is replicated.
-        sharding: the axes to cut the batch along, as in `NamedSharding(mesh, P("data"))`. A bare
-            spec is for the current mesh, and a mesh stands for all its axes. Processes that hold
-            the same part must pass the same examples.
-        capacity: how many ids each device's part of a `Bags` has room for. By default it is the
-            power of two that the fullest part needs.
-        batch_size: how many examples to pad each process's batch to. By default it is the fewest
-            that divide evenly.
+        sharding: The mesh axes to shard the batch along, as in `NamedSharding(mesh, P("data"))`. A
+            bare `PartitionSpec` is for the current mesh, and a mesh stands for all its axes.
+            Processes that hold the same part of the batch must pass the same examples.
+        capacity: How many ids each device's part of a `Bags` has room for. Defaults to the power of
+            two that the fullest part needs, and at least 64.
+        batch_size: How many examples to pad each process's batch to, rounded up until they divide
+            evenly among its devices. Defaults to the size of the largest process's batch.
 
     Returns:
-        The same pytree, of global arrays. `Bags` come in parts: their arrays have a first axis
-        with one entry for each part. A lookup treats them as the parts one after the other.
+        The same pytree, of global arrays. `Bags` come in parts: their arrays have a first axis with
+        one entry for each part. A lookup treats them as the parts one after the other.
+
+    Raises:
+        ValueError: If `capacity` or `batch_size` is too small, `sharding` names a later axis of the
+            batch, offsets are invalid, or `Bags` are in parts already.
+        TypeError: If it is called under `jit`, or a leaf does not hold numbers.
+
+    Examples:
+        >>> import jembed, jax, numpy as np
+        >>> mesh = jax.make_mesh((jax.device_count(),), ("x",))
+        >>> local = {"history": jembed.Bags.from_lists([[0, 1], [2]]), "is_real": np.ones(2, bool)}
+        >>> batch = jembed.sharding.shard_batch(local, mesh, batch_size=8)
+        >>> batch["is_real"].tolist()
+        [True, True, False, False, False, False, False, False]
     """
     target = _as_sharding(sharding)
     if is_tracing(local_batch):

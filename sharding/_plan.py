@@ -20,12 +20,29 @@ class Share(NamedTuple):
 
 
 class Plan(dict[str, Placement]):
-    """Placements by table. All the devices hold and send equally much.
+    """The result of `jembed.sharding.plan`: a dict with a `Placement` for each table's name.
+
+    All the devices hold and send equally much. Print the plan to see a table of both.
 
     Attributes:
-        memory_bytes: of the rows, their padding and their optimizer state, on each device.
-        traffic_bytes: in each device's collectives for these tables, in one training step.
-        excess_bytes: by how much each device was too full, so that tables were offloaded; or 0.
+        memory_bytes: The bytes of the rows, their padding and their optimizer state on each device.
+        traffic_bytes: The bytes in each device's collectives for these tables, in one training
+            step.
+        excess_bytes: By how much each device was too full, so that tables were offloaded, or else
+            0.
+
+    Examples:
+        >>> import jembed, jax
+        >>> tables = {"user": jembed.Table(10**8, 64), "country": jembed.Table(200, 64)}
+        >>> plan = jembed.sharding.plan(
+        ...     tables,
+        ...     jax.sharding.AbstractMesh((16,), ("x",)),
+        ...     ids_per_batch=65_536,
+        ...     sparse=jembed.optim.rowwise_adagrad(0.05),
+        ...     memory_bytes=40e9,
+        ... )
+        >>> round(plan.memory_bytes / 1e9, 1), plan.excess_bytes
+        (1.6, 0.0)
     """
 
     def __init__(
@@ -42,7 +59,30 @@ class Plan(dict[str, Placement]):
         self.excess_bytes = 0.0
 
     def apply(self, tables: Mapping[str, Table]) -> dict[str, Table]:
-        """The tables with their placements, for `EmbeddingCollection`."""
+        """Gives tables the placements of this plan.
+
+        Args:
+            tables: A `Table` for each name, as they were passed to `plan`.
+
+        Returns:
+            A dict of new `Table`s by name, to pass to `EmbeddingCollection`.
+
+        Raises:
+            KeyError: If a table is not in the plan.
+
+        Examples:
+            >>> import jembed, jax
+            >>> tables = {"user": jembed.Table(10**8, 64), "country": jembed.Table(200, 64)}
+            >>> plan = jembed.sharding.plan(
+            ...     tables,
+            ...     jax.sharding.AbstractMesh((16,), ("x",)),
+            ...     ids_per_batch=65_536,
+            ...     sparse=jembed.optim.rowwise_adagrad(0.05),
+            ...     memory_bytes=40e9,
+            ... )
+            >>> plan.apply(tables)["user"].placement.sharding
+            RowWise('x')
+        """
         return {name: dataclasses.replace(t, placement=self[name]) for name, t in tables.items()}
 
     def __str__(self) -> str:

@@ -38,28 +38,45 @@ def plan(
     batch_size: int | None = None,
     offload: str | BackendType | Offload | None = "dram",
 ) -> Plan:
-    """Gives each table of a collection the placement with the least traffic that fits.
+    """Chooses for each table of a collection the placement with the least traffic that fits.
 
     Args:
-        tables: as for `EmbeddingCollection`. One whose placement has a `sharding` keeps it.
-        mesh: it may be an `AbstractMesh`, to plan for machines that are not here. The batch is
-            taken to be cut over all its axes.
-        ids_per_batch: how many ids a global batch has for each table, or for every table.
-        sparse: the rule or the rules by table, as for `Optimizer`. Their state is counted.
-        memory_bytes: what the tables and their state may take of each device. Leave room for the
-            rest of the model and for the batch.
-        batch_size: how many bags a global batch has for a pooled table. By default it is the
-            least of `ids_per_batch`, as if that table had one id in each bag.
-        offload: where tables go if the devices are full. Their caches get the memory that is left,
-            and they are then fed through `jembed.prefetch`. A table whose placement has a `memory`
-            keeps it. None allows no table to go.
+        tables: A `Table` for each name, as for `EmbeddingCollection`. A table whose placement has a
+            `sharding` keeps it.
+        mesh: The mesh. It may be an `AbstractMesh`, to plan for machines that are not here. The
+            batch is taken to be sharded over all its axes.
+        ids_per_batch: How many ids a global batch has for a table, as one number for all or by
+            name.
+        sparse: The rule, or the rules by table, as for `Optimizer`. Their state counts as memory.
+        memory_bytes: How much of each device's memory the tables and their state may take. Leave
+            room for the rest of the model and for the batch.
+        batch_size: How many bags a global batch has for a pooled table. Defaults to the least of
+            `ids_per_batch`, as if that table had one id in each bag.
+        offload: The backend or the `Offload` that tables go to if the devices are full. Their
+            caches get the memory that is left, and they must then be fed through `jembed.prefetch`.
+            A table whose placement has a `memory` keeps it. `None` lets no table be offloaded.
 
     Returns:
-        A dict of placements by name, which prints as a table of each device's memory and traffic.
-        Its `apply(tables)` gives the tables with these placements.
+        A `Plan`: a dict of placements by name, which prints as a table of each device's memory and
+        traffic. Its `apply(tables)` gives the tables with these placements.
 
     Raises:
-        ValueError: if the tables do not fit even so, saying by how much.
+        ValueError: If the tables do not fit even with offloading, in which case it says by how
+            much, or if a table has no positive `ids_per_batch`.
+        KeyError: If `ids_per_batch` names an unknown table.
+
+    Examples:
+        >>> import jembed, jax
+        >>> tables = {"user": jembed.Table(10**8, 64), "country": jembed.Table(200, 64)}
+        >>> plan = jembed.sharding.plan(
+        ...     tables,
+        ...     jax.sharding.AbstractMesh((16,), ("x",)),
+        ...     ids_per_batch=65_536,
+        ...     sparse=jembed.optim.rowwise_adagrad(0.05),
+        ...     memory_bytes=40e9,
+        ... )
+        >>> plan["user"].sharding, plan["country"].sharding
+        (RowWise('x'), Replicated())
     """
     lay_out(tables, None, None)
     loads = _loads(tables, mesh, ids_per_batch, sparse, batch_size)

@@ -90,23 +90,59 @@ def as_axes(axis: Any) -> Axes:
 
 @dataclasses.dataclass(frozen=True, repr=False)
 class Replicated(Scheme):
-    """Every device has the whole table. Gradients travel sparse or dense, whichever is smaller."""
+    """Keeps a copy of the whole table on every device of the mesh. It suits small tables.
+
+    Gradients are exchanged in sparse or in dense form, whichever is smaller. A `Placement` with a
+    mesh and no `sharding` implies this scheme.
+
+    Examples:
+        >>> import jembed, jax, numpy as np
+        >>> from flax import nnx
+        >>> mesh = jax.make_mesh((jax.device_count(),), ("x",))
+        >>> placement = jembed.Placement(mesh, sharding=jembed.sharding.Replicated())
+        >>> rows = np.array([[1.0, 2.0], [3.0, 4.0], [5.0, 6.0]])
+        >>> embed = jembed.Embed(3, 2, embedding_init=rows, placement=placement, rngs=nnx.Rngs(0))
+        >>> embed.embedding.sharding.is_fully_replicated
+        True
+    """
 
 
 @dataclasses.dataclass(frozen=True, repr=False)
 class RowWise(Scheme):
-    """Each device along `axis` has some of the rows.
+    """Shards a table by rows: each device along an axis of the mesh holds some of them.
 
-    Attributes:
-        axis: a mesh axis, or a tuple of them.
-        contiguous: gives each device a block of consecutive rows, which suits tied output weights.
-            By default the rows are dealt out in turn, which spreads ids sorted by frequency.
-        exchange: "gather" shows every device all the ids, and it returns its share of each bag.
-            "all_to_all" sends each distinct id to its owner alone, who returns the row. By default
-            each lookup and each gradient takes the one that moves fewer bytes.
-        slack: a round of "all_to_all" has room for this many times a device's ids. What does not
-            fit goes in further rounds, so nothing is dropped. Lower it if most ids are repeats.
-        wire_dtype: the dtype in which rows and gradients travel, such as bfloat16.
+    It suits any table, and a module's number of rows need not divide among the devices. Along the
+    mesh's other axes, the table is replicated.
+
+    Args:
+        axis: The name of a mesh axis, or a tuple of names.
+        contiguous: Whether to give each device a block of consecutive rows, which suits tied output
+            weights. By default the rows are assigned round-robin, which spreads the hot ids when
+            ids are sorted by frequency.
+        exchange: How lookups and gradients cross devices. "gather" all-gathers the ids, and each
+            device returns its partial sum of each bag. "all_to_all" sends each distinct id to its
+            owner alone, which returns the row. By default each lookup and each gradient takes the
+            one that moves fewer bytes.
+        slack: One round of "all_to_all" has room for this many times a device's ids. What does not
+            fit goes in further rounds, so no id is dropped. Lower it if most ids are repeats.
+        wire_dtype: The float dtype in which rows and gradients travel between devices.
+            `jnp.bfloat16` halves the bytes of float32 rows, and rounds them. By default they are
+            not cast.
+
+    Raises:
+        ValueError: If an axis is named twice, `exchange` is unknown, or `slack` is not positive.
+        TypeError: If an axis is not a name or a tuple of names, or `wire_dtype` is not a float
+            type.
+
+    Examples:
+        >>> import jembed, jax, numpy as np
+        >>> from flax import nnx
+        >>> mesh = jax.make_mesh((jax.device_count(),), ("x",))
+        >>> placement = jembed.Placement(mesh, sharding=jembed.sharding.RowWise("x"))
+        >>> rows = np.array([[1.0, 2.0], [3.0, 4.0], [5.0, 6.0]])
+        >>> embed = jembed.Embed(3, 2, embedding_init=rows, placement=placement, rngs=nnx.Rngs(0))
+        >>> embed([2, 0]).tolist()
+        [[5.0, 6.0], [1.0, 2.0]]
     """
 
     axis: Axis
@@ -123,7 +159,32 @@ class RowWise(Scheme):
 
 @dataclasses.dataclass(frozen=True, repr=False)
 class ColumnWise(Scheme):
-    """Each device along `axis` has an equal part of every row."""
+    """Shards a table by columns: each device along an axis holds an equal part of every row.
+
+    It suits wide rows with long bags. The table's width must divide among the devices. Along the
+    mesh's other axes, the table is replicated.
+
+    Args:
+        axis: The name of a mesh axis, or a tuple of names.
+        wire_dtype: The float dtype in which rows and gradients travel between devices.
+            `jnp.bfloat16` halves the bytes of float32 rows, and rounds them. By default they are
+            not cast.
+
+    Raises:
+        ValueError: If an axis is named twice.
+        TypeError: If an axis is not a name or a tuple of names, or `wire_dtype` is not a float
+            type.
+
+    Examples:
+        >>> import jembed, jax, numpy as np
+        >>> from flax import nnx
+        >>> mesh = jax.make_mesh((jax.device_count(),), ("x",))
+        >>> placement = jembed.Placement(mesh, sharding=jembed.sharding.ColumnWise("x"))
+        >>> rows = np.ones((3, 8))
+        >>> embed = jembed.Embed(3, 8, embedding_init=rows, placement=placement, rngs=nnx.Rngs(0))
+        >>> tuple(embed.embedding.spec)
+        (None, 'x')
+    """
 
     axis: Axis
     _: dataclasses.KW_ONLY
@@ -136,7 +197,42 @@ class ColumnWise(Scheme):
 
 @dataclasses.dataclass(frozen=True, repr=False)
 class Grid(Scheme):
-    """`RowWise` along `row_axis` and `ColumnWise` along `column_axis`."""
+    """Shards a table by rows along one axis of the mesh, and by columns along another.
+
+    It suits wide rows with long bags, on more devices than the width divides among.
+
+    Args:
+        row_axis: The mesh axis, or the tuple of axes, along which the rows are sharded.
+        column_axis: The mesh axis, or the tuple of axes, along which the columns are sharded. The
+            table's width must divide among its devices.
+        contiguous: Whether to give each device a block of consecutive rows, which suits tied output
+            weights. By default the rows are assigned round-robin, which spreads the hot ids when
+            ids are sorted by frequency.
+        exchange: How lookups and gradients cross devices. "gather" all-gathers the ids, and each
+            device returns its partial sum of each bag. "all_to_all" sends each distinct id to its
+            owner alone, which returns the row. By default each lookup and each gradient takes the
+            one that moves fewer bytes.
+        slack: One round of "all_to_all" has room for this many times a device's ids. What does not
+            fit goes in further rounds, so no id is dropped. Lower it if most ids are repeats.
+        wire_dtype: The float dtype in which rows and gradients travel between devices.
+            `jnp.bfloat16` halves the bytes of float32 rows, and rounds them. By default they are
+            not cast.
+
+    Raises:
+        ValueError: If an axis is named twice, `exchange` is unknown, or `slack` is not positive.
+        TypeError: If an axis is not a name or a tuple of names, or `wire_dtype` is not a float
+            type.
+
+    Examples:
+        >>> import jembed, jax, numpy as np
+        >>> from flax import nnx
+        >>> mesh = jax.make_mesh((jax.device_count(), 1), ("x", "y"))
+        >>> placement = jembed.Placement(mesh, sharding=jembed.sharding.Grid("x", "y"))
+        >>> rows = np.array([[1.0, 2.0], [3.0, 4.0], [5.0, 6.0]])
+        >>> embed = jembed.Embed(3, 2, embedding_init=rows, placement=placement, rngs=nnx.Rngs(0))
+        >>> tuple(embed.embedding.spec)
+        ('x', 'y')
+    """
 
     row_axis: Axis
     column_axis: Axis
@@ -157,9 +253,32 @@ class Grid(Scheme):
 
 @dataclasses.dataclass(frozen=True, repr=False)
 class TableWise(Scheme):
-    """A collection's table lies whole on the device at `index` along `axis`.
+    """Puts a whole table of a collection on one device along an axis of the mesh.
 
-    Every device along the axis holds as many rows as the fullest, so spread such tables evenly.
+    Every device along the axis holds as many rows of a width as the fullest one, so spread such
+    tables evenly.
+
+    Args:
+        axis: The name of a mesh axis, or a tuple of names.
+        index: The position along `axis` of the device that holds the table.
+        wire_dtype: The float dtype in which rows and gradients travel between devices.
+            `jnp.bfloat16` halves the bytes of float32 rows, and rounds them. By default they are
+            not cast.
+
+    Raises:
+        ValueError: If an axis is named twice.
+        TypeError: If an axis is not a name or a tuple of names, `index` is not an integer, or
+            `wire_dtype` is not a float type.
+
+    Examples:
+        >>> import jembed, jax, numpy as np
+        >>> from flax import nnx
+        >>> mesh = jax.make_mesh((jax.device_count(),), ("x",))
+        >>> placement = jembed.Placement(mesh, sharding=jembed.sharding.TableWise("x", 0))
+        >>> tables = {"item": jembed.Table(3, 2, embedding_init=np.eye(3, 2), placement=placement)}
+        >>> collection = jembed.EmbeddingCollection(tables, rngs=nnx.Rngs(0))
+        >>> collection.tables["item"].read([1]).tolist()
+        [[0.0, 1.0]]
     """
 
     axis: Axis

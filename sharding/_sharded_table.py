@@ -40,9 +40,21 @@ from jembed.sharding._shard_layout import ShardLayout, check_scheme, name_axes
 
 @jax.tree_util.register_pytree_with_keys_class
 class ShardedTable:
-    """A table that is spread over a mesh, or its gradient: a pytree of one array.
+    """The value of a sharded table's parameter, or its gradient: a pytree of one array.
 
-    That array's rows are in the order that suits the shards. `table[...]` is the table itself.
+    That array has its rows in the order that suits the shards, which need not be the order of the
+    ids. `table[...]` gathers the table itself, in the order of the ids.
+
+    Examples:
+        >>> import jembed, jax, numpy as np
+        >>> from flax import nnx
+        >>> mesh = jax.make_mesh((jax.device_count(),), ("x",))
+        >>> where = jembed.Placement(mesh, sharding=jembed.sharding.RowWise("x"))
+        >>> rows = np.array([[1.0, 2.0], [3.0, 4.0], [5.0, 6.0]])
+        >>> embed = jembed.Embed(3, 2, embedding_init=rows, placement=where, rngs=nnx.Rngs(0))
+        >>> table = embed.embedding.get_value()
+        >>> table[...].tolist()
+        [[1.0, 2.0], [3.0, 4.0], [5.0, 6.0]]
     """
 
     __slots__ = ("_layout", "_stored")
@@ -53,25 +65,89 @@ class ShardedTable:
 
     @property
     def shape(self) -> tuple[int, ...]:
-        """That of `table[...]`."""
+        """The shape of `table[...]`, without any padding that the shards have.
+
+        Examples:
+            >>> import jembed, jax, numpy as np
+            >>> from flax import nnx
+            >>> mesh = jax.make_mesh((jax.device_count(),), ("x",))
+            >>> where = jembed.Placement(mesh, sharding=jembed.sharding.RowWise("x"))
+            >>> rows = np.array([[1.0, 2.0], [3.0, 4.0], [5.0, 6.0]])
+            >>> embed = jembed.Embed(3, 2, embedding_init=rows, placement=where, rngs=nnx.Rngs(0))
+            >>> table = embed.embedding.get_value()
+            >>> table.shape
+            (3, 2)
+        """
         return *self._stored.shape[:-2], sum(self._layout.order.sizes), self._layout.width
 
     @property
     def dtype(self) -> np.dtype:
+        """The dtype of the rows.
+
+        Examples:
+            >>> import jembed, jax, numpy as np
+            >>> from flax import nnx
+            >>> mesh = jax.make_mesh((jax.device_count(),), ("x",))
+            >>> where = jembed.Placement(mesh, sharding=jembed.sharding.RowWise("x"))
+            >>> rows = np.array([[1.0, 2.0], [3.0, 4.0], [5.0, 6.0]])
+            >>> embed = jembed.Embed(3, 2, embedding_init=rows, placement=where, rngs=nnx.Rngs(0))
+            >>> table = embed.embedding.get_value()
+            >>> table.dtype
+            dtype('float32')
+        """
         return self._stored.dtype
 
     @property
     def ndim(self) -> int:
+        """The number of axes of `table[...]`.
+
+        Examples:
+            >>> import jembed, jax, numpy as np
+            >>> from flax import nnx
+            >>> mesh = jax.make_mesh((jax.device_count(),), ("x",))
+            >>> where = jembed.Placement(mesh, sharding=jembed.sharding.RowWise("x"))
+            >>> rows = np.array([[1.0, 2.0], [3.0, 4.0], [5.0, 6.0]])
+            >>> embed = jembed.Embed(3, 2, embedding_init=rows, placement=where, rngs=nnx.Rngs(0))
+            >>> table = embed.embedding.get_value()
+            >>> table.ndim
+            2
+        """
         return len(self.shape)
 
     @property
     def spec(self) -> PartitionSpec:
-        """How to pass it to `jax.shard_map`."""
+        """The `PartitionSpec` with which to pass the table to `jax.shard_map`.
+
+        Examples:
+            >>> import jembed, jax, numpy as np
+            >>> from flax import nnx
+            >>> mesh = jax.make_mesh((jax.device_count(),), ("x",))
+            >>> where = jembed.Placement(mesh, sharding=jembed.sharding.RowWise("x"))
+            >>> rows = np.array([[1.0, 2.0], [3.0, 4.0], [5.0, 6.0]])
+            >>> embed = jembed.Embed(3, 2, embedding_init=rows, placement=where, rngs=nnx.Rngs(0))
+            >>> table = embed.embedding.get_value()
+            >>> table.spec[0]
+            'x'
+        """
         return self._layout.spec
 
     @property
     def sharding(self) -> NamedSharding:
-        """Of the stored array. `nnx.eval_shape` would put a plain one for a value without it."""
+        """The `NamedSharding` of the stored array.
+
+        `nnx.eval_shape` needs it, and would put a plain array in place of a value without one.
+
+        Examples:
+            >>> import jembed, jax, numpy as np
+            >>> from flax import nnx
+            >>> mesh = jax.make_mesh((jax.device_count(),), ("x",))
+            >>> where = jembed.Placement(mesh, sharding=jembed.sharding.RowWise("x"))
+            >>> rows = np.array([[1.0, 2.0], [3.0, 4.0], [5.0, 6.0]])
+            >>> embed = jembed.Embed(3, 2, embedding_init=rows, placement=where, rngs=nnx.Rngs(0))
+            >>> table = embed.embedding.get_value()
+            >>> table.sharding.spec[0]
+            'x'
+        """
         return NamedSharding(self._layout.mesh, self.spec)
 
     def __getitem__(self, index: Any) -> Any:

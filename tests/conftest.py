@@ -1,4 +1,5 @@
 import dataclasses
+import gc
 import os
 import signal
 
@@ -14,7 +15,8 @@ from jembed.pallas_kernels._tiling import BLOCK_SIZES
 
 # This older code generator compiles in two thirds of the time. Later releases have only the other.
 if jax.__version_info__ < (0, 11):
-    os.environ.setdefault("XLA_FLAGS", "--xla_cpu_use_fusion_emitters=false")
+    flags = "--xla_cpu_use_fusion_emitters=false --xla_cpu_parallel_codegen_split_count=1"
+    os.environ.setdefault("XLA_FLAGS", flags)
 jax.config.update("jax_num_cpu_devices", 8)
 jax.config.update("jax_numpy_rank_promotion", "raise")
 jax.config.update("jax_default_matmul_precision", "highest")
@@ -38,6 +40,12 @@ def pytest_addoption(parser):
     parser.addoption("--combinations", type=int, default=0, help="draw so many more combinations")
     parser.addoption("--lives", type=int, default=30, help="draw so many lives of a model")
     parser.addoption("--draw-seed", type=int, default=0, help="draw other combinations and lives")
+
+
+def pytest_collection_finish():
+    """Tracing makes many objects, and Python's collector would keep walking over all the others."""
+    gc.freeze()
+    gc.set_threshold(50_000, 20, 100)
 
 
 def pytest_generate_tests(metafunc):

@@ -25,17 +25,41 @@ Argnums = int | nnx.DiffState | Sequence[int | nnx.DiffState]
 def value_and_grad(
     fun: Callable | None = None, argnums: Argnums = 0, has_aux: bool = False
 ) -> Callable:
-    """As `nnx.value_and_grad` and `jax.value_and_grad`, but a table's gradient is a `SparseGrad`.
+    """Makes a function that returns the loss and its gradient, which is sparse for tables.
 
-    That holds for every array that the loss reads only through jembed's lookups, also inside `jit`,
-    `remat`, `scan` and `shard_map`, and after a cast or a product with a scalar. Any other use
-    gives the dense gradient; if that looks like an accident on a large table, a warning says why.
+    It takes the place of `nnx.value_and_grad` and `jax.value_and_grad`. The gradient is a
+    `SparseGrad` for every array that the loss reads only through jembed's lookups, also inside
+    `jit`, `remat`, `scan` and `shard_map`, and after a cast or a product with a scalar. Any other
+    use of a table gives its dense gradient. If that looks like an accident on a large table, a
+    `PerformanceWarning` says why.
 
     Args:
-        fun: returns a scalar loss, or `(loss, aux)` with `has_aux`. Its arguments may be NNX
-            modules, whose changes of state are kept, or plain pytrees.
-        argnums: which arguments to differentiate. A module's gradient is an `nnx.State` of its
-            `nnx.Param`s, or of what an `nnx.DiffState` selects.
+        fun: A function that returns a scalar loss, or `(loss, aux)` with `has_aux`. Its arguments
+            may be plain pytrees or NNX modules, whose changes of state are kept. Leave it out to
+            get a decorator.
+        argnums: The position of the argument to differentiate, or a sequence of positions. A
+            module's gradient is an `nnx.State` of its `nnx.Param`s, or of what an `nnx.DiffState`
+            in place of the position selects.
+        has_aux: Whether `fun` returns `(loss, aux)`.
+
+    Returns:
+        A function with the arguments of `fun` that returns `(loss, gradient)`, or
+        `((loss, aux), gradient)` with `has_aux`. For a sequence of `argnums`, the gradient is a
+        tuple.
+
+    Raises:
+        TypeError: When the returned function is called, if the loss is not a float scalar, a
+            differentiated input does not hold floats, or `argnums` names an argument that the call
+            lacks.
+
+    Examples:
+        >>> import jembed, numpy as np
+        >>> from flax import nnx
+        >>> rows = np.array([[1.0, 2.0], [3.0, 4.0], [5.0, 6.0]])
+        >>> embed = jembed.Embed(3, 2, embedding_init=rows, rngs=nnx.Rngs(0))
+        >>> loss, grads = jembed.value_and_grad(lambda embed: embed([2, 0, 2]).sum())(embed)
+        >>> float(loss), grads["embedding"][...]
+        (25.0, SparseGrad(shape=(3, 2), dtype=float32))
     """
     if fun is None:
         return functools.partial(value_and_grad, argnums=argnums, has_aux=has_aux)
@@ -61,7 +85,39 @@ def value_and_grad(
 
 
 def grad(fun: Callable | None = None, argnums: Argnums = 0, has_aux: bool = False) -> Callable:
-    """As `value_and_grad`, but returns the gradient alone, or `(gradient, aux)` with `has_aux`."""
+    """Makes a function that returns the gradient of a loss, which is sparse for tables.
+
+    It takes the place of `nnx.grad` and `jax.grad`. The gradient is a `SparseGrad` for every array
+    that the loss reads only through jembed's lookups, and dense for any other. `value_and_grad` has
+    the details, and also returns the loss.
+
+    Args:
+        fun: A function that returns a scalar loss, or `(loss, aux)` with `has_aux`. Its arguments
+            may be plain pytrees or NNX modules, whose changes of state are kept. Leave it out to
+            get a decorator.
+        argnums: The position of the argument to differentiate, or a sequence of positions. A
+            module's gradient is an `nnx.State` of its `nnx.Param`s, or of what an `nnx.DiffState`
+            in place of the position selects.
+        has_aux: Whether `fun` returns `(loss, aux)`.
+
+    Returns:
+        A function with the arguments of `fun` that returns the gradient, or `(gradient, aux)` with
+        `has_aux`. For a sequence of `argnums`, the gradient is a tuple.
+
+    Raises:
+        TypeError: When the returned function is called, if the loss is not a float scalar, a
+            differentiated input does not hold floats, or `argnums` names an argument that the call
+            lacks.
+
+    Examples:
+        >>> import jembed, jax.numpy as jnp
+        >>> table, ids = jnp.ones((3, 2)), jnp.array([2, 0, 2])
+        >>> grad = jembed.grad(lambda table: jembed.embedding(table, ids).sum())(table)
+        >>> grad
+        SparseGrad(shape=(3, 2), dtype=float32)
+        >>> grad.to_dense().tolist()
+        [[1.0, 1.0], [0.0, 0.0], [2.0, 2.0]]
+    """
     if fun is None:
         return functools.partial(grad, argnums=argnums, has_aux=has_aux)
     with_value = value_and_grad(fun, argnums, has_aux)

@@ -13,9 +13,10 @@ import jax.numpy as jnp
 import numpy as np
 from jax import Array
 from jax.extend import source_info_util
-from jax.extend.core import ClosedJaxpr, JaxprEqn, Literal
+from jax.extend.core import JaxprEqn
 
 from jembed._autodiff._factored import Factored
+from jembed._core import _jaxprs
 from jembed._core._jaxprs import within
 from jembed._core._varying import vary_along
 from jembed._core._warnings import LARGE_TABLE_BYTES, warn_slow
@@ -79,22 +80,15 @@ class Evaluator:
         return functools.reduce(jnp.minimum, self.lookups_done, jnp.zeros((), np.int32))
 
     def run(self, jaxpr: Any, arguments: Sequence[Any]) -> list[Any]:
-        consts = jaxpr.consts if isinstance(jaxpr, ClosedJaxpr) else ()
-        jaxpr = jaxpr.jaxpr if isinstance(jaxpr, ClosedJaxpr) else jaxpr
-        values = dict(zip([*jaxpr.constvars, *jaxpr.invars], [*consts, *arguments], strict=True))
+        return _jaxprs.evaluate(jaxpr, arguments, self._in_context)
 
-        def read(atom: Any) -> Any:
-            return atom.val if isinstance(atom, Literal) else values[atom]
-
-        for eqn in jaxpr.eqns:
-            names = source_info_util.current_name_stack() + eqn.source_info.name_stack
-            where = source_info_util.user_context(eqn.source_info.traceback, name_stack=names)
-            inputs = [read(atom) for atom in eqn.invars]
-            with where, eqn.ctx.manager:
-                results = self._equation(eqn, inputs)
-            self._note_products(eqn, inputs, results)
-            values.update(zip(eqn.outvars, results, strict=True))
-        return [read(atom) for atom in jaxpr.outvars]
+    def _in_context(self, eqn: JaxprEqn, inputs: list[Any]) -> Sequence[Any]:
+        names = source_info_util.current_name_stack() + eqn.source_info.name_stack
+        where = source_info_util.user_context(eqn.source_info.traceback, name_stack=names)
+        with where, eqn.ctx.manager:
+            results = self._equation(eqn, inputs)
+        self._note_products(eqn, inputs, results)
+        return results
 
     def is_product(self, value: Any) -> bool:
         """Whether `value` comes from a matrix product with a whole table."""
@@ -161,9 +155,7 @@ class Evaluator:
             f"the lookup reads an array that is computed from the table ({name}, at {line})."
             " Apply that to the rows after the lookup"
         )
-        arrays = self.arrays(eqn, inputs, reason)
-        results = eqn.primitive.bind(*arrays, **eqn.primitive.get_bind_params(eqn.params))
-        results = results if eqn.primitive.multiple_results else [results]
+        results = _jaxprs.bind(eqn, self.arrays(eqn, inputs, reason))
         if looks_up(eqn):
             read = results[:1] if eqn.primitive is pool.primitive else results
             self.lookups_done += [dependency_token(result) for result in read if is_numbers(result)]

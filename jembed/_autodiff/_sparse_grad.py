@@ -29,11 +29,21 @@ _LEAVES = ("_targets", "_sources", "_values", "_weights", "_winners")
 @jax.tree_util.register_pytree_with_keys_class
 @dataclasses.dataclass(frozen=True, eq=False, repr=False)
 class SparseGrad:
-    """The gradient of a table, as `jembed.grad` returns it: the ids, and a row for each bag.
+    """The gradient of a table as `jembed.grad` returns it, whose size follows the batch.
 
-    It can be added to another one or to an array, and multiplied or divided by a scalar. It is a
-    pytree, so it passes through `jit`, `vmap` and the outputs of `scan`. Its ids are opaque, so
-    `jax.tree.map` and plain optax fail on it, and do not compute a wrong number.
+    It holds the batch's ids and a row for each bag. It can be added to or subtracted from another
+    one or an array, and multiplied or divided by a scalar.
+
+    It is a pytree, so it passes through `jit`, `vmap` and the outputs of `scan`. Its ids are
+    opaque, so that arithmetic under `jax.tree.map` and plain optax fail on it rather than compute a
+    wrong number. Use `jembed.Optimizer` and the functions of `jembed.optim` instead.
+
+    Examples:
+        >>> import jembed, jax.numpy as jnp
+        >>> table, ids = jnp.ones((3, 2)), jnp.array([2, 0, 2])
+        >>> grad = jembed.grad(lambda table: jembed.embedding(table, ids).sum())(table)
+        >>> (grad + grad / 2).to_dense().tolist()
+        [[1.5, 1.5], [0.0, 0.0], [3.0, 3.0]]
     """
 
     _targets: Array
@@ -54,33 +64,101 @@ class SparseGrad:
 
     @property
     def shape(self) -> tuple[int, ...]:
-        """The shape of `to_dense()`: the table's, after any axes that `vmap` or `scan` added."""
+        """The shape of `to_dense()`: the table's, after any axes that `vmap` or `scan` added.
+
+        Examples:
+            >>> import jembed, jax.numpy as jnp
+            >>> table, ids = jnp.ones((3, 2)), jnp.array([2, 0, 2])
+            >>> grad = jembed.grad(lambda table: jembed.embedding(table, ids).sum())(table)
+            >>> grad.shape
+            (3, 2)
+        """
         return (*stacked_shape(self), *self._table_shape)
 
     @property
     def dtype(self) -> np.dtype:
+        """The dtype of `to_dense()`.
+
+        Examples:
+            >>> import jembed, jax.numpy as jnp
+            >>> table, ids = jnp.ones((3, 2)), jnp.array([2, 0, 2])
+            >>> grad = jembed.grad(lambda table: jembed.embedding(table, ids).sum())(table)
+            >>> grad.dtype
+            dtype('float32')
+        """
         return self._dtype
 
     @property
     def ndim(self) -> int:
+        """The number of axes of `to_dense()`.
+
+        Examples:
+            >>> import jembed, jax.numpy as jnp
+            >>> table, ids = jnp.ones((3, 2)), jnp.array([2, 0, 2])
+            >>> grad = jembed.grad(lambda table: jembed.embedding(table, ids).sum())(table)
+            >>> grad.ndim
+            2
+        """
         return len(self.shape)
 
     @property
     def ids(self) -> Array:
-        """The distinct ids of the touched rows, in ascending order, padded with -1."""
+        """The distinct ids of the touched rows in ascending order, padded with -1.
+
+        Examples:
+            >>> import jembed, jax.numpy as jnp
+            >>> table, ids = jnp.ones((3, 2)), jnp.array([2, 0, 2])
+            >>> grad = jembed.grad(lambda table: jembed.embedding(table, ids).sum())(table)
+            >>> grad.ids.tolist()
+            [0, 2, -1]
+        """
         return unseal(gathered(self).coalesce()._targets, np.int32)
 
     @property
     def rows(self) -> Array:
-        """The float32 gradient of each of `ids`, padded with zeros."""
+        """The gradient of each of `ids`, in at least float32 and padded with zeros.
+
+        Examples:
+            >>> import jembed, jax.numpy as jnp
+            >>> table, ids = jnp.ones((3, 2)), jnp.array([2, 0, 2])
+            >>> grad = jembed.grad(lambda table: jembed.embedding(table, ids).sum())(table)
+            >>> grad.rows.tolist()
+            [[1.0, 1.0], [2.0, 2.0], [0.0, 0.0]]
+        """
         return gathered(self).coalesce()._values
 
     def to_dense(self) -> Array:
-        """The gradient that `jax.grad` would have given."""
+        """Converts the gradient to the one that `jax.grad` would have given.
+
+        Returns:
+            Array of this gradient's `shape` and `dtype`, with zeros in the rows that it does not
+            touch.
+
+        Examples:
+            >>> import jembed, jax.numpy as jnp
+            >>> table, ids = jnp.ones((3, 2)), jnp.array([2, 0, 2])
+            >>> grad = jembed.grad(lambda table: jembed.embedding(table, ids).sum())(table)
+            >>> grad.to_dense().tolist()
+            [[1.0, 1.0], [0.0, 0.0], [2.0, 2.0]]
+        """
         return self._for_each(lambda grad: _dense(grad))
 
     def coalesce(self) -> Self:
-        """The same gradient with one row for each distinct id; see `ids` and `rows`."""
+        """Sums the contributions to each row, so that there is one row for each distinct id.
+
+        `ids` and `rows` each do this first, so call it once if you need both.
+
+        Returns:
+            A `SparseGrad` that stands for the same dense gradient.
+
+        Examples:
+            >>> import jembed, jax.numpy as jnp
+            >>> table, ids = jnp.ones((3, 2)), jnp.array([2, 0, 2])
+            >>> grad = jembed.grad(lambda table: jembed.embedding(table, ids).sum())(table)
+            >>> summed = grad.coalesce()
+            >>> summed.ids.tolist(), summed.rows[:, 0].tolist()
+            ([0, 2, -1], [1.0, 2.0, 0.0])
+        """
         if self._is_coalesced:
             return self
 
@@ -93,7 +171,21 @@ class SparseGrad:
         return self._for_each(one)
 
     def astype(self, dtype: DTypeLike) -> Self:
-        """Changes the dtype of `to_dense()`. The sums are still made in float32."""
+        """Changes the dtype of `to_dense()`. The sums are still made in at least float32.
+
+        Args:
+            dtype: A float dtype.
+
+        Returns:
+            A `SparseGrad` with the same ids and rows.
+
+        Examples:
+            >>> import jembed, jax.numpy as jnp
+            >>> table, ids = jnp.ones((3, 2)), jnp.array([2, 0, 2])
+            >>> grad = jembed.grad(lambda table: jembed.embedding(table, ids).sum())(table)
+            >>> grad.astype(jnp.bfloat16)
+            SparseGrad(shape=(3, 2), dtype=bfloat16)
+        """
         return dataclasses.replace(self, _dtype=np.dtype(dtype))
 
     def __add__(self, other: Any) -> Any:

@@ -1,8 +1,9 @@
-"""Walks jaxprs."""
+"""Walks and evaluates jaxprs."""
 
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator, Sequence
+from typing import Any
 
-from jax.extend.core import Jaxpr, JaxprEqn, jaxprs_in_params
+from jax.extend.core import ClosedJaxpr, Jaxpr, JaxprEqn, Literal, jaxprs_in_params
 
 
 def equations(jaxpr: Jaxpr) -> Iterator[JaxprEqn]:
@@ -16,3 +17,28 @@ def within(eqn: JaxprEqn) -> Iterator[JaxprEqn]:
     yield eqn
     for inner in jaxprs_in_params(eqn.params):
         yield from equations(inner)
+
+
+def evaluate(
+    jaxpr: Jaxpr | ClosedJaxpr,
+    arguments: Sequence[Any],
+    handle: Callable[[JaxprEqn, list[Any]], Sequence[Any]],
+) -> list[Any]:
+    """Runs a jaxpr, with `handle(eqn, inputs)` for the results of each equation."""
+    consts = jaxpr.consts if isinstance(jaxpr, ClosedJaxpr) else ()
+    jaxpr = jaxpr.jaxpr if isinstance(jaxpr, ClosedJaxpr) else jaxpr
+    values = dict(zip([*jaxpr.constvars, *jaxpr.invars], [*consts, *arguments], strict=True))
+
+    def read(atom: Any) -> Any:
+        return atom.val if isinstance(atom, Literal) else values[atom]
+
+    for eqn in jaxpr.eqns:
+        results = handle(eqn, [read(atom) for atom in eqn.invars])
+        values.update(zip(eqn.outvars, results, strict=True))
+    return [read(atom) for atom in jaxpr.outvars]
+
+
+def bind(eqn: JaxprEqn, inputs: Sequence[Any]) -> Sequence[Any]:
+    """The results of the equation as it is."""
+    results = eqn.primitive.bind(*inputs, **eqn.primitive.get_bind_params(eqn.params))
+    return results if eqn.primitive.multiple_results else [results]

@@ -20,10 +20,22 @@ class _OthersByName(enum.EnumType):
 
 
 class BackendType(enum.IntEnum, metaclass=_OthersByName):
-    """What stores an offloaded table.
+    """The kinds of store that can hold an offloaded table.
 
-    The names are FBGEMM's, but the numbers are not: there DRAM is 1 and PS is 2. So a member of
-    FBGEMM's enum is taken by its name, as in `BackendType(member)` or `Offload(member)`.
+    The names are FBGEMM's, but the numbers are not: there, DRAM is 1 and PS is 2. So
+    `BackendType(member)` and `Offload(member)` take a member of FBGEMM's enum by its name.
+
+    Attributes:
+        SSD: RocksDB, in a folder. It needs `jembed[ssd]`.
+        PS: A parameter server: Redis or Valkey, alone or as a cluster. It needs `jembed[ps]`.
+        DRAM: The host's memory.
+        DRAM_SSD: The host's memory up to a budget, and RocksDB for the rest. It needs
+            `jembed[ssd]`.
+
+    Examples:
+        >>> import jembed
+        >>> jembed.Offload(jembed.BackendType.DRAM, cache_rows=8)
+        Offload('dram', cache_rows=8)
     """
 
     SSD = 0
@@ -37,7 +49,22 @@ class BackendType(enum.IntEnum, metaclass=_OthersByName):
 
     @classmethod
     def from_str(cls, name: str) -> "BackendType":
-        """The backend of this name, in any case."""
+        """Finds a backend by its name.
+
+        Args:
+            name: "ssd", "ps", "dram" or "dram_ssd", in upper or lower case.
+
+        Returns:
+            The `BackendType`.
+
+        Raises:
+            ValueError: If there is no backend of that name.
+
+        Examples:
+            >>> import jembed
+            >>> jembed.BackendType.from_str("dram_ssd")
+            <BackendType.DRAM_SSD: 3>
+        """
         if not isinstance(name, str) or name.upper() not in cls.__members__:
             choices = ", ".join(repr(member.lower()) for member in cls.__members__)
             raise ValueError(f"there is no backend {name!r}. Use one of {choices}.")
@@ -65,23 +92,42 @@ class _Url(str):
 
 @dataclasses.dataclass(frozen=True, repr=False)
 class Offload:
-    """Keeps a table in a store, and only a cache of its rows on the device; for `Placement.memory`.
+    """Keeps a table in a store, with only a cache of its rows on the device.
 
-    Tables may share an `Offload`. Each then has its own cache and budget, and a store under its
-    name.
+    Pass it to `Placement` as `memory`, and feed the table through `prefetch`. Tables may share an
+    `Offload`. Each then has its own cache and budget, and a store under its own name. The arguments
+    are kept as attributes.
 
-    Attributes:
-        backend: a `BackendType`, its name, or the member of FBGEMM's enum that has that name.
-        cache_rows: how many rows the device holds. It must be at least the number of distinct keys
-            in a batch. By default 2²⁰, or fewer if the table is smaller or those pass 256 MiB.
-        dram_bytes: the budget of DRAM_SSD's upper tier; 1 GiB by default.
-        path: the folder of SSD and DRAM_SSD. By default a temporary one, which `close` deletes.
-        url: PS's server, or any node of its cluster, as in "rediss://user:password@host:6379".
-        prefix: what the names of PS's keys start with; "jembed" by default.
-        timeout: how many seconds PS waits for an answer; 10 by default.
-        policy: which rows leave the cache, approximately: the least recently used ("lru") or the
-            least often used ("lfu").
-        admit_after: a virtual table gives a key a row once training has seen it this often.
+    Args:
+        backend: A `BackendType`, its name, or the member of FBGEMM's enum that has that name.
+        cache_rows: How many rows the device holds, over all the shards. It must be at least the
+            number of distinct keys in a batch. Defaults to `2**20`, or fewer if the table is
+            smaller or they would take more than 256 MiB.
+        dram_bytes: For DRAM_SSD, the budget of the tier in the host's memory. Defaults to 1 GiB.
+        path: For SSD and DRAM_SSD, the folder of the stores. Defaults to a temporary folder, which
+            `close` deletes.
+        url: For PS, the server or any node of its cluster, as in
+            `"rediss://user:password@host:6379"`. It starts with `redis://`, `rediss://` for TLS, or
+            `unix://`.
+        prefix: For PS, what the names of the server's keys start with. Defaults to "jembed".
+        timeout: For PS, how many seconds to wait for an answer. Defaults to 10.
+        policy: Which rows leave a full cache, approximately: the least recently used ("lru") or the
+            least frequently used ("lfu").
+        admit_after: For a virtual table, how often training must see a key before the key gets a
+            row.
+
+    Raises:
+        ValueError: If the backend or the policy is unknown, a setting is for another backend, a
+            number is not positive, `path` is a URL, or PS has no valid `url`.
+
+    Examples:
+        >>> import jembed
+        >>> from flax import nnx
+        >>> placement = jembed.Placement(memory=jembed.Offload("dram", cache_rows=8))
+        >>> embed = jembed.Embed(None, 2, placement=placement, rngs=nnx.Rngs(0))
+        >>> embed.write([2**60], [[1.0, 2.0]])
+        >>> embed.read([2**60]).tolist()
+        [[1.0, 2.0]]
     """
 
     backend: Any

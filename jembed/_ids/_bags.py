@@ -17,6 +17,7 @@ from jembed._core._inputs import (
     is_traced,
     namespace,
 )
+from jembed._core._sizes import rounded_up
 from jembed._ids import _arrow, _keyed_jagged
 
 Numbers = ArrayLike | Sequence[Any]
@@ -25,18 +26,30 @@ Numbers = ArrayLike | Sequence[Any]
 @jax.tree_util.register_pytree_with_keys_class
 @dataclasses.dataclass(init=False, repr=False, eq=False)  # Linen's tabulate shows dataclasses.
 class Bags:
-    """Bags of ids of different lengths, as a pytree with static shapes.
+    """A batch of bags of ids of different lengths, as a pytree with static shapes.
 
-    Bag `b` is `ids[offsets[b]:offsets[b + 1]]`, so `offsets` starts at 0 and has one entry more
-    than there are bags. Ids past `offsets[-1]` are spare capacity and are never looked at, so that
-    batches with different numbers of ids can share one compilation.
+    Bag `b` is `ids[offsets[b]:offsets[b + 1]]`. Ids from `offsets[-1]` on are spare capacity and
+    are never read, so batches with different numbers of ids can share one compilation.
 
-    NumPy input stays on the host. The values are checked by the lookup, which knows the table.
+    NumPy input stays on the host, so a data loader can make `Bags`. The values of the ids and
+    offsets are checked by the lookup, which knows the table. Two `Bags` are equal if they have the
+    same bags and weights, whatever their capacities. The arguments are kept as attributes.
 
     Args:
-        ids: integers, [capacity].
-        offsets: integers, [bags + 1].
-        weights: a factor for each id's row, [capacity].
+        ids: Integers of shape `[capacity]`.
+        offsets: Integers of shape `[num_bags + 1]` that start at 0 and never decrease.
+        weights: A factor for each id's row, of shape `[capacity]`. They default to 1.
+
+    Raises:
+        TypeError: If the ids or the offsets are not integers.
+        ValueError: If an argument has the wrong shape, or an id does not fit in int32 while x64 is
+            off.
+
+    Examples:
+        >>> import jembed
+        >>> bags = jembed.Bags(ids=[4, 7, 1], offsets=[0, 2, 2, 3])
+        >>> bags == jembed.Bags.from_lists([[4, 7], [], [1]])
+        True
     """
 
     __slots__ = ("ids", "offsets", "weights")
@@ -67,7 +80,27 @@ class Bags:
         weights: Iterable[Numbers] | None = None,
         capacity: int | None = None,
     ) -> Self:
-        """One bag for each list or array of ids, with room for `capacity` ids in all."""
+        """Makes one bag of each list or array of ids.
+
+        Args:
+            lists: The ids of each bag.
+            weights: For each bag, one weight for each of its ids.
+            capacity: How many ids to make room for in all. `jit` compiles once for each capacity.
+                Defaults to the number of ids.
+
+        Returns:
+            The `Bags`.
+
+        Raises:
+            TypeError: If `lists` is not a list of lists of integers.
+            ValueError: If the weights do not match the ids, or `capacity` is too small.
+
+        Examples:
+            >>> import jembed
+            >>> bags = jembed.Bags.from_lists([[4, 7], [], [1]], capacity=4)
+            >>> bags.ids.tolist(), bags.offsets.tolist()
+            ([4, 7, 1, 0], [0, 2, 2, 3])
+        """
         ids, lengths = join_lists(lists, "ids")
         flat_weights = None
         if weights is not None:
@@ -83,7 +116,28 @@ class Bags:
         weights: Numbers | None = None,
         capacity: int | None = None,
     ) -> Self:
-        """Cuts flat `ids` into bags of the given lengths. Ids that are left over are spare."""
+        """Splits flat ids into bags of the given lengths.
+
+        Args:
+            ids: The ids of all the bags, one bag after the other. Any that are left over are spare
+                capacity.
+            lengths: The number of ids in each bag.
+            weights: One weight for each id.
+            capacity: How many ids to make room for in all. `jit` compiles once for each capacity.
+                Defaults to the number of ids.
+
+        Returns:
+            The `Bags`.
+
+        Raises:
+            ValueError: If an argument is not flat, `capacity` is too small, or concrete lengths are
+                negative or add up to more ids than there are.
+
+        Examples:
+            >>> import jembed
+            >>> jembed.Bags.from_lengths([4, 7, 1], [2, 0, 1]).offsets.tolist()
+            [0, 2, 2, 3]
+        """
         ids, lengths = as_integers(ids, "ids"), as_integers(lengths, "lengths")
         if lengths.ndim != 1:
             raise ValueError(f"lengths has the shape {lengths.shape}, but must be flat.")
@@ -100,7 +154,25 @@ class Bags:
     def from_padded(
         cls, ids_2d: Numbers, padding_id: int = -1, weights: Numbers | None = None
     ) -> Self:
-        """One bag for each row, without its `padding_id`s. The capacity is `ids_2d.size`."""
+        """Makes one bag of each row of a padded matrix, without the padding.
+
+        Args:
+            ids_2d: Integers of shape `[num_bags, length]`.
+            padding_id: The value to leave out, wherever in a row it stands.
+            weights: Weights of the shape of `ids_2d`.
+
+        Returns:
+            `Bags` with a capacity of `ids_2d.size`.
+
+        Raises:
+            ValueError: If `ids_2d` is not a matrix, or `weights` has another shape.
+
+        Examples:
+            >>> import jembed
+            >>> bags = jembed.Bags.from_padded([[4, 7], [1, -1]])
+            >>> bags.lengths.tolist(), bags.capacity
+            ([2, 1], 4)
+        """
         padded = as_any_integers(ids_2d, "ids")
         if padded.ndim != 2:
             raise ValueError(f"ids has the shape {padded.shape}, but needs one row for each bag.")
@@ -124,10 +196,29 @@ class Bags:
     def from_arrow(
         cls, list_array: Any, capacity: int | None = None, *, weights: Any | None = None
     ) -> Self:
-        """One bag for each entry of an Arrow column of lists, which may be sliced or chunked.
+        """Makes one bag of each entry of an Arrow column of lists.
 
         A null list is an empty bag, and a null id is left out. A column of plain integers gives
-        bags of one id. `weights` is a column of the same form.
+        bags of one id.
+
+        Args:
+            list_array: An Arrow column, which may be sliced or chunked.
+            capacity: How many ids to make room for in all. `jit` compiles once for each capacity.
+                Defaults to the number of ids.
+            weights: A column of the same form, with one weight for each id.
+
+        Returns:
+            The `Bags`.
+
+        Raises:
+            ImportError: If pyarrow is not installed.
+            TypeError: If `list_array` is not one Arrow column of integers or of lists of them.
+            ValueError: If the weights do not match the ids, or `capacity` is too small.
+
+        Examples:
+            >>> import jembed, pyarrow as pa
+            >>> jembed.Bags.from_arrow(pa.array([[4, 7], None, [1]])).lengths.tolist()
+            [2, 0, 1]
         """
         return cls.from_lengths(*_arrow.read_column(list_array, weights), capacity)
 
@@ -141,9 +232,26 @@ class Bags:
         *,
         include_last_offset: bool = False,
     ) -> Self:
-        """From the arguments of `torch.nn.EmbeddingBag`, as arrays or as tensors on the CPU.
+        """Makes bags of the arguments of `torch.nn.EmbeddingBag`, as arrays or CPU tensors.
 
-        Its `offsets` say where each bag starts, and the last bag ends with the ids.
+        Args:
+            ids: The flat ids, which PyTorch calls `input`.
+            offsets: Where each bag starts. The last bag ends with the ids.
+            weights: One weight for each id, which PyTorch calls `per_sample_weights`.
+            capacity: How many ids to make room for in all. `jit` compiles once for each capacity.
+                Defaults to the number of ids.
+            include_last_offset: Whether `offsets` has one more entry, for the end of the last bag.
+
+        Returns:
+            The `Bags`.
+
+        Raises:
+            ValueError: If an argument has the wrong shape, or `capacity` is too small.
+
+        Examples:
+            >>> import jembed
+            >>> jembed.Bags.from_torch([4, 7, 1], offsets=[0, 2]).offsets.tolist()
+            [0, 2, 3]
         """
         ids, offsets = as_integers(ids, "ids"), as_integers(offsets, "offsets")
         if not include_last_offset and offsets.ndim == 1:
@@ -163,13 +271,32 @@ class Bags:
         *,
         batch_sizes: Sequence[int] | None = None,
     ) -> dict[str, Self]:
-        """`Bags` by feature, from the arrays of TorchRec's `KeyedJaggedTensor`. Not under `jit`.
+        """Splits the arrays of TorchRec's `KeyedJaggedTensor` into `Bags` for each feature.
+
+        Call it outside `jit`, since the shapes of the results depend on the lengths.
 
         Args:
-            keys, ids, lengths, weights: its `keys()`, `values()`, `lengths()` and
-                `weights_or_none()`.
-            capacity: for each feature, or by feature.
-            batch_sizes: its `stride_per_key()`, if the features' batches differ in size.
+            keys: The names of the features: the tensor's `keys()`.
+            ids: Its `values()`.
+            lengths: Its `lengths()`, with all the bags of the first feature first.
+            weights: Its `weights_or_none()`.
+            capacity: How many ids each feature has room for, as one number or by feature. Defaults
+                to the number of ids that the feature has.
+            batch_sizes: Its `stride_per_key()`, if the features' batches differ in size.
+
+        Returns:
+            A dict of `Bags` by feature.
+
+        Raises:
+            TypeError: If an array is traced.
+            ValueError: If the keys repeat, the lengths do not match the ids or the batch sizes, or
+                a capacity is too small.
+
+        Examples:
+            >>> import jembed
+            >>> features = jembed.Bags.from_keyed_jagged(["a", "b"], [4, 7, 1], [2, 0, 0, 1])
+            >>> features["a"].ids.tolist(), features["b"].lengths.tolist()
+            ([4, 7], [0, 1])
         """
         parts = _keyed_jagged.split(keys, ids, lengths, weights, batch_sizes)
         room = capacity if isinstance(capacity, Mapping) else dict.fromkeys(parts, capacity)
@@ -177,20 +304,55 @@ class Bags:
 
     @property
     def num_bags(self) -> int:
+        """The number of bags.
+
+        Examples:
+            >>> import jembed
+            >>> jembed.Bags.from_lists([[4, 7], [], [1]]).num_bags
+            3
+        """
         return self.offsets.shape[-1] - 1
 
     @property
     def capacity(self) -> int:
-        """How many ids there is room for."""
+        """The number of ids that there is room for, which is the length of `ids`.
+
+        Examples:
+            >>> import jembed
+            >>> jembed.Bags.from_lists([[4, 7], [], [1]], capacity=8).capacity
+            8
+        """
         return self.ids.shape[-1]
 
     @property
     def lengths(self) -> HostOrDevice:
-        """How many ids each bag has."""
+        """The number of ids in each bag, as an array of shape `[num_bags]`.
+
+        Examples:
+            >>> import jembed
+            >>> jembed.Bags.from_lists([[4, 7], [], [1]]).lengths.tolist()
+            [2, 0, 1]
+        """
         return self.offsets[..., 1:] - self.offsets[..., :-1]
 
     def with_capacity(self, capacity: int) -> Self:
-        """The same bags, with room for `capacity` ids. No id is ever cut."""
+        """Returns the same bags with room for another number of ids. No id is ever dropped.
+
+        Args:
+            capacity: The new capacity. If the offsets are traced, it cannot be less than the old
+                one.
+
+        Returns:
+            New `Bags`, whose ids and weights are padded with zeros or lose spare places.
+
+        Raises:
+            ValueError: If the bags hold more ids than `capacity`, or the offsets run past the ids.
+
+        Examples:
+            >>> import jembed
+            >>> jembed.Bags.from_lists([[4, 7], [1]]).with_capacity(5).ids.tolist()
+            [4, 7, 1, 0, 0]
+        """
         needed = self._ids_in_use()
         if capacity < needed:
             raise ValueError(
@@ -207,9 +369,17 @@ class Bags:
         return type(self)(resize(self.ids), self.offsets, weights)
 
     def round_capacity(self) -> Self:
-        """The same bags, with a capacity that is a power of two, and at least 64.
+        """Returns the same bags with a capacity that is a power of two, and at least 64.
 
-        A stream of batches then compiles only a few times.
+        A stream of batches with different numbers of ids then compiles only a few times.
+
+        Returns:
+            New `Bags`, with the smallest such capacity that holds their ids.
+
+        Examples:
+            >>> import jembed
+            >>> jembed.Bags.from_lists([range(100), [1]]).round_capacity().capacity
+            128
         """
         return self.with_capacity(rounded_up(self._ids_in_use()))
 
@@ -272,10 +442,6 @@ def are_equal(first: Sequence[Any], second: Sequence[Any]) -> bool:
         return [offsets, *(a if a is None else np.asarray(a)[is_used] for a in (ids, weights))]
 
     return all(map(np.array_equal, in_use(*first), in_use(*second)))
-
-
-def rounded_up(num_ids: int) -> int:
-    return max(64, 1 << (num_ids - 1).bit_length())
 
 
 def join_lists(lists: Iterable[Any], what: str) -> tuple[Any, np.ndarray]:

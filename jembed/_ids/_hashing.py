@@ -11,13 +11,32 @@ from jembed._core._kernel_types import MAX_ROWS
 
 
 def hash_ids(keys: Any, num_embeddings: int, *, seed: int = 0) -> np.ndarray:
-    """Hashes 64-bit integers, strings or bytes to int32 ids in [0, num_embeddings), on the host.
+    """Hashes 64-bit integers, strings or bytes to the rows of a table, on the host.
 
-    The result is the same in every process, on every machine and in every release. A key's 64 bits
-    are an integer's two's complement, or the little-endian 8-byte BLAKE2b digest of a string's
-    UTF-8. The id is SplitMix64's output number `seed + 1` from that state, modulo the size.
+    The result is the same in every process, on every machine and in every release. Different keys
+    may share a row, and `7` and `"7"` are different keys.
 
-    Different keys may share an id, and 7 and "7" are different keys.
+    A key's 64 bits are an integer's two's complement, or the little-endian 8-byte BLAKE2b digest of
+    a string's UTF-8. The id is SplitMix64's output number `seed + 1` from that state, modulo
+    `num_embeddings`.
+
+    Args:
+        keys: An array or nested lists of integers, strings or bytes.
+        num_embeddings: The number of rows in the table.
+        seed: Selects the hash function. Another seed makes other keys collide.
+
+    Returns:
+        An int32 NumPy array of the shape of `keys`, with ids from 0 to `num_embeddings - 1`.
+
+    Raises:
+        TypeError: If the keys are traced, or one is a float or is missing.
+        ValueError: If an integer does not fit in 64 bits, or `num_embeddings` is not a positive
+            int32.
+
+    Examples:
+        >>> import jembed
+        >>> jembed.hash_ids(["user:17", 2**63 + 5], num_embeddings=1000).tolist()
+        [412, 872]
     """
     if not 1 <= operator.index(num_embeddings) <= MAX_ROWS:
         raise ValueError(f"num_embeddings is {num_embeddings:,}, but must be 1 to {MAX_ROWS:,}.")

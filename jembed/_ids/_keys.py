@@ -13,16 +13,30 @@ from jembed._ids._bags import Bags, Numbers, are_equal, check_one_weight_each, j
 
 @jax.tree_util.register_pytree_with_keys_class
 class Keys:
-    """The keys of an offloaded table, which `jembed.prefetch` turns into slots of its cache.
+    """The 64-bit keys of an offloaded table, which `prefetch` turns into slots of its cache.
 
     A key is any 64-bit integer, whether or not x64 is on. An unsigned key is the same as the signed
-    one with its bits.
+    key with the same bits. `Keys` stay on the host, and cannot be passed to `jit`. The arguments
+    are kept as attributes.
 
     Args:
-        keys: integers. Without `offsets` they may have any shape, and stand for an array of ids.
-        offsets, weights: as in `Bags`, for which the keys then stand.
-        table: the table or feature that they are for, by name, or the table itself. By default
-            their name in the batch says that.
+        keys: Integers. Without `offsets`, they may have any shape and stand for an array of ids.
+            With `offsets`, they are flat and stand for `Bags`.
+        offsets: The boundaries of the bags, starting at 0. Bag `b` is
+            `keys[offsets[b]:offsets[b + 1]]`.
+        weights: A factor for each key's row. They need `offsets`.
+        table: The table that the keys are for: the name of a table or a feature, or the table
+            itself. By default, their place in the batch says which it is, as `prefetch` describes.
+
+    Raises:
+        TypeError: If the keys are traced or are not integers.
+        ValueError: If a key does not fit in 64 bits, an argument has the wrong shape, or there are
+            weights but no offsets.
+
+    Examples:
+        >>> import jembed
+        >>> jembed.Keys([2**60, 2**64 - 7], table="item").keys.tolist()
+        [1152921504606846976, -7]
     """
 
     __slots__ = ("keys", "offsets", "table", "weights")
@@ -60,7 +74,29 @@ class Keys:
         *,
         table: Any = None,
     ) -> Self:
-        """One bag for each list or array of keys, with room for `capacity` keys in all."""
+        """Makes one bag of each list or array of keys.
+
+        Args:
+            lists: The keys of each bag.
+            weights: For each bag, one weight for each of its keys.
+            capacity: How many keys to make room for in all. `jit` compiles once for each capacity.
+                Defaults to the number of keys.
+            table: The table that the keys are for: the name of a table or a feature, or the table
+                itself. By default, their place in the batch says which it is, as `prefetch`
+                describes.
+
+        Returns:
+            The `Keys`.
+
+        Raises:
+            TypeError: If `lists` is not a list of lists of integers.
+            ValueError: If the weights do not match the keys, or `capacity` is too small.
+
+        Examples:
+            >>> import jembed
+            >>> jembed.Keys.from_lists([[2**60, -7], [], [5]]).offsets.tolist()
+            [0, 2, 2, 3]
+        """
         keys, lengths = join_lists(lists, "keys")
         flat_weights = None
         if weights is not None:
@@ -78,7 +114,31 @@ class Keys:
         *,
         table: Any = None,
     ) -> Self:
-        """Cuts flat `keys` into bags of the given lengths. Keys that are left over are spare."""
+        """Splits flat keys into bags of the given lengths.
+
+        Args:
+            keys: The keys of all the bags, one bag after the other. Any that are left over are
+                spare capacity.
+            lengths: The number of keys in each bag.
+            weights: One weight for each key.
+            capacity: How many keys to make room for in all. `jit` compiles once for each capacity.
+                Defaults to the number of keys.
+            table: The table that the keys are for: the name of a table or a feature, or the table
+                itself. By default, their place in the batch says which it is, as `prefetch`
+                describes.
+
+        Returns:
+            The `Keys`.
+
+        Raises:
+            ValueError: If an argument is not flat, `capacity` is too small, or the lengths are
+                negative or add up to more keys than there are.
+
+        Examples:
+            >>> import jembed
+            >>> jembed.Keys.from_lengths([2**60, -7, 5], [2, 0, 1]).offsets.tolist()
+            [0, 2, 2, 3]
+        """
         keys = as_keys(keys)
         bags = Bags.from_lengths(np.empty(keys.shape, np.int32), lengths, weights)
         made = cls(keys, bags.offsets, bags.weights, table=table)
@@ -93,7 +153,27 @@ class Keys:
         *,
         table: Any = None,
     ) -> Self:
-        """One bag for each row, without its `padding_id`s. The capacity is `keys_2d.size`."""
+        """Makes one bag of each row of a padded matrix, without the padding.
+
+        Args:
+            keys_2d: Integers of shape `[num_bags, length]`.
+            padding_id: The value to leave out, wherever in a row it stands.
+            weights: Weights of the shape of `keys_2d`.
+            table: The table that the keys are for: the name of a table or a feature, or the table
+                itself. By default, their place in the batch says which it is, as `prefetch`
+                describes.
+
+        Returns:
+            `Keys` with a capacity of `keys_2d.size`.
+
+        Raises:
+            ValueError: If `keys_2d` is not a matrix, or `weights` has another shape.
+
+        Examples:
+            >>> import jembed
+            >>> jembed.Keys.from_padded([[2**60, -7], [5, -1]]).offsets.tolist()
+            [0, 2, 3]
+        """
         padded = as_keys(keys_2d)
         if padded.ndim != 2:
             raise ValueError(f"keys has the shape {padded.shape}, but needs one row for each bag.")
@@ -111,15 +191,70 @@ class Keys:
         weights: Any | None = None,
         table: Any = None,
     ) -> Self:
-        """One bag for each entry of an Arrow column, as in `Bags.from_arrow`."""
+        """Makes one bag of each entry of an Arrow column of lists.
+
+        A null list is an empty bag, and a null key is left out. A column of plain integers gives
+        bags of one key.
+
+        Args:
+            list_array: An Arrow column, which may be sliced or chunked.
+            capacity: How many keys to make room for in all. `jit` compiles once for each capacity.
+                Defaults to the number of keys.
+            weights: A column of the same form, with one weight for each key.
+            table: The table that the keys are for: the name of a table or a feature, or the table
+                itself. By default, their place in the batch says which it is, as `prefetch`
+                describes.
+
+        Returns:
+            The `Keys`.
+
+        Raises:
+            ImportError: If pyarrow is not installed.
+            TypeError: If `list_array` is not one Arrow column of integers or of lists of them.
+            ValueError: If the weights do not match the keys, or `capacity` is too small.
+
+        Examples:
+            >>> import jembed, pyarrow as pa
+            >>> jembed.Keys.from_arrow(pa.array([[2**60, -7], None, [5]])).offsets.tolist()
+            [0, 2, 2, 3]
+        """
         return cls.from_lengths(*_arrow.read_column(list_array, weights), capacity, table=table)
 
     def with_capacity(self, capacity: int) -> Self:
-        """The same bags, with room for `capacity` keys. No key is ever cut."""
+        """Returns the same bags with room for another number of keys. No key is ever dropped.
+
+        Args:
+            capacity: The new capacity.
+
+        Returns:
+            New `Keys` for the same table, which are padded with zeros or lose spare places.
+
+        Raises:
+            ValueError: If the keys have no offsets, or the bags hold more keys than `capacity`.
+
+        Examples:
+            >>> import jembed
+            >>> jembed.Keys.from_lists([[9, -7], [5]]).with_capacity(5).keys.tolist()
+            [9, -7, 5, 0, 0]
+        """
         return self._laid_out_as(self._bags().with_capacity(capacity))
 
     def round_capacity(self) -> Self:
-        """The same bags, with a capacity that is a power of two, and at least 64."""
+        """Returns the same bags with a capacity that is a power of two, and at least 64.
+
+        A stream of batches with different numbers of keys then compiles only a few times.
+
+        Returns:
+            New `Keys` for the same table, with the smallest such capacity that holds them.
+
+        Raises:
+            ValueError: If the keys have no offsets.
+
+        Examples:
+            >>> import jembed
+            >>> jembed.Keys.from_lists([[9, -7], [5]]).round_capacity().keys.size
+            64
+        """
         return self._laid_out_as(self._bags().round_capacity())
 
     def _bags(self) -> Bags:

@@ -26,7 +26,23 @@ class Group(NamedTuple):
 @jax.tree_util.register_dataclass
 @dataclasses.dataclass(frozen=True, eq=False)
 class PackedFeatures:
-    """A batch as `EmbeddingCollection.pack` returns it: a pytree of a few arrays."""
+    """A batch of features that `EmbeddingCollection.pack` has joined into a pytree of a few arrays.
+
+    Pass it to `jit`, to `shard_batch` and to the collection that packed it.
+
+    Examples:
+        >>> import jembed, jax, numpy as np
+        >>> from flax import nnx
+        >>> rows = np.array([[1.0, 2.0], [3.0, 4.0], [5.0, 6.0]])
+        >>> tables = {
+        ...     "user": jembed.Table(3, 2, embedding_init=rows),
+        ...     "item": jembed.Table(3, 2, embedding_init=10 * rows),
+        ... }
+        >>> collection = jembed.EmbeddingCollection(tables, rngs=nnx.Rngs(0))
+        >>> packed = collection.pack({"user": np.array([0]), "item": np.array([[0, 1]])})
+        >>> isinstance(packed, jembed.PackedFeatures), len(jax.tree.leaves(packed))
+        (True, 2)
+    """
 
     bags: tuple[Bags, ...]
     groups: tuple[Group, ...] = dataclasses.field(metadata={"static": True})

@@ -73,11 +73,26 @@ class Leased:
 
 @jax.tree_util.register_pytree_with_keys_class
 class Slots:
-    """Rows of one table's cache: a pytree of an array or of `Bags`, which only that table takes.
+    """The positions of a batch's rows in one table's cache, which `prefetch` yields for `Keys`.
+
+    It is a pytree of an array or of `Bags`, and only its own table takes it. It expires once
+    `prefetch` has yielded `hold` more batches.
 
     Attributes:
-        ids: laid out as the `Keys` were, with -1 for a key that has no row. For `Bags`, pass these
-            to `pad_sequences`.
+        ids: The slots, laid out as the `Keys` were, with -1 for a key that has no row. If they are
+            `Bags`, pass them to `pad_sequences`.
+
+    Examples:
+        >>> import jembed
+        >>> from flax import nnx
+        >>> placement = jembed.Placement(memory=jembed.Offload("dram", cache_rows=8))
+        >>> embed = jembed.Embed(None, 2, placement=placement, rngs=nnx.Rngs(0))
+        >>> embed.write([7], [[1.0, 2.0]])
+        >>> slots = next(jembed.prefetch([jembed.Keys([7, 8])], embed, train=False))
+        >>> (slots.ids >= 0).tolist()
+        [True, False]
+        >>> embed(slots).tolist()
+        [[1.0, 2.0], [0.0, 0.0]]
     """
 
     __slots__ = ("_leases", "_rows", "_table", "_trains", "ids")

@@ -14,12 +14,27 @@ from jembed._ids._parts import unchecked_bags
 
 @jax.tree_util.register_pytree_with_keys_class
 class SplitKeys:
-    """`Keys` as a pytree, for the tables of `for_serving` and `quantize`. x64 need not be on.
+    """64-bit keys as pairs of 32-bit halves, in a pytree that can be passed to `jit`.
+
+    They are the input of a table that was offloaded before `for_serving` or `quantize` froze it.
+    x64 need not be on. The arguments are kept as attributes.
 
     Args:
-        halves: uint32 [..., 2]: each key's low bits, and then its high bits. That is
-            `keys[..., None].view("<u4")` of NumPy's int64 keys.
-        offsets, weights: as in `Keys`.
+        halves: A uint32 array of shape `[..., 2]`, with each key's low bits and then its high bits.
+            For NumPy's int64 keys, that is `keys[..., None].view("<u4")`.
+        offsets: The boundaries of the bags, starting at 0. Without them, the keys stand for an
+            array of ids.
+        weights: A factor for each key's row. They need `offsets`.
+
+    Raises:
+        ValueError: If an argument has the wrong shape, `halves` is not uint32, or there are weights
+            but no offsets.
+
+    Examples:
+        >>> import jembed, numpy as np
+        >>> halves = np.array([2**32 + 5], np.int64)[..., None].view("<u4")
+        >>> jembed.SplitKeys(halves).halves.tolist()
+        [[5, 1]]
     """
 
     __slots__ = ("halves", "offsets", "weights")
@@ -46,13 +61,35 @@ class SplitKeys:
 
     @classmethod
     def from_keys(cls, keys: Keys | Numbers) -> Self:
-        """From `Keys` or from 64-bit integers, outside `jit`."""
+        """Splits 64-bit keys into their halves. Call it outside `jit`.
+
+        Args:
+            keys: `Keys`, or 64-bit integers of any shape.
+
+        Returns:
+            `SplitKeys` with the same keys, offsets and weights.
+
+        Raises:
+            TypeError: If the keys are traced or are not integers.
+
+        Examples:
+            >>> import jembed
+            >>> jembed.SplitKeys.from_keys([2**32 + 5, 7]).halves.tolist()
+            [[5, 1], [7, 0]]
+        """
         keys = keys if isinstance(keys, Keys) else Keys(keys)
         return cls(halves_of(keys.keys), keys.offsets, keys.weights)
 
     @property
     def ids(self) -> Any:
-        """Zeros, laid out as the keys are. For `Bags`, pass these to `pad_sequences`."""
+        """Zeros in the layout of the keys: an array, or `Bags` to pass to `pad_sequences`.
+
+        Examples:
+            >>> import jembed
+            >>> keys = jembed.SplitKeys.from_keys(jembed.Keys.from_lists([[2**60, -7], [5]]))
+            >>> keys.ids.lengths.tolist()
+            [2, 1]
+        """
         return laid_out_as(self, namespace(self.halves).zeros(self.halves.shape[:-1], np.int32))
 
     def __array__(self, *_: Any, **__: Any) -> NoReturn:

@@ -40,17 +40,38 @@ from jembed._tables._table_param import (
 
 
 class EmbeddingCollection(nnx.Module):
-    """Many tables, looked up together.
+    """An NNX module of many tables, which are looked up together.
 
-    Tables of one width, `param_dtype` and placement are stored as one array, so the number of
-    kernel calls does not grow with the number of tables.
+    Tables with the same width, `param_dtype` and placement are stored as one array, so the number
+    of kernel calls does not grow with the number of tables. Each offloaded table has its own array.
 
     Args:
-        tables: `Table`s by name.
-        feature_tables: the table that each feature reads. Several may share one. A table's own name
-            is a feature too.
-        feature_modes: for features whose mode is not their table's.
-        rngs: each table draws one key, in order, as separate modules would.
+        tables: A `Table` for each table's name.
+        feature_tables: The name of the table that each feature reads. Several features may share a
+            table. Each table's own name is a feature too.
+        feature_modes: The mode of each feature that is not pooled as its table is. `None` stands
+            for no pooling.
+        rngs: The `nnx.Rngs` for the initial values. Each table draws one key, in order, as separate
+            modules would.
+
+    Raises:
+        ValueError: If there is no table, a mode is unknown, or a placement cannot be met.
+        TypeError: If `tables` does not map strings to `Table`s.
+        KeyError: If `feature_tables` names an unknown table, or `feature_modes` an unknown feature.
+        StoreError: If an offloaded table's store cannot be opened.
+
+    Examples:
+        >>> import jembed, numpy as np
+        >>> from flax import nnx
+        >>> collection = jembed.EmbeddingCollection(
+        ...     {"movie": jembed.Table(3, 2, mode="mean")},
+        ...     feature_tables={"history": "movie", "next": "movie"},
+        ...     rngs=nnx.Rngs(0),
+        ... )
+        >>> history = jembed.Bags.from_lists([[0, 1], [], [2]])
+        >>> results = collection({"history": history, "next": np.array([2, 0, 1])})
+        >>> results["history"].shape, results["next"].shape
+        ((3, 2), (3, 2))
     """
 
     _key_indices: Mapping[int, KeyIndex] = MappingProxyType({})
@@ -82,12 +103,42 @@ class EmbeddingCollection(nnx.Module):
     ) -> Any:
         """Looks up any subset of the features, each with its own batch size.
 
-        A pooled feature takes `Bags`, an array with a bag along its last axis, or a flat array with
-        one id for each bag. A feature whose mode is None gives a row for each id, as `Embed` does.
+        A pooled feature takes `Bags`, an integer array with a bag along its last axis, or a flat
+        array with one id for each bag. A feature whose mode is `None` gives a row for each id, as
+        `Embed` does.
+
+        Args:
+            features: The ids of each feature by name, or the result of `pack`. A feature of an
+                offloaded table takes the `Slots` that `prefetch` yields.
+            concat: Whether to return one array instead of a dict. All the features must then have
+                the same batch shape.
 
         Returns:
-            A dict of arrays by feature. With `concat`, one array of [batch, sum of the widths], in
-            the order of `feature_tables` and then of `tables`, whatever the order of `features`.
+            A dict of arrays by feature. With `concat`, one array of shape
+            `[batch, sum of the widths]`, with the features in the order of `feature_tables` and
+            then of `tables`, whatever the order of `features`.
+
+        Raises:
+            KeyError: If the collection has no feature of a given name.
+            IndexError: If a concrete id is out of range, unless its table's `out_of_range` is
+                "skip".
+            ValueError: If `concat` meets different batch shapes or no feature, or the features were
+                packed by a different collection.
+
+        Examples:
+            >>> import jembed, numpy as np
+            >>> from flax import nnx
+            >>> rows = np.array([[1.0, 2.0], [3.0, 4.0], [5.0, 6.0]])
+            >>> tables = {
+            ...     "user": jembed.Table(3, 2, embedding_init=rows),
+            ...     "item": jembed.Table(3, 2, embedding_init=10 * rows),
+            ... }
+            >>> collection = jembed.EmbeddingCollection(tables, rngs=nnx.Rngs(0))
+            >>> features = {"user": np.array([0]), "item": np.array([[0, 1]])}
+            >>> collection(features)["item"].tolist()
+            [[40.0, 60.0]]
+            >>> collection(features, concat=True).tolist()
+            [[1.0, 2.0, 40.0, 60.0]]
         """
         ids, read_only = self._with_ids(features), self._read_only(features)
         stacks = [
@@ -101,8 +152,34 @@ class EmbeddingCollection(nnx.Module):
     def pack(self, features: Mapping[str, Any], *, round_capacity: bool = False) -> PackedFeatures:
         """Joins the features into a few arrays, which are cheaper to pass to `jit` and to compile.
 
-        Call it outside `jit`: it then runs in NumPy, and raises for a bad id. With
-        `round_capacity`, batches with different numbers of ids share a few compilations.
+        Call it outside `jit`, where it runs in NumPy and raises for a bad id. In an input pipeline,
+        it comes after `prefetch` and before `shard_batch`.
+
+        Args:
+            features: The ids of each feature by name, as the collection takes them.
+            round_capacity: Whether to round each array's capacity up to a power of two, so that
+                batches with different numbers of ids share a few compilations.
+
+        Returns:
+            `PackedFeatures`, which the collection takes in place of the dict.
+
+        Raises:
+            KeyError: If the collection has no feature of a given name.
+            IndexError: If an id is out of range, unless its table's `out_of_range` is "skip".
+            ValueError: If offsets are invalid, or a feature has been through `shard_batch` already.
+
+        Examples:
+            >>> import jembed, numpy as np
+            >>> from flax import nnx
+            >>> rows = np.array([[1.0, 2.0], [3.0, 4.0], [5.0, 6.0]])
+            >>> tables = {
+            ...     "user": jembed.Table(3, 2, embedding_init=rows),
+            ...     "item": jembed.Table(3, 2, embedding_init=10 * rows),
+            ... }
+            >>> collection = jembed.EmbeddingCollection(tables, rngs=nnx.Rngs(0))
+            >>> packed = collection.pack({"user": np.array([0]), "item": np.array([[0, 1]])})
+            >>> collection(packed, concat=True).tolist()
+            [[1.0, 2.0, 40.0, 60.0]]
         """
         layout, rows = self._with_carried_rows(features)
         packed = _packing.pack(layout, self._with_ids(features), round_capacity)
@@ -162,28 +239,98 @@ class EmbeddingCollection(nnx.Module):
 
     @property
     def tables(self) -> Mapping[str, "CollectionTable"]:
-        """Each table by name, with `read`, `write` and `iter_rows`."""
+        """A `CollectionTable` for each table's name, with `read`, `write` and `iter_rows`.
+
+        Examples:
+            >>> import jembed, numpy as np
+            >>> from flax import nnx
+            >>> rows = np.array([[1.0, 2.0], [3.0, 4.0], [5.0, 6.0]])
+            >>> tables = {
+            ...     "user": jembed.Table(3, 2, embedding_init=rows),
+            ...     "item": jembed.Table(3, 2, embedding_init=10 * rows),
+            ... }
+            >>> collection = jembed.EmbeddingCollection(tables, rngs=nnx.Rngs(0))
+            >>> collection.tables["item"].read([2, 0]).tolist()
+            [[50.0, 60.0], [10.0, 20.0]]
+        """
         return MappingProxyType({name: CollectionTable(self, name) for name in self._layout.tables})
 
 
 @dataclasses.dataclass(frozen=True)
 class CollectionTable(RowAccess):
-    """One table of a collection."""
+    """One table of an `EmbeddingCollection`, as `collection.tables[name]` gives it.
+
+    It has the same methods for its rows as `Embed`, such as `read`, `write` and `iter_rows`. Its
+    ids count from 0, even if the table shares an array with others.
+
+    Attributes:
+        name: The table's name in the collection.
+
+    Examples:
+        >>> import jembed, numpy as np
+        >>> from flax import nnx
+        >>> rows = np.array([[1.0, 2.0], [3.0, 4.0], [5.0, 6.0]])
+        >>> tables = {
+        ...     "user": jembed.Table(3, 2, embedding_init=rows),
+        ...     "item": jembed.Table(3, 2, embedding_init=10 * rows),
+        ... }
+        >>> collection = jembed.EmbeddingCollection(tables, rngs=nnx.Rngs(0))
+        >>> item = collection.tables["item"]
+        >>> item.write([0], [[9.0, 9.0]])
+        >>> item.read([2, 0]).tolist()
+        [[50.0, 60.0], [9.0, 9.0]]
+    """
 
     _collection: EmbeddingCollection = dataclasses.field(repr=False)
     name: str
 
     @property
     def num_embeddings(self) -> int | None:
+        """The number of rows, or `None` for a virtual table.
+
+        Examples:
+            >>> import jembed
+            >>> from flax import nnx
+            >>> tables = {"item": jembed.Table(3, 2)}
+            >>> collection = jembed.EmbeddingCollection(tables, rngs=nnx.Rngs(0))
+            >>> collection.tables["item"].num_embeddings
+            3
+        """
         return self._handle().num_embeddings
 
     @property
     def features(self) -> int:
+        """The width of a row.
+
+        Examples:
+            >>> import jembed
+            >>> from flax import nnx
+            >>> tables = {"item": jembed.Table(3, 2)}
+            >>> collection = jembed.EmbeddingCollection(tables, rngs=nnx.Rngs(0))
+            >>> collection.tables["item"].features
+            2
+        """
         return self._handle().variable.shape[1]
 
     @property
     def embedding(self) -> Array:
-        """A copy of all the rows. Change them with `write`."""
+        """A copy of all the rows, of shape `[num_embeddings, features]`. Use `write` to set them.
+
+        Raises:
+            TypeError: If the table is offloaded, or is a frozen virtual table.
+
+        Examples:
+            >>> import jembed, numpy as np
+            >>> from flax import nnx
+            >>> rows = np.array([[1.0, 2.0], [3.0, 4.0], [5.0, 6.0]])
+            >>> tables = {
+            ...     "user": jembed.Table(3, 2, embedding_init=rows),
+            ...     "item": jembed.Table(3, 2, embedding_init=10 * rows),
+            ... }
+            >>> collection = jembed.EmbeddingCollection(tables, rngs=nnx.Rngs(0))
+            >>> collection.tables["item"].embedding.tolist()
+            [[10.0, 20.0], [30.0, 40.0], [50.0, 60.0]]
+        """
         handle = self._handle()
         table = handle.as_array("be used as one array. Use its `read` and `iter_rows`")
         first_row, num_rows = handle.location.window

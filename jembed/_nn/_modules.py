@@ -101,21 +101,50 @@ owners_in.register(_TableModule, lambda module: [_Owner(module)])
 
 
 class Embed(_TableModule):
-    """Looks up one row for each id. It takes the place of `nnx.Embed`.
+    """An NNX module that looks up one row for each id. It takes the place of `nnx.Embed`.
+
+    Its methods `read`, `write` and `iter_rows` reach the rows by id, wherever they are stored.
 
     Args:
-        num_embeddings: how many rows the table has. None makes an offloaded table virtual: it
-            takes any 64-bit key.
-        features: how wide a row is.
-        dtype: of the result; the table's by default.
-        param_dtype: of the table: float32, bfloat16 or float16.
-        embedding_init: an initializer, or the first values as an array or a memmap.
-        padding_id, out_of_range, name: as in `jembed.embedding`.
-        placement: where the table lives.
-        promote_dtype, embedding_metadata, rngs: as in `nnx.Embed`.
+        num_embeddings: The number of rows. `None` makes an offloaded table virtual: it takes any
+            64-bit key, and gives each key a row of its own.
+        features: The width of a row.
+        dtype: The float dtype of a lookup's result. Defaults to the table's.
+        param_dtype: The dtype in which the table is stored: float32, bfloat16 or float16.
+        embedding_init: An initializer `(key, shape, dtype) -> array`, or the initial values as an
+            array or a memory map. Defaults to the initializer of `nnx.Embed`.
+        padding_id: An id that gives zeros, is left out of bags and trains no row. It need not be a
+            row of the table.
+        out_of_range: What to do about an id that is neither a row nor the padding id. With "warn"
+            and "skip", a traced id counts as padding, with and without a `BadIdWarning`. With
+            "error", the compiled call fails. A concrete id raises an `IndexError`, unless this is
+            "skip". Negative ids never wrap around.
+        placement: A `Placement` that says where the table lives: its device, its sharding, and
+            whether it is offloaded. Defaults to the memory of the default device.
+        name: What errors and warnings call the table. It also stands for the table in an
+            optimizer's `sparse` and in `Keys`, and names an offloaded table's store.
+        promote_dtype: A function that casts a tuple of arrays to `dtype`, as in `nnx.Embed`. A
+            lookup applies it to the rows that it has read, and not to the whole table.
+        embedding_metadata: Metadata for the table's parameter, as in `nnx.Embed`.
+        rngs: The `nnx.Rngs` whose `params` stream gives the key for `embedding_init`.
 
     Attributes:
-        embedding: the table, a `TableParam` of [num_embeddings, features].
+        embedding: The table, a `TableParam` of shape `[num_embeddings, features]`. For an offloaded
+            table, it is only the cache.
+
+    Raises:
+        ValueError: If a size is not a positive integer, a choice is unknown, `embedding_init` gives
+            the wrong shape, a virtual table is not offloaded, or the placement cannot be met or
+            does not fit the store that it names.
+        TypeError: If a dtype is not a float type.
+        StoreError: If an offloaded table's store cannot be opened.
+
+    Examples:
+        >>> import jembed
+        >>> from flax import nnx
+        >>> embed = jembed.Embed(3, 2, rngs=nnx.Rngs(0))
+        >>> embed([2, 0]).shape, embed.embedding.shape
+        ((2, 2), (3, 2))
     """
 
     def __init__(
@@ -143,26 +172,105 @@ class Embed(_TableModule):
         self.promote_dtype = promote_dtype
 
     def __call__(self, inputs: Bags | Slots | Numbers, out_sharding: Any = None) -> Array:
-        """The rows of integer `inputs`, as [*inputs.shape, features]; see `jembed.embedding`."""
+        """Looks up one row for each id, as `jembed.embedding` does.
+
+        Args:
+            inputs: Integers of any shape, or `Bags`. An offloaded table takes the `Slots` that
+                `prefetch` yields, and its frozen copy takes `Keys` or `SplitKeys`.
+            out_sharding: The sharding to give the result, as for `jax.sharding.reshard`.
+
+        Returns:
+            Array of shape `[*inputs.shape, features]`, or `[capacity, features]` for `Bags`.
+
+        Raises:
+            IndexError: If a concrete id is out of range, unless `out_of_range` is "skip".
+            TypeError: If the ids are not integers, or an offloaded table gets anything but `Slots`.
+            ValueError: If the `Slots` are another table's, or have expired.
+
+        Examples:
+            >>> import jembed, numpy as np
+            >>> from flax import nnx
+            >>> rows = np.array([[1.0, 2.0], [3.0, 4.0], [5.0, 6.0]])
+            >>> embed = jembed.Embed(3, 2, embedding_init=rows, rngs=nnx.Rngs(0))
+            >>> embed([2, 0]).tolist()
+            [[5.0, 6.0], [1.0, 2.0]]
+        """
         rows = _single_table.embed(self, *self._table_and_ids(inputs), self.promote_dtype)
         return rows if out_sharding is None else jax.sharding.reshard(rows, out_sharding)
 
     def attend(self, query: Array, out_sharding: Any = None) -> Array:
-        """The product of `query` with every row, for tied output weights.
+        """Multiplies a query with every row of the table, for tied output weights.
 
-        This reads the whole table, so its gradient is dense.
+        This reads the whole table, so the table's gradient is dense.
+
+        Args:
+            query: Array of shape `[..., features]`.
+            out_sharding: The sharding to give the result.
+
+        Returns:
+            The dot products, of shape `[..., num_embeddings]`.
+
+        Raises:
+            TypeError: If the table is offloaded, or is a frozen virtual table.
+
+        Examples:
+            >>> import jembed, jax.numpy as jnp, numpy as np
+            >>> from flax import nnx
+            >>> rows = np.array([[1.0, 2.0], [3.0, 4.0], [5.0, 6.0]])
+            >>> embed = jembed.Embed(3, 2, embedding_init=rows, rngs=nnx.Rngs(0))
+            >>> embed.attend(jnp.array([1.0, 1.0])).tolist()
+            [3.0, 7.0, 11.0]
         """
         table = self._handle().as_array("attend. Look up a sample of candidates instead")
         return _single_table.attend(self, table, query, self.promote_dtype, out_sharding)
 
 
 class EmbeddingBag(_TableModule):
-    """Looks up each bag's rows and reduces them to one.
+    """An NNX module that looks up the rows of each bag of ids, and pools them into one row.
+
+    It has the same methods for its rows as `Embed`, such as `read`, `write` and `iter_rows`.
 
     Args:
-        mode: "sum", "mean", "sqrtn" or "max", as in `jembed.embedding_bag`.
+        num_embeddings: The number of rows. `None` makes an offloaded table virtual: it takes any
+            64-bit key, and gives each key a row of its own.
+        features: The width of a row.
+        mode: How to pool a bag's rows `x` with their weights `w`. "sum" is `sum(w * x)`, "mean"
+            divides that by `sum(w)`, "sqrtn" divides it by `sqrt(sum(w**2))`, and "max" takes the
+            largest `w * x` in each column.
+        dtype: The float dtype of a lookup's result. Defaults to the table's.
+        param_dtype: The dtype in which the table is stored: float32, bfloat16 or float16.
+        embedding_init: An initializer `(key, shape, dtype) -> array`, or the initial values as an
+            array or a memory map. Defaults to the initializer of `nnx.Embed`.
+        padding_id: An id that gives zeros, is left out of bags and trains no row. It need not be a
+            row of the table.
+        out_of_range: What to do about an id that is neither a row nor the padding id. With "warn"
+            and "skip", a traced id counts as padding, with and without a `BadIdWarning`. With
+            "error", the compiled call fails. A concrete id raises an `IndexError`, unless this is
+            "skip". Negative ids never wrap around.
+        placement: A `Placement` that says where the table lives: its device, its sharding, and
+            whether it is offloaded. Defaults to the memory of the default device.
+        name: What errors and warnings call the table. It also stands for the table in an
+            optimizer's `sparse` and in `Keys`, and names an offloaded table's store.
+        embedding_metadata: Metadata for the table's parameter, as in `nnx.Embed`.
+        rngs: The `nnx.Rngs` whose `params` stream gives the key for `embedding_init`.
 
-    The other arguments are those of `Embed`.
+    Attributes:
+        embedding: The table, a `TableParam` of shape `[num_embeddings, features]`. For an offloaded
+            table, it is only the cache.
+
+    Raises:
+        ValueError: If a size is not a positive integer, a choice is unknown, `embedding_init` gives
+            the wrong shape, a virtual table is not offloaded, or the placement cannot be met or
+            does not fit the store that it names.
+        TypeError: If a dtype is not a float type.
+        StoreError: If an offloaded table's store cannot be opened.
+
+    Examples:
+        >>> import jembed
+        >>> from flax import nnx
+        >>> history = jembed.EmbeddingBag(3, 2, mode="mean", rngs=nnx.Rngs(0))
+        >>> history(jembed.Bags.from_lists([[0, 1], [], [2]])).shape
+        (3, 2)
     """
 
     def __init__(
@@ -191,5 +299,31 @@ class EmbeddingBag(_TableModule):
         self.mode = mode
 
     def __call__(self, bags: Bags | Slots | Numbers, weights: Numbers | None = None) -> Array:
-        """One row for each of the `Bags`, or for each row of an array of ids with its `weights`."""
+        """Pools the rows of each bag, as `jembed.embedding_bag` does.
+
+        Args:
+            bags: `Bags`, or an integer array of shape `[..., length]` with a bag along its last
+                axis. An offloaded table takes the `Slots` that `prefetch` yields, and its frozen
+                copy takes `Keys` or `SplitKeys`.
+            weights: One weight for each id of an array. `Bags` carry their own.
+
+        Returns:
+            Array of shape `[num_bags, features]` for `Bags`, and `[..., features]` for an array. An
+            empty bag gives zeros.
+
+        Raises:
+            IndexError: If a concrete id is out of range, unless `out_of_range` is "skip".
+            TypeError: If the ids are not integers, or an offloaded table gets anything but `Slots`.
+            ValueError: If an array of ids is flat, `weights` has the wrong shape or comes with
+                `Bags`, concrete offsets are invalid, or the `Slots` are another table's or have
+                expired.
+
+        Examples:
+            >>> import jembed, numpy as np
+            >>> from flax import nnx
+            >>> rows = np.array([[1.0, 2.0], [3.0, 4.0], [5.0, 6.0]])
+            >>> history = jembed.EmbeddingBag(3, 2, embedding_init=rows, rngs=nnx.Rngs(0))
+            >>> history(jembed.Bags.from_lists([[0, 1], [], [2]])).tolist()
+            [[4.0, 6.0], [0.0, 0.0], [5.0, 6.0]]
+        """
         return _single_table.embed_bags(self, *self._table_and_ids(bags), weights, self.mode)

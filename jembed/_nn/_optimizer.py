@@ -32,27 +32,51 @@ from jembed.sharding._sharded_table import stored_array
 
 
 class Optimizer(nnx.Pytree):
-    """Trains a model's tables with sparse rules, and the rest with optax.
+    """Trains an NNX model's tables with sparse rules, and its other parameters with optax.
 
-    It takes the place of `nnx.Optimizer`. Donate the model and the optimizer to the step, as in
-    `nnx.jit(step, donate_argnums=(0, 1))`, so that the tables are updated in place.
+    It takes the place of `nnx.Optimizer`. Take the gradients with `jembed.grad`, and donate the
+    model and the optimizer to the step, as in `nnx.jit(step, donate_argnums=(0, 1))`, so that the
+    tables are updated in place.
 
     Args:
-        model: an NNX module.
-        tx: the optax transformation for all that has no sparse rule. It does not see the other
-            gradients, so a global norm inside it would leave the tables out.
-        wrt: which variables to train.
-        sparse: a rule of `jembed.optim` for all the tables, or a mapping from tables to rules. A
-            table is given as its module, its name, or its module's path ("user.history"); `...`
-            stands for all the others. None sends a table through `tx`, with a dense gradient.
-        clip_norm: the most that the norm of all the gradients together may be.
-        skip_nonfinite: leaves the model and the state as they are, `step` too, if a gradient holds
-            an infinity or a NaN.
+        model: An NNX module.
+        tx: The optax transformation for every parameter that has no sparse rule. It does not see
+            the other gradients, so a global norm inside it would leave the tables out. Use
+            `clip_norm` for that.
+        wrt: An NNX filter that selects the variables to train.
+        sparse: A rule of `jembed.optim` for all the tables, or a mapping from tables to rules. A
+            key is a table's module, its name, or its module's path, such as "user.history", and
+            `...` stands for all the other tables. `None` sends a table through `tx`, with a dense
+            gradient.
+        clip_norm: The largest norm that all the gradients together, dense and sparse, may have.
+            Larger ones are scaled down to it. `None` sets no limit.
+        skip_nonfinite: Whether to skip a step whose gradients hold an infinity or a NaN. The
+            parameters and the state then stay as they are, including the count of steps.
 
     Attributes:
-        step: how many steps have been taken.
-        opt_state: the state of `tx`.
-        table_states: the rules' states, by table.
+        step: How many steps have been taken.
+        opt_state: The state of `tx`.
+        table_states: The rules' states, by table. Neighbouring tables of a collection that share an
+            array and a rule have one state, under the first one's name.
+
+    Raises:
+        TypeError: If `tx` is not an optax transformation, `sparse` holds something other than
+            rules, or a table that is offloaded or in pinned host memory has no rule.
+        ValueError: If `sparse` names an unknown table or leaves one out, only some of the tables in
+            one array go through `tx`, or `clip_norm` is not positive.
+
+    Examples:
+        >>> import jembed, numpy as np, optax
+        >>> from flax import nnx
+        >>> rows = np.array([[1.0, 2.0], [3.0, 4.0], [5.0, 6.0]])
+        >>> embed = jembed.Embed(3, 2, embedding_init=rows, rngs=nnx.Rngs(0))
+        >>> optimizer = jembed.Optimizer(embed, optax.sgd(0.1), sparse=jembed.optim.sgd(0.5))
+        >>> @nnx.jit(donate_argnums=(0, 1))
+        ... def train_step(embed, optimizer, ids):
+        ...     optimizer.update(embed, jembed.grad(lambda embed: embed(ids).sum())(embed))
+        >>> train_step(embed, optimizer, np.array([2, 0, 2]))
+        >>> embed.embedding[...].tolist()
+        [[0.5, 1.5], [3.0, 4.0], [4.0, 5.0]]
     """
 
     _tx_sees_tables = False
@@ -127,9 +151,28 @@ class Optimizer(nnx.Pytree):
         return seen_through(self.tx, widen, narrow)
 
     def update(self, model: Any, grads: Any, /, **kwargs: Any) -> None:
-        """Takes one step with the gradients of `jembed.grad` or `nnx.grad`.
+        """Takes one step, which changes the model and the optimizer in place.
 
-        `kwargs` go to `tx.update`, and to the rules of `from_optax`.
+        Args:
+            model: The NNX module to update.
+            grads: Its gradients, from `jembed.grad` or `nnx.grad`. A dense gradient makes a table's
+                rule update every row.
+            **kwargs: Extra arguments, such as `value=loss`, for `tx.update` and for the rules of
+                `from_optax`.
+
+        Raises:
+            ValueError: If a gradient has the wrong shape, or a table with a rule has none.
+            TypeError: If an offloaded table has a dense gradient.
+
+        Examples:
+            >>> import jembed, numpy as np, optax
+            >>> from flax import nnx
+            >>> rows = np.array([[1.0, 2.0], [3.0, 4.0], [5.0, 6.0]])
+            >>> embed = jembed.Embed(3, 2, embedding_init=rows, rngs=nnx.Rngs(0))
+            >>> optimizer = jembed.Optimizer(embed, optax.sgd(0.1), sparse=jembed.optim.sgd(0.5))
+            >>> optimizer.update(embed, jembed.grad(lambda embed: embed([2, 0, 2]).sum())(embed))
+            >>> embed.embedding[...].tolist(), int(optimizer.step[...])
+            ([[0.5, 1.5], [3.0, 4.0], [4.0, 5.0]], 1)
         """
         grads = grads if isinstance(grads, nnx.State) else nnx.state(grads)
         dense_grads, table_grads, _ = nnx.split_state(grads, self._is_dense, TableParam, ...)

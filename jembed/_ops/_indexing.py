@@ -104,10 +104,36 @@ def index_select(
     implementation: Implementation | None = None,
     placement: Placement | None = None,
 ) -> Array:
-    """`jnp.take(x, ids, axis)`, with a gradient that is sparse under `jembed.grad`.
+    """Takes slices of an array as `jnp.take` does, with a sparse gradient under `jembed.grad`.
 
-    Bad ids, negative ones too, are treated as in `embedding`, and give zeros. `placement` is as
-    in `embedding`; its rows are the slices along `axis`.
+    Args:
+        x: The array to select from.
+        ids: Integers of any shape, which index `axis`.
+        axis: The axis to select along.
+        out_of_range: What to do about an id that is out of range. With "warn" and "skip", a traced
+            id is left out, with and without a `BadIdWarning`. With "error", the compiled call
+            fails. A concrete id raises an `IndexError`, unless this is "skip". Negative ids never
+            wrap around.
+        implementation: "native", "pallas" or "xla". Defaults to the fastest on the device.
+        placement: A `Placement` that says how `x` is sharded, where the slices along `axis` count
+            as the rows. Pass it on a mesh of Auto axes and inside `shard_map`, where the array's
+            type does not have its sharding.
+
+    Returns:
+        Array of the shape of `x`, with `ids.shape` in place of `axis`. An id that is left out gives
+        zeros.
+
+    Raises:
+        IndexError: If a concrete id is out of range, unless `out_of_range` is "skip".
+        TypeError: If the ids are not integers.
+
+    Examples:
+        >>> import jembed, jax.numpy as jnp
+        >>> table = jnp.array([[1.0, 2.0], [3.0, 4.0], [5.0, 6.0]])
+        >>> jembed.index_select(table, [2, 0]).tolist()
+        [[5.0, 6.0], [1.0, 2.0]]
+        >>> jembed.index_select(table, [1], axis=1).tolist()
+        [[2.0], [4.0], [6.0]]
     """
     implementation = chosen(placement, implementation)
     if table := _on_mesh(x, ids, axis, out_of_range, placement, "x"):
@@ -122,9 +148,33 @@ def batch_index_select(
     out_of_range: OutOfRange = "warn",
     implementation: Implementation | None = None,
 ) -> list[Array]:
-    """`[index_select(t, i) for t, i in zip(tables, ids)]`, in one call of the native kernel.
+    """Selects rows from each of several arrays.
 
-    The tables may differ in size, width and dtype, and none of them is copied.
+    The result is that of `[index_select(t, i) for t, i in zip(tables, ids)]`. The native kernels
+    make it in one call, and the other implementations in one call for each table.
+
+    Args:
+        tables: The arrays. They may differ in size, width and dtype, and none of them is copied.
+        ids: For each table, integers of any shape that index its first axis.
+        out_of_range: What to do about an id that is out of range. With "warn" and "skip", a traced
+            id is left out, with and without a `BadIdWarning`. With "error", the compiled call
+            fails. A concrete id raises an `IndexError`, unless this is "skip". Negative ids never
+            wrap around.
+        implementation: "native", "pallas" or "xla". Defaults to the fastest on the device.
+
+    Returns:
+        A list with the selected rows of each table. An id that is left out gives zeros.
+
+    Raises:
+        IndexError: If a concrete id is out of range, unless `out_of_range` is "skip".
+        ValueError: If `tables` and `ids` differ in length.
+
+    Examples:
+        >>> import jembed, jax.numpy as jnp
+        >>> table = jnp.array([[1.0, 2.0], [3.0, 4.0], [5.0, 6.0]])
+        >>> first, second = jembed.batch_index_select([table, jnp.eye(3)], [[2], [1, 0]])
+        >>> first.tolist(), second.tolist()
+        ([[5.0, 6.0]], [[0.0, 1.0, 0.0], [1.0, 0.0, 0.0]])
     """
     if len(tables) != len(ids):
         raise ValueError(
@@ -160,10 +210,37 @@ def index_add(
     implementation: Implementation | None = None,
     placement: Placement | None = None,
 ) -> Array:
-    """`x` with `rows` added to its slices `ids` along `axis`; in place if `x` is donated.
+    """Adds rows to slices of an array, in place if the array is donated to `jit`.
 
-    `rows` has the shape of `index_select(x, ids, axis=axis)`. Those of one id are summed in float32
-    and in a fixed order, and the result is rounded once. A bad id adds nothing.
+    Float rows with the same id are summed in at least float32 and in a fixed order, and the result
+    is rounded once.
+
+    Args:
+        x: The array to add to.
+        ids: Integers of any shape, which index `axis`. They may repeat.
+        rows: What to add. It has the shape of `index_select(x, ids, axis=axis)`.
+        axis: The axis that `ids` index.
+        out_of_range: What to do about an id that is out of range. With "warn" and "skip", a traced
+            id is left out, with and without a `BadIdWarning`. With "error", the compiled call
+            fails. A concrete id raises an `IndexError`, unless this is "skip". Negative ids never
+            wrap around.
+        implementation: "native", "pallas" or "xla". Defaults to the fastest on the device.
+        placement: A `Placement` that says how `x` is sharded, where the slices along `axis` count
+            as the rows. Pass it on a mesh of Auto axes and inside `shard_map`, where the array's
+            type does not have its sharding.
+
+    Returns:
+        Array of the shape and dtype of `x`. An id that is left out adds nothing.
+
+    Raises:
+        IndexError: If a concrete id is out of range, unless `out_of_range` is "skip".
+        ValueError: If `rows` has the wrong shape.
+        TypeError: If floats are added to integers, or complex numbers to real ones.
+
+    Examples:
+        >>> import jembed, jax.numpy as jnp
+        >>> jembed.index_add(jnp.zeros((3, 2)), [2, 0, 2], jnp.ones((3, 2))).tolist()
+        [[1.0, 1.0], [0.0, 0.0], [2.0, 2.0]]
     """
     x, rows, implementation = jnp.asarray(x), jnp.asarray(rows), chosen(placement, implementation)
     if table := _on_mesh(x, (ids, rows), axis, out_of_range, placement, "x"):

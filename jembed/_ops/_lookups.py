@@ -51,24 +51,46 @@ def embedding(
     implementation: Implementation | None = None,
     placement: Placement | None = None,
 ) -> Array:
-    """Looks up one row for each id.
+    """Looks up one row of a table for each id.
+
+    It works under `jit`, `vmap` and `jax.grad`. Under `jembed.grad`, the table's gradient is
+    sparse.
 
     Args:
-        table: [rows, features], of float32, bfloat16 or float16, or a `QuantizedTable`.
-        ids: integers of any shape. `Bags` give [capacity, features]: each id's row times its
-            weight, and zeros for the spare ids. See `pad_sequences`.
-        padding_id: an id that gives zeros and trains no row. It need not be a row.
-        out_of_range: what a traced id that names no row does. With "warn" and "skip" it counts as
-            padding, with and without a `BadIdWarning`; with "error" the call fails. A concrete one
-            raises an IndexError, unless this is "skip". Negative ids never wrap around.
-        dtype: of the result; the table's by default. The table itself is never cast.
-        name: what errors call the table.
-        implementation: "native", "pallas" or "xla"; by default the fastest on the device.
-        placement: says how `table` is sharded, which its type does not on a mesh of Auto axes or
-            inside `shard_map`. A plain array is cut into blocks of consecutive rows, as JAX does.
+        table: Float array of shape `[rows, features]`, a `QuantizedTable` or a `ShardedTable`. The
+            kernels take float32, bfloat16 and float16, and float64 runs on XLA.
+        ids: Integers of any shape, or `Bags`.
+        padding_id: An id that gives zeros and trains no row. It need not be a row of the table.
+        out_of_range: What to do about an id that is neither a row nor the padding id. With "warn"
+            and "skip", a traced id counts as padding, with and without a `BadIdWarning`. With
+            "error", the compiled call fails. A concrete id raises an `IndexError`, unless this is
+            "skip". Negative ids never wrap around.
+        dtype: The float dtype of the result. Defaults to the table's. The table itself is never
+            cast.
+        name: What errors and warnings call the table.
+        implementation: "native", "pallas" or "xla". Defaults to the fastest on the device.
+        placement: A `Placement` that says how `table` is sharded. Pass it on a mesh of Auto axes
+            and inside `shard_map`, where the array's type does not have its sharding. A plain array
+            is sharded into blocks of consecutive rows, as JAX does.
 
     Returns:
-        [*ids.shape, features].
+        Array of shape `[*ids.shape, features]`. For `Bags`, the shape is `[capacity, features]`,
+        with each id's row times its weight, and zeros for the spare capacity. `pad_sequences` lays
+        that out by bag.
+
+    Raises:
+        IndexError: If a concrete id is out of range, unless `out_of_range` is "skip".
+        TypeError: If the ids are not integers, or the table does not hold floats.
+        ValueError: If the table is not a matrix, concrete offsets are invalid, an id does not fit
+            in int32 while x64 is off, or the implementation that was asked for cannot run.
+
+    Examples:
+        >>> import jembed, jax.numpy as jnp
+        >>> table = jnp.array([[1.0, 2.0], [3.0, 4.0], [5.0, 6.0]])
+        >>> jembed.embedding(table, [2, 0]).tolist()
+        [[5.0, 6.0], [1.0, 2.0]]
+        >>> jembed.embedding(table, [2, -1], padding_id=-1).tolist()
+        [[5.0, 6.0], [0.0, 0.0]]
     """
     table, implementation = as_placed_table(table, placement, implementation, name)
     policy = id_policy(table.shape[0], padding_id, out_of_range, name)
@@ -88,22 +110,51 @@ def embedding_bag(
     implementation: Implementation | None = None,
     placement: Placement | None = None,
 ) -> Array:
-    """Looks up each bag's rows and reduces them to one, in float32.
+    """Looks up the rows of each bag of ids, and pools them into one row.
 
-    With rows x and their weights w (1 by default), "sum" is Σwx, "mean" is Σwx / Σw, "sqrtn" is
-    Σwx / √Σw², and "max" is the largest wx in each column. Padding and bad ids are not part of a
-    bag. An empty bag, or one whose divisor is 0, gives zeros.
+    Sums are accumulated in at least float32. Padding ids and skipped ids are not part of their bag.
 
     Args:
-        table: [rows, features].
-        bags: `Bags`, or an integer array [..., length] with one bag along its last axis.
-        mode: "sum", "mean", "sqrtn" or "max".
-        weights: one for each id of an array. `Bags` carry their own.
-
-    The other arguments are those of `embedding`.
+        table: Float array of shape `[rows, features]`, a `QuantizedTable` or a `ShardedTable`. The
+            kernels take float32, bfloat16 and float16, and float64 runs on XLA.
+        bags: `Bags`, or an integer array of shape `[..., length]` with a bag along its last axis.
+        mode: How to pool a bag's rows `x` with their weights `w`. "sum" is `sum(w * x)`, "mean"
+            divides that by `sum(w)`, "sqrtn" divides it by `sqrt(sum(w**2))`, and "max" takes the
+            largest `w * x` in each column.
+        padding_id: An id that is left out of its bag and trains no row. It need not be a row of the
+            table.
+        out_of_range: What to do about an id that is neither a row nor the padding id. With "warn"
+            and "skip", a traced id counts as padding, with and without a `BadIdWarning`. With
+            "error", the compiled call fails. A concrete id raises an `IndexError`, unless this is
+            "skip". Negative ids never wrap around.
+        weights: One weight for each id of an array. They default to 1. `Bags` carry their own.
+        dtype: The float dtype of the result. Defaults to the table's. The table itself is never
+            cast.
+        name: What errors and warnings call the table.
+        implementation: "native", "pallas" or "xla". Defaults to the fastest on the device.
+        placement: A `Placement` that says how `table` is sharded. Pass it on a mesh of Auto axes
+            and inside `shard_map`, where the array's type does not have its sharding. A plain array
+            is sharded into blocks of consecutive rows, as JAX does.
 
     Returns:
-        [bags, features], or [..., features] for an array.
+        Array of shape `[num_bags, features]` for `Bags`, and `[..., features]` for an array. An
+        empty bag, or one whose divisor is 0, gives zeros.
+
+    Raises:
+        IndexError: If a concrete id is out of range, unless `out_of_range` is "skip".
+        TypeError: If the ids are not integers, or the table does not hold floats.
+        ValueError: If `mode` is unknown, an array of ids is flat, `weights` has the wrong shape or
+            comes with `Bags`, concrete offsets are invalid, or the implementation that was asked
+            for cannot run.
+
+    Examples:
+        >>> import jembed, jax.numpy as jnp
+        >>> table = jnp.array([[1.0, 2.0], [3.0, 4.0], [5.0, 6.0]])
+        >>> bags = jembed.Bags.from_lists([[0, 1], [], [2]])
+        >>> jembed.embedding_bag(table, bags, mode="mean").tolist()
+        [[2.0, 3.0], [0.0, 0.0], [5.0, 6.0]]
+        >>> jembed.embedding_bag(table, [[0, 1], [2, -1]], padding_id=-1).tolist()
+        [[4.0, 6.0], [5.0, 6.0]]
     """
     table, implementation = as_placed_table(table, placement, implementation, name)
     policy = id_policy(table.shape[0], padding_id, out_of_range, name)
@@ -117,14 +168,30 @@ def segment_sum(
     out_of_range: OutOfRange = "warn",
     implementation: Implementation | None = None,
 ) -> Array:
-    """Sums `rows[offsets[b]:offsets[b + 1]]` for each b, in float32.
+    """Sums consecutive segments of rows, accumulating in at least float32.
+
+    Unlike `jax.ops.segment_sum`, it takes the boundaries of the segments, and not segment ids.
 
     Args:
-        rows: [n, ...]. Those past `offsets[-1]` are left out.
-        offsets: as in `Bags`. Unlike `jax.ops.segment_sum`, this takes no segment ids.
+        rows: Float array of shape `[n, ...]`. Rows from `offsets[-1]` on are ignored.
+        offsets: The boundaries, starting at 0. Segment `b` is `rows[offsets[b]:offsets[b + 1]]`.
+        out_of_range: What to do about invalid traced offsets. "warn" and "skip" empty the segments
+            from there on, with and without a `BadIdWarning`. With "error", the compiled call fails.
+        implementation: "native", "pallas" or "xla". Defaults to the fastest on the device.
 
     Returns:
-        [len(offsets) - 1, ...], of the dtype of `rows`.
+        Array of shape `[len(offsets) - 1, ...]` with the dtype of `rows`. An empty segment gives
+        zeros.
+
+    Raises:
+        ValueError: If `rows` is a scalar. Unless `out_of_range` is "skip", also if concrete offsets
+            do not start at 0, decrease or run past the rows.
+        TypeError: If `rows` does not hold floats, or the offsets are not integers.
+
+    Examples:
+        >>> import jembed, jax.numpy as jnp
+        >>> jembed.segment_sum(jnp.array([1.0, 2.0, 4.0]), offsets=[0, 2, 2, 3]).tolist()
+        [3.0, 0.0, 4.0]
     """
     rows = jnp.asarray(rows)
     if rows.ndim == 0:

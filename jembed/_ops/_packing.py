@@ -14,8 +14,9 @@ from jax import Array
 from jembed._core._host_reports import report_if
 from jembed._core._inputs import is_traced, namespace
 from jembed._core._kernel_types import MAX_ROWS, NO_ROW, IdPolicy
+from jembed._core._sizes import rounded_up
 from jembed._ids import _bad_ids
-from jembed._ids._bags import Bags, rounded_up
+from jembed._ids._bags import Bags
 from jembed._ids._checking import check_batch
 from jembed._ids._packed import Group, PackedFeatures
 from jembed._ids._parts import has_parts

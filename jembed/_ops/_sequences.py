@@ -32,17 +32,35 @@ def pad_sequences(
     keep: Literal["first", "last"] | None = None,
     implementation: Implementation | None = None,
 ) -> tuple[Array, Array]:
-    """Lays out what an unpooled lookup of `bags` gave as one sequence for each bag.
+    """Lays out the rows of an unpooled lookup of `Bags` as one padded sequence for each bag.
 
     Args:
-        rows: [bags.capacity, ...].
-        max_length: the length to pad to, at the end.
-        keep: which end of a longer bag to keep. Without it such a bag is an error, or under `jit`
-            a warning, and its first rows are kept.
+        rows: Float array of shape `[bags.capacity, ...]`, such as `embedding(table, bags)`.
+        bags: The `Bags` that were looked up. For an offloaded table, pass the `ids` of its `Slots`.
+        max_length: The length of every sequence. Shorter bags are padded at the end.
+        keep: Which end of a longer bag to keep: "first" or "last". Without it, such a bag is an
+            error. Under `jit` it gives a `RuntimeWarning` instead, and its first rows are kept.
+        implementation: "native", "pallas" or "xla". Defaults to the fastest on the device.
 
     Returns:
-        The rows as [bags, max_length, ...], padded with zeros, and a mask of [bags, max_length]
-        that is true for the places that a bag fills.
+        A pair of the sequences, of shape `[num_bags, max_length, ...]` and padded with zeros, and a
+        boolean mask of shape `[num_bags, max_length]` that is true where a bag has an id.
+
+    Raises:
+        ValueError: If `rows` does not have one row for each id, `max_length` is negative, or a
+            concrete bag is too long and `keep` is not given.
+        TypeError: If `rows` does not hold floats.
+
+    Examples:
+        >>> import jembed, jax.numpy as jnp
+        >>> table = jnp.array([[1.0, 2.0], [3.0, 4.0], [5.0, 6.0]])
+        >>> bags = jembed.Bags.from_lists([[0, 1], [], [2]])
+        >>> rows = jembed.embedding(table, bags)
+        >>> sequences, mask = jembed.pad_sequences(rows, bags, max_length=2)
+        >>> sequences[..., 0].tolist()
+        [[1.0, 3.0], [0.0, 0.0], [5.0, 0.0]]
+        >>> mask.tolist()
+        [[True, True], [False, False], [True, False]]
     """
     check_choice("keep", keep, ("first", "last", None))
     rows = jnp.asarray(rows)

@@ -31,20 +31,38 @@ def unique(
     return_size: bool = False,
     on_overflow: OutOfRange = "warn",
 ) -> Any:
-    """The sorted distinct values of `x`, or its distinct slices along `axis`, as `numpy.unique`.
+    """Finds the sorted distinct values of an array as `numpy.unique` does, also under `jit`.
 
-    Of a sharded `x`, the results are those of the whole array, and are replicated.
+    For a sharded `x`, the results are those of the whole array, and are replicated.
 
     Args:
-        size: how many to return, which `jit` needs to know. Spare places hold `fill_value`, or the
-            smallest value if there is none; their count is 0, and their index the first one's.
-        return_size: also returns, last, how many distinct values there are.
-        on_overflow: what a `size` that is too small does. Outside `jit` it raises a ValueError;
-            under `jit`, "warn" gives a RuntimeWarning and "error" fails the call. With "skip" the
-            smallest values are returned silently. A cut value's inverse is `size` or more.
+        x: The array.
+        size: How many values to return, which `jit` needs to know. `x.size` is always enough. A
+            spare place has a count of 0, and the index of the first value.
+        fill_value: What the spare places hold. Defaults to the smallest value.
+        axis: If given, finds the distinct slices along this axis instead of the distinct elements.
+        return_index: Whether to also return the position at which each value first occurs.
+        return_inverse: Whether to also return, for each element or slice of `x`, its position among
+            the values. For a value that was cut off, this is `size` or more.
+        return_counts: Whether to also return how often each value occurs.
+        return_size: Whether to also return how many distinct values `x` has.
+        on_overflow: What to do if `size` is too small. "skip" silently returns the smallest values.
+            Under `jit`, "warn" does the same with a `RuntimeWarning`, and "error" fails the call.
+            Outside `jit`, both raise a `ValueError`.
 
     Returns:
-        The values, or a tuple of them and of what else was asked for, in the arguments' order.
+        The values. If more was asked for, a tuple of the values and the other results, in the order
+        of the arguments.
+
+    Raises:
+        ValueError: If `size` is negative, is missing under `jit` or is too small outside it, or if
+            an integer or `fill_value` does not fit its dtype.
+
+    Examples:
+        >>> import jembed
+        >>> values, inverse = jembed.unique([7, 3, 7], size=3, fill_value=-1, return_inverse=True)
+        >>> values.tolist(), inverse.tolist()
+        ([3, 7, -1], [1, 0, 1])
     """
     check_choice("on_overflow", on_overflow, ("warn", "skip", "error"))
     array = as_array(x, "x")

@@ -33,19 +33,32 @@ def _decoding(operator: str) -> Callable[..., Array]:
 
 @jax.tree_util.register_pytree_with_keys_class
 class QuantizedTable:
-    """Rows of codes, each with its own scale and bias, as a pytree of one array.
+    """A table of 8-bit or 4-bit codes with a scale and a bias for each row, as a pytree.
 
-    `embedding` and `embedding_bag` take it in place of a float32 table, and decode only the rows
-    that they read. `jembed.quantize` makes one. It cannot be trained.
+    `jembed.quantize` makes one. `embedding` and `embedding_bag` take it in place of a float32
+    table, and decode only the rows that they read. It cannot be trained or assigned to.
 
     Anywhere else it acts as the array of its decoded rows, as in `x @ table.T`, and is decoded
-    whole for that. `table[ids]` decodes only those rows.
+    whole for that. `table[ids]` decodes only those rows, while `table[...]` and a slice of the rows
+    stay quantized.
 
     Args:
-        packed: uint8 [rows, bytes], as PyTorch's `embedding_bag_byte_prepack` or
-            `embedding_bag_4bit_prepack` makes it.
-        bits: 8 or 4.
-        features: a row's width. It is only needed for an odd number of 4-bit codes.
+        packed: A uint8 array of shape `[rows, bytes]`, as PyTorch's `embedding_bag_byte_prepack` or
+            `embedding_bag_4bit_prepack` makes it. It is kept as an attribute, and is the pytree's
+            only leaf.
+        bits: The size of a code: 8 or 4.
+        features: The width of a row. It is only needed for an odd number of 4-bit codes.
+
+    Raises:
+        ValueError: If `packed` is not a uint8 matrix, or does not fit `bits` and `features`.
+
+    Examples:
+        >>> import jembed, numpy as np
+        >>> codes = np.array([[0, 4]], np.uint8)
+        >>> scale_and_bias = np.array([[0.5, 1.0]], np.float32).view(np.uint8)
+        >>> table = jembed.QuantizedTable(np.hstack([codes, scale_and_bias]), bits=8)
+        >>> jembed.embedding(table, [0]).tolist()
+        [[1.0, 3.0]]
     """
 
     __slots__ = ("_codec", "packed")
@@ -65,45 +78,123 @@ class QuantizedTable:
 
     @classmethod
     def from_fbgemm(cls, packed: ArrayLike, bits: int, features: int) -> Self:
-        """From FBGEMM's inference rows: a float16 scale and bias, the codes, and any padding."""
+        """Converts FBGEMM's inference rows to a `QuantizedTable`.
+
+        Args:
+            packed: A uint8 array of shape `[rows, bytes]`. Each row has a float16 scale and bias,
+                then the codes, and then any padding.
+            bits: The size of a code: 8 or 4.
+            features: The width of a row.
+
+        Returns:
+            A `QuantizedTable` with the same values.
+
+        Raises:
+            ValueError: If `packed` is not a uint8 matrix, or does not fit `bits` and `features`.
+
+        Examples:
+            >>> import jembed, numpy as np
+            >>> scale_and_bias = np.array([[0.5, 1.0]], np.float16).view(np.uint8)
+            >>> packed = np.hstack([scale_and_bias, np.array([[0, 4]], np.uint8)])
+            >>> table = jembed.QuantizedTable.from_fbgemm(packed, bits=8, features=2)
+            >>> jembed.embedding(table, [0]).tolist()
+            [[1.0, 3.0]]
+        """
         rows = np.asarray(_as_byte_matrix(packed))
         return cls(_codecs.from_fbgemm(rows, Codec(bits, features)), bits, features)
 
     @property
     def bits(self) -> int:
+        """The size of a code: 8 or 4.
+
+        Examples:
+            >>> import jembed, numpy as np
+            >>> jembed.quantize(np.ones((3, 2)), "int8").bits
+            8
+        """
         return self._codec.bits
 
     @property
     def shape(self) -> tuple[int, ...]:
-        """That of the decoded table."""
+        """The shape of the decoded table.
+
+        Examples:
+            >>> import jembed, numpy as np
+            >>> jembed.quantize(np.ones((3, 2)), "int8").shape
+            (3, 2)
+        """
         return (*self.packed.shape[:-1], self._num_parts * self._codec.width)
 
     @property
     def ndim(self) -> int:
+        """The number of axes of the decoded table.
+
+        Examples:
+            >>> import jembed, numpy as np
+            >>> jembed.quantize(np.ones((3, 2)), "int8").ndim
+            2
+        """
         return len(self.shape)
 
     @property
     def dtype(self) -> np.dtype:
-        """That of the decoded table: float32."""
+        """The dtype of the decoded table, which is float32.
+
+        Examples:
+            >>> import jembed, numpy as np
+            >>> jembed.quantize(np.ones((3, 2)), "int8").dtype
+            dtype('float32')
+        """
         return np.dtype(np.float32)
 
     @property
     def size(self) -> int:
-        """That of the decoded table."""
+        """The number of elements in the decoded table.
+
+        Examples:
+            >>> import jembed, numpy as np
+            >>> jembed.quantize(np.ones((3, 2)), "int8").size
+            6
+        """
         return math.prod(self.shape)
 
     @property
     def nbytes(self) -> int:
+        """The number of bytes that the codes, the scales and the biases take.
+
+        Examples:
+            >>> import jembed, numpy as np
+            >>> jembed.quantize(np.ones((3, 2)), "int8").nbytes  # 3 * (2 + 4 + 4)
+            30
+        """
         return self.packed.size
 
     @property
     def sharding(self) -> Any:
-        """Of `packed`. `nnx.eval_shape` would put a plain array for a value without it."""
+        """The sharding of `packed`.
+
+        `nnx.eval_shape` needs it, and would put a plain array in place of a value without one.
+
+        Examples:
+            >>> import jembed, numpy as np
+            >>> jembed.quantize(np.ones((3, 2)), "int8").sharding.is_fully_replicated
+            True
+        """
         anywhere = NamedSharding(jax.sharding.get_abstract_mesh(), PartitionSpec())
         return getattr(self.packed, "sharding", None) or anywhere
 
     def dequantize(self) -> Array:
-        """All the rows as float32."""
+        """Decodes all the rows.
+
+        Returns:
+            A float32 array of shape `[rows, features]`.
+
+        Examples:
+            >>> import jembed, numpy as np
+            >>> table = jembed.quantize(np.array([[0.0, 255.0], [1.0, 1.0], [2.0, 2.0]]))
+            >>> table.dequantize().tolist()
+            [[0.0, 255.0], [1.0, 1.0], [2.0, 2.0]]
+        """
         parts = self.packed.reshape(*self.shape[:-1], self._num_parts, self._codec.row_bytes)
         return _codecs.decode(parts, self._codec).reshape(self.shape)
 

@@ -32,18 +32,34 @@ _PRECISIONS = ("int8", "int4", "bfloat16", "float16", "float32")
 
 
 def quantize(model_or_array: Any, dtype: Any = "int8") -> Any:
-    """A copy whose tables take less memory. Lookups decode rows as they read them.
+    """Copies a model or a table, with its tables at a lower precision that takes less memory.
 
-    The tables are converted block by block, and are no longer trained. They keep their results'
-    dtype and their placement, but all their rows are then in the device's memory.
+    The tables are converted block by block, and are no longer trained. Lookups decode rows as they
+    read them. The tables keep the dtype of their results and their placement, but all their rows
+    are then in the device's memory.
 
     Args:
-        model_or_array: an NNX module, which may come from `nnx.eval_shape`; Linen's parameters; or
-            one table, which may be a memory map.
-        dtype: "int8" or "int4", with a scale and a bias for each row, or "bfloat16" or "float16".
+        model_or_array: An NNX module, which may come from `nnx.eval_shape`, or Linen's parameters,
+            or one table, which may be a memory map.
+        dtype: "int8" or "int4", which store a scale and a bias for each row, or "bfloat16",
+            "float16" or "float32".
+
+    Returns:
+        A copy of the module or the parameters. For one table, a `QuantizedTable` if `dtype` is
+        "int8" or "int4", and otherwise an array.
 
     Raises:
-        ValueError: for a row that the precision cannot hold, such as one with a NaN.
+        ValueError: If `dtype` is unknown, there is no table, or the precision cannot hold a row,
+            such as one with a NaN.
+
+    Examples:
+        >>> import jembed, numpy as np
+        >>> from flax import nnx
+        >>> rows = np.array([[1.0, 2.0], [3.0, 4.0], [5.0, 6.0]])
+        >>> embed = jembed.Embed(3, 2, embedding_init=rows, rngs=nnx.Rngs(0))
+        >>> small = jembed.quantize(embed, "int8")
+        >>> small([2, 0]).round(2).tolist()
+        [[5.0, 6.0], [1.0, 2.0]]
     """
     precision = _as_precision(dtype)
     if isinstance(model_or_array, nnx.Module):
@@ -63,16 +79,36 @@ def quantize(model_or_array: Any, dtype: Any = "int8") -> Any:
 
 
 def for_serving(model: Any, *, dtype: Any = None, placement: Placement | None = None) -> Any:
-    """A copy in evaluation mode that is only arrays, so that `jax.export` accepts it.
+    """Makes a frozen copy of a model that holds only arrays, so that `jax.export` accepts it.
 
-    Sharded and offloaded tables are gathered, and nothing trains them any more. A table that was
-    offloaded takes `Keys`, or under `jit` `SplitKeys`, and treats an unknown key as padding.
+    The copy is in evaluation mode. Sharded and offloaded tables are gathered, so they must fit
+    where `placement` puts them, and nothing trains them any more. A table that was offloaded takes
+    `Keys`, or `SplitKeys` under `jit`, and a virtual one treats an unknown key as padding.
     `out_of_range="error"` becomes "warn", which an exported program takes as "skip".
 
     Args:
-        model: an NNX module, which may come from `nnx.eval_shape`.
-        dtype: as in `quantize`. By default each table keeps its own.
-        placement: of all the tables. By default they are on the default device.
+        model: An NNX module, which may come from `nnx.eval_shape`.
+        dtype: The precision of the tables: "int8", "int4", "bfloat16", "float16" or "float32". By
+            default, each table keeps its own.
+        placement: The `Placement` of all the tables. By default, they are on the default device.
+
+    Returns:
+        The copy. The original is not changed.
+
+    Raises:
+        TypeError: If `model` is not an NNX module, or is traced.
+        ValueError: If the model has none of jembed's tables, `placement` offloads, `dtype` is
+            unknown, or the precision cannot hold a row.
+
+    Examples:
+        >>> import jembed
+        >>> from flax import nnx
+        >>> placement = jembed.Placement(memory=jembed.Offload("dram", cache_rows=8))
+        >>> embed = jembed.Embed(None, 2, placement=placement, rngs=nnx.Rngs(0))
+        >>> embed.write([2**60], [[1.0, 2.0]])
+        >>> served = jembed.for_serving(embed)
+        >>> served(jembed.Keys([2**60, 7])).tolist()
+        [[1.0, 2.0], [0.0, 0.0]]
     """
     if not isinstance(model, nnx.Module):
         raise TypeError(f"model is a {type(model).__name__}, but must be an NNX module.")

@@ -11,8 +11,9 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 from jax import Array, lax
-from jax.extend.core import ClosedJaxpr, JaxprEqn, Literal
+from jax.extend.core import JaxprEqn
 
+from jembed._core import _jaxprs
 from jembed._core._threefry import bits_of_rows
 
 _ELEMENTWISE = frozenset(
@@ -72,17 +73,7 @@ class _Cutout:
         self.cut_shape = rows.size, columns.size
 
     def run(self, jaxpr: Any, arguments: Sequence[Any]) -> list[Any]:
-        consts = jaxpr.consts if isinstance(jaxpr, ClosedJaxpr) else ()
-        jaxpr = jaxpr.jaxpr if isinstance(jaxpr, ClosedJaxpr) else jaxpr
-        values = dict(zip([*jaxpr.constvars, *jaxpr.invars], [*consts, *arguments], strict=True))
-
-        def read(atom: Any) -> Any:
-            return atom.val if isinstance(atom, Literal) else values[atom]
-
-        for eqn in jaxpr.eqns:
-            results = self._equation(eqn, [read(atom) for atom in eqn.invars])
-            values.update(zip(eqn.outvars, results, strict=True))
-        return [read(atom) for atom in jaxpr.outvars]
+        return _jaxprs.evaluate(jaxpr, arguments, self._equation)
 
     def _equation(self, eqn: JaxprEqn, inputs: list[Any]) -> Sequence[Any]:
         name, params = eqn.primitive.name, eqn.params
@@ -109,8 +100,7 @@ class _Cutout:
             ]
         elif any(np.prod(shape, dtype=float) > max(self.shape[1], 1024) for shape in shapes):
             raise NotRowByRow(f"it makes a large array with {name}")
-        results = eqn.primitive.bind(*inputs, **eqn.primitive.get_bind_params(params))
-        return results if eqn.primitive.multiple_results else [results]
+        return _jaxprs.bind(eqn, inputs)
 
     def _cut(self, value: Any, shape: tuple[int, ...]) -> Array:
         """Of a small matrix that broadcasts against the table."""

@@ -18,14 +18,31 @@ from jembed.sharding._sharded_table import from_scheme, is_sharded
 
 @dataclasses.dataclass(frozen=True)
 class Placement:
-    """Says where a table lives. Any field may be left out; `resolve` fills in the others.
+    """Says where a table lives, and which kernels serve it.
 
-    Attributes:
-        device: a platform's name ("cpu", "gpu", ...), a `jax.Device` or a mesh. The table is made
-            there, and JAX then runs there whatever uses it.
-        implementation: "native", "pallas" or "xla".
-        memory: "device", "pinned_host", or an `Offload`, for which a backend or its name may stand.
-        sharding: a scheme of `jembed.sharding`, which cuts the table over the mesh.
+    Any argument may be left out, and `resolve` shows what the others then imply. The arguments are
+    kept as attributes.
+
+    Args:
+        device: A platform's name, such as "cpu" or "gpu", a `jax.Device` or a mesh. The table is
+            made there, and JAX then runs whatever uses it there.
+        implementation: "native", "pallas" or "xla". Defaults to the fastest on the device. One that
+            is named here is never replaced by another.
+        memory: Where the rows are kept: "device", which is the default, "pinned_host", or an
+            `Offload`. A `BackendType` or its name stands for an `Offload` with the default
+            settings.
+        sharding: A scheme of `jembed.sharding`, which shards the table over the mesh.
+
+    Raises:
+        ValueError: If `implementation` or `memory` is unknown, or `sharding` comes with a single
+            device.
+        TypeError: If `device` or `sharding` is of another type.
+
+    Examples:
+        >>> import jembed
+        >>> placement = jembed.Placement(device="cpu", memory="dram")
+        >>> placement.memory
+        Offload('dram')
     """
 
     device: Any = None
@@ -52,14 +69,23 @@ class Placement:
             )
 
     def resolve(self) -> "Placement":
-        """A placement with a `jax.Device` or a mesh, and an implementation.
+        """Fills in the device, the implementation and the sharding that the given fields imply.
 
         A device implies the fastest implementation that can run on it. An implementation implies
-        the default device if it runs there, and else the first of its own platform. A sharding
-        implies the current mesh, and a mesh `Replicated`.
+        the default device if it runs there, and otherwise the first device of its own platform. A
+        sharding implies the current mesh, and a mesh implies `Replicated`.
+
+        Returns:
+            A `Placement` with a `jax.Device` or a mesh, and an implementation. For an
+            `AbstractMesh`, whose devices are unknown, the implementation stays as it was given.
 
         Raises:
-            ValueError: if the fields contradict each other, or there is no such device.
+            ValueError: If the fields contradict each other, or there is no such device or mesh.
+
+        Examples:
+            >>> import jembed
+            >>> jembed.Placement(implementation="native").resolve().device.platform
+            'cpu'
         """
         # A contradiction is one on every machine, so it comes before "this machine has no GPU".
         if isinstance(self.device, str):

@@ -19,10 +19,41 @@ _DEFAULT_CACHE_BYTES = 256 << 20
 
 @dataclasses.dataclass(frozen=True, eq=False)
 class Table:
-    """One table of an `EmbeddingCollection`.
+    """Describes one table of an `EmbeddingCollection`. It holds no rows itself.
 
-    `mode` is that of `EmbeddingBag`, or None for one row for each id. The other fields are the
-    arguments of `Embed`.
+    The arguments are kept as attributes.
+
+    Args:
+        num_embeddings: The number of rows. `None` makes an offloaded table virtual: it takes any
+            64-bit key, and gives each key a row of its own.
+        features: The width of a row.
+        mode: How to pool a bag's rows: "sum", "mean", "sqrtn" or "max", as in `embedding_bag`.
+            `None` gives one row for each id, without pooling.
+        dtype: The float dtype of a lookup's result. Defaults to the table's.
+        param_dtype: The dtype in which the table is stored: float32, bfloat16 or float16.
+        embedding_init: An initializer `(key, shape, dtype) -> array`, or the initial values as an
+            array or a memory map. Defaults to the initializer of `nnx.Embed`.
+        padding_id: An id that gives zeros, is left out of bags and trains no row. It need not be a
+            row of the table.
+        out_of_range: What to do about an id that is neither a row nor the padding id. With "warn"
+            and "skip", a traced id counts as padding, with and without a `BadIdWarning`. With
+            "error", the compiled call fails. A concrete id raises an `IndexError`, unless this is
+            "skip". Negative ids never wrap around.
+        placement: A `Placement` that says where the table lives: its device, its sharding, and
+            whether it is offloaded. Defaults to the memory of the default device.
+
+    Raises:
+        ValueError: If a size is not a positive integer, a choice is unknown, a virtual table is not
+            offloaded, or a table that is not virtual has an `admit_after`.
+        TypeError: If a dtype is not a float type, or `placement` is not a `Placement`.
+
+    Examples:
+        >>> import jembed, numpy as np
+        >>> from flax import nnx
+        >>> tables = {"word": jembed.Table(3, 2, mode=None)}
+        >>> collection = jembed.EmbeddingCollection(tables, rngs=nnx.Rngs(0))
+        >>> collection({"word": np.array([[0, 1, 2]])})["word"].shape
+        (1, 3, 2)
     """
 
     num_embeddings: int | None

@@ -20,10 +20,23 @@ _AS_ONE_ARRAY = (
 
 
 class TableParam(nnx.Param):
-    """A [rows, features] parameter that `jembed.Optimizer` updates with its `sparse` rule.
+    """The `nnx.Param` that holds a table, which `jembed.Optimizer` updates with its `sparse` rule.
 
-    If it is sharded, its value is a `ShardedTable`. `param[...]` is the logical table either way.
-    That of an offloaded table is only its cache, and cannot be indexed.
+    `param[...]` is the table, of shape `[rows, features]` and in the order of its ids. If the table
+    is sharded, the parameter's own value is a `ShardedTable`. The parameter of an offloaded table
+    is only its cache, and indexing it raises a `TypeError`.
+
+    Use the class as an NNX filter, to select the tables or to leave them out.
+
+    Examples:
+        >>> import jembed, jax.numpy as jnp
+        >>> from flax import nnx
+        >>> model = nnx.Dict(item=jembed.Embed(3, 2, rngs=nnx.Rngs(0)))
+        >>> model.bias = nnx.Param(jnp.zeros(2))
+        >>> list(nnx.state(model, jembed.TableParam))
+        ['item']
+        >>> model.item.embedding[...].shape
+        (3, 2)
     """
 
     __slots__ = _WEAK_SLOT

@@ -14,6 +14,7 @@ from jax import Array
 
 from jembed._core._inputs import is_tracing
 from jembed._core._kernel_types import MAX_ROWS
+from jembed._core._sizes import rounded_up
 from jembed._core._threefry import fusable
 from jembed._core._warnings import LARGE_TABLE_BYTES, warn_slow
 from jembed._kernels import _implementations
@@ -24,14 +25,9 @@ from jembed._tables._table import Table
 _SMALLEST_PADDING = 256
 
 
-def padded_size(size: int) -> int:
-    """Few sizes, so that few programs are compiled."""
-    return max(_SMALLEST_PADDING, 1 << (size - 1).bit_length())
-
-
 def padded(array: np.ndarray, value: int = 0) -> np.ndarray:
     """A copy that is aligned to 64 bytes, so that JAX need not copy it again on a CPU."""
-    shape = padded_size(len(array)), *array.shape[1:]
+    shape = rounded_up(len(array), _SMALLEST_PADDING), *array.shape[1:]
     size = math.prod(shape) * array.itemsize
     buffer = np.empty(size + 64, np.uint8)
     result = buffer[-buffer.ctypes.data % 64 :][:size].view(array.dtype).reshape(shape)
@@ -89,7 +85,7 @@ class FirstValues:
             return None
 
     def rows(self, keys: np.ndarray) -> Any:
-        """[padded_size(keys.size), features], on a device if it was drawn there."""
+        """A row for each key, `padded`, and on a device if it was drawn there."""
         if not callable(self._source):
             return padded(np.asarray(self._source[keys]).astype(self._dtype))
         if self.seed is None:

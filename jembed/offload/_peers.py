@@ -12,7 +12,7 @@ import jax
 import numpy as np
 from jax.experimental import multihost_utils
 
-from jembed._ids._bags import rounded_up
+from jembed._core._sizes import rounded_up
 from jembed._ids._hashing import hash_ids
 from jembed.offload._store import Records, StoreError
 

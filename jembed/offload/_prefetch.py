@@ -36,23 +36,53 @@ def prefetch(
     depth: int = 2,
     hold: int = 1,
 ) -> "Prefetcher":
-    """Yields the batches with their rows in the tables' caches, and slots in the place of `Keys`.
+    """Loads each batch's rows into the offloaded tables' caches, and then yields the batch.
 
-    `Keys` belong to the table or feature that their `table` names, else to the one that their
-    place in the batch names, else to the model's only offloaded table. Those of a resident table
-    become plain ids or `Bags`.
+    It finds `Keys` anywhere in a batch. They belong to the table or feature that their `table`
+    names, or else to the one that their place in the batch names, such as a dict's key, or else to
+    the model's only offloaded table.
 
-    After a `StoreError` the same iterator can go on, with the batch that failed. If a cache is
-    sharded over several processes, each feeds its own part, and all need equally many batches.
+    After a `StoreError`, the same iterator can go on, starting with the batch that failed. If a
+    cache is sharded over several processes, each feeds its own part, and all need equally many
+    batches.
 
     Args:
-        batches: pytrees that hold `Keys`.
-        model: the NNX module whose variables the step updates.
-        optimizer: the `jembed.Optimizer`, whose state travels with the rows.
-        train: False leaves the tables as they are: no row is made or gets a gradient, and no key
-            is counted.
-        depth: how many batches are read ahead. They are taken from `batches` even if the loop ends.
-        hold: how many of the latest batches are valid at once, as for accumulating gradients.
+        batches: An iterable of pytrees that hold `Keys`.
+        model: The NNX module whose variables the step updates.
+        optimizer: The model's `jembed.Optimizer`, whose state travels with the rows. Only training
+            needs it.
+        train: Whether the batches are for training. With `False`, the tables stay as they are: no
+            row is made or gets a gradient, and no key is counted.
+        depth: How many batches to read ahead. They are taken from `batches` even if the loop ends
+            early.
+        hold: How many of the latest batches are valid at once. Raise it to accumulate gradients.
+
+    Returns:
+        A `Prefetcher`, which is an iterator over the batches. In each, `Slots` stand in place of an
+        offloaded table's `Keys`. The `Keys` of any other table become plain ids or `Bags`.
+
+    Raises:
+        ValueError: If `depth` is negative, `hold` is less than 1, or training lacks the model's
+            optimizer. During iteration, also if a batch has more distinct keys than the cache has
+            rows.
+        TypeError: If the optimizer of an offloaded table is not a `jembed.Optimizer`.
+        KeyError: During iteration, if `Keys` name no single table.
+        IndexError: During iteration, if a key is out of its table's range, unless `out_of_range` is
+            "skip".
+        StoreError: During iteration, if a store cannot be read or written.
+
+    Examples:
+        >>> import jembed, optax
+        >>> from flax import nnx
+        >>> placement = jembed.Placement(memory=jembed.Offload("dram", cache_rows=8))
+        >>> embed = jembed.Embed(None, 2, placement=placement, rngs=nnx.Rngs(0))
+        >>> optimizer = jembed.Optimizer(embed, optax.sgd(0.1), sparse=jembed.optim.sgd(0.5))
+        >>> embed.write([2**60], [[1.0, 2.0]])
+        >>> for slots in jembed.prefetch([jembed.Keys([2**60])], embed, optimizer):
+        ...     grads = jembed.grad(lambda embed: embed(slots).sum())(embed)
+        ...     optimizer.update(embed, grads)
+        >>> embed.read([2**60]).tolist()
+        [[0.5, 1.5]]
     """
     for name, value, least in (("depth", depth, 0), ("hold", hold, 1)):
         if operator.index(value) < least:
@@ -69,6 +99,18 @@ class _Waiting:
 
 
 class Prefetcher(Iterator[Any]):
+    """The iterator that `prefetch` returns. As a context manager, it calls `close` on exit.
+
+    Examples:
+        >>> import jembed
+        >>> from flax import nnx
+        >>> placement = jembed.Placement(memory=jembed.Offload("dram", cache_rows=8))
+        >>> embed = jembed.Embed(None, 2, placement=placement, rngs=nnx.Rngs(0))
+        >>> with jembed.prefetch([jembed.Keys([7])], embed, train=False) as batches:
+        ...     [embed(slots).shape for slots in batches]
+        [(1, 2)]
+    """
+
     def __init__(
         self, source: Iterator, model: Any, optimizer: Any, train: bool, depth: int, hold: int
     ) -> None:
@@ -244,7 +286,20 @@ class Prefetcher(Iterator[Any]):
             )
 
     def close(self) -> None:
-        """Stops reading ahead. The last batches stay valid until their tables serve another."""
+        """Stops reading ahead, and drops the batches that were read but not yielded.
+
+        The batches that were yielded last stay valid until their tables serve another.
+
+        Examples:
+            >>> import jembed
+            >>> from flax import nnx
+            >>> placement = jembed.Placement(memory=jembed.Offload("dram", cache_rows=8))
+            >>> embed = jembed.Embed(None, 2, placement=placement, rngs=nnx.Rngs(0))
+            >>> batches = jembed.prefetch([jembed.Keys([7])], embed, train=False)
+            >>> batches.close()
+            >>> list(batches)
+            []
+        """
         self._source = None
         self._waiting.clear()
         self._ready.clear()

@@ -18,7 +18,28 @@ CheckManifest = Callable[[Manifest], None]
 
 
 class StoreError(OSError):
-    """An offloaded table's store cannot be opened, read or written. No changed row is lost."""
+    """An offloaded table's store cannot be opened, read or written.
+
+    It is an `OSError`. The causes include a full disk, a damaged file, a server that is gone and a
+    second writer. No changed row is lost: rows that could not be written wait in memory, and the
+    same `prefetch` iterator can go on once the cause is fixed.
+
+    Examples:
+        >>> import tempfile
+        >>> import jembed
+        >>> from flax import nnx
+        >>> folder = tempfile.TemporaryDirectory()
+        >>> memory = jembed.Offload("ssd", cache_rows=8, path=folder.name)
+        >>> placement = jembed.Placement(memory=memory)
+        >>> embed = jembed.Embed(None, 2, placement=placement, rngs=nnx.Rngs(0))
+        >>> try:
+        ...     jembed.Embed(None, 2, placement=placement, rngs=nnx.Rngs(0))
+        ... except jembed.StoreError:
+        ...     print("The store has a writer already.")
+        The store has a writer already.
+        >>> embed.close()
+        >>> folder.cleanup()
+    """
 
 
 class DamageError(StoreError):
@@ -89,7 +110,29 @@ def rows_per_block(width: int) -> int:
 
 @dataclasses.dataclass
 class TierStats:
-    """What one tier of a table has done since it was opened. A batch's keys count once each."""
+    """What one tier of a table has done since it was opened, as `stats` reports it.
+
+    A key counts once in each batch, however often the batch repeats it.
+
+    Attributes:
+        hits: How many keys the tier was asked for and had.
+        misses: How many keys it was asked for and lacked.
+        bytes_read: How many bytes were read from it.
+        bytes_written: How many bytes were written to it.
+        bytes_held: How many bytes it holds now.
+
+    Examples:
+        >>> import jembed
+        >>> from flax import nnx
+        >>> placement = jembed.Placement(memory=jembed.Offload("dram", cache_rows=8))
+        >>> embed = jembed.Embed(None, 2, placement=placement, rngs=nnx.Rngs(0))
+        >>> embed.write([7], [[1.0, 2.0]])
+        >>> for slots in jembed.prefetch([jembed.Keys([7])] * 4, embed, train=False):
+        ...     pass
+        >>> device = embed.stats()["device"]
+        >>> device.hits, device.misses
+        (3, 1)
+    """
 
     hits: int = 0
     misses: int = 0
@@ -99,6 +142,19 @@ class TierStats:
 
     @property
     def hit_rate(self) -> float:
+        """The fraction of the requested keys that were hits, or 0 if there was no request.
+
+        Examples:
+            >>> import jembed
+            >>> from flax import nnx
+            >>> placement = jembed.Placement(memory=jembed.Offload("dram", cache_rows=8))
+            >>> embed = jembed.Embed(None, 2, placement=placement, rngs=nnx.Rngs(0))
+            >>> embed.write([7], [[1.0, 2.0]])
+            >>> for slots in jembed.prefetch([jembed.Keys([7])] * 4, embed, train=False):
+            ...     pass
+            >>> embed.stats()["device"].hit_rate
+            0.75
+        """
         return self.hits / max(self.hits + self.misses, 1)
 
     def count_read(self, records: Records) -> None:

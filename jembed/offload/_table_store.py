@@ -15,6 +15,21 @@ from jembed.offload._store import Manifest, Store, StoreError
 
 
 class Flush(NamedTuple):
+    """Identifies one flush of an offloaded table's store, as `flush` and `last_flush` give it.
+
+    Attributes:
+        number: How many flushes the store has had. A new store is at 0.
+        batches: How many batches the table had been trained on by then.
+
+    Examples:
+        >>> import jembed
+        >>> from flax import nnx
+        >>> placement = jembed.Placement(memory=jembed.Offload("dram", cache_rows=8))
+        >>> embed = jembed.Embed(None, 2, placement=placement, rngs=nnx.Rngs(0))
+        >>> embed.flush().number
+        1
+    """
+
     number: int
     """Counts a store's flushes. A new store is at 0."""
     batches: int

@@ -59,19 +59,75 @@ class Scope(NamedTuple):
 
 
 class Rule:
-    """A sparse optimizer: it changes only the rows that a gradient touches."""
+    """A sparse optimizer for a table, which changes only the rows that a gradient touches.
+
+    The functions of `jembed.optim`, such as `sgd` and `rowwise_adagrad`, make rules. Pass one to
+    `jembed.Optimizer` as `sparse`, or call its `init` and `apply` on a single array. A row's
+    gradient is summed over the whole batch before the rule sees it.
+
+    Examples:
+        >>> import jembed, jax.numpy as jnp
+        >>> rule = jembed.optim.sgd(0.5)
+        >>> table, ids = jnp.ones((3, 2)), jnp.array([2, 0, 2])
+        >>> grad = jembed.grad(lambda table: jembed.embedding(table, ids).sum())(table)
+        >>> table, state = rule.apply(table, rule.init(table), grad)
+        >>> [round(value, 3) for value in table[:, 0].tolist()]
+        [0.5, 1.0, 0.0]
+    """
 
     def init(self, array: Any) -> RuleState:
-        """The state for the table `array`, whose rows are its slices along the first axis."""
+        """Makes the initial state for one table.
+
+        Args:
+            array: The table: a float array whose rows are its slices along the first axis, or a
+                `ShardedTable`.
+
+        Returns:
+            A named tuple of `count`, which is the number of steps taken, and `slots`, which holds
+            the arrays that have a number or a row for each row of the table, by name.
+
+        Raises:
+            ValueError: If `array` is a scalar, is quantized or does not hold floats.
+
+        Examples:
+            >>> import jembed, jax.numpy as jnp
+            >>> state = jembed.optim.rowwise_adagrad(0.5).init(jnp.ones((3, 2)))
+            >>> int(state.count), state.slots["accumulator"].shape
+            (0, (3,))
+        """
         return self._init(array, Window(0, array.shape[0] if array.ndim else 0))
 
     def apply(
         self, array: Any, state: RuleState, grad: Any, **kwargs: Any
     ) -> tuple[Any, RuleState]:
-        """Takes one step. Under `jit` with `array` and `state` donated, it works in place.
+        """Takes one step on one table.
 
-        A row's gradient is summed over the whole batch first. A dense `grad` touches every row.
-        `kwargs` go to the transformation of `from_optax`.
+        Under `jit`, with `array` and `state` donated, it works in place.
+
+        Args:
+            array: The table.
+            state: The state from `init`, or from the last step.
+            grad: The table's gradient. Each row's gradient is summed over the whole batch first. A
+                `SparseGrad` touches the rows that were looked up, and a dense array touches every
+                row.
+            **kwargs: Extra arguments for the transformation of `from_optax`.
+
+        Returns:
+            A pair of the new table and the new state.
+
+        Raises:
+            ValueError: If `grad` does not have the table's shape, or `state` does not fit this rule
+                and table.
+            TypeError: If there are `kwargs`, and the rule takes none.
+
+        Examples:
+            >>> import jembed, jax.numpy as jnp
+            >>> rule = jembed.optim.sgd(0.5)
+            >>> table, ids = jnp.ones((3, 2)), jnp.array([2, 0, 2])
+            >>> grad = jembed.grad(lambda table: jembed.embedding(table, ids).sum())(table)
+            >>> table, state = rule.apply(table, rule.init(table), grad)
+            >>> table.tolist(), int(state.count)
+            ([[0.5, 0.5], [1.0, 1.0], [0.0, 0.0]], 1)
         """
         array = array if is_sharded(array) else jnp.asarray(array)
         scope = Scope(Window(0, array.shape[0]), options=kwargs)

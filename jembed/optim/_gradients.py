@@ -51,7 +51,22 @@ def _reduce_each(grads: Any, of_values: Callable, of_unsent: Callable) -> list[A
 
 
 def global_norm(grads: Any) -> Array:
-    """The norm of all the gradients together, as if they were dense, computed in float32."""
+    """Computes the Euclidean norm of dense and sparse gradients together.
+
+    Args:
+        grads: A pytree of arrays and `SparseGrad`s.
+
+    Returns:
+        A scalar, which is the norm that the gradients would have if they were all dense. It is
+        computed in at least float32.
+
+    Examples:
+        >>> import jembed, jax.numpy as jnp
+        >>> table, ids = jnp.ones((3, 2)), jnp.array([2, 0, 2])
+        >>> grad = jembed.grad(lambda table: jembed.embedding(table, ids).sum())(table)
+        >>> round(float(jembed.optim.global_norm({"table": grad, "bias": jnp.ones(6)})), 3)
+        4.0
+    """
 
     def sum_of_squares(values: Array) -> Array:
         sizes = jnp.abs(values)
@@ -62,13 +77,42 @@ def global_norm(grads: Any) -> Array:
 
 
 def all_finite(grads: Any) -> Array:
-    """Whether no gradient holds an infinity or a NaN."""
+    """Tells whether dense and sparse gradients are free of infinities and NaNs.
+
+    Args:
+        grads: A pytree of arrays and `SparseGrad`s.
+
+    Returns:
+        A boolean scalar array.
+
+    Examples:
+        >>> import jembed, jax.numpy as jnp
+        >>> table, ids = jnp.ones((3, 2)), jnp.array([2, 0, 2])
+        >>> grad = jembed.grad(lambda table: jembed.embedding(table, ids).sum())(table)
+        >>> bool(jembed.optim.all_finite(grad)), bool(jembed.optim.all_finite(grad * jnp.inf))
+        (True, False)
+    """
     checks = _reduce_each(grads, lambda values: jnp.isfinite(values).all(), sharded.all_finite)
     return functools.reduce(operator.and_, checks, jnp.array(True))
 
 
 def scale(grads: Any, factor: ArrayLike) -> Any:
-    """Multiplies each gradient by a scalar, as undoing a loss scale does."""
+    """Multiplies dense and sparse gradients by a scalar, for example to undo a loss scale.
+
+    Args:
+        grads: A pytree of arrays and `SparseGrad`s.
+        factor: The scalar. The products are computed in at least float32.
+
+    Returns:
+        A pytree of the same structure and dtypes. Sparse gradients stay sparse.
+
+    Examples:
+        >>> import jembed, jax.numpy as jnp
+        >>> table, ids = jnp.ones((3, 2)), jnp.array([2, 0, 2])
+        >>> grad = jembed.grad(lambda table: jembed.embedding(table, ids).sum())(table)
+        >>> jembed.optim.scale({"table": grad}, 0.5)["table"].to_dense().tolist()
+        [[0.5, 0.5], [0.0, 0.0], [1.0, 1.0]]
+    """
 
     def one(grad: Any) -> Any:
         if is_sparse(grad):
@@ -82,21 +126,59 @@ def scale(grads: Any, factor: ArrayLike) -> Any:
 
 
 def clip_by_global_norm(grads: Any, max_norm: ArrayLike) -> Any:
-    """Scales the gradients down, if need be, so that their `global_norm` is `max_norm`."""
+    """Scales dense and sparse gradients down together if their `global_norm` exceeds a limit.
+
+    Unlike `optax.clip_by_global_norm`, it is a plain function and not a transformation.
+
+    Args:
+        grads: A pytree of arrays and `SparseGrad`s.
+        max_norm: The limit.
+
+    Returns:
+        A pytree of the same structure, whose global norm is at most `max_norm`.
+
+    Examples:
+        >>> import jembed, jax.numpy as jnp
+        >>> table, ids = jnp.ones((3, 2)), jnp.array([2, 0, 2])
+        >>> grad = jembed.grad(lambda table: jembed.embedding(table, ids).sum())(table)
+        >>> clipped = jembed.optim.clip_by_global_norm({"table": grad, "bias": jnp.ones(6)}, 2.0)
+        >>> clipped["table"].to_dense().round(3).tolist()
+        [[0.5, 0.5], [0.0, 0.0], [1.0, 1.0]]
+    """
     grads = coalesced(grads)  # The norm needs that, and the update then has less to do.
     norm = global_norm(grads)
     return scale(grads, jnp.where(norm <= max_norm, 1, max_norm / norm))
 
 
 def accumulate(*grads: Any, mean: bool = False) -> Any:
-    """Adds up the gradients of microbatches, or averages them with `mean`.
+    """Adds up or averages the gradients of microbatches, and keeps sparse ones sparse.
 
     `accumulate(g1, g2, ...)` and `accumulate([g1, g2, ...])` add up separate gradients.
     `accumulate(stacked)` sums over the first axis of what `lax.scan` or `vmap` has stacked. Let a
-    scan put its gradients out: a sum of `SparseGrad`s grows, so it cannot be the carry.
+    scan return its gradients as outputs: a sum of `SparseGrad`s grows, so it cannot be the carry.
 
-    Prefer the list where a group may have only one gradient. Once it has left `jit`, one without a
-    `SparseGrad` looks like a stacked one, and is then refused, at the latest by the optimizer.
+    Prefer the list where a group may have only one gradient. Once it has left `jit`, a single
+    gradient without a `SparseGrad` looks like a stacked one, and is then refused, at the latest by
+    the optimizer.
+
+    Args:
+        *grads: Several pytrees of gradients with the same structure, one list of them, or one
+            pytree of stacked gradients.
+        mean: Whether to divide the sum by the number of microbatches.
+
+    Returns:
+        One pytree of gradients.
+
+    Raises:
+        ValueError: If there is no gradient, separate gradients differ in shape, or stacked ones do
+            not share a first axis.
+
+    Examples:
+        >>> import jembed, jax.numpy as jnp
+        >>> table, ids = jnp.ones((3, 2)), jnp.array([2, 0, 2])
+        >>> grad = jembed.grad(lambda table: jembed.embedding(table, ids).sum())(table)
+        >>> jembed.optim.accumulate([grad, 3 * grad], mean=True).to_dense().tolist()
+        [[2.0, 2.0], [0.0, 0.0], [4.0, 4.0]]
     """
     if len(grads) == 1 and isinstance(grads[0], list):
         return _add_separate(grads[0], mean)

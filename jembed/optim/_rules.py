@@ -29,15 +29,35 @@ def sgd(
     weight_decay: float = 0.0,
     stochastic_rounding: bool = True,
 ) -> Rule:
-    """w −= lr·g.
+    """Stochastic gradient descent on the rows that the gradient touches.
+
+    For a row `w` with gradient `g`:
+
+        w -= learning_rate * g
 
     Args:
-        learning_rate: a number, or an optax schedule.
-        l2: adds l2·w to g before anything else.
-        weight_decay: decoupled decay; w is first multiplied by 1 − lr·weight_decay.
-        stochastic_rounding: rounds the new rows of a 16-bit table up or down at random, so that
-            steps too small for 16 bits still count on average. The draws depend only on the step,
-            the row and the column.
+        learning_rate: A number, or an optax schedule.
+        l2: L2 regularization: adds `l2 * w` to `g` before anything else.
+        weight_decay: Decoupled weight decay: first multiplies `w` by
+            `1 - learning_rate * weight_decay`. Only touched rows decay.
+        stochastic_rounding: Whether to round the updated rows of a 16-bit table up or down at
+            random, so that steps too small for 16 bits still count on average. The draws depend
+            only on the step, the row and the column, so runs repeat.
+
+    Returns:
+        A `Rule`. Pass it to `jembed.Optimizer` as `sparse`, or call its `init` and `apply`.
+
+    Raises:
+        ValueError: If a setting is negative or not finite.
+
+    Examples:
+        >>> import jembed, jax.numpy as jnp
+        >>> rule = jembed.optim.sgd(0.5)
+        >>> table, ids = jnp.ones((3, 2)), jnp.array([2, 0, 2])
+        >>> grad = jembed.grad(lambda table: jembed.embedding(table, ids).sum())(table)
+        >>> table, state = rule.apply(table, rule.init(table), grad)
+        >>> [round(value, 3) for value in table[:, 0].tolist()]
+        [0.5, 1.0, 0.0]
     """
     settings = {"l2": l2, "weight_decay": weight_decay}
     return _rule("sgd", _formulas.SGD, (), learning_rate, stochastic_rounding, settings)
@@ -52,9 +72,39 @@ def momentum(
     weight_decay: float = 0.0,
     stochastic_rounding: bool = True,
 ) -> Rule:
-    """m = momentum·m + g; w −= lr·m, or lr·(g + momentum·m) with `nesterov`.
+    """SGD with momentum. Only the rows that the gradient touches move, or lose momentum.
 
-    The other arguments are those of `sgd`.
+    For a row `w` with gradient `g` and velocity `m`:
+
+        m = momentum * m + g
+        w -= learning_rate * m
+
+    Args:
+        learning_rate: A number, or an optax schedule.
+        momentum: The decay rate of the velocity.
+        nesterov: Whether to use Nesterov's momentum, whose step is
+            `learning_rate * (g + momentum * m)`.
+        l2: L2 regularization: adds `l2 * w` to `g` before anything else.
+        weight_decay: Decoupled weight decay: first multiplies `w` by
+            `1 - learning_rate * weight_decay`. Only touched rows decay.
+        stochastic_rounding: Whether to round the updated rows of a 16-bit table up or down at
+            random, so that steps too small for 16 bits still count on average. The draws depend
+            only on the step, the row and the column, so runs repeat.
+
+    Returns:
+        A `Rule`. Pass it to `jembed.Optimizer` as `sparse`, or call its `init` and `apply`.
+
+    Raises:
+        ValueError: If a setting is negative or not finite, or `momentum` is 1 or more.
+
+    Examples:
+        >>> import jembed, jax.numpy as jnp
+        >>> rule = jembed.optim.momentum(0.1, nesterov=True)
+        >>> table, ids = jnp.ones((3, 2)), jnp.array([2, 0, 2])
+        >>> grad = jembed.grad(lambda table: jembed.embedding(table, ids).sum())(table)
+        >>> table, state = rule.apply(table, rule.init(table), grad)
+        >>> [round(value, 3) for value in table[:, 0].tolist()]
+        [0.81, 1.0, 0.62]
     """
     _check_fractions(momentum=momentum)
     formula = _formulas.NESTEROV if nesterov else _formulas.MOMENTUM
@@ -72,10 +122,40 @@ def adagrad(
     weight_decay: float = 0.0,
     stochastic_rounding: bool = True,
 ) -> Rule:
-    """s += g²; w −= lr·g / (√s + eps).
+    """Adagrad with one accumulator for each element. Only touched rows change.
 
-    As in FBGEMM and PyTorch, and unlike in optax, eps is outside the root and s starts at 0. The
-    other arguments are those of `sgd`.
+    For a row `w` with gradient `g` and accumulators `s`:
+
+        s += g**2
+        w -= learning_rate * g / (sqrt(s) + eps)
+
+    Args:
+        learning_rate: A number, or an optax schedule.
+        eps: Added outside the square root, as in FBGEMM and PyTorch and unlike in `optax.adagrad`.
+        initial_accumulator_value: The starting value of `s`. The default is that of FBGEMM and
+            PyTorch, and not optax's.
+        l2: L2 regularization: adds `l2 * w` to `g` before anything else.
+        weight_decay: Decoupled weight decay: first multiplies `w` by
+            `1 - learning_rate * weight_decay`. Only touched rows decay.
+        stochastic_rounding: Whether to round the updated rows of a 16-bit table up or down at
+            random, so that steps too small for 16 bits still count on average. The draws depend
+            only on the step, the row and the column, so runs repeat.
+
+    Returns:
+        A `Rule`. Pass it to `jembed.Optimizer` as `sparse`, or call its `init` and `apply`.
+
+    Raises:
+        ValueError: If a setting is negative or not finite, or `eps` and `initial_accumulator_value`
+            are both 0.
+
+    Examples:
+        >>> import jembed, jax.numpy as jnp
+        >>> rule = jembed.optim.adagrad(0.5)
+        >>> table, ids = jnp.ones((3, 2)), jnp.array([2, 0, 2])
+        >>> grad = jembed.grad(lambda table: jembed.embedding(table, ids).sum())(table)
+        >>> table, state = rule.apply(table, rule.init(table), grad)
+        >>> [round(value, 3) for value in table[:, 0].tolist()]
+        [0.5, 1.0, 0.5]
     """
     slots = (_accumulator(initial_accumulator_value, eps, is_one_per_row=False),)
     settings = {"eps": eps, "l2": l2, "weight_decay": weight_decay}
@@ -91,9 +171,40 @@ def rowwise_adagrad(
     weight_decay: float = 0.0,
     stochastic_rounding: bool = True,
 ) -> Rule:
-    """s += mean(g²); w −= lr·g / (√s + eps), with one s for each row.
+    """Adagrad with one accumulator for each row. Only the rows that the gradient touches change.
 
-    The arguments are those of `adagrad`.
+    For a row `w` with gradient `g` and accumulator `s`, where the mean is over the row:
+
+        s += mean(g**2)
+        w -= learning_rate * g / (sqrt(s) + eps)
+
+    Args:
+        learning_rate: A number, or an optax schedule.
+        eps: Added outside the square root, as in FBGEMM and PyTorch and unlike in `optax.adagrad`.
+        initial_accumulator_value: The starting value of `s`. The default is that of FBGEMM and
+            PyTorch, and not optax's.
+        l2: L2 regularization: adds `l2 * w` to `g` before anything else.
+        weight_decay: Decoupled weight decay: first multiplies `w` by
+            `1 - learning_rate * weight_decay`. Only touched rows decay.
+        stochastic_rounding: Whether to round the updated rows of a 16-bit table up or down at
+            random, so that steps too small for 16 bits still count on average. The draws depend
+            only on the step, the row and the column, so runs repeat.
+
+    Returns:
+        A `Rule`. Pass it to `jembed.Optimizer` as `sparse`, or call its `init` and `apply`.
+
+    Raises:
+        ValueError: If a setting is negative or not finite, or `eps` and `initial_accumulator_value`
+            are both 0.
+
+    Examples:
+        >>> import jembed, jax.numpy as jnp
+        >>> rule = jembed.optim.rowwise_adagrad(0.5)
+        >>> table, ids = jnp.ones((3, 2)), jnp.array([2, 0, 2])
+        >>> grad = jembed.grad(lambda table: jembed.embedding(table, ids).sum())(table)
+        >>> table, state = rule.apply(table, rule.init(table), grad)
+        >>> [round(value, 3) for value in table[:, 0].tolist()]
+        [0.5, 1.0, 0.5]
     """
     slots = (_accumulator(initial_accumulator_value, eps, is_one_per_row=True),)
     settings = {"eps": eps, "l2": l2, "weight_decay": weight_decay}
@@ -111,10 +222,41 @@ def adam(
     weight_decay: float = 0.0,
     stochastic_rounding: bool = True,
 ) -> Rule:
-    """Lazy Adam: m = b1·m + (1 − b1)·g; v = b2·v + (1 − b2)·g²; w −= lr·m̂ / (√v̂ + eps).
+    """Lazy Adam: a row that the gradient does not touch keeps its value and its moments.
 
-    m̂ and v̂ are corrected for their bias by the table's step count. A row that a step does not
-    touch keeps its value and its moments. The other arguments are those of `sgd`.
+    For a row `w` with gradient `g`, where `t` counts the table's steps, and not the row's:
+
+        m = b1 * m + (1 - b1) * g
+        v = b2 * v + (1 - b2) * g**2
+        w -= learning_rate * (m / (1 - b1**t)) / (sqrt(v / (1 - b2**t)) + eps)
+
+    Args:
+        learning_rate: A number, or an optax schedule.
+        b1: The decay rate of the first moment `m`.
+        b2: The decay rate of the second moment `v`.
+        eps: Added outside the square root.
+        l2: L2 regularization: adds `l2 * w` to `g` before anything else.
+        weight_decay: Decoupled weight decay: first multiplies `w` by
+            `1 - learning_rate * weight_decay`. Only touched rows decay.
+        stochastic_rounding: Whether to round the updated rows of a 16-bit table up or down at
+            random, so that steps too small for 16 bits still count on average. The draws depend
+            only on the step, the row and the column, so runs repeat.
+
+    Returns:
+        A `Rule`. Pass it to `jembed.Optimizer` as `sparse`, or call its `init` and `apply`.
+
+    Raises:
+        ValueError: If a setting is negative or not finite, `eps` is 0, or `b1` or `b2` is 1 or
+            more.
+
+    Examples:
+        >>> import jembed, jax.numpy as jnp
+        >>> rule = jembed.optim.adam(0.1)
+        >>> table, ids = jnp.ones((3, 2)), jnp.array([2, 0, 2])
+        >>> grad = jembed.grad(lambda table: jembed.embedding(table, ids).sum())(table)
+        >>> table, state = rule.apply(table, rule.init(table), grad)
+        >>> [round(value, 3) for value in table[:, 0].tolist()]
+        [0.9, 1.0, 0.9]
     """
     settings = {"b1": b1, "b2": b2, "eps": eps, "l2": l2, "weight_decay": weight_decay}
     slots = _moments(settings, one_square_per_row=False)
@@ -131,7 +273,43 @@ def partial_rowwise_adam(
     weight_decay: float = 0.0,
     stochastic_rounding: bool = True,
 ) -> Rule:
-    """`adam` with one v for each row, which is fed by mean(g²)."""
+    """Lazy Adam with one second moment for each row, which about halves its state.
+
+    For a touched row `w` with gradient `g`, where the mean is over the row and `t` counts the
+    table's steps:
+
+        m = b1 * m + (1 - b1) * g
+        v = b2 * v + (1 - b2) * mean(g**2)
+        w -= learning_rate * (m / (1 - b1**t)) / (sqrt(v / (1 - b2**t)) + eps)
+
+    Args:
+        learning_rate: A number, or an optax schedule.
+        b1: The decay rate of the first moment `m`.
+        b2: The decay rate of the second moment `v`.
+        eps: Added outside the square root.
+        l2: L2 regularization: adds `l2 * w` to `g` before anything else.
+        weight_decay: Decoupled weight decay: first multiplies `w` by
+            `1 - learning_rate * weight_decay`. Only touched rows decay.
+        stochastic_rounding: Whether to round the updated rows of a 16-bit table up or down at
+            random, so that steps too small for 16 bits still count on average. The draws depend
+            only on the step, the row and the column, so runs repeat.
+
+    Returns:
+        A `Rule`. Pass it to `jembed.Optimizer` as `sparse`, or call its `init` and `apply`.
+
+    Raises:
+        ValueError: If a setting is negative or not finite, `eps` is 0, or `b1` or `b2` is 1 or
+            more.
+
+    Examples:
+        >>> import jembed, jax.numpy as jnp
+        >>> rule = jembed.optim.partial_rowwise_adam(0.1)
+        >>> table, ids = jnp.ones((3, 2)), jnp.array([2, 0, 2])
+        >>> grad = jembed.grad(lambda table: jembed.embedding(table, ids).sum())(table)
+        >>> table, state = rule.apply(table, rule.init(table), grad)
+        >>> [round(value, 3) for value in table[:, 0].tolist()]
+        [0.9, 1.0, 0.9]
+    """
     settings = {"b1": b1, "b2": b2, "eps": eps, "l2": l2, "weight_decay": weight_decay}
     slots = _moments(settings, one_square_per_row=True)
     name, formula = "partial_rowwise_adam", _formulas.PARTIAL_ROWWISE_ADAM
@@ -147,9 +325,43 @@ def lamb(
     weight_decay: float = 0.0,
     stochastic_rounding: bool = True,
 ) -> Rule:
-    """u = m̂ / (√v̂ + eps) + weight_decay·w, with `adam`'s moments; w −= lr·(‖w‖ / ‖u‖)·u.
+    """LAMB with a trust ratio for each row. Only the rows that the gradient touches change.
+
+    For a row `w` with gradient `g`, where the norms are over the row and `t` counts the table's
+    steps:
+
+        m = b1 * m + (1 - b1) * g
+        v = b2 * v + (1 - b2) * g**2
+        u = (m / (1 - b1**t)) / (sqrt(v / (1 - b2**t)) + eps) + weight_decay * w
+        w -= learning_rate * (norm(w) / norm(u)) * u
 
     The ratio counts as 1 if either norm is 0.
+
+    Args:
+        learning_rate: A number, or an optax schedule.
+        b1: The decay rate of the first moment `m`.
+        b2: The decay rate of the second moment `v`.
+        eps: Added outside the square root.
+        weight_decay: The factor of `w` in the update `u`.
+        stochastic_rounding: Whether to round the updated rows of a 16-bit table up or down at
+            random, so that steps too small for 16 bits still count on average. The draws depend
+            only on the step, the row and the column, so runs repeat.
+
+    Returns:
+        A `Rule`. Pass it to `jembed.Optimizer` as `sparse`, or call its `init` and `apply`.
+
+    Raises:
+        ValueError: If a setting is negative or not finite, `eps` is 0, or `b1` or `b2` is 1 or
+            more.
+
+    Examples:
+        >>> import jembed, jax.numpy as jnp
+        >>> rule = jembed.optim.lamb(0.1)
+        >>> table, ids = jnp.ones((3, 2)), jnp.array([2, 0, 2])
+        >>> grad = jembed.grad(lambda table: jembed.embedding(table, ids).sum())(table)
+        >>> table, state = rule.apply(table, rule.init(table), grad)
+        >>> [round(value, 3) for value in table[:, 0].tolist()]
+        [0.9, 1.0, 0.9]
     """
     settings = {"b1": b1, "b2": b2, "eps": eps, "weight_decay": weight_decay}
     slots = _moments(settings, one_square_per_row=False)
@@ -164,9 +376,39 @@ def lars(
     weight_decay: float = 0.0,
     stochastic_rounding: bool = True,
 ) -> Rule:
-    """a = trust_coefficient·‖w‖ / (‖g‖ + wd·‖w‖); m = momentum·m + lr·a·(g + wd·w); w −= m.
+    """LARS with a trust ratio for each row. Only the rows that the gradient touches change.
 
-    wd is `weight_decay`. The ratio a counts as 1 if either of its sides is 0.
+    For a row `w` with gradient `g` and velocity `m`, where the norms are over the row:
+
+        a = trust_coefficient * norm(w) / (norm(g) + weight_decay * norm(w))
+        m = momentum * m + learning_rate * a * (g + weight_decay * w)
+        w -= m
+
+    The ratio `a` counts as 1 if its numerator or its denominator is 0.
+
+    Args:
+        learning_rate: A number, or an optax schedule.
+        momentum: The decay rate of the velocity.
+        trust_coefficient: The factor of the trust ratio.
+        weight_decay: The factor of `w` that is added to the gradient.
+        stochastic_rounding: Whether to round the updated rows of a 16-bit table up or down at
+            random, so that steps too small for 16 bits still count on average. The draws depend
+            only on the step, the row and the column, so runs repeat.
+
+    Returns:
+        A `Rule`. Pass it to `jembed.Optimizer` as `sparse`, or call its `init` and `apply`.
+
+    Raises:
+        ValueError: If a setting is negative or not finite, or `momentum` is 1 or more.
+
+    Examples:
+        >>> import jembed, jax.numpy as jnp
+        >>> rule = jembed.optim.lars(1.0, trust_coefficient=0.1)
+        >>> table, ids = jnp.ones((3, 2)), jnp.array([2, 0, 2])
+        >>> grad = jembed.grad(lambda table: jembed.embedding(table, ids).sum())(table)
+        >>> table, state = rule.apply(table, rule.init(table), grad)
+        >>> [round(value, 3) for value in table[:, 0].tolist()]
+        [0.9, 1.0, 0.9]
     """
     _check_fractions(momentum=momentum)
     settings = {
@@ -187,14 +429,45 @@ def ftrl(
     initial_accumulator_value: float = 0.1,
     stochastic_rounding: bool = True,
 ) -> Rule:
-    """FTRL-Proximal: s' = s + g²; z += g − (√s' − √s)·w / lr; then w is solved for anew.
+    """FTRL-Proximal, whose L1 penalty sets elements to exactly 0. Only touched rows change.
 
-    w = 0 if |z| ≤ l1, and else (sign(z)·l1 − z) / ((beta + √s') / lr + l2). While lr is 0, w and z
-    stay as they are. TensorFlow's l2 is half of this one.
+    For a row `w` with gradient `g`, accumulators `s` and linear terms `z`:
 
-    z starts at −w·(beta + √s) / lr, and not at 0 as in TensorFlow, so that training goes on from
-    the row's first value and does not discard it. With a constant lr, the same holds for a row
-    that has been written since its last step.
+        z += g - (sqrt(s + g**2) - sqrt(s)) * w / learning_rate
+        s += g**2
+        w = (sign(z) * l1 - z) / ((beta + sqrt(s)) / learning_rate + l2)
+
+    An element is 0 instead where `abs(z) <= l1`. While the learning rate is 0, `w` and `z` stay as
+    they are.
+
+    `z` starts at `-w * (beta + sqrt(s)) / learning_rate`, and not at 0 as in TensorFlow, so that
+    training goes on from the row's initial value and does not discard it. With a constant learning
+    rate, the same holds for a row that has been written since its last step.
+
+    Args:
+        learning_rate: A number, or an optax schedule.
+        l1: The strength of the L1 penalty.
+        l2: The strength of the L2 penalty. TensorFlow's is half of this one.
+        beta: Added to `sqrt(s)`, which damps the first steps.
+        initial_accumulator_value: The starting value of `s`.
+        stochastic_rounding: Whether to round the updated rows of a 16-bit table up or down at
+            random, so that steps too small for 16 bits still count on average. The draws depend
+            only on the step, the row and the column, so runs repeat.
+
+    Returns:
+        A `Rule`. Pass it to `jembed.Optimizer` as `sparse`, or call its `init` and `apply`.
+
+    Raises:
+        ValueError: If a setting is negative or not finite.
+
+    Examples:
+        >>> import jembed, jax.numpy as jnp
+        >>> rule = jembed.optim.ftrl(0.5, l1=1.2, initial_accumulator_value=0.0)
+        >>> table, ids = jnp.ones((3, 2)), jnp.array([2, 0, 2])
+        >>> grad = jembed.grad(lambda table: jembed.embedding(table, ids).sum())(table)
+        >>> table, state = rule.apply(table, rule.init(table), grad)
+        >>> [round(value, 3) for value in table[:, 0].tolist()]
+        [0.0, 1.0, 0.2]
     """
     _check_not_negative(initial_accumulator_value=initial_accumulator_value)
     slots = (Slot("accumulator", False, initial_accumulator_value), Slot("linear"))

@@ -33,11 +33,35 @@ class TreeOptimizerState(NamedTuple):
 
 @dataclasses.dataclass(frozen=True, eq=False)
 class TreeOptimizer:
-    """`Optimizer` for parameters in any pytree: a dict, Linen's params, an Equinox module.
+    """Trains the tables in any pytree with sparse rules, and the other parameters with optax.
 
-    A pytree has no types to say what a table is. So the tables are the arrays that `sparse` names
-    by their path ("encoder.tokens.weight"), those that are called "embedding", and the tables of a
-    Linen collection. The arguments are those of `Optimizer`.
+    It is the functional form of `Optimizer`, for a dict, Linen's parameters or an Equinox module. A
+    pytree has no types that mark a table. So the tables are the arrays that `sparse` names by their
+    path, the matrices that are called "embedding", and the tables of a Linen collection.
+
+    Args:
+        tx: The optax transformation for every parameter that has no sparse rule. It does not see
+            the other gradients, so a global norm inside it would leave the tables out. Use
+            `clip_norm` for that.
+        sparse: A rule of `jembed.optim` for all the tables, or a mapping from tables to rules. A
+            key is a table's path, such as "encoder.tokens.weight", or its name, and `...` stands
+            for all the other tables. `None` sends a table through `tx`, with a dense gradient.
+        clip_norm: The largest norm that all the gradients together, dense and sparse, may have.
+            Larger ones are scaled down to it. `None` sets no limit.
+        skip_nonfinite: Whether to skip a step whose gradients hold an infinity or a NaN. The
+            parameters and the state then stay as they are, including the count of steps.
+
+    Raises:
+        TypeError: If `tx` is not an optax transformation.
+        ValueError: If `clip_norm` is not positive.
+
+    Examples:
+        >>> import jembed, jax.numpy as jnp, optax
+        >>> params = {"items": jnp.ones((3, 2)), "bias": jnp.zeros(2)}
+        >>> sparse = {"items": jembed.optim.sgd(0.5)}
+        >>> optimizer = jembed.TreeOptimizer(optax.sgd(0.1), sparse=sparse)
+        >>> list(optimizer.init(params).table_states)
+        ['items']
     """
 
     tx: optax.GradientTransformation
@@ -50,6 +74,28 @@ class TreeOptimizer:
         _step.check_settings(self.tx, self.clip_norm)
 
     def init(self, params: Any) -> TreeOptimizerState:
+        """Makes the initial state for some parameters.
+
+        Args:
+            params: The pytree of parameters.
+
+        Returns:
+            A named tuple of `step`, which counts the steps, `opt_state`, which is the state of
+            `tx`, and `table_states`, which has the rules' states by table.
+
+        Raises:
+            ValueError: If `sparse` names an unknown table or leaves one out, or is a single rule
+                while `params` has no table.
+            TypeError: If `sparse` holds something other than rules.
+
+        Examples:
+            >>> import jembed, jax.numpy as jnp, optax
+            >>> params = {"items": jnp.ones((3, 2)), "bias": jnp.zeros(2)}
+            >>> sparse = {"items": jembed.optim.sgd(0.5)}
+            >>> optimizer = jembed.TreeOptimizer(optax.sgd(0.1), sparse=sparse)
+            >>> int(optimizer.init(params).step)
+            0
+        """
         assignments, paths = self._assign(params)
         dense, tables = _split(params, paths, assignments)
         states = {a.label: init_state(a, tables[a.path]) for a in assignments}
@@ -60,9 +106,34 @@ class TreeOptimizer:
     def apply(
         self, params: Any, state: TreeOptimizerState, grads: Any, **kwargs: Any
     ) -> tuple[Any, TreeOptimizerState]:
-        """The new parameters and state. Donate both to the step, so that tables stay in place.
+        """Takes one step, and returns the new parameters and state.
 
-        `kwargs` go to `tx.update`, and to the rules of `from_optax`.
+        Donate `params` and `state` to the compiled step, so that the tables are updated in place.
+
+        Args:
+            params: The pytree of parameters.
+            state: The state from `init`, or from the last step.
+            grads: The gradients of `params`, as `jembed.grad` returns them.
+            **kwargs: Extra arguments, such as `value=loss`, for `tx.update` and for the rules of
+                `from_optax`.
+
+        Returns:
+            A pair of the new parameters and the new state.
+
+        Raises:
+            ValueError: If the gradients do not have the structure or the shapes of the parameters.
+
+        Examples:
+            >>> import jembed, jax.numpy as jnp, optax
+            >>> params = {"items": jnp.ones((3, 2)), "bias": jnp.zeros(2)}
+            >>> sparse = {"items": jembed.optim.sgd(0.5)}
+            >>> optimizer = jembed.TreeOptimizer(optax.sgd(0.1), sparse=sparse)
+            >>> def loss(params):
+            ...     return jembed.embedding(params["items"], [2, 0, 2]).sum()
+            >>> grads = jembed.grad(loss)(params)
+            >>> params, state = optimizer.apply(params, optimizer.init(params), grads)
+            >>> params["items"].tolist()
+            [[0.5, 0.5], [1.0, 1.0], [0.0, 0.0]]
         """
         assignments, paths = self._assign(params)
         structure = jax.tree.structure(params, is_leaf=_step.is_table_grad)

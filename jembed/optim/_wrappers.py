@@ -47,17 +47,53 @@ _FROZEN = Frozen()
 
 
 def frozen() -> Rule:
-    """Leaves a table as it is. Its gradient does not count towards `clip_norm`."""
+    """Makes a rule that leaves a table as it is.
+
+    The table's gradient does not count towards the optimizer's `clip_norm`.
+
+    Returns:
+        A `Rule`. Pass it to `jembed.Optimizer` as `sparse`, or call its `init` and `apply`.
+
+    Examples:
+        >>> import jembed, jax.numpy as jnp
+        >>> rule = jembed.optim.frozen()
+        >>> table, ids = jnp.ones((3, 2)), jnp.array([2, 0, 2])
+        >>> grad = jembed.grad(lambda table: jembed.embedding(table, ids).sum())(table)
+        >>> table, state = rule.apply(table, rule.init(table), grad)
+        >>> [round(value, 3) for value in table[:, 0].tolist()]
+        [1.0, 1.0, 1.0]
+    """
     return _FROZEN
 
 
 def from_optax(tx: optax.GradientTransformation, *, stochastic_rounding: bool = True) -> Rule:
-    """Applies an element-wise optax transformation to the touched rows alone.
+    """Makes a rule that applies an element-wise optax transformation to the touched rows alone.
 
     The other rows keep their values and their state, so the result is the lazy form of `tx`. It is
-    slower than a built-in rule, since it is not fused. A transformation that mixes elements, such
-    as clipping by a norm, or that holds gradients back for a later step, is refused. One that takes
-    extra arguments, such as `value`, gets those of the optimizer's step.
+    slower than a built-in rule, since it is not fused with the sum of the gradient.
+
+    Args:
+        tx: An optax transformation that treats each element by itself. If it takes extra arguments,
+            such as `value`, it gets those of the optimizer's step.
+        stochastic_rounding: Whether to round the updated rows of a 16-bit table up or down at
+            random, so that steps too small for 16 bits still count on average. The draws depend
+            only on the step, the row and the column, so runs repeat.
+
+    Returns:
+        A `Rule`. Pass it to `jembed.Optimizer` as `sparse`, or call its `init` and `apply`.
+
+    Raises:
+        ValueError: If `tx` mixes elements, as clipping by a norm does, or holds gradients back for
+            a later step, as `optax.MultiSteps` does.
+
+    Examples:
+        >>> import jembed, jax.numpy as jnp, optax
+        >>> rule = jembed.optim.from_optax(optax.sgd(0.5))
+        >>> table, ids = jnp.ones((3, 2)), jnp.array([2, 0, 2])
+        >>> grad = jembed.grad(lambda table: jembed.embedding(table, ids).sum())(table)
+        >>> table, state = rule.apply(table, rule.init(table), grad)
+        >>> [round(value, 3) for value in table[:, 0].tolist()]
+        [0.5, 1.0, 0.0]
     """
     if has_state(jax.eval_shape(tx.init, _probe(_PROBE_SHAPE)), HOLDING_BACK):
         raise ValueError(

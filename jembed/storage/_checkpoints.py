@@ -13,7 +13,29 @@ from jembed.storage._saving import Piece, Saving
 
 
 class Checkpoint:
-    """Says what the checkpoint or the delta at `path` holds, without reading its rows."""
+    """Says what a checkpoint or a delta holds, without reading its rows.
+
+    `save` and `save_delta` return one.
+
+    Args:
+        path: The folder of the checkpoint or the delta. It is kept as an attribute, an absolute
+            `Path`.
+
+    Raises:
+        FileNotFoundError: If no save to `path` has finished.
+        CheckpointError: If the folder is not a checkpoint or a delta, or its manifest is damaged.
+
+    Examples:
+        >>> import tempfile
+        >>> import jembed
+        >>> from flax import nnx
+        >>> folder = tempfile.TemporaryDirectory()
+        >>> model = nnx.Dict(item=jembed.Embed(3, 2, rngs=nnx.Rngs(0)))
+        >>> saved = jembed.save(folder.name, model, extra={"epoch": 3})
+        >>> jembed.Checkpoint(folder.name).extra
+        {'epoch': 3}
+        >>> folder.cleanup()
+    """
 
     def __init__(self, path: PathLike) -> None:
         self.path = as_path(path)
@@ -22,22 +44,78 @@ class Checkpoint:
 
     @property
     def batches(self) -> int | None:
-        """How many batches `prefetch` had yielded for training; None if it was not used."""
+        """How many training batches the latest `prefetch` had yielded at the time of the save.
+
+        It is `None` if no `prefetch` had trained an offloaded table of the model.
+
+        Examples:
+            >>> import tempfile
+            >>> import jembed
+            >>> from flax import nnx
+            >>> folder = tempfile.TemporaryDirectory()
+            >>> model = nnx.Dict(item=jembed.Embed(3, 2, rngs=nnx.Rngs(0)))
+            >>> print(jembed.save(folder.name, model).batches)
+            None
+            >>> folder.cleanup()
+        """
         return self._manifest.batches
 
     @property
     def extra(self) -> Any:
+        """The `extra` that was saved, as JSON gives it back.
+
+        Examples:
+            >>> import tempfile
+            >>> import jembed
+            >>> from flax import nnx
+            >>> folder = tempfile.TemporaryDirectory()
+            >>> model = nnx.Dict(item=jembed.Embed(3, 2, rngs=nnx.Rngs(0)))
+            >>> jembed.save(folder.name, model, extra={"position": (3, 40)}).extra
+            {'position': [3, 40]}
+            >>> folder.cleanup()
+        """
         return self._manifest.extra
 
     @property
     def tables(self) -> Mapping[str, int]:
-        """How many rows it holds of each table, by name. It waits for a save to end."""
+        """How many rows it holds of each table, by name. It waits for a background save to end.
+
+        Examples:
+            >>> import tempfile
+            >>> import jembed
+            >>> from flax import nnx
+            >>> folder = tempfile.TemporaryDirectory()
+            >>> model = nnx.Dict(item=jembed.Embed(3, 2, rngs=nnx.Rngs(0)))
+            >>> jembed.save(folder.name, model).tables
+            {'item': 3}
+            >>> folder.cleanup()
+        """
         self.wait()
         tables = self._manifest.tables.items()
         return {name: sum(file.num_rows for file in table.blocks) for name, table in tables}
 
     def wait(self) -> None:
-        """Returns when a save in the background is complete and on disk, or raises its error."""
+        """Waits until a save in the background is complete and on disk.
+
+        If the save failed, this raises its error. With no save under way, it returns at once.
+
+        Raises:
+            OSError: If the save could not be written, for example to a full disk.
+            RuntimeError: If another process failed to save, or this process was forked during the
+                save.
+
+        Examples:
+            >>> import tempfile
+            >>> import jembed
+            >>> from flax import nnx
+            >>> folder = tempfile.TemporaryDirectory()
+            >>> model = nnx.Dict(item=jembed.Embed(3, 2, rngs=nnx.Rngs(0)))
+            >>> checkpoint = jembed.save(folder.name, model, background=True)
+            >>> checkpoint.wait()
+            >>> jembed.Checkpoint(folder.name).tables
+            {'item': 3}
+            >>> folder.cleanup()
+        """
         if self._saving is not None:
             self._saving.wait()
 
@@ -53,18 +131,42 @@ def save(
     extra: Any = None,
     background: bool = False,
 ) -> Checkpoint:
-    """Saves a model and its optimizer to the folder `path`, whole or not at all.
+    """Saves a model and its optimizer to a folder, whole or not at all.
 
-    Tables are streamed as logical rows under their names, so the checkpoint does not depend on
-    their placement. One that is already at `path` stays until this one is complete. In a job of
-    several processes, all call this, with a folder that they share.
+    Each table is streamed under its name, as rows with their ids, so the checkpoint does not depend
+    on the table's placement. A checkpoint that is already at `path` stays until this one is
+    complete. In a job of several processes, all of them call this, with a folder that they share.
 
     Args:
-        model: an NNX module.
-        optimizer: its `Optimizer`.
-        extra: anything that JSON takes, which `restore` returns.
-        background: returns as soon as the model may be trained again, and leaves the disk to a
-            thread. An error then comes from the result's `wait`, or from the next save or restore.
+        path: A local or mounted folder, which is made if need be.
+        model: An NNX module.
+        optimizer: The model's `Optimizer`. Leave it out to save the model alone.
+        extra: Anything that JSON takes, such as the epoch. It is returned when the save is read
+            back.
+        background: Whether to return as soon as the model may be trained again, and leave the rest
+            of the writing to a thread. An error then comes from the result's `wait`, or from the
+            next save or restore.
+
+    Returns:
+        The `Checkpoint`.
+
+    Raises:
+        CheckpointError: If `path` holds something other than a checkpoint, or another job is saving
+            there.
+        ValueError: If `path` is a URL.
+        TypeError: If `extra` is not JSON, or a table has no values, as under `jit` or from
+            `nnx.eval_shape`.
+        ImportError: If Orbax is missing. Install `jembed[checkpoint]`.
+
+    Examples:
+        >>> import tempfile
+        >>> import jembed
+        >>> from flax import nnx
+        >>> folder = tempfile.TemporaryDirectory()
+        >>> model = nnx.Dict(item=jembed.Embed(3, 2, rngs=nnx.Rngs(0)))
+        >>> jembed.save(folder.name, model, extra={"epoch": 3}).tables
+        {'item': 3}
+        >>> folder.cleanup()
     """
     path, inventory = as_path(path), take_inventory(model, optimizer)
     origins = {name: each.origin() for name, each in _origins.standings_of(inventory).items()}
@@ -85,15 +187,41 @@ def save(
 
 
 def restore(path: PathLike, model: Any, optimizer: Any = None) -> Any:
-    """Sets a model and its optimizer, in place, to what `save` saved. Returns its `extra`.
+    """Sets a model and its optimizer, in place, to what `save` saved.
 
-    The tables may have any placement, and both may come from `nnx.eval_shape`. A table from
-    `quantize` or `for_serving` takes rows of any precision. Once the model has begun to change,
-    Ctrl-C waits until it is whole.
+    The tables may have other placements than when they were saved. A table from `quantize` or
+    `for_serving` takes rows of any precision. Once the model has begun to change, Ctrl-C waits
+    until it is whole.
+
+    Args:
+        path: The checkpoint's folder.
+        model: An NNX module with the same paths, shapes and dtypes as the saved one. It may come
+            from `nnx.eval_shape`.
+        optimizer: The model's `Optimizer`, which may come from `nnx.eval_shape` too. Leave it out
+            to restore the model alone.
+
+    Returns:
+        The `extra` that was saved.
 
     Raises:
-        FileNotFoundError: if no save to `path` has finished.
-        CheckpointError: if it is damaged or does not fit. The model is then as it was.
+        FileNotFoundError: If no save to `path` has finished.
+        CheckpointError: If the checkpoint is damaged or does not fit. The model is then as it was.
+        ImportError: If Orbax is missing. Install `jembed[checkpoint]`.
+
+    Examples:
+        >>> import tempfile
+        >>> import jembed, numpy as np
+        >>> from flax import nnx
+        >>> folder = tempfile.TemporaryDirectory()
+        >>> rows = np.array([[1.0, 2.0], [3.0, 4.0], [5.0, 6.0]])
+        >>> embed = jembed.Embed(3, 2, embedding_init=rows, rngs=nnx.Rngs(0))
+        >>> checkpoint = jembed.save(folder.name, embed, extra={"epoch": 3})
+        >>> copy = nnx.eval_shape(lambda: jembed.Embed(3, 2, rngs=nnx.Rngs(0)))
+        >>> jembed.restore(folder.name, copy)
+        {'epoch': 3}
+        >>> copy.read([2, 0]).tolist()
+        [[5.0, 6.0], [1.0, 2.0]]
+        >>> folder.cleanup()
     """
     restoring = checked(path, "checkpoint", model, optimizer)
     inventory, manifest = restoring.inventory, restoring.manifest

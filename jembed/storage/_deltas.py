@@ -30,12 +30,43 @@ def save_delta(
 ) -> Checkpoint:
     """Saves the rows that have changed, the keys that have gone, and the model's other arrays.
 
-    It reads the tables and `since` once, and keeps about 19 bytes for each row of one table.
+    A delta has no optimizer state: it is for keeping a serving copy up to date. To find the
+    changes, this reads the tables and `since` once, and keeps about 19 bytes for each row of one
+    table at a time.
 
     Args:
-        since: a checkpoint, or a list of one and the deltas that followed it, in order.
+        path: A local or mounted folder for the delta alone, which is made if need be.
+        model: An NNX module.
+        since: The folder of a checkpoint, or a list of one and the deltas that followed it, in
+            order.
+        extra: Anything that JSON takes, such as the epoch. It is returned when the save is read
+            back.
+        background: Whether to return as soon as the model may be trained again, and leave the rest
+            of the writing to a thread. An error then comes from the result's `wait`, or from the
+            next save or restore.
 
-    The other arguments are those of `save`.
+    Returns:
+        The delta's `Checkpoint`.
+
+    Raises:
+        FileNotFoundError: If there is no finished save at a path of `since`.
+        CheckpointError: If `since` is damaged, is out of order or has other tables than the model,
+            or `path` holds something other than a delta.
+        ValueError: If `since` is empty or includes `path`, or a path is a URL.
+        ImportError: If Orbax is missing. Install `jembed[checkpoint]`.
+
+    Examples:
+        >>> import tempfile
+        >>> import jembed
+        >>> from flax import nnx
+        >>> folder = tempfile.TemporaryDirectory()
+        >>> base, delta = f"{folder.name}/base", f"{folder.name}/delta"
+        >>> model = nnx.Dict(item=jembed.Embed(3, 2, rngs=nnx.Rngs(0)))
+        >>> checkpoint = jembed.save(base, model)
+        >>> model.item.write([0], [[9.0, 9.0]])
+        >>> jembed.save_delta(delta, model, since=base).tables
+        {'item': 1}
+        >>> folder.cleanup()
     """
     path, inventory = as_path(path), take_inventory(model)
     _origins.standings_of(inventory)
@@ -56,14 +87,41 @@ def save_delta(
 
 
 def apply_delta(path: PathLike, model: Any) -> Any:
-    """Brings a copy of a model up to date, in place. Returns the delta's `extra`.
+    """Brings a copy of a model up to date with a delta, in place.
 
-    The copy may come from `quantize` or `for_serving`. It must be at the last save of the delta's
-    `since`, or at this delta. Once it has begun to change, Ctrl-C waits until it is whole.
+    Once the copy has begun to change, Ctrl-C waits until it is whole.
+
+    Args:
+        path: The delta's folder.
+        model: The copy, which may come from `quantize` or `for_serving`. It must be at the last
+            save of the delta's `since`, or at this delta already, so a retry is safe.
+
+    Returns:
+        The delta's `extra`.
 
     Raises:
-        CheckpointError: if the delta is damaged, does not fit or is out of order. The model is then
+        FileNotFoundError: If no save to `path` has finished.
+        CheckpointError: If the delta is damaged, does not fit or is out of order. The model is then
             as it was.
+        TypeError: If a table has no values yet. Restore the checkpoint first.
+        ImportError: If Orbax is missing. Install `jembed[checkpoint]`.
+
+    Examples:
+        >>> import tempfile
+        >>> import jembed
+        >>> from flax import nnx
+        >>> folder = tempfile.TemporaryDirectory()
+        >>> base, delta = f"{folder.name}/base", f"{folder.name}/delta"
+        >>> model = nnx.Dict(item=jembed.Embed(3, 2, rngs=nnx.Rngs(0)))
+        >>> checkpoint = jembed.save(base, model)
+        >>> served = jembed.for_serving(model)
+        >>> model.item.write([0], [[9.0, 9.0]])
+        >>> saved = jembed.save_delta(delta, model, since=base, extra={"hour": 1})
+        >>> jembed.apply_delta(delta, served)
+        {'hour': 1}
+        >>> served.item([0]).tolist()
+        [[9.0, 9.0]]
+        >>> folder.cleanup()
     """
     restoring = _checkpoints.checked(path, "delta", model, None)
     tables = restoring.inventory.tables

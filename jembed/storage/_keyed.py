@@ -7,7 +7,7 @@ import jax
 import numpy as np
 from jax.sharding import NamedSharding, PartitionSpec
 
-from jembed._ids._bags import rounded_up
+from jembed._core._sizes import padded_to_power_of_two
 from jembed._tables._key_index import KeyIndex, contents_of, find_keys, index_of
 from jembed.storage._resident import ResidentRows
 from jembed.storage._tables import ROWS, Block, TableRows
@@ -94,7 +94,7 @@ class KeyedRows(TableRows):
         return self._rows.spec.num_rows
 
     def _find(self, keys: np.ndarray) -> np.ndarray:
-        padded = np.pad(keys, (0, rounded_up(keys.size) - keys.size))
+        padded = padded_to_power_of_two(keys)
         return np.asarray(find_keys(self._index, padded))[: keys.size].astype(np.int64)
 
     def _grow(self, more: int) -> np.ndarray:

@@ -18,7 +18,22 @@ VERSIONS: dict[Kind, int] = {"checkpoint": 2, "delta": 2}
 
 
 class CheckpointError(ValueError):
-    """A checkpoint or a delta is damaged, is not one, or does not fit the model."""
+    """A checkpoint or a delta is damaged, is not one, or does not fit the model.
+
+    It is a `ValueError`. The message names the file or the first difference. `restore` and
+    `apply_delta` check everything before they change the model.
+
+    Examples:
+        >>> import tempfile
+        >>> import jembed
+        >>> from flax import nnx
+        >>> folder = tempfile.TemporaryDirectory()
+        >>> checkpoint = jembed.save(folder.name, jembed.Embed(3, 2, rngs=nnx.Rngs(0)))
+        >>> jembed.restore(folder.name, nnx.Dict(item=jembed.Embed(3, 2, rngs=nnx.Rngs(0))))
+        Traceback (most recent call last):
+        jembed.CheckpointError: ... does not fit this model: it lacks the table 'item', ...
+        >>> folder.cleanup()
+    """
 
     __module__ = "jembed"
 

@@ -7,7 +7,7 @@ import numpy as np
 
 from jembed._core import _codecs
 from jembed._core._kernel_types import Codec
-from jembed._ids._bags import rounded_up
+from jembed._core._sizes import padded_to_power_of_two
 from jembed.storage._tables import ROWS, Block, Spec
 
 
@@ -21,7 +21,7 @@ def convert(block: Block, source: Spec, target: Spec, table_name: str) -> Block:
             rows = values.astype(target.fields[ROWS].dtype)
             is_held = (np.isfinite(rows) | ~np.isfinite(values)).all(axis=1)
         else:
-            padded = _padded(values.astype(np.float32, copy=False))
+            padded = padded_to_power_of_two(values.astype(np.float32, copy=False))
             rows, is_held = (np.asarray(a)[: len(values)] for a in _encode(padded, target.codec))
     if not is_held.all():
         at = is_held.argmin()
@@ -37,13 +37,7 @@ def convert(block: Block, source: Spec, target: Spec, table_name: str) -> Block:
 def as_floats(rows: np.ndarray, spec: Spec) -> np.ndarray:
     if spec.codec is None:
         return rows
-    return np.asarray(_decode(_padded(rows), spec.codec))[: len(rows)]
-
-
-def _padded(rows: np.ndarray) -> np.ndarray:
-    """So that blocks of all sizes share a few compilations."""
-    missing = rounded_up(len(rows)) - len(rows)
-    return np.pad(rows, ((0, missing), (0, 0))) if missing else rows
+    return np.asarray(_decode(padded_to_power_of_two(rows), spec.codec))[: len(rows)]
 
 
 @functools.partial(jax.jit, static_argnums=1)

@@ -13,8 +13,8 @@ import numpy as np
 from jax import Array
 
 from jembed._core._kernel_types import NO_ROW
+from jembed._core._sizes import padded_to_power_of_two
 from jembed._core._warnings import LARGE_TABLE_BYTES
-from jembed._ids._bags import rounded_up
 from jembed._kernels import _implementations, _xla_kernels
 from jembed._primitives._update_primitives import set_rows
 from jembed.storage import _processes
@@ -216,25 +216,22 @@ def _take_local(part: Array, rows: np.ndarray) -> np.ndarray:
     if _implementations.is_in_host_memory(part):
         return np.asarray(part).take(rows, axis=0)
     with jax.set_mesh(None):
-        return np.asarray(_gather(part, _padded(rows.astype(np.int32), NO_ROW)))[: rows.size]
+        return np.asarray(_gather(part, padded_to_power_of_two(rows.astype(np.int32), NO_ROW)))[
+            : rows.size
+        ]
 
 
 def _put_local(part: Array, rows: np.ndarray, values: np.ndarray, is_committed: bool) -> Array:
     with jax.set_mesh(None):
         if part.nbytes >= LARGE_TABLE_BYTES:
-            rows, values = _padded(rows.astype(np.int32), NO_ROW), _padded(values, 0)
+            rows, values = (
+                padded_to_power_of_two(rows.astype(np.int32), NO_ROW),
+                padded_to_power_of_two(values, 0),
+            )
             return _scatter(part, rows, values).block_until_ready()
         copy = np.array(part)  # This needs no compilation, and leaves the old array valid.
         copy[rows] = values
         return jax.device_put(copy, part.sharding if is_committed else None)
-
-
-def _padded(array: np.ndarray, value: int) -> np.ndarray:
-    """So that blocks of all sizes share a few compilations."""
-    missing = rounded_up(len(array)) - len(array)
-    if not missing:
-        return array
-    return np.concatenate([array, np.full((missing, *array.shape[1:]), value, array.dtype)])
 
 
 _gather = jax.jit(_xla_kernels.take)

@@ -27,13 +27,31 @@ _SCALES, _BIASES = "_qscale", "_qbias"
 
 
 def read_table(path: PathLike, name: str | None = None) -> np.ndarray:
-    """One array of a safetensors, .npy or .npz file, to pass as `embedding_init`.
+    """Opens one array of a safetensors or NumPy file, for example to pass as `embedding_init`.
 
-    It is a read-only memory map, except from a .npz file. Nothing is unpickled.
+    Nothing is unpickled.
 
     Args:
-        path: the file, or a folder of safetensors files.
-        name: the array's, if there are several.
+        path: A safetensors, ".npy" or ".npz" file, or a folder of safetensors files.
+        name: The array's name, which is needed if there are several.
+
+    Returns:
+        A NumPy array. It is a read-only memory map, unless it comes from a ".npz" file or is not in
+        the machine's byte order.
+
+    Raises:
+        FileNotFoundError: If there is no such file.
+        ValueError: If the file cannot be read, `name` is needed or unknown, or the array holds
+            pickled objects.
+
+    Examples:
+        >>> import tempfile
+        >>> import jembed, numpy as np
+        >>> folder = tempfile.TemporaryDirectory()
+        >>> np.save(f"{folder.name}/rows.npy", np.ones((3, 2), np.float32))
+        >>> jembed.read_table(f"{folder.name}/rows.npy").tolist()
+        [[1.0, 1.0], [1.0, 1.0], [1.0, 1.0]]
+        >>> folder.cleanup()
     """
     arrays = open_arrays(as_path(path))
     if name is None and len(arrays) == 1:
@@ -55,16 +73,34 @@ def load_tables(
     names: Mapping[str, str] | None = None,
     fused: Fused | None = None,
 ) -> None:
-    """Sets a model's tables, block by block, wherever they live. An error changes nothing.
+    """Sets a model's tables from a file or a state dict, block by block and wherever they live.
 
-    Rows are converted to each table's precision. Nothing but the tables is changed.
+    Rows are converted to each table's precision. Nothing but the tables is changed. The source is
+    read and checked first, so an error in it changes nothing.
 
     Args:
-        source: a safetensors, .npz or .npy file, a folder of safetensors files, or a state dict.
-        names: the tables to load, each with its array's name. By default all are loaded, from
-            the names that `save_tables` gives them, which may have any prefix in `source`.
-        fused: whose layout arrays of uint8 have: "pytorch" or "fbgemm". FBGEMM's rows may be INT8,
-            INT4, INT2, FP16 or FP32, which their size and their padding tell apart.
+        source: A safetensors, ".npz" or ".npy" file, a folder of safetensors files, or a state
+            dict.
+        model: An NNX module, which is changed in place.
+        names: Maps the path of each table to load to the name of its array. By default all the
+            tables are loaded, from the names that `save_tables` gives them, which may have any
+            prefix in `source`.
+        fused: Whose layout of quantized rows the uint8 arrays have: "pytorch" or "fbgemm". FBGEMM's
+            rows may be INT8, INT4, INT2, FP16 or FP32, which their size and their padding tell
+            apart.
+
+    Raises:
+        FileNotFoundError: If there is no such file.
+        ValueError: If the source cannot be read or is a pickle, a table has no single array in it,
+            an array does not fit its table, or uint8 rows need `fused`.
+
+    Examples:
+        >>> import jembed, numpy as np
+        >>> from flax import nnx
+        >>> model = nnx.Dict(item=jembed.Embed(3, 2, rngs=nnx.Rngs(0)))
+        >>> jembed.load_tables({"module.item.weight": np.ones((3, 2), np.float16)}, model)
+        >>> model.item.read([2, 0]).tolist()
+        [[1.0, 1.0], [1.0, 1.0]]
     """
     check_choice("fused", fused, (*get_args(Fused), None))
     with _processes.all_or_none():
@@ -90,13 +126,34 @@ def load_tables(
 
 
 def save_tables(path: PathLike, model: Any, *, names: Mapping[str, str] | None = None) -> None:
-    """Writes a model's tables to one .safetensors, .npz or .npy file, block by block.
+    """Writes a model's tables to one safetensors or NumPy file, block by block.
 
-    A quantized table is written as PyTorch's fused rows. NumPy's files get bfloat16 as float32.
+    A quantized table is written as PyTorch's fused rows. NumPy's files get bfloat16 as float32. A
+    virtual table's keys are written beside its rows, with "_id" added to the array's name.
 
     Args:
-        names: the tables to write, each with its array's name. By default all are written, under
-            the names that they would have in a state dict of PyTorch or TorchRec.
+        path: The file, whose name ends in ".safetensors", ".npz" or ".npy". A ".npy" file holds one
+            array.
+        model: An NNX module.
+        names: Maps the path of each table to write to the name of its array. By default all the
+            tables are written, under the names that they would have in a state dict of PyTorch or
+            TorchRec.
+
+    Raises:
+        ValueError: If the suffix is unknown, the model has none of jembed's tables, `names` has an
+            unknown table, two arrays would have one name, or a ".npy" file would hold several.
+
+    Examples:
+        >>> import tempfile
+        >>> import jembed
+        >>> from flax import nnx
+        >>> folder = tempfile.TemporaryDirectory()
+        >>> path = f"{folder.name}/tables.safetensors"
+        >>> model = nnx.Dict(item=jembed.Embed(3, 2, rngs=nnx.Rngs(0)))
+        >>> jembed.save_tables(path, model)
+        >>> jembed.read_table(path, "item.weight").shape
+        (3, 2)
+        >>> folder.cleanup()
     """
     path, (inventory, keys) = as_path(path), _choose(model, names)
     _origins.standings_of(inventory)

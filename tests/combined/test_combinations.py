@@ -229,7 +229,7 @@ def case(chosen, request, _calls=itertools.count(1)):  # noqa: B008
         request.getfixturevalue("few_rows_in_flight")
     with mesh_context(chosen["mesh"]):
         yield Case(**chosen)
-    if next(_calls) % 150 == 0:
+    if next(_calls) % 500 == 0:
         jax.clear_caches()  # Each program holds memory maps.
 
 

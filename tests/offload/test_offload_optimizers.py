@@ -165,3 +165,16 @@ def test_a_reopened_store_may_have_its_model_restored_by_other_means(offload):
     nnx.update(model, state)
     assert rows_of(model.item) == rows
     model.item.close()
+
+
+@pytest.mark.parametrize("backend", ["dram", "dram_ssd"])
+def test_a_new_optimizer_drops_the_state_of_many_blocks(offload, backend, monkeypatch):
+    monkeypatch.setattr("jembed.offload._store.BLOCK_BYTES", 1000)
+
+    def run(memory):
+        model, first = make(memory)
+        train(model, first, batches(30))
+        train(model, jembed.Optimizer(model, TX, sparse=ADAGRAD), batches(30))
+        return rows_of(model.item)
+
+    assert run(offload(backend, cache_rows=CACHE_ROWS)) == run(None)
