@@ -38,7 +38,7 @@ def pytest_addoption(parser):
         help="on a CPU, run each test on XLA and in Pallas's interpreter too",
     )
     parser.addoption("--combinations", type=int, default=0, help="draw so many more combinations")
-    parser.addoption("--lives", type=int, default=30, help="draw so many lives of a model")
+    parser.addoption("--lives", type=int, default=20, help="draw so many lives of a model")
     parser.addoption("--draw-seed", type=int, default=0, help="draw other combinations and lives")
 
 

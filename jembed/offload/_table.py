@@ -165,7 +165,7 @@ class OffloadedTable(OpenTable):
 
     @locked
     def replace(
-        self, blocks: Iterable[Block], progress: Progress | None = None, *, has_state: bool
+        self, blocks: Iterable[Block], progress: Progress | None = None, *, has_state: bool = True
     ) -> None:
         """Makes these the table's only rows. Each process keeps the keys that are its own.
 

@@ -12,7 +12,7 @@ from saved_models import bits
 
 import jembed
 from jembed import Keys, Placement, SplitKeys, Table
-from jembed._ids import _split_keys
+from jembed._tables import _key_index
 from jembed._tables._key_index import KeyIndex, find_keys, index_of
 
 from support import assert_close, assert_equal, normal, on_cpu_only
@@ -163,7 +163,7 @@ def test_the_index_finds_exactly_its_keys(num_buckets, monkeypatch):
     rng = np.random.default_rng(0)
     keys = np.unique((rng.integers(-9, 9, 900) << 32) + rng.integers(-30, 30, 900) * 2**26)
     if num_buckets == 1:
-        monkeypatch.setattr(_split_keys, "_buckets", lambda low, *_: (low * 0).astype(np.int32))
+        monkeypatch.setattr(_key_index, "_buckets", lambda low, *_: (low * 0).astype(np.int32))
     stored, capacity = rng.permutation(keys)[:500], 500 + num_buckets
     index = KeyIndex(index_of(stored, np.arange(500), capacity))
     places = {key: place for place, key in enumerate(stored)}
