@@ -106,6 +106,8 @@ def find_fault(ids: np.ndarray, offsets: np.ndarray | None, policy: IdPolicy) ->
         if fault := _find_bad_offset(offsets, ids.size):
             return fault
         in_use = ids[: offsets[-1]]
+    if _are_all_rows(in_use, policy.num_rows):
+        return None
     bad = (in_use < 0) | (in_use >= policy.num_rows)
     if policy.padding_id is not None:
         bad &= in_use != policy.padding_id
@@ -114,6 +116,31 @@ def find_fault(ids: np.ndarray, offsets: np.ndarray | None, policy: IdPolicy) ->
     at = int(bad.argmax())
     bag = -1 if offsets is None else int(np.searchsorted(offsets, at, side="right")) - 1
     return Fault(FaultKind.ID, at, int(ids[at]), bag, ids.size)
+
+
+def _are_all_rows(ids: np.ndarray, num_rows: int) -> bool:
+    """In one pass, and with no temporary array: as an unsigned number, a negative id is huge."""
+    if ids.dtype not in (np.int32, np.int64):
+        return False
+    largest = ids.view(f"u{ids.dtype.itemsize}").max(initial=0)
+    return int(largest) < min(num_rows, np.iinfo(ids.dtype).max)
+
+
+def shifted_rows(
+    ids: np.ndarray, offsets: np.ndarray | None, policy: IdPolicy, first_row: int
+) -> tuple[np.ndarray, np.ndarray | None]:
+    """`mask_invalid_ids` on the host, for rows that count from `first_row`. It reports nothing."""
+    rows = ids.astype(np.int32, copy=False) + np.int32(first_row)
+    if offsets is not None:
+        if _find_bad_offset(offsets, ids.size):
+            offsets = sanitize_offsets(offsets, ids.size, np)
+        offsets = offsets.astype(np.int32, copy=False)
+        rows[offsets[-1] :] = NO_ROW
+    if not _are_all_rows(ids, policy.num_rows):
+        np.putmask(rows, (ids < 0) | (ids >= policy.num_rows), NO_ROW)
+    if policy.padding_id is not None and 0 <= policy.padding_id < policy.num_rows:
+        np.putmask(rows, ids == policy.padding_id, NO_ROW)
+    return rows, offsets
 
 
 def check_concrete(ids: np.ndarray, offsets: np.ndarray | None, policy: IdPolicy) -> None:

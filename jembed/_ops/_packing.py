@@ -118,14 +118,16 @@ def _screen(inputs: Sequence[_Input]) -> list[_Input]:
     for given in inputs:
         xp = namespace(given.ids, given.offsets)
         offsets = None if given.offsets is None else xp.asarray(given.offsets)
-        rows, offsets, faulty = _bad_ids.mask_invalid_ids(
-            xp, xp.asarray(given.ids), offsets, given.policy
-        )
-        rows = xp.where(rows == NO_ROW, rows, rows + given.feature.table.window.first_row)
+        ids, first_row = xp.asarray(given.ids), given.feature.table.window.first_row
+        if xp is np:  # `check_features` has raised for whatever was to be reported.
+            rows, offsets = _bad_ids.shifted_rows(ids, offsets, given.policy, first_row)
+        else:
+            rows, offsets, faulty = _bad_ids.mask_invalid_ids(xp, ids, offsets, given.policy)
+            rows = xp.where(rows == NO_ROW, rows, rows + first_row)
+            if given.policy.out_of_range != "skip":
+                faults.append(faulty)
+                reported.append(given)
         screened.append(given._replace(ids=rows, offsets=offsets))
-        if given.policy.out_of_range != "skip":
-            faults.append(faulty)
-            reported.append(given)
     if not reported:
         return screened
 

@@ -25,7 +25,7 @@ KERNELS = {
     [("assign", jnp.bfloat16, (8, 19)), (None, jnp.float16, (4, 2, 19))],
 )
 def test_a_tag_stands_for_the_number_of_a_row(implementation, fused_name, dtype, shape):
-    assert cpu_kernels.unavailable_reason() is None
+    assert implementation != "native" or cpu_kernels.unavailable_reason() is None
     rule = RowRule(lambda row, grad, *_: (grad, ()), fused_name)
     values, seed = jnp.asarray(normal(4, 19)), np.uint32(7)
     tags, rows = np.uint32([9, 2**32 - 1, 0, 77, 2**31, 5]), np.int32([4, 1, 3, 0])

@@ -304,3 +304,26 @@ def test_features_that_the_kernel_writes_side_by_side(placement, mode):
 
     expected = everything(lambda m: jnp.concatenate([*m(packed).values()], axis=1))
     assert_trees_close(everything(lambda m: m(packed, concat=True)), expected)
+
+
+def test_packing_on_the_host_leaves_out_what_packing_under_jit_does():
+    tables = {
+        name: Table(9, 2, padding_id=padding_id, out_of_range="skip")
+        for name, padding_id in (("plain", None), ("row", 3), ("outside", -1))
+    }
+    model, rng = jembed.EmbeddingCollection(tables, rngs=nnx.Rngs(0)), np.random.default_rng(0)
+    under_jit = jax.jit(model.pack)
+    odd_ids, odd_offsets = (
+        [-1, 9, -(2**31), 2**31 - 1],
+        [[0, 3, 5], [0, 7, 2], [1, 2, 8], [0, 4, 9]],
+    )
+    for _ in range(40):
+        features = {}
+        for name in tables:
+            ids, offsets = rng.integers(9, size=8), [0, 3, 8]
+            if rng.random() < 0.5:
+                ids[rng.integers(8)], offsets = rng.choice(odd_ids), rng.choice(odd_offsets)
+            features[name] = jembed.Bags(ids, offsets)
+        (found,), (expected,) = model.pack(features).bags, under_jit(features).bags
+        assert_equal(found.ids, expected.ids)
+        assert_equal(found.offsets, expected.offsets)
