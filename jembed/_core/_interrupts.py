@@ -19,6 +19,9 @@ PATIENCE_SECONDS = 2.0
 _WRITING_BACK = ("flax.nnx.transforms", "flax.nnx.graph", "jembed._nn._optimizer")
 # In these a step has not begun yet, and may not for minutes.
 _COMPILING = ("jax._src.interpreters.partial_eval", "jax._src.compiler")
+# Python drops an exception in a finalizer, one in `__exit__` leaves a `with` block unfinished, and
+# JAX's caches turn one in a comparison into a ValueError.
+_CALLED_IMPLICITLY = ("__del__", "__exit__", "__eq__", "__hash__")
 
 
 class Loop(Protocol):
@@ -49,7 +52,12 @@ def uninterrupted(*, may_hang: bool = False) -> Iterator[None]:
     finally:
         signal.signal(signal.SIGINT, handler)
         if waiting:
-            handler(signal.SIGINT, current_frame())
+            handler(signal.SIGINT, _caller_of_with())
+
+
+def _caller_of_with() -> FrameType | None:
+    outside = (each for each in frames_from(current_frame()) if module_of(each) != __name__)
+    return next((each for each in outside if module_of(each) != "contextlib"), None)
 
 
 def finish_steps(loop: Loop | None = None) -> None:
@@ -69,7 +77,7 @@ def _interrupt_after_step(_: int, frame: FrameType | None) -> None:
     deadline = time.monotonic() + PATIENCE_SECONDS
     if isinstance(profiler := sys.getprofile(), _Watcher):  # This is the second Ctrl-C.
         sys.setprofile(None)
-    if profiler is not None or not _must_wait(frame, deadline):
+    if profiler is not None or not (_would_go_astray(frame) or _must_wait(frame, deadline)):
         raise KeyboardInterrupt
     sys.setprofile(_Watcher(deadline))
 
@@ -84,14 +92,13 @@ class _Watcher:
         # At a return, the caller has yet to store the step's results.
         if event in ("call", "c_call"):
             caller = frame.f_back if event == "call" else frame
-            if not _is_cleaning_up(frame) and not _must_wait(caller, self._deadline):
+            if not _would_go_astray(frame) and not _must_wait(caller, self._deadline):
                 raise KeyboardInterrupt  # Python then removes the profiler.
 
 
-def _is_cleaning_up(frame: FrameType) -> bool:
-    """An exception would be dropped in a finalizer, and would leave a `with` block unfinished."""
+def _would_go_astray(frame: FrameType | None) -> bool:
     return any(
-        each.f_code.co_name in ("__del__", "__exit__") or "weakref" in module_of(each)
+        each.f_code.co_name in _CALLED_IMPLICITLY or "weakref" in module_of(each)
         for each in frames_from(frame)
     )
 

@@ -1,6 +1,5 @@
 """Ctrl-C at any moment of a training loop leaves the last whole step."""
 
-import gc
 import signal
 import sys
 
@@ -28,7 +27,6 @@ def test_ctrl_c_waits_for_the_step(memory, interruptible, tmp_path):
 
         sys.settrace(count)
 
-    gc.disable()  # Python would drop an interrupt that came in a finalizer.
     try:
         for calls in range(1, 9000, 149):
             with pytest.raises(KeyboardInterrupt):
@@ -41,7 +39,6 @@ def test_ctrl_c_waits_for_the_step(memory, interruptible, tmp_path):
             assert memory is None or model.item.flush().batches == optimizer.step[...]
     finally:
         sys.settrace(None)
-        gc.enable()
 
     jembed.save(tmp_path, model, optimizer)
     jembed.restore(tmp_path, *(restored := make(None)))
@@ -66,6 +63,17 @@ def test_ctrl_c_does_not_wait_for_a_compilation(interruptible):
         nnx.jit(lambda *_: (signal.raise_signal(signal.SIGINT), pytest.fail("it went on")))(
             model, optimizer
         )
+
+
+def test_ctrl_c_is_not_lost_in_a_finalizer(interruptible):
+    class Interrupting:
+        def __del__(self):
+            signal.raise_signal(signal.SIGINT)
+
+    make(None)
+    with pytest.raises(KeyboardInterrupt):
+        Interrupting()
+        pytest.fail("it went on")
 
 
 def test_a_programs_own_handler_stays(interruptible):
