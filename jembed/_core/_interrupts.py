@@ -19,9 +19,9 @@ PATIENCE_SECONDS = 2.0
 _WRITING_BACK = ("flax.nnx.transforms", "flax.nnx.graph", "jembed._nn._optimizer")
 # In these a step has not begun yet, and may not for minutes.
 _COMPILING = ("jax._src.interpreters.partial_eval", "jax._src.compiler")
-# Python drops an exception in a finalizer, one in `__exit__` leaves a `with` block unfinished, and
-# JAX's caches turn one in a comparison into a ValueError.
-_CALLED_IMPLICITLY = ("__del__", "__exit__", "__eq__", "__hash__")
+# Python drops an exception in a finalizer or a callback of its collector, one in `__exit__` leaves
+# a `with` block unfinished, and JAX's caches turn one in a comparison into a ValueError.
+_CALLED_IMPLICITLY = ("__del__", "gc_callback", "__exit__", "__eq__", "__hash__")
 
 
 class Loop(Protocol):
@@ -98,7 +98,7 @@ class _Watcher:
 
 def _would_go_astray(frame: FrameType | None) -> bool:
     return any(
-        each.f_code.co_name in _CALLED_IMPLICITLY or "weakref" in module_of(each)
+        each.f_code.co_name.endswith(_CALLED_IMPLICITLY) or "weakref" in module_of(each)
         for each in frames_from(frame)
     )
 

@@ -1,5 +1,6 @@
 """Ctrl-C at any moment of a training loop leaves the last whole step."""
 
+import gc
 import signal
 import sys
 
@@ -27,6 +28,7 @@ def test_ctrl_c_waits_for_the_step(memory, interruptible, tmp_path):
 
         sys.settrace(count)
 
+    gc.disable()  # What it would run depends on the tests before this one.
     try:
         for calls in range(1, 9000, 149):
             with pytest.raises(KeyboardInterrupt):
@@ -39,6 +41,7 @@ def test_ctrl_c_waits_for_the_step(memory, interruptible, tmp_path):
             assert memory is None or model.item.flush().batches == optimizer.step[...]
     finally:
         sys.settrace(None)
+        gc.enable()
 
     jembed.save(tmp_path, model, optimizer)
     jembed.restore(tmp_path, *(restored := make(None)))
