@@ -37,9 +37,15 @@ def pytest_addoption(parser):
         action="store_true",
         help="on a CPU, run each test on XLA and in Pallas's interpreter too",
     )
+    parser.addoption("--large", action="store_true", help="also run what needs gigabytes")
     parser.addoption("--combinations", type=int, default=0, help="draw so many more combinations")
     parser.addoption("--lives", type=int, default=20, help="draw so many lives of a model")
     parser.addoption("--draw-seed", type=int, default=0, help="draw other combinations and lives")
+
+
+def pytest_runtest_setup(item):
+    if item.get_closest_marker("large") and not item.config.getoption("large"):
+        pytest.skip("needs gigabytes, and so --large")
 
 
 def pytest_collection_finish():

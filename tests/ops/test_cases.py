@@ -158,6 +158,7 @@ def test_one_id_40960_times(implementation):
     assert_equal(table[:, 0], [1, 2, 4, 8 - 20 * cotangent.sum()])
 
 
+@pytest.mark.large
 def test_a_row_past_element_2_to_the_31(fully_optimized, implementation):
     if implementation == "pallas" and jax.default_backend() == "cpu":
         pytest.skip("the cubin test checks the addresses; the interpreter would copy 4 GiB")
