@@ -1,7 +1,7 @@
 """Who takes part. Each does a sum lookup, and a rule's step with its lookup."""
 
 import dataclasses
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from typing import Any, Protocol
 
 import numpy as np
@@ -28,6 +28,9 @@ class Contender(Protocol):
     def wait(self, result: Any) -> None: ...
 
     def to_numpy(self, result: Any) -> np.ndarray: ...
+
+    def profile(self, run: Callable[[], Any]) -> list[float]:
+        """The seconds of each kernel, copy and fill that `run` has the GPU do."""
 
     def peak_gpu_bytes(self) -> int: ...
 

@@ -26,7 +26,7 @@ _MOST_VALUES_FOR_THREE_ADAMS = 410_000_000
 """Keeps the whole run under 20 GB."""
 
 
-def _drawn(*workloads: Workload, distributions: tuple[str, ...] = DISTRIBUTIONS) -> Streams:
+def drawn(*workloads: Workload, distributions: tuple[str, ...] = DISTRIBUTIONS) -> Streams:
     def name(workload: Workload, distribution: str) -> str:
         size = "mixed" if isinstance(workload.bag_size, tuple) else workload.bag_size or 1
         return f"{workload.bags} × {size}, {distribution}"
@@ -44,14 +44,14 @@ def groups(only: list[str] | None, data: Path) -> Iterator[tuple[str, Streams]]:
     for width, dtype in itertools.product((16, 64, 100, 128), ("float32", "float16")):
         if is_wanted(name := f"{width} {dtype}"):
             shapes = itertools.product((4096, 128), (20, 1, 100, "skewed"))
-            yield name, _drawn(*(Workload(ROWS, width, *shape, dtype=dtype) for shape in shapes))  # type: ignore[arg-type]
+            yield name, drawn(*(Workload(ROWS, width, *shape, dtype=dtype) for shape in shapes))  # type: ignore[arg-type]
     if is_wanted(name := "MLPerf"):
         rows = tuple(min(size, mlperf.CAPPED_ROWS) for size in mlperf.ROWS)
-        yield name, _drawn(Workload(rows, 128, 4096, mlperf.BAG_SIZES))
+        yield name, drawn(Workload(rows, 128, 4096, mlperf.BAG_SIZES))
     if is_wanted(name := "200 tables"):
-        yield name, _drawn(Workload((10_000,) * 200, 32, 512, 4))
+        yield name, drawn(Workload((10_000,) * 200, 32, 512, 4))
     if is_wanted(name := "vocabulary"):
-        yield name, _drawn(Workload(128 * 1024, 1024, 4096, None))
+        yield name, drawn(Workload(128 * 1024, 1024, 4096, None))
     for name, workload, batches in real_streams(data):
         if is_wanted(name):
             yield name, {f"{workload.bags} × real, real": (workload, batches)}

@@ -1,7 +1,10 @@
 """jembed and its peers in JAX."""
 
 import functools
+import tempfile
+import timeit
 from collections.abc import Callable
+from pathlib import Path
 from typing import Any
 
 import jax
@@ -37,6 +40,40 @@ class _Jax:
 
     def to_numpy(self, result: Array) -> np.ndarray:
         return np.array(result, np.float32)
+
+    def profile(self, run: Callable[[], Any]) -> list[float]:
+        options = jax.profiler.ProfileOptions()
+        options.python_tracer_level = 0
+        with tempfile.TemporaryDirectory() as folder:
+            with jax.profiler.trace(folder, profiler_options=options):
+                run()
+            (path,) = Path(folder).rglob("*.xplane.pb")
+            data = jax.profiler.ProfileData.from_file(str(path))
+        return [
+            event.duration_ns / 1e9
+            for plane in data.planes if "GPU" in plane.name
+            for line in plane.lines if "Stream" in line.name
+            for event in line.events
+        ]  # fmt: skip
+
+    def ceilings(self) -> dict[str, float]:
+        """How fast a copy reads and writes, and the time of a call that does next to nothing."""
+        negate = jax.jit(jnp.negative)
+
+        def seconds(array: Array, calls: int) -> float:
+            def queue() -> None:
+                for _ in range(calls):
+                    result = negate(array)
+                self.wait(result)
+
+            return min(timeit.repeat(queue, number=1, repeat=4)) / calls
+
+        size = min(self.workload.first_rows[-1] * self.workload.width, 2**28)
+        large = jax.random.uniform(jax.random.key(0), (size,))
+        return {
+            "copy_gigabytes_per_second": 2 * large.nbytes / seconds(large, 10) / 1e9,
+            "empty_call_ms": 1e3 * seconds(jnp.ones(1), 100),
+        }
 
     def peak_gpu_bytes(self) -> int:
         return jax.devices()[0].memory_stats()["peak_bytes_in_use"]

@@ -25,10 +25,29 @@ def started(names: Sequence[str], streams: Streams, device: str) -> Iterator[lis
     with contextlib.ExitStack() as stack:
         first = next(iter(streams.values()))[0]
         workers = [stack.enter_context(contextlib.closing(Worker(n, first, device))) for n in names]
-        for stream, (workload, batches) in streams.items():
-            _ask_all(workers, "load", stream, workload, batches)
-            _check(workers, LOOKUP, stream)
+        load(workers, streams)
         yield workers
+
+
+def load(workers: Sequence[Worker], streams: Streams) -> None:
+    """Hands out the batches, and checks that the lookups agree."""
+    for stream, (workload, batches) in streams.items():
+        _ask_all(workers, "load", stream, workload, batches)
+        _check(workers, LOOKUP, stream)
+
+
+def prepare(workers: Sequence[Worker], operation: str, streams: Sequence[str]) -> list[Worker]:
+    """Those who have the operation, ready for it on each stream. Their steps agree."""
+    if operation != LOOKUP:
+        workers = list(itertools.compress(workers, _ask_all(workers, "use_rule", operation)))
+        _check(workers, "step", streams[0])
+    for stream in streams:
+        _ask_all(workers, "warm_up", kind_of(operation), stream)
+    return list(workers)
+
+
+def kind_of(operation: str) -> str:
+    return LOOKUP if operation == LOOKUP else "step"
 
 
 def _ask_all(workers: Sequence[Worker], *request: object) -> list:
@@ -44,19 +63,19 @@ def race(
 
     Contenders that lack the rule are left out. A turn takes about `turn` seconds.
     """
-    if operation != LOOKUP:
-        workers = list(itertools.compress(workers, _ask_all(workers, "use_rule", operation)))
-        _check(workers, "step", streams[0])
-    medians = {}
-    for stream in streams:
-        kind = LOOKUP if operation == LOOKUP else "step"
-        _ask_all(workers, "warm_up", kind, stream)
-        seconds: dict[str, list[float]] = {worker.name: [] for worker in workers}
-        for _, worker in itertools.product(range(rounds), workers):
-            seconds[worker.name] += worker.call("time", kind, stream, turn)
-            time.sleep(_PAUSE_SECONDS * ENTRIES[worker.name].spins)
-        medians[stream] = {name: 1e3 * float(np.median(each)) for name, each in seconds.items()}
-    return medians
+    workers = prepare(workers, operation, streams)
+    return {stream: take_turns(workers, operation, stream, rounds, turn) for stream in streams}
+
+
+def take_turns(
+    workers: Sequence[Worker], operation: str, stream: str, rounds: int, turn: float
+) -> dict[str, float]:
+    """Each contender's median milliseconds."""
+    seconds: dict[str, list[float]] = {worker.name: [] for worker in workers}
+    for _, worker in itertools.product(range(rounds), workers):
+        seconds[worker.name] += worker.call("time", kind_of(operation), stream, turn)
+        time.sleep(_PAUSE_SECONDS * ENTRIES[worker.name].spins)
+    return {name: 1e3 * float(np.median(each)) for name, each in seconds.items()}
 
 
 def _check(workers: Sequence[Worker], kind: str, stream: str) -> None:

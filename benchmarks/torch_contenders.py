@@ -1,5 +1,6 @@
 """jembed's peers in PyTorch."""
 
+from collections.abc import Callable
 from typing import Any
 
 import numpy as np
@@ -29,6 +30,13 @@ class _Torch:
     def to_numpy(self, result: Any) -> np.ndarray:
         return result.detach().cpu().float().numpy()
 
+    def profile(self, run: Callable[[], Any]) -> list[float]:
+        activity = getattr(torch.profiler.ProfilerActivity, self.device.type.upper())
+        with torch.profiler.profile(activities=[activity]) as profile:
+            run()
+        on_gpu = [e for e in profile.events() if e.device_type == torch.autograd.DeviceType.CUDA]
+        return [event.device_time / 1e6 for event in on_gpu]
+
     def peak_gpu_bytes(self) -> int:
         return torch.cuda.max_memory_allocated()
 
@@ -43,7 +51,7 @@ class Fbgemm(_Torch):
     def __init__(self, workload: Workload, device: str) -> None:
         super().__init__(workload, device)
         self.rule = ""
-        self.use_rule("sgd")
+        self.use_rule("rowwise_adagrad" if device == "gpu" else "sgd")
 
     def use_rule(self, name: str) -> None:
         from fbgemm_gpu import split_table_batched_embeddings_ops_training as tbe

@@ -32,7 +32,9 @@ CHOICES = (
         for rows, size in itertools.product((2, 4, 8, 16), (32, 64, 128, 256))
     ],
     [{"columns_per_lane": columns} for columns in (4, 8, 16)],
-    [{"chunk": rows} for rows in (32, 64, 128, 256)],
+    [{"lanes": lanes} for lanes in (8, 16, 32)],
+    [{"window": entries} for entries in (1, 4, 8, 16)],
+    [{"chunk": rows} for rows in (16, 32, 64, 128)],
 )
 LEAST_GAIN = 1.02
 RULE = jembed.optim.rowwise_adagrad(0.05)

@@ -83,6 +83,14 @@ class _Server:
             return [self._burst(kind, stream, calls)]
         return [self._burst(kind, stream, 1) for _ in range(calls)]
 
+    def kernel_time(self, kind: str, stream: str, calls: int) -> tuple[float, float]:
+        """A call's milliseconds in the GPU's kernels, and its number of launches."""
+        seconds = self.contender.profile(lambda: self._burst(kind, stream, calls))
+        return 1e3 * sum(seconds) / calls, len(seconds) / calls
+
+    def ceilings(self) -> dict[str, float]:
+        return self.contender.ceilings()  # type: ignore[attr-defined]
+
     def peak_bytes(self) -> int:
         if self.device == "gpu":
             return self.contender.peak_gpu_bytes()

@@ -1,5 +1,6 @@
 """The row operations as calls of the C++ handlers."""
 
+import functools
 from collections.abc import Sequence
 from typing import Any
 
@@ -10,6 +11,7 @@ from jax import Array, ShapeDtypeStruct
 
 from jembed._core._entries import interleave_features
 from jembed._core._kernel_types import (
+    AVERAGES,
     Codec,
     Entries,
     IdPolicy,
@@ -21,6 +23,7 @@ from jembed._core._kernel_types import (
     Window,
 )
 from jembed._kernels import _xla_kernels
+from jembed._kernels._averages import average
 
 # In the order of Rule and Settings in row_loops.h.
 _RULES = (
@@ -78,7 +81,13 @@ def pool(
     dtype: np.dtype,
     codec: Codec | None = None,
     features: int = 1,
+    bag_size: int | None = None,
 ) -> Pooled:
+    if reduction in AVERAGES:
+        return average(
+            functools.partial(pool, codec=codec), pool, locate, table, ids, offsets, weights,
+            policy=policy, reduction=reduction, dtype=dtype, features=features,
+        )  # fmt: skip
     if features > 1 and reduction == "max":
         options: Any = {"policy": policy, "reduction": reduction, "dtype": dtype, "codec": codec}
         return interleave_features(pool(table, ids, offsets, weights, **options), features)
@@ -118,7 +127,9 @@ def gather_each(
     )
 
 
-def locate(ids: Array, offsets: Array | None, *, policy: IdPolicy) -> tuple[Array, Array]:
+def locate(
+    ids: Array, offsets: Array | None, *, policy: IdPolicy, bag_size: int | None = None
+) -> tuple[Array, Array]:
     each = ShapeDtypeStruct(ids.shape, np.int32)
     rows, bags = jax.ffi.ffi_call("jembed_locate", (each, each))(
         ids, _or_empty(offsets, np.int32), policy=_policy_attributes(policy)

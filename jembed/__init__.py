@@ -3,6 +3,7 @@
 from jembed import _legacy, linen, optim, sharding
 from jembed._autodiff._grad import grad, value_and_grad
 from jembed._autodiff._sparse_grad import SparseGrad
+from jembed._core._mailbox import flush_warnings
 from jembed._core._offload_options import BackendType, Offload
 from jembed._core._warnings import BadIdWarning, PerformanceWarning, RecoveryWarning
 from jembed._ids._bags import Bags
@@ -63,6 +64,7 @@ __all__ = [
     "batch_index_select",
     "embedding",
     "embedding_bag",
+    "flush_warnings",
     "for_serving",
     "grad",
     "hash_ids",

@@ -1,12 +1,13 @@
-"""The "pallas" implementation: Mosaic GPU kernels for the rows, and XLA for the ids."""
+"""The "pallas" implementation: Mosaic GPU kernels, and XLA's sort."""
 
 import dataclasses
 from collections.abc import Sequence
 
+import jax.numpy as jnp
 import numpy as np
 from jax import Array
 
-from jembed._core._entries import interleave_features
+from jembed._core import _mailbox
 from jembed._core._kernel_types import (
     ASSIGN,
     Codec,
@@ -19,16 +20,23 @@ from jembed._core._kernel_types import (
     Slots,
     Window,
 )
-from jembed._ids._bad_ids import sanitize_ids
+from jembed._ids._bad_ids import mask_invalid_ids, sanitize_ids
 from jembed._kernels import _xla_kernels
+from jembed.pallas_kernels._batch import Batch
+from jembed.pallas_kernels._copy import copy_crew
 from jembed.pallas_kernels._jax_compat import unsupported_reason
-from jembed.pallas_kernels._launch import Interpret
-from jembed.pallas_kernels._pool import copy_rows, pool_rows
+from jembed.pallas_kernels._launch import Interpret, launch
+from jembed.pallas_kernels._locate import locate_ids
+from jembed.pallas_kernels._pool import Lookup, pool_bags
+from jembed.pallas_kernels._post import post_letters
 from jembed.pallas_kernels._runs import scatter_runs, sum_runs
 from jembed.pallas_kernels._tiling import choose_tiling
 from jembed.pallas_kernels._update import update_rows
 
-__all__ = ["PallasKernels", "unsupported_reason"]
+__all__ = ["PallasKernels", "post_letters", "unsupported_reason"]
+
+# A launch has room for only so many arguments, and each table adds to the time of compiling.
+_TABLES_PER_LAUNCH = 32
 
 
 @dataclasses.dataclass(frozen=True)
@@ -54,26 +62,53 @@ class PallasKernels:
         dtype: np.dtype,
         codec: Codec | None = None,
         features: int = 1,
+        bag_size: int | None = None,
     ) -> Pooled:
         if codec is not None:
             codec.check(table)
         tiling = choose_tiling("pool", codec.width if codec else table.shape[1], table.dtype, codec)
-        rows, offsets = sanitize_ids(ids, offsets, policy)
-        counts = _xla_kernels.count_rows(rows, offsets)
-        if offsets is None:
-            return Pooled(copy_rows(table, rows, dtype, tiling, self.interpret), counts, None)
-        values, winners = pool_rows(
-            table, rows, offsets, weights, reduction, dtype, tiling, self.interpret
-        )
-        return interleave_features(Pooled(values, counts, winners), features)
+        batch = self._batch(ids, offsets, policy, bag_size)
+        if offsets is not None:
+            lookup = Lookup(table, batch, weights, reduction, features)
+            return pool_bags(lookup, dtype, tiling, self.interpret)
+        crew = copy_crew(table, batch, dtype, tiling)
+        (values,) = launch([crew], name="jembed_copy", interpret=self.interpret)
+        rows, _, _ = mask_invalid_ids(jnp, ids, None, policy)
+        return Pooled(values, _xla_kernels.count_rows(rows, None), None)
 
     def gather_each(
         self, tables: Sequence[Array], ids: Sequence[Array], *, policies: Sequence[IdPolicy]
     ) -> list[Array]:
-        return _xla_kernels.gather_each(tables, ids, policies=policies, pool=self.pool)
+        crews = [
+            copy_crew(
+                table, self._batch(own, None, policy, None), table.dtype,
+                choose_tiling("pool", table.shape[1], table.dtype),
+            )
+            for table, own, policy in zip(tables, ids, policies, strict=True)
+        ]  # fmt: skip
+        results = []
+        for first in range(0, len(crews), _TABLES_PER_LAUNCH):
+            some = crews[first : first + _TABLES_PER_LAUNCH]
+            results += launch(some, name="jembed_copy", interpret=self.interpret)
+        return results
 
-    def locate(self, ids: Array, offsets: Array | None, *, policy: IdPolicy) -> tuple[Array, Array]:
-        return _xla_kernels.locate(ids, offsets, policy=policy)
+    def locate(
+        self, ids: Array, offsets: Array | None, *, policy: IdPolicy, bag_size: int | None = None
+    ) -> tuple[Array, Array]:
+        batch = self._batch(ids, offsets, policy, bag_size)
+        if batch.offsets is None and not batch.readers:  # XLA fuses this into whatever follows.
+            rows, positions = _xla_kernels.locate(batch.ids, None, policy=batch.policy)
+            return rows, positions // (bag_size or 1)
+        return locate_ids(batch, self.interpret)
+
+    def _batch(
+        self, ids: Array, offsets: Array | None, policy: IdPolicy, bag_size: int | None
+    ) -> Batch:
+        """A kernel cannot fail a call, so XLA checks what must, and the host waits for it."""
+        cannot_post = policy.out_of_range == "warn" and not (self.interpret or _mailbox.for_gpus())
+        if policy.out_of_range == "error" or cannot_post:
+            (ids, offsets), policy = sanitize_ids(ids, offsets, policy), IdPolicy(policy.num_rows)
+        return Batch.of(ids, offsets, policy, bag_size)
 
     def coalesce(self, entries: Entries, *, num_rows: int) -> tuple[Array, Array]:
         return sum_runs(entries, num_rows, self.interpret)

@@ -8,6 +8,8 @@ the operations that would assume a uniform warpgroup (memory, shuffles, barriers
 
 import functools
 import math
+from collections.abc import Callable, Sequence
+from typing import Any
 
 import jax
 import jax.numpy as jnp
@@ -18,9 +20,11 @@ from jax.experimental.pallas import mosaic_gpu as plgpu
 from jaxlib.mlir import ir
 from jaxlib.mlir.dialects import arith
 
+from jembed._core import _mailbox
+from jembed._core._mailbox import Reader
 from jembed.pallas_kernels import _ptx
 from jembed.pallas_kernels._jax_compat import from_registers, inline
-from jembed.pallas_kernels._team import ALWAYS, Ref, Scalar
+from jembed.pallas_kernels._team import ALWAYS, NOWHERE, Ref, Scalar
 from jembed.pallas_kernels._tiling import THREADS_PER_BLOCK, WARP_SIZE, Tiling
 
 _scalar = functools.partial(jax.ShapeDtypeStruct, ())
@@ -50,15 +54,15 @@ class CudaTeam:
 
         return inline(emit, ref, index, where, result=_scalar(ref.dtype))
 
-    def write(self, ref: Ref, index: Scalar, value: Array) -> None:
+    def write(self, ref: Ref, index: Scalar, value: Array, where: Scalar = ALWAYS) -> None:
         def emit(
             array: ir.Value, index: ir.Value, value: ir.Value, members: ir.Value, first: ir.Value
         ) -> None:
-            # The other lanes may not have read the old value yet.
-            _ptx.synchronize(members)
+            if self.tiling.lanes > 1:  # The others may not have read the old value yet.
+                _ptx.synchronize(members)
             _ptx.store(array, [index], _ptx.vector_of([value]), first)
 
-        inline(emit, ref, index, value.astype(ref.dtype), self._members, self._lane == 0)
+        inline(emit, ref, index, value.astype(ref.dtype), self._members, (self._lane == 0) & where)
 
     def load(self, ref: Ref, row: Scalar, tile: Scalar, where: Scalar = ALWAYS) -> Array:
         def emit(array: ir.Value, row: ir.Value, first: ir.Value, where: ir.Value) -> object:
@@ -115,9 +119,47 @@ class CudaTeam:
     def sum(self, values: Array) -> Array:
         def emit(values: mgpu.FragmentedArray, members: ir.Value) -> ir.Value:
             own = [x for vector in values.registers.flat for x in _ptx.elements(vector)]
-            return _ptx.sum_lanes(functools.reduce(arith.addf, own), self.tiling.lanes, members)
+            total = functools.reduce(arith.addf, own)
+            return _ptx.reduce_lanes(arith.addf, total, self.tiling.lanes, members)
 
         return inline(emit, self.broadcast(values), self._members, result=_scalar(np.float32))
+
+    def least(
+        self, count: Any, value_at: Callable[[Array, Scalar], Array], in_flight: int = 1
+    ) -> Array:
+        lanes = self.tiling.lanes
+        if isinstance(count, int):
+            in_flight = min(in_flight, math.ceil(count / lanes))
+
+        def take_several(state: tuple[Scalar, Scalar]) -> tuple[Scalar, Scalar]:
+            done, least = state
+            turns = [self._lane + done + i * lanes for i in range(in_flight)]
+            values = [value_at(turn, turn < count) for turn in turns]
+            for turn, value in zip(turns, values, strict=True):
+                least = jnp.where(turn < count, jnp.minimum(least, value), least)
+            return done + in_flight * lanes, least
+
+        def emit(own: ir.Value, members: ir.Value) -> ir.Value:
+            return _ptx.reduce_lanes(arith.minsi, own, lanes, members)
+
+        if isinstance(count, int) and count <= in_flight * lanes:
+            _, own = take_several((np.int32(0), NOWHERE))
+        else:
+            _, own = lax.while_loop(lambda at: at[0] < count, take_several, (np.int32(0), NOWHERE))
+        return inline(emit, own, self._members, result=_scalar(np.int32))
+
+    def opaque(self, value: Scalar) -> Array:
+        return inline(_ptx.opaque, value, result=_scalar(np.int32))
+
+    def post(self, reader: Reader, letter: Sequence[Scalar]) -> None:
+        mailbox = _mailbox.for_gpus()
+        assert mailbox is not None
+        address = mailbox.address_of(reader)
+
+        def emit(first: ir.Value, *words: ir.Value) -> None:
+            _ptx.store_at(address, _ptx.vector_of(words), first)
+
+        inline(emit, self._lane == 0, *letter, has_effect=True)
 
     def _first_column(self, tile: Scalar) -> Array:
         return self._lane * self.tiling.vector + tile * self.tiling.tile_width

@@ -7,6 +7,7 @@ from typing import Any
 import jax
 import numpy as np
 from jax._src import config, state
+from jax._src.pallas.mosaic_gpu import core as gpu_core
 from jax._src.pallas.mosaic_gpu import lowering
 from jax.experimental import pallas as pl
 from jax.experimental.mosaic import gpu as mgpu
@@ -62,13 +63,19 @@ def call_in_place(
     return [jax.freeze(ref) for ref in refs]
 
 
-def inline(emit: Callable[..., Any], *args: Any, result: jax.ShapeDtypeStruct | None = None) -> Any:
+def inline(
+    emit: Callable[..., Any],
+    *args: Any,
+    result: jax.ShapeDtypeStruct | None = None,
+    has_effect: bool = False,
+) -> Any:
     """Like `plgpu.inline_mgpu`, but a ref counts as written only if there is no `result`.
 
     That one counts every ref as written, and jax 0.12 refuses to write to a kernel's inputs.
     `emit` gets refs as memrefs, scalars as MLIR values and arrays as `FragmentedArray`s.
+    With `has_effect`, it is kept though it writes to no ref.
     """
-    results = _inline_p.bind(*args, emit=emit, result=result)
+    results = _inline_p.bind(*args, emit=emit, result=result, has_effect=has_effect)
     return results[0] if results else None
 
 
@@ -77,7 +84,9 @@ _inline_p.multiple_results = True
 
 
 @_inline_p.def_effectful_abstract_eval
-def _inline_types(*avals: Any, emit: Any, result: Any) -> tuple[list, set]:
+def _inline_types(*avals: Any, emit: Any, result: Any, has_effect: bool) -> tuple[list, set]:
+    if has_effect:
+        return [], {gpu_core._memory_effect}
     refs = [i for i, aval in enumerate(avals) if isinstance(aval, state.AbstractRef)]
     if result is None:
         return [], {state.WriteEffect(i) for i in refs}
@@ -85,7 +94,7 @@ def _inline_types(*avals: Any, emit: Any, result: Any) -> tuple[list, set]:
 
 
 @lowering.register_lowering_rule(_inline_p, plgpu.LoweringSemantics.Lane)
-def _lower_inline(ctx: Any, *args: Any, emit: Any, result: Any) -> Sequence[Any]:
+def _lower_inline(ctx: Any, *args: Any, emit: Any, result: Any, **_: Any) -> Sequence[Any]:
     value = emit(
         *(
             arg if aval.shape else lowering._ensure_ir_value(arg, aval.dtype)

@@ -1,20 +1,24 @@
-"""Runs a kernel on a GPU or in an interpreter."""
+"""Runs kernels on a GPU or in an interpreter."""
 
+import functools
+import itertools
 import math
 from collections.abc import Callable, Sequence
-from typing import Any
+from typing import Any, NamedTuple
 
 import jax
+import jax.numpy as jnp
 import numpy as np
 from jax import Array, lax
 from jax.experimental import pallas as pl
 from jax.experimental.pallas import mosaic_gpu as plgpu
-from jax.tree import unflatten
 
+from jembed._core._host_reports import report_if
+from jembed._core._mailbox import LETTER_WORDS, Reader
 from jembed.pallas_kernels._cuda_team import CudaTeam
 from jembed.pallas_kernels._jax_compat import call_in_place, ignore_varying_axes
-from jembed.pallas_kernels._team import InterpretedTeam, Team
-from jembed.pallas_kernels._tiling import THREADS_PER_BLOCK, Tiling
+from jembed.pallas_kernels._team import InterpretedTeam, Outbox, Team
+from jembed.pallas_kernels._tiling import THREADS_PER_BLOCK, WARP, Tiling
 
 Interpret = Any
 """False, True or an `InterpretGPUParams`, as in Pallas."""
@@ -25,37 +29,54 @@ Kernel = Callable[[Team, Array, Any, Any], None]
 _INTERPRETER_THREADS = 3
 
 
-def launch(
-    kernel: Kernel,
-    inputs: Any,
-    outputs: Any,
-    *,
-    name: str,
-    num_teams: int,
-    tiling: Tiling,
-    interpret: Interpret,
-) -> Any:
-    """Runs `kernel` once for each team, on pytrees of inputs and outputs, and returns the outputs.
+class Crew(NamedTuple):
+    """The teams that run one kernel, on pytrees of inputs and outputs."""
 
-    The outputs are either all arrays, which are updated in place, or all `ShapeDtypeStruct`s.
-    """
-    flat_inputs, input_tree = jax.tree.flatten(inputs)
-    flat_outputs, output_tree = jax.tree.flatten(outputs)
+    kernel: Kernel
+    inputs: Any
+    outputs: Any
+    """An array is updated in place, and a `ShapeDtypeStruct` stands for a new one."""
+    num_teams: int
+    tiling: Tiling
+    prepare: Callable[[Team, Any], Any] = lambda warp, inputs: inputs
+    """Each whole warp runs this first, and its teams get the result as their inputs."""
+    readers: Sequence[Reader] = ()
+    """Those to whom a team may post one letter."""
 
-    def run_team(team: Team, index: Array, refs: Sequence[Any]) -> None:
-        input_refs, output_refs = refs[: len(flat_inputs)], refs[len(flat_inputs) :]
-        kernel(team, index, unflatten(input_tree, input_refs), unflatten(output_tree, output_refs))
+    @property
+    def num_blocks(self) -> int:
+        return math.ceil(self.num_teams * self.tiling.lanes / THREADS_PER_BLOCK)
+
+
+def launch(crews: Sequence[Crew], *, name: str, interpret: Interpret) -> list[Any]:
+    """Runs independent crews in one launch, and returns the outputs of each."""
+    if not crews:
+        return []
+    outboxes = [
+        jax.ShapeDtypeStruct((crew.num_teams * (1 + LETTER_WORDS),), np.int32)
+        if interpret and crew.readers else None
+        for crew in crews
+    ]  # fmt: skip
+    inputs, input_tree = jax.tree.flatten([crew.inputs for crew in crews])
+    outputs, output_tree = jax.tree.flatten(([crew.outputs for crew in crews], outboxes))
+
+    def each_crew(refs: Sequence[Any]) -> Any:
+        input_refs = input_tree.unflatten(refs[: len(inputs)])
+        return zip(crews, input_refs, *output_tree.unflatten(refs[len(inputs) :]), strict=True)
 
     def on_gpu(*refs: Any) -> None:
-        team = CudaTeam(tiling, lax.axis_index("block"))
-        pl.when(team.index < num_teams)(lambda: run_team(team, team.index, refs))
+        block = lax.axis_index("block")
+        firsts = itertools.accumulate((crew.num_blocks for crew in crews), initial=0)
+        for (crew, *own, _), first in zip(each_crew(refs), firsts, strict=False):
+            run = functools.partial(_run_block, crew, block - first, *own)
+            if len(crews) == 1:
+                run()
+            else:
+                pl.when((block >= first) & (block < first + crew.num_blocks))(run)
 
     def in_turn(refs: Sequence[Any], first: Any, stride: int) -> None:
-        def run_next(index: Array) -> Array:
-            run_team(InterpretedTeam(tiling), index, refs)
-            return index + stride
-
-        lax.while_loop(lambda index: index < num_teams, run_next, first)
+        for own in each_crew(refs):
+            _interpret_teams(first, stride, *own)
 
     def in_threads(*refs: Any) -> None:
         in_turn(refs, lax.axis_index("thread"), _INTERPRETER_THREADS)
@@ -63,17 +84,17 @@ def launch(
     with ignore_varying_axes():
         if interpret is True:
             results = _call_as_xla(
-                lambda *refs: in_turn(refs, np.int32(0), 1), flat_inputs, flat_outputs, name
+                lambda *refs: in_turn(refs, np.int32(0), 1), inputs, outputs, name
             )
         elif interpret:
             mesh = {"num_threads": _INTERPRETER_THREADS, "thread_name": "thread"}
-            results = _call_mosaic(in_threads, flat_inputs, flat_outputs, mesh, interpret=interpret)
+            results = _call_mosaic(in_threads, inputs, outputs, mesh, interpret=interpret)
         else:
-            num_blocks = math.ceil(num_teams * tiling.lanes / THREADS_PER_BLOCK)
+            num_blocks = sum(crew.num_blocks for crew in crews)
             results = _call_mosaic(
                 on_gpu,
-                flat_inputs,
-                flat_outputs,
+                inputs,
+                outputs,
                 {"grid": (num_blocks,), "grid_names": ("block",), "kernel_name": name},
                 compiler_params=plgpu.CompilerParams(
                     lowering_semantics=plgpu.LoweringSemantics.Lane,
@@ -82,28 +103,63 @@ def launch(
                     reduction_scratch_bytes=0,
                 ),
             )
-    return unflatten(output_tree, results)
+        return list(map(_after_delivery, crews, *output_tree.unflatten(results)))
 
 
-def _in_place(outputs: Sequence[Any]) -> bool:
-    return not isinstance(outputs[0], jax.ShapeDtypeStruct)
+def _run_block(crew: Crew, block: Array, inputs: Any, outputs: Any) -> None:
+    inputs = crew.prepare(CudaTeam(WARP, block), inputs)
+    team = CudaTeam(crew.tiling, block)
+    pl.when(team.index < crew.num_teams)(lambda: crew.kernel(team, team.index, inputs, outputs))
+
+
+def _interpret_teams(
+    first: Any, stride: int, crew: Crew, inputs: Any, outputs: Any, letters: Any
+) -> None:
+    inputs = crew.prepare(InterpretedTeam(WARP), inputs)
+
+    def run_next(index: Array) -> Array:
+        outbox = None if letters is None else Outbox(letters, index, crew.readers)
+        crew.kernel(InterpretedTeam(crew.tiling, outbox), index, inputs, outputs)
+        return index + stride
+
+    lax.while_loop(lambda index: index < crew.num_teams, run_next, first)
+
+
+def _after_delivery(crew: Crew, outputs: Any, letters: Array | None) -> Any:
+    """An interpreter cannot reach the mailbox, so a callback hands each reader its first letter."""
+    if letters is None:
+        return outputs
+
+    def deliver(letters: np.ndarray) -> None:
+        for number, reader in enumerate(crew.readers, 1):
+            for letter in letters[letters[:, 0] == number][:1]:
+                reader(letter[1:].tolist())
+
+    letters = letters.reshape(crew.num_teams, -1)
+    zero = report_if(letters[:, 0].any(), deliver, letters, fails=False)
+    return jax.tree.map(lambda array: jnp.where(zero == 0, array, jnp.zeros_like(array)), outputs)
+
+
+def _is_new(output: Any) -> bool:
+    return isinstance(output, jax.ShapeDtypeStruct)
 
 
 def _call_as_xla(body: Callable[..., None], inputs: list, outputs: list, name: str) -> Any:
     """Pallas's generic interpreter makes an XLA loop of the kernel, without callbacks."""
-    initial = outputs if _in_place(outputs) else []
+    kept = [i for i, output in enumerate(outputs) if not _is_new(output)]
     return pl.pallas_call(
-        lambda *refs: body(*refs[len(initial) :]),
+        lambda *refs: body(*refs[len(kept) :]),
         out_shape=[jax.ShapeDtypeStruct(output.shape, output.dtype) for output in outputs],
-        input_output_aliases={i: i for i in range(len(initial))},
+        input_output_aliases=dict(enumerate(kept)),
         interpret=True,
         name=name,
-    )(*initial, *inputs)
+    )(*(outputs[i] for i in kept), *inputs)
 
 
 def _call_mosaic(
     body: Callable[..., None], inputs: list, outputs: list, mesh: dict[str, Any], **options: Any
 ) -> Any:
-    if _in_place(outputs):
-        return call_in_place(body, inputs, outputs, mesh, **options)
-    return plgpu.kernel(body, out_type=outputs, **mesh, **options)(*inputs)
+    if all(map(_is_new, outputs)):
+        return plgpu.kernel(body, out_type=outputs, **mesh, **options)(*inputs)
+    arrays = [lax.empty(each.shape, each.dtype) if _is_new(each) else each for each in outputs]
+    return call_in_place(body, inputs, arrays, mesh, **options)

@@ -1,6 +1,6 @@
 """The PTX instructions that Pallas does not offer, as MLIR for one thread."""
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from typing import Any
 
 from jax.experimental.mosaic.gpu import utils
@@ -124,7 +124,12 @@ def load_unaligned(
 
 def store(array: ir.Value, indices: Sequence[ir.Value], values: ir.Value, where: ir.Value) -> None:
     """Stores an aligned vector, starting at `array[indices]`, if `where`."""
-    address = _address(array, indices)
+    store_at(_address(array, indices), values, where)
+
+
+def store_at(address: ir.Value | int, values: ir.Value, where: ir.Value) -> None:
+    """As `store`, at an address in global memory or in the host's pinned memory."""
+    address = utils.c(address, _integer(64)) if isinstance(address, int) else address
     bits, count, offsets = _accesses(utils.bytewidth(values.type))
     words = elements(
         vector.bitcast(ir.VectorType.get((count * len(offsets),), _integer(bits)), values)
@@ -136,15 +141,26 @@ def store(array: ir.Value, indices: Sequence[ir.Value], values: ir.Value, where:
         _asm(None, [address, where, *words[i * count : (i + 1) * count]], text, kinds)
 
 
-def sum_lanes(value: ir.Value, lanes: int, members: ir.Value) -> ir.Value:
-    """Adds up a float32 over the aligned group of `lanes` in the mask `members`.
+def reduce_lanes(
+    combine: Callable[[ir.Value, ir.Value], ir.Value],
+    value: ir.Value,
+    lanes: int,
+    members: ir.Value,
+) -> ir.Value:
+    """Combines a float32 or an int32 over the aligned group of `lanes` in the mask `members`.
 
     The exchange is symmetric, so every lane gets the same bits.
     """
+    kinds = "=r,r,r" if value.type == _integer(32) else "=f,f,r"
     for step in range(lanes.bit_length() - 1):
         text = f"shfl.sync.bfly.b32 $0, $1, {1 << step}, 31, $2;"
-        value = arith.addf(value, _asm(value.type, [value, members], text, "=f,f,r"))
+        value = combine(value, _asm(value.type, [value, members], text, kinds))
     return value
+
+
+def opaque(value: ir.Value) -> ir.Value:
+    """An int32 through which LLVM cannot see."""
+    return _asm(value.type, [value], "mov.b32 $0, $1;", "=r,r")
 
 
 def synchronize(members: ir.Value) -> None:

@@ -1,82 +1,262 @@
-"""A table's gradient, as sorted runs of entries with the same target."""
+"""A table's gradient, sorted into runs of entries with the same target.
 
-from typing import NamedTuple
+Runs are never compacted: a team looks at a window of sorted entries, and takes the runs that start
+there. Each whole chunk of a long run, counted from the run's start, is first summed by a team of
+its own; whole chunks of those likewise. So the order of additions depends on a run's length alone.
+A chunk of `span` entries that starts at entry `s` has its sum in row `s // span` of its level.
+"""
 
+import dataclasses
+import functools
+import math
+from collections.abc import Callable
+from typing import Any
+
+import jax
 import jax.numpy as jnp
 import numpy as np
 from jax import Array, lax
 from jax.experimental import pallas as pl
 
 from jembed._core._kernel_types import NO_ROW, Entries
-from jembed._kernels._xla_kernels import put, sort_entries
-from jembed.pallas_kernels._launch import Interpret, launch
-from jembed.pallas_kernels._segments import (
-    Segments,
-    Terms,
-    extent,
-    item_and_tile,
-    reduce_segment,
-    reduce_segments,
-    split_segments,
-)
-from jembed.pallas_kernels._team import Ref, Team
+from jembed.pallas_kernels._launch import Crew, Interpret, launch
+from jembed.pallas_kernels._search import first_true
+from jembed.pallas_kernels._team import ALWAYS, Ref, Scalar, Team, item_and_tile
 from jembed.pallas_kernels._tiling import Tiling, choose_tiling
 
 
-class Runs(NamedTuple):
-    """The distinct targets in ascending order, padded with NO_ROW, and a segment for each."""
+@jax.tree_util.register_dataclass
+@dataclasses.dataclass(frozen=True)
+class Runs:
+    """Sorted entries. In a kernel, the arrays are refs."""
 
-    rows: Array
-    segments: Segments
+    targets: Any
+    """Ascending. Entries that take no part come last, as `num_rows`."""
+    payload: Any
+    """Each one's source; or its position in the unsorted entries, if there are `sources`."""
+    sources: Any
+    values: Any
+    weights: Any
+    winners: Any
+    num_rows: int = dataclasses.field(metadata={"static": True})
+    spans: tuple[int, ...] = dataclasses.field(default=(1,), metadata={"static": True})
+    """How many entries an item of each level stands for."""
+    chunks: tuple[Any, ...] = ()
+    """The items of the levels above the entries."""
+
+    @property
+    def size(self) -> int:
+        return self.targets.shape[0]
+
+    def target(self, team: Team, position: Scalar, wanted: Scalar = ALWAYS) -> Array:
+        return team.read(self.targets, position, wanted).astype(np.int32)
+
+    def has(self, team: Team, row: Array, position: Array) -> Array:
+        """Whether there is an entry at `position`, and it is one of `row`."""
+        inside = (position >= 0) & (position < self.size)
+        return inside & (self.target(team, position, inside) == row)
 
 
-def find_runs(entries: Entries, num_rows: int, tiling: Tiling, interpret: Interpret) -> Runs:
-    """Sorts `entries` into `min(N, num_rows)` runs, of which the last may be empty."""
-    targets, order = sort_entries(entries, num_rows)
-    size = min(targets.size, num_rows)
-    valid = targets < num_rows
-    starts_run = valid & (targets != jnp.pad(targets[:-1], (1, 0), constant_values=NO_ROW))
-    run = jnp.where(starts_run, jnp.cumsum(starts_run, dtype=np.int32) - 1, NO_ROW)
-    rows = put(jnp.full(size, NO_ROW, np.int32), run, targets)
-    # Entries that take no part are sorted last, past the end of every run.
-    end = jnp.sum(valid, dtype=np.int32)
-    offsets = put(jnp.full(size + 1, end), run, lax.iota(np.int32, targets.size))
-    terms = Terms(
-        entries.values,
-        entries.sources[order],
-        None if entries.weights is None else entries.weights[order],
-        entries.winners,
-        None if entries.winners is None else order,
-    )
-    return Runs(rows, split_segments(terms, offsets, "sum", tiling, interpret))
+def find_runs(entries: Entries, num_rows: int, chunk: int, interpret: Interpret) -> Runs:
+    """Sorts `entries`, and sums the chunks of long runs."""
+    targets, sources, values, weights, winners = entries
+    valid = (targets >= 0) & (targets < num_rows) & (sources >= 0) & (sources < values.shape[0])
+    # XLA's radix sort takes a pass for each byte of the keys' type, whatever their values are.
+    keys = jnp.where(valid, targets, num_rows).astype(np.uint16 if num_rows < 2**16 else np.int32)
+    needs_position = weights is not None or winners is not None
+    payload = lax.iota(np.int32, targets.size) if needs_position else sources
+    keys, payload = lax.sort((keys, payload), num_keys=1)
+    unsorted = sources if needs_position else None
+    runs = Runs(keys, payload, unsorted, values, weights, winners, num_rows)
+
+    tiling = choose_tiling("pool", values.shape[1], values.dtype)
+    if winners is not None:  # They take as many registers as the values.
+        tiling = dataclasses.replace(tiling, rows_in_flight=math.ceil(tiling.rows_in_flight / 2))
+    # The last level keeps the longest float32 sums accurate. Few batches are large enough for it.
+    for span in (chunk, chunk**2, 2 * chunk**4):
+        if count := runs.size // span:
+            sums = jax.ShapeDtypeStruct((count, tiling.width), np.float32)
+            kernel = functools.partial(_sum_chunk, span)
+            crew = Crew(kernel, runs, sums, count * tiling.num_tiles, tiling)
+            (level,) = launch([crew], name="jembed_long_runs", interpret=interpret)
+            runs = dataclasses.replace(
+                runs, spans=(*runs.spans, span), chunks=(*runs.chunks, level)
+            )
+    return runs
+
+
+def _sum_chunk(span: int, team: Team, index: Array, runs: Runs, out: Ref) -> None:
+    window, tile = item_and_tile(team, index)
+    # A chunk that starts in a window covers the window's last entry, and half a span on one side.
+    last = window * span + (span - 1)
+    row = runs.target(team, last)
+    may_be_long = runs.has(team, row, last - span // 2) | runs.has(team, row, last + span // 2)
+
+    @pl.when(may_be_long & (row < runs.num_rows))
+    def _() -> None:
+        # Over the same range, all teams' first probes are the same few, which the cache has.
+        run_start = first_true(
+            team, lambda *at: runs.target(team, *at) >= row, np.int32(0), np.int32(runs.size)
+        )
+        start = last - lax.rem(last - run_start, np.int32(span))
+
+        @pl.when(runs.has(team, row, start + (span - 1)))
+        def _() -> None:
+            # Given a constant, LLVM unrolls the whole loop and takes every register.
+            length, zeros = team.opaque(np.int32(span)), team.broadcast(np.float32(0))
+            level = len(runs.chunks)
+            _, total = _add(team, runs, level, lambda at: at - start < length, tile, (start, zeros))
+            team.store(out, window, tile, total)
+
+
+def for_each_run(
+    team: Team, runs: Runs, index: Array, window: int, body: Callable[[Array, Array], None]
+) -> None:
+    """Calls `body(row, start)` for the runs that start in a window of entries."""
+
+    def look_at(position: Array) -> Array:
+        row = runs.target(team, position)
+        starts_run = ~runs.has(team, row, position - 1) & (row < runs.num_rows)
+        pl.when(starts_run)(lambda: body(row, position))
+        return position + 1
+
+    first = index * window
+    if window == 1:
+        look_at(first)
+    else:
+        end = first + jnp.minimum(runs.size - first, team.opaque(np.int32(window)))
+        lax.while_loop(lambda position: position < end, look_at, first)
+
+
+def sum_run(team: Team, runs: Runs, row: Array, start: Array, tile: Scalar) -> Array:
+    """One float32 tile of the sum of `row`'s run."""
+
+    def add(state: tuple[Array, Array], level: int) -> tuple[Array, Array]:
+        return _add(team, runs, level, functools.partial(runs.has, team, row), tile, state)
+
+    state = short = start, team.broadcast(np.float32(0))
+    if runs.chunks:
+        state = lax.cond(
+            runs.has(team, row, start + (runs.spans[1] - 1)),
+            lambda: functools.reduce(add, range(len(runs.chunks), 0, -1), short),
+            lambda: short,
+        )
+    return add(state, 0)[1]
+
+
+def _add(
+    team: Team,
+    runs: Runs,
+    level: int,
+    belongs: Callable[[Array], Array],
+    tile: Scalar,
+    state: tuple[Array, Array],
+) -> tuple[Array, Array]:
+    """Takes a (position, total) past each item of a level whose last entry `belongs`."""
+    span = np.int32(runs.spans[level])
+
+    def add_several(state: tuple[Array, Array, Scalar]) -> tuple[Array, Array, Scalar]:
+        position, total, _ = state
+        starts = [position + i * span for i in range(team.tiling.rows_in_flight)]
+        wanted = [belongs(start + (span - 1)) for start in starts]
+        if level == 0:
+            items = _load_entries(team, runs, starts, wanted, tile)
+        else:
+            items = [
+                team.load(runs.chunks[level - 1], lax.div(start, span), tile, where)
+                for start, where in zip(starts, wanted, strict=True)
+            ]
+        for item, where in zip(items, wanted, strict=True):
+            position, total = position + jnp.where(where, span, np.int32(0)), total + item
+        return position, total, wanted[-1]
+
+    return lax.while_loop(lambda state: state[2], add_several, (*state, np.True_))[:2]
+
+
+def _load_entries(
+    team: Team, runs: Runs, positions: list[Array], wanted: list[Array], tile: Scalar
+) -> list[Array]:
+    def read_each(ref: Ref, places: list[Array]) -> list[Array]:
+        return [team.read(ref, *place) for place in zip(places, wanted, strict=True)]
+
+    def load_each(ref: Ref) -> list[Array]:
+        return [
+            team.load(ref, row, tile, where) for row, where in zip(sources, wanted, strict=True)
+        ]
+
+    # These reads need not wait until it is known which entries are wanted.
+    payload = [team.read(runs.payload, at, (at >= 0) & (at < runs.size)) for at in positions]
+    sources = payload if runs.sources is None else read_each(runs.sources, payload)
+    weights = None if runs.weights is None else read_each(runs.weights, payload)
+    rows = load_each(runs.values)
+    winners = None if runs.winners is None else load_each(runs.winners)
+    items = [row.astype(np.float32) for row in rows]
+    if weights is not None:
+        items = [item * weight for item, weight in zip(items, weights, strict=True)]
+    if winners is not None:
+        items = [
+            jnp.where(won == position, item, np.float32(0))
+            for item, won, position in zip(items, winners, payload, strict=True)
+        ]
+    return items
 
 
 def sum_runs(entries: Entries, num_rows: int, interpret: Interpret) -> tuple[Array, Array]:
-    """The distinct targets and their float32 sums."""
+    """As `Kernels.coalesce`."""
     tiling = choose_tiling("gradient", entries.values.shape[1], entries.values.dtype)
-    rows, segments = find_runs(entries, num_rows, tiling, interpret)
-    return rows, reduce_segments(segments, np.dtype(np.float32), tiling, interpret).values
+    runs = find_runs(entries, num_rows, tiling.chunk, interpret)
+    targets, size = runs.targets.astype(np.int32), min(runs.size, num_rows)
+    starts_run = (targets != jnp.pad(targets[:-1], (1, 0), constant_values=NO_ROW)) & (
+        targets < num_rows
+    )
+    results = (
+        jax.ShapeDtypeStruct((size,), np.int32),
+        jax.ShapeDtypeStruct((size, tiling.width), np.float32),
+    )
+    inputs = runs, jnp.cumsum(starts_run, dtype=np.int32)
+    crew = Crew(_sum_or_pad, inputs, results, runs.size * tiling.num_tiles, tiling)
+    return launch([crew], name="jembed_coalesce", interpret=interpret)[0]
+
+
+def _sum_or_pad(team: Team, index: Array, inputs: tuple[Runs, Ref], out: tuple[Ref, Ref]) -> None:
+    (runs, runs_so_far), (rows, sums) = inputs, out
+    position, tile = item_and_tile(team, index)
+
+    def put(place: Array, row: Scalar, values: Array) -> None:
+        team.write(rows, place, jnp.asarray(row), tile == 0)
+        team.store(sums, place, tile, values)
+
+    def put_run(row: Array, start: Array) -> None:
+        put(team.read(runs_so_far, start) - 1, row, sum_run(team, runs, row, start, tile))
+
+    for_each_run(team, runs, position, 1, put_run)
+    num_runs = team.read(runs_so_far, np.int32(runs.size - 1))
+
+    @pl.when((position >= num_runs) & (position < rows.shape[0]))
+    def _() -> None:
+        put(position, np.int32(NO_ROW), team.broadcast(np.float32(0)))
 
 
 def scatter_runs(entries: Entries, num_rows: int, dtype: np.dtype, interpret: Interpret) -> Array:
     """Zeros, with each run's sum in its target's row."""
     tiling = choose_tiling("gradient", entries.values.shape[1], entries.values.dtype)
-    runs = find_runs(entries, num_rows, tiling, interpret)
-    return launch(
-        _scatter_run,
-        runs,
-        jnp.zeros((num_rows, tiling.width), dtype),
-        name="jembed_scatter",
-        num_teams=runs.rows.size * tiling.num_tiles,
-        tiling=tiling,
-        interpret=interpret,
-    )
+    runs = find_runs(entries, num_rows, tiling.chunk, interpret)
+    window, num_windows = windows_of(runs, tiling)
+
+    def kernel(team: Team, index: Array, runs: Runs, out: Ref) -> None:
+        index, tile = item_and_tile(team, index)
+
+        def put_run(row: Array, start: Array) -> None:
+            team.store(out, row, tile, sum_run(team, runs, row, start, tile))
+
+        for_each_run(team, runs, index, window, put_run)
+
+    zeros = jnp.zeros((num_rows, tiling.width), dtype)
+    crew = Crew(kernel, runs, zeros, num_windows * tiling.num_tiles, tiling)
+    return launch([crew], name="jembed_scatter", interpret=interpret)[0]
 
 
-def _scatter_run(team: Team, index: Array, runs: Runs, out: Ref) -> None:
-    run, tile = item_and_tile(team, index)
-    row, terms = team.read(runs.rows, run), extent(team, runs.segments, run)
-
-    @pl.when(row != NO_ROW)
-    def _() -> None:
-        team.store(out, row, tile, reduce_segment(team, runs.segments, terms, tile).values)
+def windows_of(runs: Runs, tiling: Tiling) -> tuple[int, int]:
+    """How many entries a team looks at, and how many such windows there are."""
+    window = tiling.window_for(runs.size)
+    return window, math.ceil(runs.size / window)

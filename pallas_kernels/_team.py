@@ -1,5 +1,6 @@
 """The team: the few threads that work on a row together, and for which a kernel is written."""
 
+from collections.abc import Callable, Sequence
 from typing import Any, Protocol
 
 import jax.numpy as jnp
@@ -7,6 +8,7 @@ import numpy as np
 from jax import Array, lax
 from jax.experimental import pallas as pl
 
+from jembed._core._mailbox import LETTER_WORDS, Reader
 from jembed.pallas_kernels._tiling import Tiling
 
 Ref = Any
@@ -16,6 +18,8 @@ Scalar = Any
 
 ALWAYS: Scalar = np.True_
 FIRST_TILE: Scalar = np.int32(0)
+NOWHERE: Scalar = np.int32(2**31 - 1)
+"""Comes after every position."""
 
 
 class Team(Protocol):
@@ -31,8 +35,8 @@ class Team(Protocol):
     def read(self, ref: Ref, index: Scalar, where: Scalar = ALWAYS) -> Array:
         """`ref[index]`; or zero, without touching memory, if `where` is false."""
 
-    def write(self, ref: Ref, index: Scalar, value: Array) -> None:
-        """Sets `ref[index]`."""
+    def write(self, ref: Ref, index: Scalar, value: Array, where: Scalar = ALWAYS) -> None:
+        """Sets `ref[index]`, unless `where` is false."""
 
     def load(self, ref: Ref, row: Scalar, tile: Scalar, where: Scalar = ALWAYS) -> Array:
         """A tile of `ref[row]`; or zeros, without touching memory, if `where` is false."""
@@ -57,6 +61,29 @@ class Team(Protocol):
     def sum(self, values: Array) -> Array:
         """The sum of a float32 tile."""
 
+    def least(
+        self, count: Any, value_at: Callable[[Array, Scalar], Array], in_flight: int = 1
+    ) -> Array:
+        """The least int32 `value_at(i, wanted)` for i below `count`, or NOWHERE if there is none.
+
+        Each lane takes `in_flight` values of i at a time. So `value_at` may only `read`, and it is
+        also called for some that are not `wanted`.
+        """
+
+    def opaque(self, value: Scalar) -> Array:
+        """An int32 that the compiler does not know."""
+
+    def post(self, reader: Reader, letter: Sequence[Scalar]) -> None:
+        """Leaves a letter for the host."""
+
+
+def item_and_tile(team: Team, index: Array) -> tuple[Array, Scalar]:
+    """A team's work, in a kernel with one team for each tile of each item."""
+    if team.tiling.num_tiles == 1:
+        return index, FIRST_TILE
+    num_tiles = np.int32(team.tiling.num_tiles)
+    return lax.div(index, num_tiles), lax.rem(index, num_tiles)
+
 
 def load_values(team: Team, ref: Ref, row: Scalar, tile: Scalar, where: Scalar) -> Array:
     """`team.load`, which decodes the row if the team's table is quantized."""
@@ -71,19 +98,33 @@ def load_values(team: Team, ref: Ref, row: Scalar, tile: Scalar, where: Scalar) 
     return scale * codes + bias
 
 
+class Outbox:
+    """An interpreted team's own part of `ref`: its reader's number, or 0, and then its letter."""
+
+    def __init__(self, ref: Ref, team_index: Array, readers: Sequence[Reader]) -> None:
+        self._ref, self._first, self._readers = ref, team_index * (1 + LETTER_WORDS), readers
+        ref[self._first] = np.int32(0)
+
+    def post(self, reader: Reader, letter: Sequence[Scalar]) -> None:
+        words = [jnp.asarray(word, np.int32) for word in (self._readers.index(reader) + 1, *letter)]
+        self._ref[pl.ds(self._first, len(words))] = jnp.stack(words)
+
+
 class InterpretedTeam:
     """A team in plain Pallas, which the interpreters can run and check."""
 
-    def __init__(self, tiling: Tiling) -> None:
-        self.tiling = tiling
+    def __init__(self, tiling: Tiling, outbox: Outbox | None = None) -> None:
+        self.tiling, self._outbox = tiling, outbox
 
     def read(self, ref: Ref, index: Scalar, where: Scalar = ALWAYS) -> Array:
         if where is ALWAYS:
             return ref[index]
         return lax.cond(where, lambda: ref[index], lambda: jnp.zeros((), ref.dtype))
 
-    def write(self, ref: Ref, index: Scalar, value: Array) -> None:
-        ref[index] = value.astype(ref.dtype)
+    def write(self, ref: Ref, index: Scalar, value: Array, where: Scalar = ALWAYS) -> None:
+        @pl.when(bool(where) if isinstance(where, np.bool_) else where)
+        def _() -> None:
+            ref[index] = value.astype(ref.dtype)
 
     def load(self, ref: Ref, row: Scalar, tile: Scalar, where: Scalar = ALWAYS) -> Array:
         # NaN past the end of the row shows up any use of that part.
@@ -133,6 +174,23 @@ class InterpretedTeam:
 
     def sum(self, values: Array) -> Array:
         return jnp.sum(values)
+
+    def least(
+        self, count: Any, value_at: Callable[[Array, Scalar], Array], in_flight: int = 1
+    ) -> Array:
+        nothing: tuple[Scalar, Scalar] = np.int32(0), NOWHERE
+        return lax.while_loop(
+            lambda state: state[0] < count,
+            lambda state: (state[0] + 1, jnp.minimum(state[1], value_at(state[0], ALWAYS))),
+            nothing,
+        )[1]
+
+    def opaque(self, value: Scalar) -> Array:
+        return jnp.asarray(value)
+
+    def post(self, reader: Reader, letter: Sequence[Scalar]) -> None:
+        assert self._outbox is not None
+        self._outbox.post(reader, letter)
 
     def _on_columns(self, tile: Scalar, access: Any) -> Any:
         size, last = self.tiling.tile_width, self.tiling.num_tiles - 1

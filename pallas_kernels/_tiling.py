@@ -12,6 +12,8 @@ WARP_SIZE = 32
 THREADS_PER_BLOCK = 128
 """One warpgroup, which is what Mosaic launches."""
 WIDEST_ACCESS_BYTES = 16
+BUSY_THREADS = 2**17
+"""About as many as an H100 keeps in flight."""
 _MOST_ALIGNED_CODES = 8
 """The scale and the bias that end a quantized row take as much room as this many codes."""
 
@@ -26,14 +28,18 @@ class BlockSizes:
     """How much of several rows a thread asks for before it uses the first."""
     max_rows_in_flight: int
     chunk: int
-    """Longer segments are cut into chunks of this many rows, which separate teams reduce."""
+    """Longer bags and runs are cut into chunks of this many rows, which separate teams reduce."""
+    lanes: int = WARP_SIZE
+    """The most threads of a team, unless a row needs more of them to fit in one tile."""
+    window: int = 1
+    """How many sorted entries a team looks at, if it has as many lanes."""
 
 
 # `python -m benchmarks.tune_gpu` rewrites these lines.
 BLOCK_SIZES = {
-    "pool": BlockSizes(8, 128, 8, 64),
+    "pool": BlockSizes(8, 128, 8, 128, 32, 1),
     # Most runs of one id are short, and the optimizer's state needs registers too.
-    "gradient": BlockSizes(8, 64, 4, 64),
+    "gradient": BlockSizes(8, 64, 2, 32, 16, 8),
 }
 
 
@@ -52,6 +58,7 @@ class Tiling:
     chunk: int
     codec: Codec | None = None
     """Of the table that is read, if that is quantized."""
+    window: int = 1
 
     @property
     def tile_width(self) -> int:
@@ -61,6 +68,15 @@ class Tiling:
     def num_tiles(self) -> int:
         return math.ceil(self.width / self.tile_width)
 
+    def window_for(self, num_entries: int) -> int:
+        """A team takes its window's runs in turn, so a small batch is better spread out."""
+        return max(1, min(self.window, num_entries * self.lanes // BUSY_THREADS))
+
+
+THREAD = Tiling(width=1, vector=1, lanes=1, repeats=1, rows_in_flight=1, chunk=1)
+WARP = Tiling(width=WARP_SIZE, vector=1, lanes=WARP_SIZE, repeats=1, rows_in_flight=8, chunk=1)
+"""These two are for teams that work on integers, and not on rows."""
+
 
 def choose_tiling(kind: str, width: int, dtype: DTypeLike, codec: Codec | None = None) -> Tiling:
     """The tiling with the widest loads of `dtype` and the fewest lanes that cover a row."""
@@ -68,9 +84,12 @@ def choose_tiling(kind: str, width: int, dtype: DTypeLike, codec: Codec | None =
     itemsize = np.dtype(dtype).itemsize
     vector = math.gcd(width, _MOST_ALIGNED_CODES if codec else WIDEST_ACCESS_BYTES // itemsize)
     num_vectors = width // vector
-    lanes = min(WARP_SIZE, 1 << (num_vectors - 1).bit_length())
-    repeats = min(math.ceil(num_vectors / lanes), max(1, sizes.columns_per_lane // vector))
+    most_repeats = max(1, sizes.columns_per_lane // vector)
+    most_lanes = sizes.lanes if num_vectors <= sizes.lanes * most_repeats else WARP_SIZE
+    lanes = min(most_lanes, 1 << (num_vectors - 1).bit_length())
+    repeats = min(math.ceil(num_vectors / lanes), most_repeats)
     # A lone 16-bit value fills a register all the same.
     row_bytes = repeats * max(4, vector * itemsize)
     rows_in_flight = max(1, min(sizes.max_rows_in_flight, sizes.bytes_in_flight // row_bytes))
-    return Tiling(width, vector, lanes, repeats, rows_in_flight, sizes.chunk, codec)
+    window = min(sizes.window, lanes)
+    return Tiling(width, vector, lanes, repeats, rows_in_flight, sizes.chunk, codec, window)

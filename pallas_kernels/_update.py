@@ -8,13 +8,11 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 from jax import Array, lax
-from jax.experimental import pallas as pl
 
-from jembed._core._kernel_types import NO_ROW, Entries, RowMean, RowRule, Scalars, Slots, Window
+from jembed._core._kernel_types import Entries, RowMean, RowRule, Scalars, Slots, Window
 from jembed._core._rounding import round_stochastically
-from jembed.pallas_kernels._launch import Interpret, launch
-from jembed.pallas_kernels._runs import Runs, find_runs
-from jembed.pallas_kernels._segments import extent, reduce_segment
+from jembed.pallas_kernels._launch import Crew, Interpret, launch
+from jembed.pallas_kernels._runs import Runs, find_runs, for_each_run, sum_run, windows_of
 from jembed.pallas_kernels._team import FIRST_TILE, Ref, Scalar, Team
 from jembed.pallas_kernels._tiling import choose_tiling
 
@@ -35,67 +33,77 @@ def update_rows(
 ) -> tuple[Array, Slots]:
     """Applies `rule` once to each distinct target in the table's `window`, in place."""
     tiling = choose_tiling("gradient", table.shape[1], table.dtype)
-    runs = find_runs(entries, window.num_rows, tiling, interpret)
-    scalars = {name: jnp.reshape(value, 1) for name, value in scalars.items()}
-    return launch(
-        functools.partial(_update_row, rule, window.first_row),
-        (runs, scalars, *((None, None) if seed is None else (jnp.reshape(seed, 1), tags))),
-        (table, tuple(slots)),
-        name="jembed_update",
-        num_teams=runs.rows.size,
-        tiling=tiling,
-        interpret=interpret,
-    )
+    runs = find_runs(entries, window.num_rows, tiling.chunk, interpret)
+    entries_each, num_teams = windows_of(runs, tiling)
+    names = sorted(scalars)
+    # Each array that XLA computes is a launch, so the scalars and the seed share one.
+    words = [jnp.asarray(scalars[name], np.float32).view(np.uint32) for name in names]
+    settings = jnp.stack([*words, np.uint32(0) if seed is None else seed])
+    rounds = seed is not None
+
+    def kernel(team: Team, index: Array, inputs: tuple, outputs: tuple) -> None:
+        runs, settings, tags = inputs
+        scalars = {
+            name: lax.bitcast_convert_type(team.read(settings, np.int32(i)), np.float32)
+            for i, name in enumerate(names)
+        }
+        seed = team.read(settings, np.int32(len(names))) if rounds else None
+        step = functools.partial(
+            _update_row, rule, window.first_row, team, runs, scalars, seed, tags, *outputs
+        )
+        for_each_run(team, runs, index, entries_each, step)
+
+    inputs = runs, settings, tags if rounds else None
+    crew = Crew(kernel, inputs, (table, tuple(slots)), num_teams, tiling)
+    return launch([crew], name="jembed_update", interpret=interpret)[0]
 
 
 def _update_row(
     rule: RowRule,
     first_row: int,
     team: Team,
-    run: Array,
-    inputs: tuple[Runs, dict[str, Ref], Ref | None, Ref | None],
-    outputs: tuple[Ref, tuple[Ref, ...]],
+    runs: Runs,
+    scalars: Scalars,
+    seed: Array | None,
+    tags: Ref | None,
+    table: Ref,
+    slots: tuple[Ref, ...],
+    row: Array,
+    start: Array,
 ) -> None:
-    (runs, scalar_refs, seed_ref, tags), (table, slots) = inputs, outputs
-    row, terms = team.read(runs.rows, run), extent(team, runs.segments, run)
+    tag = row.astype(np.uint32) if tags is None else team.read(tags, row)
+    row_slots = {i: team.read(slot, row) for i, slot in enumerate(slots) if slot.ndim == 1}
 
-    @pl.when(row != NO_ROW)
-    def _() -> None:
-        scalars = {name: team.read(ref, np.int32(0)) for name, ref in scalar_refs.items()}
-        seed = None if seed_ref is None else team.read(seed_ref, np.int32(0))
-        tag = row.astype(np.uint32) if tags is None else team.read(tags, row)
-        row_slots = {i: team.read(slot, row) for i, slot in enumerate(slots) if slot.ndim == 1}
+    def step(tile: Scalar, row_mean: RowMean) -> tuple[Array, Slots]:
+        # These loads are in flight while the gradient is summed.
+        values = team.load(table, first_row + row, tile)
+        state = tuple(
+            row_slots[i] if i in row_slots else team.load(slot, row, tile)
+            for i, slot in enumerate(slots)
+        )
+        grad = sum_run(team, runs, row, start, tile)
+        return rule.step(values.astype(np.float32), grad, state, scalars, row_mean)
 
-        def step(tile: Scalar, row_mean: RowMean) -> tuple[Array, Slots]:
-            # These loads are in flight while the gradient is summed.
-            values = team.load(table, first_row + row, tile)
-            state = tuple(
-                row_slots[i] if i in row_slots else team.load(slot, row, tile)
-                for i, slot in enumerate(slots)
-            )
-            grad = reduce_segment(team, runs.segments, terms, tile).values
-            return rule.step(values.astype(np.float32), grad, state, scalars, row_mean)
+    def update_tile(tile: Scalar, row_mean: RowMean) -> dict[int, Array]:
+        values, state = step(tile, row_mean)
+        if seed is not None:
+            place = tag, team.columns(tile).astype(np.uint32)
+            values = round_stochastically(team.broadcast(values), table.dtype, seed, *place)
+        team.store(table, first_row + row, tile, values)
+        for i, slot in enumerate(slots):
+            if i not in row_slots:
+                team.store(slot, row, tile, state[i])
+        return {i: jnp.asarray(state[i], slots[i].dtype) for i in row_slots}
 
-        def update_tile(tile: Scalar, row_mean: RowMean) -> dict[int, Array]:
-            values, state = step(tile, row_mean)
-            if seed is not None:
-                place = tag, team.columns(tile).astype(np.uint32)
-                values = round_stochastically(team.broadcast(values), table.dtype, seed, *place)
-            team.store(table, first_row + row, tile, values)
-            for i, slot in enumerate(slots):
-                if i not in row_slots:
-                    team.store(slot, row, tile, state[i])
-            return {i: jnp.asarray(state[i], slots[i].dtype) for i in row_slots}
-
-        if team.tiling.num_tiles == 1:
-            stepped = update_tile(FIRST_TILE, lambda x: _mean(team, _in_row(team, FIRST_TILE, x)))
-        else:
-            means = _means_over_tiles(team, step, _count_means(rule, slots, scalars))
-            stepped = _over_tiles(
-                team, lambda tile, _: update_tile(tile, _replay(means, [])), row_slots
-            )
-        for i, value in stepped.items():
-            team.write(slots[i], row, value)
+    if team.tiling.num_tiles == 1:
+        stepped = update_tile(FIRST_TILE, lambda x: _mean(team, _in_row(team, FIRST_TILE, x)))
+    else:
+        means = _means_over_tiles(team, step, _count_means(rule, slots, scalars))
+        stepped = _over_tiles(
+            team, lambda tile, _: update_tile(tile, _replay(means, [])), row_slots
+        )
+    for i, value in stepped.items():
+        team.write(slots[i], row, value)
 
 
 def _in_row(team: Team, tile: Scalar, values: Array) -> Array:

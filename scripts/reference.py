@@ -132,7 +132,7 @@ PAGES = {
     "errors": Page(
         "Warnings and errors",
         "jembed raises Python's own exceptions for wrong arguments, and has these for the rest.",
-        _plain("jembed", "BadIdWarning PerformanceWarning RecoveryWarning")
+        _plain("jembed", "BadIdWarning PerformanceWarning RecoveryWarning flush_warnings")
         | _plain("jembed", "StoreError CheckpointError"),
     ),
 }

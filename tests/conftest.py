@@ -2,6 +2,7 @@ import dataclasses
 import gc
 import os
 import signal
+import warnings
 
 import hypothesis
 import jax
@@ -82,6 +83,24 @@ def strict_promotion(request):
     lenient = request.node.get_closest_marker("standard_promotion")
     with jax.numpy_dtype_promotion("standard" if lenient else "strict"):
         yield
+
+
+@pytest.fixture(autouse=not ON_CPU)
+def warnings_on_time(monkeypatch):
+    """A GPU's warnings arrive later, so each block that catches warnings ends by fetching them."""
+    leave = warnings.catch_warnings.__exit__
+
+    def fetch_and_leave(self, *exception):
+        try:
+            if self._record:
+                jembed.flush_warnings()
+        finally:
+            leave(self, *exception)
+
+    monkeypatch.setattr(warnings.catch_warnings, "__exit__", fetch_and_leave)
+    yield
+    jax.block_until_ready(jax.device_put(0) + 1)
+    jembed.flush_warnings()
 
 
 @pytest.fixture

@@ -1,5 +1,6 @@
 """Lets a compiled program call Python when, and only when, something is wrong."""
 
+import functools
 from collections.abc import Callable, Sequence
 from typing import Any
 
@@ -10,13 +11,34 @@ from jax import Array, lax
 from jax.extend.core import Primitive
 from jax.interpreters import batching, mlir
 
-from jembed._core._varying import vary_alike, varying_axes
+from jembed._core import _mailbox
+from jembed._core._varying import vary_alike, varying_axes, without_varying_axes
+
+Letter = tuple[_mailbox.Reader, Sequence[Any]]
+"""A reader and four int32 scalars, of which the first is 0 if there is nothing to tell."""
+Postman = Callable[[Sequence[Letter]], Array]
+
+_postmen: list[Callable[[], Postman | None]] = []
 
 
-def report_if(faulty: Array, report: Callable[..., None], *arrays: Any, fails: bool) -> Array:
+def register_postman(find: Callable[[], Postman | None]) -> Callable[[], Postman | None]:
+    """`find` returns the kernel that posts letters on a GPU, if it can run."""
+    _postmen.append(find)
+    return find
+
+
+def report_if(
+    faulty: Array,
+    report: Callable[..., None],
+    *arrays: Any,
+    fails: bool,
+    letters: Callable[..., Sequence[Letter]] | None = None,
+) -> Array:
     """Calls `report(*arrays)` on the host if `faulty`. The int32 zero it returns must be used.
 
     `arrays` is a pytree of integers. `fails` says that `report` raises, and does not just warn.
+    The host must wait for a GPU to learn whether to call, so a GPU that only warns posts the
+    traced `letters(*arrays)` instead.
     """
     leaves, tree = jax.tree.flatten(arrays)
     if fails and (axes := tuple(sorted(varying_axes(faulty), key=str))):
@@ -29,32 +51,53 @@ def report_if(faulty: Array, report: Callable[..., None], *arrays: Any, fails: b
     def on_host(*leaves: np.ndarray) -> None:
         report(*tree.unflatten(leaves))
 
-    return _report.bind(*vary_alike([faulty, *leaves]), report=on_host, fails=fails)
+    write = None if fails or letters is None else lambda *leaves: letters(*tree.unflatten(leaves))
+    return _report.bind(*vary_alike([faulty, *leaves]), report=on_host, fails=fails, letters=write)
 
 
 def can_report(context: mlir.LoweringRuleContext, fails: bool) -> bool:
     """A program for another machine has no Python to call, so it cannot warn, or fail by choice."""
-    is_for_here = not context.module_context.lowering_parameters.for_export
-    try:
-        is_for_here = is_for_here and context.module_context.get_backend() is not None
-    except RuntimeError:  # It is being compiled for a device that is not here.
-        is_for_here = False
+    is_for_here = _is_for_this_process(context)
     if fails and not is_for_here:
         raise ValueError(
             'an exported program has no Python to call, so it cannot honour "error" for what is out'
             ' of range. Export it with "skip", and check the input before the call.'
         )
+    if is_for_here and not fails and _may_post(context):
+        _mailbox.tie_to_this_process(context.module_context)
     return is_for_here
 
 
-def _at_once(faulty: Array, *arrays: Array, report: Callable, fails: bool) -> Array:
+def _is_for_this_process(context: mlir.LoweringRuleContext) -> bool:
+    if context.module_context.lowering_parameters.for_export:
+        return False
+    try:
+        return context.module_context.get_backend() is not None
+    except RuntimeError:  # It is being compiled for a device that is not here.
+        return False
+
+
+def _may_post(context: mlir.LoweringRuleContext) -> bool:
+    return "cuda" in context.module_context.platforms and _postmen[0]() is not None
+
+
+def _at_once(faulty: Array, *arrays: Array, report: Callable, **_: Any) -> Array:
     if faulty:
         report(*map(np.asarray, arrays))
     return jnp.zeros((), np.int32)
 
 
-def _lower(context: mlir.LoweringRuleContext, *values: Any, report: Callable, fails: bool) -> Any:
+def _lower(
+    context: mlir.LoweringRuleContext, *values: Any, report: Callable, fails: bool, letters: Any
+) -> Any:
     reports = can_report(context, fails)
+    if reports and letters and _may_post(context) and _mailbox.for_gpus():
+        post: Any = _postmen[0]()
+        context = context.replace(
+            avals_in=[*map(without_varying_axes, context.avals_in)],
+            avals_out=[*map(without_varying_axes, context.avals_out)],
+        )
+        return mlir.lower_fun(lambda _, *arrays: post(letters(*arrays)), False)(context, *values)
 
     def on_host(*arrays: Array) -> np.ndarray:
         report(*map(np.asarray, arrays))
@@ -73,7 +116,9 @@ def _lower(context: mlir.LoweringRuleContext, *values: Any, report: Callable, fa
     return mlir.lower_fun(check, multiple_results=False)(context, *values)
 
 
-def _batch(operands: Sequence, axes: Sequence, *, report: Callable, fails: bool) -> tuple:
+def _batch(
+    operands: Sequence, axes: Sequence, *, report: Callable, fails: bool, letters: Any
+) -> tuple:
     """A batched cond would call the host every time."""
     size = next(a.shape[axis] for a, axis in zip(operands, axes, strict=True) if axis is not None)
     faulty, *arrays = (
@@ -81,10 +126,14 @@ def _batch(operands: Sequence, axes: Sequence, *, report: Callable, fails: bool)
         for array, axis in zip(operands, axes, strict=True)
     )
 
-    def report_first(faulty: np.ndarray, *arrays: np.ndarray) -> None:
-        report(*(array[faulty.argmax()] for array in arrays))
+    def of_first(function: Callable, faulty: Any, *arrays: Any) -> Any:
+        return function(*(array[faulty.argmax()] for array in arrays))
 
-    return _report.bind(faulty.any(), faulty, *arrays, report=report_first, fails=fails), None
+    zero = _report.bind(
+        faulty.any(), faulty, *arrays, report=functools.partial(of_first, report), fails=fails,
+        letters=letters and functools.partial(of_first, letters),
+    )  # fmt: skip
+    return zero, None
 
 
 _report = Primitive("jembed_report")

@@ -12,6 +12,8 @@ HostOrDevice = np.ndarray | Array
 
 def is_traced(value: Any) -> bool:
     """Whether Python cannot read `value`, which is also so if other processes have parts of it."""
+    if type(value) is np.ndarray:  # The checks below are slow, and a batch has many arrays.
+        return False
     if isinstance(value, jax.core.Tracer):
         return True
     return isinstance(value, Array) and not (
@@ -25,7 +27,7 @@ def namespace(*arrays: Any) -> Any:
 
 
 def as_array(values: Any, what: str) -> HostOrDevice:
-    if isinstance(values, Array):
+    if type(values) is np.ndarray or isinstance(values, Array):
         return values
     if isinstance(values, list | tuple) and any(map(is_traced, values)):
         return jnp.asarray(values)
@@ -42,7 +44,7 @@ def as_array(values: Any, what: str) -> HostOrDevice:
 def as_any_integers(values: Any, what: str) -> HostOrDevice:
     """An array of any integer dtype."""
     array = as_array(values, what)
-    if jnp.issubdtype(array.dtype, jnp.integer):
+    if array.dtype == np.int32 or jnp.issubdtype(array.dtype, jnp.integer):
         return array
     if array.size == 0:
         return array.astype(np.int32)
@@ -87,6 +89,9 @@ def common_dtype(*dtypes: np.dtype) -> np.dtype:
 
 def _check_range(array: np.ndarray, dtype: np.dtype, what: str) -> None:
     limits = np.iinfo(dtype)
+    # As an unsigned number a negative one is huge, so one pass settles the usual case.
+    if array.dtype == np.int64 and int(array.view(np.uint64).max(initial=0)) <= limits.max:
+        return
     if array.size == 0 or (limits.min <= int(array.min()) and int(array.max()) <= limits.max):
         return
     flat = array.reshape(-1)

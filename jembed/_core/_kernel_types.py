@@ -10,7 +10,8 @@ from jax import Array
 from jax.typing import DTypeLike
 
 OutOfRange = Literal["warn", "skip", "error"]
-Reduction = Literal["sum", "max"]
+Reduction = Literal["sum", "max", "mean", "sqrtn"]
+AVERAGES = ("mean", "sqrtn")
 
 NO_ROW = -1
 """Stands for an id that takes no part: padding, spare capacity or a bad id."""
@@ -143,12 +144,14 @@ class Kernels(Protocol):
         dtype: np.dtype,
         codec: Codec | None = None,
         features: int = 1,
+        bag_size: int | None = None,
     ) -> Pooled:
         """Reduces each bag's rows. Without offsets it copies one row for each id, unweighted.
 
         With a `codec`, the table is uint8 [V, row_bytes]. Rows are decoded to float32 as they are
         read, and the weights are float32. If the bags are the batches of several `features`, the
-        results are in the order of `_entries.side_by_side`.
+        results are in the order of `_entries.interleave_features`. A `bag_size` promises that the
+        offsets are its multiples, up to the number of ids, so that they need not be read.
         """
 
     def gather_each(
@@ -156,7 +159,9 @@ class Kernels(Protocol):
     ) -> list[Array]:
         """`pool` without offsets, for each of several tables."""
 
-    def locate(self, ids: Array, offsets: Array | None, *, policy: IdPolicy) -> tuple[Array, Array]:
+    def locate(
+        self, ids: Array, offsets: Array | None, *, policy: IdPolicy, bag_size: int | None = None
+    ) -> tuple[Array, Array]:
         """Each id's row, or NO_ROW, and its bag, which is only meaningful beside a row."""
 
     def coalesce(self, entries: Entries, *, num_rows: int) -> tuple[Array, Array]:

@@ -16,7 +16,8 @@ class BadIdWarning(RuntimeWarning):
 
     It is a `RuntimeWarning`, and Python's default filter shows three for each table. Fix the ids,
     or name the one that stands for no id with `padding_id`. `out_of_range="skip"` allows bad ids
-    silently, and `out_of_range="error"` fails the call.
+    silently, and `out_of_range="error"` fails the call. From a GPU, it arrives shortly after the
+    call and on another thread; see `flush_warnings`.
 
     Examples:
         >>> import warnings
@@ -24,7 +25,7 @@ class BadIdWarning(RuntimeWarning):
         >>> table = jnp.array([[1.0, 2.0], [3.0, 4.0], [5.0, 6.0]])
         >>> with warnings.catch_warnings(record=True, action="always") as caught:
         ...     jax.jit(jembed.embedding)(table, jnp.array([2, 7])).tolist()
-        ...     jax.effects_barrier()
+        ...     jembed.flush_warnings()
         [[5.0, 6.0], [0.0, 0.0]]
         >>> caught[0].category is jembed.BadIdWarning
         True

@@ -1,16 +1,18 @@
 """Finds bad ids and offsets, and tells the user about them."""
 
 import collections
+import dataclasses
 import enum
 import functools
 import warnings
-from typing import Any, NamedTuple
+from collections.abc import Sequence
+from typing import Any, NamedTuple, Self
 
 import jax.numpy as jnp
 import numpy as np
 from jax import Array
 
-from jembed._core._host_reports import report_if
+from jembed._core._host_reports import Letter, report_if
 from jembed._core._kernel_types import NO_ROW, IdPolicy
 from jembed._core._warnings import BadIdWarning
 
@@ -80,6 +82,59 @@ def warn(fault: Fault, table_name: str, num_rows: int) -> None:
         registry.pop(key, None)  # Another thread may have had the same text.
 
 
+@dataclasses.dataclass(frozen=True)
+class FaultReader:
+    """Warns of the fault in a `fault_letter`."""
+
+    kind: FaultKind
+    table_name: str
+    num_rows: int
+    num_ids: int
+
+    @classmethod
+    def of(cls, kind: FaultKind, policy: IdPolicy, num_ids: int) -> Self:
+        return cls(kind, policy.table_name, policy.num_rows, 0 if kind == FaultKind.ID else num_ids)
+
+    def __call__(self, letter: Sequence[int]) -> None:
+        after, low, high, context = letter
+        fault = Fault(self.kind, after - 1, high << 32 | low % 2**32, context, self.num_ids)
+        warn(fault, self.table_name, self.num_rows)
+
+
+def fault_letter(position: Any, value: Array, context: Any) -> list[Array]:
+    """A traced `Fault` as four int32 words. With a position of -1, it says nothing."""
+    high = value >> (32 if value.dtype.itemsize == 8 else 31)
+    return [word.astype(np.int32) for word in (position + 1, value, high, context)]
+
+
+def fault_letters(policy: IdPolicy, ids: Array, offsets: Array | None) -> list[Letter]:
+    """`report_first_fault`, traced."""
+
+    def first(is_bad: Array) -> Array:
+        size = is_bad.size
+        at = jnp.min(jnp.where(is_bad, jnp.arange(size, dtype=np.int32), size), initial=size)
+        return jnp.where(at < size, at, -1)
+
+    def reader(kind: FaultKind) -> FaultReader:
+        return FaultReader.of(kind, policy, ids.size)
+
+    letters: list[Letter] = []
+    is_bad = (ids < 0) | (ids >= policy.num_rows)
+    if policy.padding_id is not None:
+        is_bad &= ids != policy.padding_id
+    at, bag = first(is_bad), jnp.int32(-1)
+    if offsets is not None:
+        bad = first(_bad_offsets(jnp, offsets, ids.size))
+        letters.append(
+            (reader(FaultKind.OFFSET), fault_letter(bad, offsets[bad], offsets[bad - 1]))
+        )
+        bag = jnp.sum(offsets[1:] <= at.astype(offsets.dtype), dtype=np.int32)
+        at = jnp.where((bad < 0) & (bag < offsets.size - 1), at, -1)
+    if ids.size:
+        letters.append((reader(FaultKind.ID), fault_letter(at, ids[at], bag)))
+    return letters
+
+
 def error(fault: Fault, table_name: str, num_rows: int, where: str | None = None) -> Exception:
     """The exception that stands for `fault`."""
     kind = IndexError if fault.kind == FaultKind.ID else ValueError
@@ -87,10 +142,9 @@ def error(fault: Fault, table_name: str, num_rows: int, where: str | None = None
 
 
 def _find_bad_offset(offsets: np.ndarray, num_ids: int) -> Fault | None:
-    bad = _bad_offsets(np, offsets, num_ids)
-    if not bad.any():
+    if offsets[0] == 0 and offsets[-1] <= num_ids and (offsets[1:] >= offsets[:-1]).all():
         return None
-    at = int(bad.argmax())
+    at = int(_bad_offsets(np, offsets, num_ids).argmax())
     return Fault(FaultKind.OFFSET, at, int(offsets[at]), int(offsets[max(at - 1, 0)]), num_ids)
 
 
@@ -126,21 +180,18 @@ def _are_all_rows(ids: np.ndarray, num_rows: int) -> bool:
     return int(largest) < min(num_rows, np.iinfo(ids.dtype).max)
 
 
-def shifted_rows(
-    ids: np.ndarray, offsets: np.ndarray | None, policy: IdPolicy, first_row: int
-) -> tuple[np.ndarray, np.ndarray | None]:
-    """`mask_invalid_ids` on the host, for rows that count from `first_row`. It reports nothing."""
-    rows = ids.astype(np.int32, copy=False) + np.int32(first_row)
-    if offsets is not None:
-        if _find_bad_offset(offsets, ids.size):
-            offsets = sanitize_offsets(offsets, ids.size, np)
-        offsets = offsets.astype(np.int32, copy=False)
-        rows[offsets[-1] :] = NO_ROW
-    if not _are_all_rows(ids, policy.num_rows):
-        np.putmask(rows, (ids < 0) | (ids >= policy.num_rows), NO_ROW)
-    if policy.padding_id is not None and 0 <= policy.padding_id < policy.num_rows:
-        np.putmask(rows, ids == policy.padding_id, NO_ROW)
-    return rows, offsets
+def write_rows(
+    ids: np.ndarray, policy: IdPolicy, first_row: int, out: np.ndarray, were_checked: bool
+) -> None:
+    """Writes each id's row, counted from `first_row`, or NO_ROW. It reports nothing.
+
+    If the ids `were_checked`, each one that matters is known to be a row or the padding id.
+    """
+    np.add(ids, np.int32(first_row), out=out, dtype=np.int32, casting="unsafe")
+    if not were_checked and not _are_all_rows(ids, policy.num_rows):
+        np.putmask(out, (ids < 0) | (ids >= policy.num_rows), NO_ROW)
+    if policy.padding_id is not None:
+        np.putmask(out, ids == policy.padding_id, NO_ROW)
 
 
 def check_concrete(ids: np.ndarray, offsets: np.ndarray | None, policy: IdPolicy) -> None:
@@ -192,8 +243,10 @@ def sanitize_ids(ids: Array, offsets: Array | None, policy: IdPolicy) -> tuple[A
     """Traced ids as int32 rows or NO_ROW, with safe offsets. Faults go where `policy` says."""
     rows, safe_offsets, faulty = mask_invalid_ids(jnp, ids, offsets, policy)
     if policy.out_of_range != "skip":
-        tell = functools.partial(report_first_fault, policy)
-        rows += report_if(faulty, tell, ids, offsets, fails=policy.out_of_range == "error")
+        rows += report_if(
+            faulty, functools.partial(report_first_fault, policy), ids, offsets,
+            fails=policy.out_of_range == "error", letters=functools.partial(fault_letters, policy),
+        )  # fmt: skip
     return rows, safe_offsets
 
 

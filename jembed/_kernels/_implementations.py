@@ -1,6 +1,6 @@
 """Picks the implementation. Nothing else asks what platform it is on."""
 
-from collections.abc import Iterable
+from collections.abc import Callable, Iterable
 from typing import Any, Literal, cast, get_args
 
 import jax
@@ -8,6 +8,7 @@ import numpy as np
 from jax import Array
 
 from jembed import cpu_kernels
+from jembed._core import _host_reports
 from jembed._core._kernel_types import KERNEL_DTYPES, Kernels
 from jembed._core._warnings import warn_slow
 from jembed._kernels import _xla_kernels
@@ -104,6 +105,15 @@ def _kernels(name: Implementation, platform: str | None) -> Kernels:
     from jembed import pallas_kernels  # Importing Mosaic GPU takes a while.
 
     return pallas_kernels.PallasKernels(interpret=platform == "cpu")
+
+
+@_host_reports.register_postman
+def _postman() -> Callable | None:
+    if _why_not("pallas", "cuda", ()) is not None:
+        return None
+    from jembed import pallas_kernels
+
+    return pallas_kernels.post_letters
 
 
 def is_in_host_memory(array: Array) -> bool:

@@ -1,5 +1,6 @@
 """The "xla" implementation: the readable statement of what the other kernels compute."""
 
+import functools
 import math
 from collections.abc import Callable, Sequence
 from typing import Any
@@ -12,6 +13,7 @@ from jembed._core._codecs import decode
 from jembed._core._entries import interleave_features, shift
 from jembed._core._kernel_types import (
     ASSIGN,
+    AVERAGES,
     NO_ROW,
     Codec,
     Entries,
@@ -26,6 +28,7 @@ from jembed._core._kernel_types import (
 )
 from jembed._core._rounding import round_stochastically
 from jembed._ids._bad_ids import sanitize_ids
+from jembed._kernels._averages import average
 from jembed._kernels._segment_sums import sum_segments
 
 
@@ -73,7 +76,9 @@ def count_rows(rows: Array, offsets: Array | None) -> Array:
     return jnp.diff(jnp.pad(jnp.cumsum(present, dtype=np.int32), (1, 0))[offsets])
 
 
-def locate(ids: Array, offsets: Array | None, *, policy: IdPolicy) -> tuple[Array, Array]:
+def locate(
+    ids: Array, offsets: Array | None, *, policy: IdPolicy, bag_size: int | None = None
+) -> tuple[Array, Array]:
     rows, offsets = sanitize_ids(ids, offsets, policy)
     if offsets is None:
         return rows, lax.iota(np.int32, rows.size)
@@ -91,7 +96,13 @@ def pool(
     dtype: np.dtype,
     codec: Codec | None = None,
     features: int = 1,
+    bag_size: int | None = None,
 ) -> Pooled:
+    if reduction in AVERAGES:
+        return average(
+            functools.partial(pool, codec=codec), pool, locate, table, ids, offsets, weights,
+            policy=policy, reduction=reduction, dtype=dtype, features=features,
+        )  # fmt: skip
     rows, offsets = sanitize_ids(ids, offsets, policy)
     counts = count_rows(rows, offsets)
     values = take(table, rows) if codec is None else decode(take(table, rows), codec)
@@ -121,11 +132,7 @@ def pool(
 
 
 def gather_each(
-    tables: Sequence[Array],
-    ids: Sequence[Array],
-    *,
-    policies: Sequence[IdPolicy],
-    pool: Callable[..., Pooled] = pool,
+    tables: Sequence[Array], ids: Sequence[Array], *, policies: Sequence[IdPolicy]
 ) -> list[Array]:
     return [
         pool(table, own, None, None, policy=policy, reduction="sum", dtype=table.dtype).values

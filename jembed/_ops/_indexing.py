@@ -151,7 +151,7 @@ def batch_index_select(
     """Selects rows from each of several arrays.
 
     The result is that of `[index_select(t, i) for t, i in zip(tables, ids)]`. The native kernels
-    make it in one call, and the other implementations in one call for each table.
+    make it in one call, and a GPU in one launch for every 32 tables.
 
     Args:
         tables: The arrays. They may differ in size, width and dtype, and none of them is copied.

@@ -367,6 +367,9 @@ def look_up_bags(
     if is_sharded(table := maybe_sharded(table, bags)):
         options = mode, dtype, implementation, role
         return _on_mesh(look_up_bags, options, table, bags, weights, policy)
+    is_array = not isinstance(bags, Bags)
     bags, layout, policy = as_bags(bags, weights, policy, implementation)
-    pooled = reduce_bags(table, bags, mode, policy, dtype, implementation, role)
+    is_even = is_array and isinstance(bags.capacity, int) and bags.capacity > 0
+    bag_size = bags.capacity // bags.num_bags if is_even else None
+    pooled = reduce_bags(table, bags, mode, policy, dtype, implementation, role, bag_size=bag_size)
     return pooled.reshape(*layout, table.shape[1])

@@ -2,6 +2,7 @@
 
 import dataclasses
 import functools
+import itertools
 import math
 from collections.abc import Mapping, Sequence
 from typing import Any, NamedTuple
@@ -11,7 +12,7 @@ import jax.numpy as jnp
 import numpy as np
 from jax import Array
 
-from jembed._core._host_reports import report_if
+from jembed._core._host_reports import Letter, report_if
 from jembed._core._inputs import is_traced, namespace
 from jembed._core._kernel_types import MAX_ROWS, NO_ROW, IdPolicy
 from jembed._core._sizes import rounded_up
@@ -33,6 +34,22 @@ class _Input(NamedTuple):
     shape: tuple[int, ...]
     policy: IdPolicy
     feature: Feature
+    is_on_host: bool = False
+    """Then the ids are still the table's own, and become rows as they are copied."""
+
+    def write_rows(self, out: np.ndarray) -> np.ndarray:
+        table = self.feature.table
+        used = out.size if self.offsets is None else int(self.offsets[-1])
+        _bad_ids.write_rows(
+            self.ids[:used], self.policy, table.window.first_row, out[:used], self.was_checked
+        )
+        out[used:] = NO_ROW
+        return out
+
+    @property
+    def was_checked(self) -> bool:
+        """On the host, `check_features` has raised for whatever was to be reported."""
+        return self.feature.table.policy.out_of_range != "skip"
 
 
 def pack(layout: Layout, features: Mapping[str, Any], round_capacity: bool) -> PackedFeatures:
@@ -110,7 +127,7 @@ def _read(value: Any, policy: IdPolicy, feature: Feature) -> _Input:
 
 
 def _screen(inputs: Sequence[_Input]) -> list[_Input]:
-    """The same features with ids that are rows of their stacks or NO_ROW, and safe offsets.
+    """The same features with safe offsets, and traced ids that are rows of a stack or NO_ROW.
 
     All of a stack's rows are valid for the kernels, so each table's own range is enforced here.
     """
@@ -119,14 +136,17 @@ def _screen(inputs: Sequence[_Input]) -> list[_Input]:
         xp = namespace(given.ids, given.offsets)
         offsets = None if given.offsets is None else xp.asarray(given.offsets)
         ids, first_row = xp.asarray(given.ids), given.feature.table.window.first_row
-        if xp is np:  # `check_features` has raised for whatever was to be reported.
-            rows, offsets = _bad_ids.shifted_rows(ids, offsets, given.policy, first_row)
-        else:
-            rows, offsets, faulty = _bad_ids.mask_invalid_ids(xp, ids, offsets, given.policy)
-            rows = xp.where(rows == NO_ROW, rows, rows + first_row)
-            if given.policy.out_of_range != "skip":
-                faults.append(faulty)
-                reported.append(given)
+        if xp is np:
+            if offsets is not None and not given.was_checked:
+                offsets = _bad_ids.sanitize_offsets(offsets, ids.size, np)
+            offsets = None if offsets is None else offsets.astype(np.int32, copy=False)
+            screened.append(given._replace(ids=ids, offsets=offsets, is_on_host=True))
+            continue
+        rows, offsets, faulty = _bad_ids.mask_invalid_ids(xp, ids, offsets, given.policy)
+        rows = xp.where(rows == NO_ROW, rows, rows + first_row)
+        if given.policy.out_of_range != "skip":
+            faults.append(faulty)
+            reported.append(given)
         screened.append(given._replace(ids=rows, offsets=offsets))
     if not reported:
         return screened
@@ -137,46 +157,67 @@ def _screen(inputs: Sequence[_Input]) -> list[_Input]:
         for policy, (ids, offsets) in zip(policies, arrays, strict=True):
             _bad_ids.report_first_fault(policy, ids, offsets)
 
+    def letters(arrays: list) -> list[Letter]:
+        each = zip(policies, arrays, strict=True)
+        return [letter for policy, own in each for letter in _bad_ids.fault_letters(policy, *own)]
+
     zero = report_if(
         functools.reduce(jnp.logical_or, faults),
         report,
         [(given.ids, given.offsets) for given in reported],
         fails=any(policy.out_of_range == "error" for policy in policies),
+        letters=letters,
     )
     return [s._replace(ids=s.ids + zero) if is_traced(s.ids) else s for s in screened]
 
 
 def _join(inputs: Sequence[_Input], round_capacity: bool) -> Bags:
     """A feature's spare ids are NO_ROW by now, so they can be part of its last bag."""
-    ids, starts, weights, size = [], [], [], 0
+    sizes, starts, size = [], [], 0
     for given in inputs:
         num_bags, used = math.prod(given.shape), given.ids.size
         if given.offsets is None or given.feature.mode is None:
-            length = used // max(num_bags, 1)
-            own_starts: Any = _maker_of(num_bags).arange(num_bags, dtype=np.int32) * length
+            starts.append(_multiples(num_bags, used // max(num_bags, 1), size))
         else:
-            own_starts = given.offsets[:-1]
+            starts.append(given.offsets[:-1] + _maker_of(size).asarray(size, np.int32))
             if round_capacity and not is_traced(given.offsets):
                 used = int(given.offsets[-1])
-        ids.append(given.ids[:used])
-        starts.append(own_starts + _maker_of(size).asarray(size, np.int32))
-        weights.append(None if given.weights is None else given.weights[:used])
+        sizes.append(used)
         size += used
         if isinstance(size, int) and size > MAX_ROWS:
             raise ValueError(f"the features have over {MAX_ROWS:,} ids. Use a smaller batch.")
 
-    joined_weights = None
-    if given_dtypes := [each.dtype for each in weights if each is not None]:
-        dtype = np.float64 if np.dtype(np.float64) in given_dtypes else np.float32
-        joined_weights = _concatenate(
-            [
-                _maker_of(own.size).ones(own.size, dtype) if each is None else each.astype(dtype)
-                for each, own in zip(weights, ids, strict=True)
-            ]
-        )
+    weights = None
+    if dtypes := [given.weights.dtype for given in inputs if given.weights is not None]:
+        dtype = np.float64 if np.dtype(np.float64) in dtypes else np.float32
+        weights = _concatenate([
+            _maker_of(used).ones(used, dtype) if given.weights is None
+            else given.weights[:used].astype(dtype, copy=False)
+            for given, used in zip(inputs, sizes, strict=True)
+        ])  # fmt: skip
     offsets = _concatenate([*starts, _maker_of(size).full(1, size, np.int32)])
-    bags = Bags(_concatenate(ids), offsets, joined_weights)
+    bags = Bags(_joined_rows(inputs, sizes), offsets, weights)
     return bags.with_capacity(rounded_up(size)) if round_capacity else bags
+
+
+def _joined_rows(inputs: Sequence[_Input], sizes: Sequence[int]) -> Any:
+    if not all(given.is_on_host for given in inputs):
+        return jnp.concatenate([
+            given.write_rows(np.empty(size, np.int32)) if given.is_on_host else given.ids[:size]
+            for given, size in zip(inputs, sizes, strict=True)
+        ])  # fmt: skip
+    rows = np.empty(sum(sizes), np.int32)
+    for given, size, end in zip(inputs, sizes, itertools.accumulate(sizes), strict=True):
+        given.write_rows(rows[end - size : end])
+    return rows
+
+
+def _multiples(count: Any, step: Any, first: Any) -> Any:
+    if all(isinstance(each, int) for each in (count, step, first)) and step:
+        return np.arange(first, first + count * step, step, dtype=np.int32)
+    return _maker_of(count).arange(count, dtype=np.int32) * step + _maker_of(first).asarray(
+        first, np.int32
+    )
 
 
 def _maker_of(size: Any) -> Any:

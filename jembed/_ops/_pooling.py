@@ -1,25 +1,28 @@
 """Reduces checked bags on one device, or on one shard, in each pooling mode."""
 
-import dataclasses
 from typing import Any
 
 import jax.numpy as jnp
 import numpy as np
-from jax import Array, lax
+from jax import Array
 
 from jembed._core._arguments import Mode
 from jembed._core._entries import interleave_features
-from jembed._core._kernel_types import NO_ROW, IdPolicy, Pooled, sum_dtype
+from jembed._core._kernel_types import AVERAGES, NO_ROW, IdPolicy, Pooled, sum_dtype
 from jembed._ids._bags import Bags
 from jembed._kernels._implementations import Implementation
-from jembed._primitives._lookup_primitives import locate, pool
+from jembed._primitives._lookup_primitives import average_of_sums, pool
 from jembed.sharding._shard import Shard
 
 
-def pool_table(table: Array | Shard, *batch: Any, features: int = 1, **params: Any) -> Pooled:
-    if isinstance(table, Shard):
-        return interleave_features(table.pool(*batch, **params), features)
-    return pool(table, *batch, features=features, **params)
+def pool_table(table: Array | Shard, *batch: Any, **params: Any) -> Pooled:
+    if not isinstance(table, Shard):
+        return pool(table, *batch, **params)
+    if params["reduction"] in AVERAGES:  # Only sums can be exchanged.
+        return average_of_sums(pool_table, table, *batch, **params)
+    params.pop("bag_size", None)
+    features = params.pop("features", 1)
+    return interleave_features(table.pool(*batch, **params), features)
 
 
 def look_up_nothing(
@@ -54,71 +57,16 @@ def reduce_bags(
     implementation: Implementation | None,
     role: str = "table",
     features: int = 1,
+    bag_size: int | None = None,
 ) -> Array:
-    """[bags, width], from checked arguments. `features` is as in `Kernels.pool`."""
+    """[bags, width], from checked arguments. The last two are as in `Kernels.pool`."""
     ids, offsets, weights = bags.ids, bags.offsets, bags.weights
     if bags.num_bags == 0 or bags.capacity == 0 or table.shape[1] == 0:
         return look_up_nothing(table, (bags.num_bags, table.shape[1]), dtype, implementation, role)
     check_has_rows(policy)
-    wide = sum_dtype(table.dtype)
-    weights = None if weights is None else jnp.asarray(weights).astype(wide)
-    divides = mode in ("mean", "sqrtn")
-    if divides and weights is not None:
-        weights, totals = _weights_and_totals(
-            weights, mode == "sqrtn", bags, policy, implementation
-        )
-    pooled = pool_table(
+    weights = None if weights is None else jnp.asarray(weights).astype(sum_dtype(table.dtype))
+    return pool_table(
         table, ids, offsets, weights,
-        policy=policy, reduction="max" if mode == "max" else "sum",
-        dtype=wide if divides else dtype, implementation=implementation, role=role,
-        features=features,
-    )  # fmt: skip
-    if not divides:
-        return pooled.values
-    totals = (
-        pooled.counts.astype(wide) if weights is None else interleave_features(totals, features)
-    )
-    return _divide(pooled.values, totals, mode == "sqrtn").astype(dtype)
-
-
-def _divide(sums: Array, totals: Array, take_root: bool) -> Array:
-    """Divides each row by its total or its root. A total of 0 gives zeros and a finite gradient."""
-    nonzero = totals != 0
-    totals = jnp.where(nonzero, totals, 1)
-    divisors = jnp.sqrt(totals) if take_root else totals
-    return jnp.where(nonzero[:, None], sums / divisors[:, None], 0)
-
-
-def _weights_and_totals(
-    weights: Array,
-    squared: bool,
-    bags: Bags,
-    policy: IdPolicy,
-    implementation: Implementation | None,
-) -> tuple[Array, Array]:
-    """The weights, with each bag's largest brought near 1, and each bag's Σw or Σw² of those.
-
-    A bag's result does not depend on its weights' scale, but their squares could leave float32.
-    """
-    quiet = dataclasses.replace(policy, out_of_range="skip")
-    rows, owners = locate(bags.ids, bags.offsets, policy=quiet, implementation=implementation)
-    positions = jnp.where(rows == NO_ROW, NO_ROW, lax.iota(np.int32, rows.size))
-
-    def reduce(values: Array, factors: Array | None, reduction: str) -> Array:
-        return pool(
-            values[:, None], positions, bags.offsets, factors,
-            policy=IdPolicy(rows.size), reduction=reduction, dtype=values.dtype,
-            implementation=implementation, role="rows",
-        ).values[:, 0]  # fmt: skip
-
-    scales = _power_of_two_below(reduce(jnp.abs(lax.stop_gradient(weights)), None, "max"))
-    weights = weights / scales.at[owners].get(mode="clip")
-    return weights, reduce(weights, weights if squared else None, "sum")
-
-
-def _power_of_two_below(values: Array) -> Array:
-    """A divisor that changes no digit. It and its inverse are normal numbers."""
-    limits, bits = jnp.finfo(values.dtype), np.dtype(f"i{values.dtype.itemsize}")
-    exponents = lax.bitcast_convert_type(values, bits) & np.array(np.inf, values.dtype).view(bits)
-    powers = lax.bitcast_convert_type(exponents, values.dtype)
-    return jnp.clip(powers, limits.tiny, values.dtype.type(1) / limits.tiny)
+        policy=policy, reduction=mode, dtype=dtype, implementation=implementation, role=role,
+        features=features, bag_size=bag_size,
+    ).values  # fmt: skip

@@ -1,9 +1,11 @@
 """Turns one row for each id into padded sequences."""
 
+import dataclasses
 import functools
 import math
 import warnings
-from typing import Literal
+from collections.abc import Sequence
+from typing import Any, Literal
 
 import jax
 import jax.numpy as jnp
@@ -84,12 +86,12 @@ def pad_sequences(
 
     if keep is None and not is_traced(bags.offsets):
         _check_lengths(np.diff(np.asarray(bags.offsets)), max_length)
-    elif keep is None:
-
-        def warn(lengths: np.ndarray) -> None:
-            warnings.warn(_too_long(lengths, max_length), RuntimeWarning, stacklevel=1)
-
-        lengths += report_if(jnp.any(lengths > max_length), warn, lengths, fails=False)
+    elif keep is None and lengths.size != 0:
+        warn = _WarnOfLongBag(max_length)
+        lengths += report_if(
+            jnp.any(lengths > max_length), lambda lengths: warn(warn.letter(lengths)), lengths,
+            fails=False, letters=lambda lengths: [(warn, warn.letter(lengths))],
+        )  # fmt: skip
 
     places = jnp.arange(max_length, dtype=np.int32)[None, :]
     mask = places < lengths[:, None]
@@ -103,14 +105,28 @@ def pad_sequences(
     return padded.reshape(*mask.shape, *rows.shape[1:]), mask
 
 
-def _too_long(lengths: np.ndarray, max_length: int) -> str:
-    bag = int((lengths > max_length).argmax())
+@dataclasses.dataclass(frozen=True)
+class _WarnOfLongBag:
+    max_length: int
+
+    def letter(self, lengths: Any) -> tuple:
+        bag = (lengths > self.max_length).argmax()
+        return lengths[bag] > self.max_length, bag, lengths[bag], 0
+
+    def __call__(self, letter: Sequence[int]) -> None:
+        warnings.warn(
+            _too_long(letter[1], letter[2], self.max_length), RuntimeWarning, stacklevel=1
+        )
+
+
+def _too_long(bag: int, length: int, max_length: int) -> str:
     return (
-        f"bag {bag} has {lengths[bag]:,} ids, but max_length is {max_length:,}."
+        f"bag {bag} has {length:,} ids, but max_length is {max_length:,}."
         ' Raise it, or pass keep="first" or keep="last".'
     )
 
 
 def _check_lengths(lengths: np.ndarray, max_length: int) -> None:
     if lengths.max(initial=0) > max_length:
-        raise ValueError(_too_long(lengths, max_length))
+        bag = int((lengths > max_length).argmax())
+        raise ValueError(_too_long(bag, lengths[bag], max_length))

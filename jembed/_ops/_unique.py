@@ -1,7 +1,9 @@
 """jembed.unique."""
 
+import dataclasses
 import itertools
 import warnings
+from collections.abc import Sequence
 from typing import Any
 
 import jax
@@ -106,6 +108,15 @@ def _too_small(found: Any, size: int) -> str:
     return f"unique found {int(found):,} distinct values, but size is {size:,}. Raise size."
 
 
+@dataclasses.dataclass(frozen=True)
+class _WarnOfOverflow:
+    size: int
+
+    def __call__(self, letter: Sequence[int] = ()) -> None:
+        text = f"unique found more than size={self.size:,} values, and cut the rest. Raise size."
+        warnings.warn(text, RuntimeWarning, stacklevel=1)
+
+
 def _find_concrete(items: Any, axis: int | None, size: int | None, on_overflow: str) -> list:
     items = np.asarray(items, jax.dtypes.canonicalize_dtype(items.dtype))
     # NumPy sorts bfloat16's NaNs anywhere.
@@ -123,20 +134,40 @@ def _find_traced(items: Any, axis: int | None, size: int | None, on_overflow: st
     length = items.shape[axis or 0]
     if length == 0:
         return [items, *[jnp.zeros(0, int)] * 3, jnp.zeros((), int)]
-    values, *others = jnp.unique(items, True, True, True, axis, size=length)
-    found = jnp.count_nonzero(others[-1]).astype(int)
+    if items.ndim == 1 and jnp.issubdtype(items.dtype, jnp.integer):
+        values, *others, found = _find_integers(items)
+    else:
+        values, *others = jnp.unique(items, True, True, True, axis, size=length)
+        found = jnp.count_nonzero(others[-1])
+    found = found.astype(int)
     if size < length and on_overflow != "skip":
 
         def report(found: np.ndarray) -> None:
             if on_overflow == "error":
                 raise ValueError(_too_small(found, size))
-            text = f"unique found more than size={size:,} values, and cut the rest. Raise size."
-            warnings.warn(text, RuntimeWarning, stacklevel=1)
+            _WarnOfOverflow(size)()
 
         # Every result that could be cut depends on `found`, and so on the report.
-        zero = report_if(found > size, report, found, fails=on_overflow == "error").astype(int)
-        found, others[1] = found + zero, others[1] + zero
+        zero = report_if(
+            found > size, report, found, fails=on_overflow == "error",
+            letters=lambda found: [(_WarnOfOverflow(size), (found > size, 0, 0, 0))],
+        ).astype(int)  # fmt: skip
+        found, others[1] = found + zero, others[1].astype(int) + zero
     return [values, *(other.astype(int) for other in others), found]
+
+
+def _find_integers(items: Array) -> tuple[Array, ...]:
+    """As `jnp.unique`, in half the launches. Spare places hold anything but a count."""
+    length = items.size
+    positions = lax.iota(np.int32, length)
+    ascending, order = lax.sort((items, positions), num_keys=1)
+    is_first = (ascending != jnp.concatenate([ascending[:1], ascending[:-1]])) | (positions == 0)
+    numbers = jnp.cumsum(is_first, dtype=np.int32) - 1
+    inverse = jnp.zeros_like(order).at[order].set(numbers, unique_indices=True)
+    places = jnp.where(is_first, numbers, length + 1)
+    starts = jnp.full(length + 1, length, np.int32).at[places].set(positions, mode="drop")
+    values, index = (array.at[starts[:-1]].get(mode="clip") for array in (ascending, order))
+    return values, index, inverse, jnp.diff(starts), numbers[-1] + 1
 
 
 def _resize(array: Array, filled: Array, fill_value: Any) -> Array:

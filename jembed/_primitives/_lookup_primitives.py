@@ -9,6 +9,7 @@ shards, and the route does the exchange when the primitive is lowered.
 
 import dataclasses
 import functools
+from collections.abc import Callable
 from typing import Any
 
 import jax
@@ -19,13 +20,22 @@ from jax.interpreters import ad, mlir
 
 from jembed._core._entries import interleave_features, merge_first_axes, stack_indices
 from jembed._core._host_reports import can_report
-from jembed._core._kernel_types import NO_ROW, Entries, IdPolicy, Kernels, Pooled, sum_dtype
+from jembed._core._kernel_types import (
+    AVERAGES,
+    NO_ROW,
+    Entries,
+    IdPolicy,
+    Kernels,
+    Pooled,
+    sum_dtype,
+)
 from jembed._core._values import physical, value_of
 from jembed._core._varying import varying_axes
 from jembed._ids._bad_ids import sanitize_ids, sanitize_offsets
 from jembed._kernels import _xla_kernels
+from jembed._kernels._averages import average
 from jembed._primitives import _donation
-from jembed._primitives._row_primitive import RowPrimitive, int32s, with_batch_axis
+from jembed._primitives._row_primitive import RowPrimitive, int32s, jvp_of, with_batch_axis
 
 
 def _possible_policy(context: mlir.LoweringRuleContext, policy: IdPolicy) -> IdPolicy:
@@ -87,6 +97,8 @@ class _Pool(RowPrimitive):
         return {**params, "policy": _possible_policy(context, params["policy"])}
 
     def jvp(self, operands: tuple, tangents: tuple, **params: Any) -> tuple[Any, Any]:
+        if params["reduction"] in AVERAGES:
+            return jvp_of(functools.partial(average_of_sums, self, **params), operands, tangents)
         table, ids, offsets, weights = operands
         table_tangent, _, _, weights_tangent = tangents
         policy, role = params["policy"], params["role"]
@@ -125,6 +137,12 @@ class _Pool(RowPrimitive):
         if params["reduction"] == "max":
             raise ValueError('a lookup with mode="max" is not linear, so it has no transpose')
         table, ids, offsets, weights = operands
+        if params["reduction"] in AVERAGES:
+            transposed = jax.linear_transpose(
+                lambda table: average_of_sums(self, table, ids, offsets, weights, **params).values,
+                table.aval,
+            )
+            return transposed(cotangent)[0]
         implementation = params["implementation"]
         rows, bags = _locate_for(ids, offsets, params)
         return scatter.transpose(
@@ -137,6 +155,7 @@ class _Pool(RowPrimitive):
         )
 
     def batch(self, size: int, operands: tuple, batched: tuple, **params: Any) -> Any:
+        params.pop("bag_size", None)
         if (features := params.pop("features", 1)) > 1:
             pooled = self.batch(size, operands, batched, **params)
             return jax.vmap(lambda one: interleave_features(one, features))(pooled)
@@ -306,11 +325,26 @@ class _Scatter(RowPrimitive):
         return self(flat, **{**params, "num_rows": size * num_rows}).reshape(size, num_rows, -1)
 
 
+def average_of_sums(
+    pool_table: Callable[..., Pooled], *operands: Any, role: str, implementation: Any, **params: Any
+) -> Pooled:
+    """`pool` for a mode that divides, from primitives that are linear in the table."""
+    shared = {"implementation": implementation, "bag_size": params.pop("bag_size", None)}
+    return average(
+        functools.partial(pool_table, role=role, **shared),
+        functools.partial(pool, role="rows", **shared),
+        functools.partial(locate, **shared),
+        *operands,
+        **params,
+    )
+
+
 def _locate_for(ids: Array, offsets: Any, params: dict) -> tuple[Array, Array]:
     """Each id's row of the table, and its row of the result of a pool with these `params`."""
-    rows, bags = locate(
-        ids, offsets, policy=params["policy"], implementation=params["implementation"]
-    )
+    shared = {
+        name: params[name] for name in ("policy", "implementation", "bag_size") if name in params
+    }
+    rows, bags = locate(ids, offsets, **shared)
     if (features := params.get("features", 1)) == 1:
         return rows, bags
     batch_size = np.int32((offsets.size - 1) // features)

@@ -54,21 +54,7 @@ class RowPrimitive:
     def jvp(self, operands: tuple, tangents: tuple, **params: Any) -> tuple[Any, Any]:
         """The results and their tangents, of which a zero one is None. This default is XLA's."""
         del params["implementation"]
-        leaves, tree = jax.tree.flatten(operands)
-        given = tree.flatten_up_to(tangents)
-        moving = [i for i, tangent in enumerate(given) if tangent is not None]
-
-        def of_moving(*values: Array) -> Any:
-            replaced = dict(zip(moving, values, strict=True))
-            merged = [replaced.get(i, leaf) for i, leaf in enumerate(leaves)]
-            return self.run(_xla_kernels, *tree.unflatten(merged), **params)
-
-        results, result_tangents = jax.jvp(
-            of_moving, [leaves[i] for i in moving], [given[i] for i in moving]
-        )
-        return results, jax.tree.map(
-            lambda tangent: None if tangent.dtype == jax.dtypes.float0 else tangent, result_tangents
-        )
+        return jvp_of(functools.partial(self.run, _xla_kernels, **params), operands, tangents)
 
     def transpose(self, cotangent: Array, operands: tuple, **params: Any) -> Array:
         """The cotangent of the one undefined operand, given that of the first result."""
@@ -203,6 +189,26 @@ def _compiled(primitive: Primitive, params: tuple) -> Callable:
 
     call.__name__ = primitive.name
     return jax.jit(call)
+
+
+def jvp_of(function: Callable, operands: tuple, tangents: tuple) -> tuple[Any, Any]:
+    """`RowPrimitive.jvp` for an operation that `function` states in terms of others."""
+    leaves, tree = jax.tree.flatten(operands)
+    given = tree.flatten_up_to(tangents)
+    moving = [i for i, tangent in enumerate(given) if tangent is not None]
+
+    def of_moving(*values: Array) -> tuple[Any, Any]:
+        replaced = dict(zip(moving, values, strict=True))
+        results = function(*tree.unflatten(replaced.get(i, leaf) for i, leaf in enumerate(leaves)))
+        floats = jax.tree.map(
+            lambda a: a if jnp.issubdtype(a.dtype, jnp.inexact) else None, results
+        )
+        return floats, results
+
+    _, result_tangents, results = jax.jvp(
+        of_moving, [leaves[i] for i in moving], [given[i] for i in moving], has_aux=True
+    )
+    return results, result_tangents
 
 
 def with_batch_axis(size: int, tree: Any, batched: Any) -> Any:

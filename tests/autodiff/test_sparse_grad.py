@@ -1,5 +1,6 @@
 """SparseGrad itself, and what people do with gradients between grad and the step."""
 
+import functools
 import operator
 
 import jax
@@ -166,7 +167,11 @@ def test_loss_scaling(implementation):
         rows = jembed.embedding(table, [1], dtype=jnp.float16, implementation=implementation)
         return rows.astype(jnp.float32).sum() * 2.0**-30 * loss_scale
 
-    grad = jax.jit(lambda s: optim.scale(jembed.grad(scaled_loss)(PARAMS["table"], s), 1 / s))
+    # On a GPU, XLA otherwise skips a cast to float16 and back.
+    @functools.partial(jax.jit, compiler_options={"xla_allow_excess_precision": False})
+    def grad(scale):
+        return optim.scale(jembed.grad(scaled_loss)(PARAMS["table"], scale), 1 / scale)
+
     assert_equal(grad(1.0).to_dense()[1], [0] * 3)
     assert_equal(grad(2.0**20).to_dense()[1], [2.0**-30] * 3)
     assert optim.all_finite(grad(2.0**20))

@@ -8,6 +8,7 @@ from pathlib import Path
 import numpy as np
 import pytest
 
+from benchmarks import gpu_grid, grid
 from benchmarks.race import check_agreement
 from benchmarks.workload import Workload, ids_of
 
@@ -33,3 +34,15 @@ def test_a_contender_that_differs_is_noticed(change):
 def test_zipf_ids_follow_their_law():
     counts = np.sort(np.bincount(ids_of(Workload(1000, 1, 1000, 10), "zipf").ravel()))[::-1]
     assert counts[0] / counts[9] == pytest.approx(10**1.05, rel=0.05)
+
+
+@pytest.mark.host_only
+def test_the_gpus_grid_can_be_rehearsed_on_a_cpu(capsys):
+    streams = grid.drawn(Workload(300, 8, 16, 3), distributions=("uniform",))
+    lookup, step = gpu_grid.measure([("small", streams)], ["jembed"], "cpu", rounds=1)
+    assert (lookup["operation"], step["operation"]) == ("lookup", "rowwise_adagrad")
+    assert lookup["bytes"] == 48 * (32 + 4) + 16 * 32 + 17 * 4
+    lookup["kernel_ms"], step["kernel_ms"] = {"jembed": 1, "fbgemm": 4}, {"jembed": 2, "fbgemm": 1}
+    gpu_grid.summarize([lookup, lookup | {"kernel_ms": {"jembed": 1, "fbgemm": 1}}, step])
+    printed = capsys.readouterr().err
+    assert "lookup: 2.00× FBGEMM" in printed and "slower in 1 of 1" in printed

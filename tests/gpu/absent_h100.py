@@ -14,14 +14,25 @@ import subprocess
 import sys
 import tempfile
 from pathlib import Path
+from unittest import mock
 
 import jax
 import pytest
 from jax.experimental import topologies
 from jax.sharding import AbstractDevice, AbstractMesh
 
+from jembed._core import _host_reports, _mailbox
+
 _NAME = "NVIDIA H100 80GB HBM3"
 _KIB = 1024
+_WITHOUT_A_LAUNCH = {
+    "parameter",
+    "constant",
+    "tuple",
+    "get-tuple-element",
+    "bitcast",
+    "AllocateBuffer",
+}
 _LIMITS = {
     "core_count": 132,
     "fpus_per_core": 128,
@@ -77,6 +88,8 @@ class Program:
     kernels: list[Kernel]
     temporary_bytes: int
     aliased_bytes: int
+    launches: list[str]
+    """What XLA runs, in order: each one's opcode, or the name of its kernel or custom call."""
 
 
 def h100s(count):
@@ -100,7 +113,34 @@ def compile_as_placed(function, *args, donate_argnums=()):
         compiled = jax.jit(function, donate_argnums=donate_argnums).trace(*args).lower().compile()
         kernels = [_read_kernel(path) for path in sorted(folder.glob("*.ptx"))]
     memory = compiled.memory_analysis()
-    return Program(kernels, memory.temp_size_in_bytes, memory.alias_size_in_bytes)
+    return Program(
+        kernels,
+        memory.temp_size_in_bytes,
+        memory.alias_size_in_bytes,
+        _launches(compiled.as_text()),
+    )
+
+
+def _launches(hlo):
+    launches = []
+    for line in hlo[hlo.index("\nENTRY ") :].split("\n}")[0].splitlines()[2:]:
+        opcode = re.search(r" = .*?[\]})] ([a-z-]+)\(", line)[1]
+        if opcode == "custom-call":
+            target = re.search(r'custom_call_target="([^"]+)"', line)[1]
+            opcode = re.search(r"jembed_\w+", line)[0] if "mosaic" in target else target
+        if opcode not in _WITHOUT_A_LAUNCH:
+            launches.append(opcode)
+    return launches
+
+
+@contextlib.contextmanager
+def as_if_present():
+    """Compiles the checks of ids too, which a program for an absent device is otherwise without."""
+    with (
+        mock.patch.object(_host_reports, "_is_for_this_process", return_value=True),
+        mock.patch.object(_mailbox, "_open", return_value=_mailbox.Mailbox()),
+    ):
+        yield
 
 
 @contextlib.contextmanager
@@ -160,6 +200,7 @@ def _script_environment():
         environment[name] = separator.join(filter(None, [str(value), environment.get(name)]))
 
     prepend("PYTHONPATH", Path(__file__).parent)
+    prepend("PYTHONPATH", Path(__file__).parents[2])
     # Otherwise XLA looks for ptxas and libdevice in a system-wide toolkit.
     with contextlib.suppress(importlib.metadata.PackageNotFoundError):
         toolkit = importlib.metadata.distribution("nvidia-cuda-nvcc").locate_file("nvidia/cu13")

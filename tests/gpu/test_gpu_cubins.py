@@ -5,6 +5,7 @@ The tests run this file as a script, which does the compiling.
 
 import functools
 import re
+from typing import get_args
 
 import absent_h100
 import jax
@@ -13,22 +14,22 @@ import numpy as np
 from jax import ShapeDtypeStruct as Spec
 
 from jembed import optim
-from jembed._core._kernel_types import Codec, Entries, IdPolicy, Window
+from jembed._core._kernel_types import Codec, Entries, IdPolicy, Reduction, Window
 from jembed.pallas_kernels import PallasKernels
 
 KERNELS = PallasKernels(interpret=False)
 F32, BF16, F16 = map(np.dtype, (jnp.float32, jnp.bfloat16, jnp.float16))
 TABLE_ELEMENTS = 40_000_000 * 128
-# Enough ids for two levels of chunks.
-NUM_IDS, NUM_BAGS = 5000, 50
+# Enough ids for two levels of chunks, and enough offsets for a survey.
+NUM_IDS, NUM_BAGS = 5000, 150
 IDS, WEIGHTS = Spec((NUM_IDS,), np.int32), Spec((NUM_IDS,), F32)
 
 # (operation or rule, width, the table's dtype, the dtype of the output or of the gradient)
 CASES = [
     ("sum", 1, F16, F32),
-    ("sum", 16, F32, F32),
+    ("sqrtn", 16, F32, F32),
     ("sum", 128, F32, BF16),
-    ("sum", 4100, BF16, F16),
+    ("mean", 4100, BF16, F16),
     ("max", 3, F32, F16),
     ("max", 67, BF16, BF16),
     ("max", 1024, F16, F32),
@@ -56,12 +57,12 @@ QUANTIZED_CASES = [
     ("copy", Codec(8, 30), BF16, "b16"),
 ]
 MAIN_KERNELS = {
-    "sum": "jembed_segment_sum",
-    "max": "jembed_segment_max",
+    **{reduction: f"jembed_pool_{reduction}" for reduction in get_args(Reduction)},
     "copy": "jembed_copy",
-    "coalesce": "jembed_segment_sum",
+    "coalesce": "jembed_coalesce",
     "scatter": "jembed_scatter",
 }
+LOOKUPS = (*get_args(Reduction), "copy")
 
 
 def name_of(case):
@@ -75,17 +76,18 @@ def rows_of(width):
 def compile_case(operation, width, dtype, other_dtype, codec=None):
     num_rows = rows_of(width)
     table = Spec((num_rows, codec.row_bytes if codec else width), dtype)
-    if operation in ("sum", "max", "copy"):
-        reduction = "max" if operation == "max" else "sum"
+    if operation in LOOKUPS:
+        reduction = "sum" if operation == "copy" else operation
         pool = functools.partial(
             KERNELS.pool,
-            policy=IdPolicy(num_rows),
+            policy=IdPolicy(num_rows, 0, "warn"),
             reduction=reduction,
             dtype=other_dtype,
             codec=codec,
         )
-        bags = (None, None) if operation == "copy" else (Spec((NUM_BAGS + 1,), np.int32), WEIGHTS)
-        return absent_h100.compile_for_h100(pool, table, IDS, *bags)
+        integers = jax.dtypes.canonicalize_dtype(int)
+        bags = (None, None) if operation == "copy" else (Spec((NUM_BAGS + 1,), integers), WEIGHTS)
+        return absent_h100.compile_for_h100(pool, table, Spec(IDS.shape, integers), *bags)
 
     # Winners take the most registers.
     winners = Spec((NUM_BAGS, width), np.int32)
@@ -135,7 +137,7 @@ def each_main_kernel(programs):
 
 def check_resources(programs):
     kernels = [kernel for program in programs.values() for kernel in program.kernels]
-    for chunk_kernel in ("jembed_chunk_sum", "jembed_chunk_max"):
+    for chunk_kernel in ("jembed_long_bags", "jembed_long_runs"):
         assert any(kernel.name.startswith(chunk_kernel) for kernel in kernels)
     for kernel in kernels:
         assert ".target sm_90" in kernel.ptx
@@ -158,7 +160,7 @@ def check_row_offsets_have_64_bits(programs):
 
 def check_wide_loads_are_in_flight_together(programs):
     for (operation, width, dtype, _), kernel in each_main_kernel(programs):
-        if operation in ("sum", "max", "copy") and width * dtype.itemsize % 16 == 0:
+        if operation in LOOKUPS and width * dtype.itemsize % 16 == 0:
             between_uses = re.split(r"(?:add|fma|mul)\S*\.f32|st\.global", kernel.ptx)
             assert max(part.count("ld.global.v4.b32") for part in between_uses) >= 4, operation
 
@@ -192,4 +194,5 @@ def test_every_kernel_compiles_well():
 
 
 if __name__ == "__main__":
-    absent_h100.report(compile_all())
+    with absent_h100.as_if_present():
+        absent_h100.report(compile_all())

@@ -6,6 +6,7 @@ access out of bounds and notes races.
 
 import dataclasses
 import functools
+import warnings
 
 import gpu_rules
 import jax
@@ -20,10 +21,12 @@ from jax.sharding import Mesh
 from jax.sharding import PartitionSpec as P
 from quantized_rows import random_quantized_rows
 
+import jembed
 from jembed._core._kernel_types import NO_ROW, Codec, Entries, IdPolicy, RowRule, Window
+from jembed._ids._bad_ids import fault_letters
 from jembed._kernels import _xla_kernels
-from jembed.pallas_kernels import PallasKernels, _tiling, unsupported_reason
-from jembed.pallas_kernels._launch import launch
+from jembed.pallas_kernels import PallasKernels, _locate, _tiling, post_letters, unsupported_reason
+from jembed.pallas_kernels._launch import Crew, launch
 
 F32, BF16, F16 = map(np.dtype, (jnp.float32, jnp.bfloat16, jnp.float16))
 WIDTHS = (1, 3, 16, 64, 67, 100, 128, 1024, 4100)
@@ -73,6 +76,8 @@ def small_blocks(monkeypatch):
     for kind, sizes in _tiling.BLOCK_SIZES.items():
         small = dataclasses.replace(sizes, chunk=3, max_rows_in_flight=2)
         monkeypatch.setitem(_tiling.BLOCK_SIZES, kind, small)
+    monkeypatch.setattr(_tiling, "BUSY_THREADS", 1)
+    monkeypatch.setattr(_locate, "_IDS_PER_SIGNPOST", 4)
 
 
 def exact(array):
@@ -118,7 +123,10 @@ def check_pool(kernels, width, dtype, out, reduction, lengths=(3, 0, 11, 1, 2), 
         counts.append(positions.size)
         if positions.size:
             terms = rows[positions] * weights[positions, None]
-            values[bag] = getattr(terms, reduction)(axis=0)
+            own = exact(weights[positions])
+            divisor = {"mean": own.sum(), "sqrtn": np.sqrt(own @ own)}.get(reduction, 1)
+            total = terms.max(axis=0) if reduction == "max" else terms.sum(axis=0)
+            values[bag] = total / divisor if divisor else 0
             winners[bag] = positions[terms.argmax(axis=0)]
     assert_close(pooled.values, values, out)
     np.testing.assert_array_equal(pooled.counts, counts)
@@ -187,7 +195,7 @@ def check_update(kernels, width, dtype, step, **options):
 
 @pytest.mark.parametrize(
     ("width", "dtype", "out", "reduction"),
-    [(3, BF16, F32, "sum"), (300, F32, F16, "max"), (300, F16, BF16, None)],
+    [(3, BF16, F32, "sqrtn"), (300, F32, F16, "max"), (300, F16, BF16, None)],
 )
 def test_pool_stays_in_bounds(checked, small_blocks, width, dtype, out, reduction):
     check_pool(checked, width, dtype, out, reduction, lengths=(3, 0, 10, 1))
@@ -222,25 +230,87 @@ def test_update_stays_in_bounds(checked, small_blocks, width, step):
     check_update(checked, width, F32, step, size=8)
 
 
-def test_bad_offsets_stay_in_bounds(checked):
+def warnings_of(function, *arguments):
+    with warnings.catch_warnings(record=True, action="always") as caught:
+        results = jax.block_until_ready(function(*arguments))
+        jembed.flush_warnings()
+    return results, [str(each.message) for each in caught]
+
+
+def test_bad_offsets_stay_in_bounds(checked, small_blocks):
     table, ids = np.float32([[1], [2], [4], [8]]), np.int32([0, 1, 2, 3])
-    pool = functools.partial(checked.pool, policy=IdPolicy(4), reduction="sum", dtype=F32)
-    for offsets in ([0, 2, 99, 4], [0, 2, -7, 4]):
-        pooled = jax.jit(pool)(table, ids, np.int32(offsets), None)
-        np.testing.assert_array_equal(pooled.values, [[3], [0], [0]])
+    policy = IdPolicy(4, None, "warn")
+
+    @jax.jit
+    def look_up(offsets):
+        pooled = checked.pool(table, ids, offsets, None, policy=policy, reduction="sum", dtype=F32)
+        return pooled.values, checked.locate(ids, offsets, policy=policy)[0]
+
+    for bad in (99, 2):
+        (values, rows), texts = warnings_of(look_up, np.int32([0, 3, bad, 4]))
+        np.testing.assert_array_equal(values, [[7], [0], [0]])
+        np.testing.assert_array_equal(rows, [0, 1, 2, NO_ROW])
+        assert texts and all(f"offsets[2] is {bad}" in text for text in texts)
+
+
+@pytest.mark.parametrize("integers", [np.int32, np.int64])
+def test_any_ids_and_offsets_give_what_xla_gives(small_blocks, request, integers):
+    """One fault at a time, since a GPU may name any of several."""
+    if integers == np.int64:
+        request.getfixturevalue("x64")
+    rng, policy = np.random.default_rng(0), IdPolicy(9, 4, "warn", "the test's table")
+    table, limits = random_rows(rng, 9, 2, F32), np.iinfo(integers)
+
+    @functools.partial(jax.jit, static_argnums=0)
+    def look_up(kernels, ids, offsets):
+        options = {"policy": policy, "reduction": "mean", "dtype": F32, "features": 2}
+        rows, bags = kernels.locate(ids, offsets, policy=policy)
+        pooled = kernels.pool(jnp.asarray(table), ids, offsets, None, **options)
+        return pooled, rows, jnp.where(rows == NO_ROW, 0, bags)
+
+    @jax.jit
+    def post(ids, offsets):
+        return post_letters(fault_letters(policy, ids, offsets), interpret=not ON_GPU)
+
+    for turn in range(150):
+        ids = rng.integers(0, 9, 40).astype(integers)
+        offsets = np.r_[0, np.sort(rng.integers(0, 41, 8))].astype(integers)
+        damaged = (ids, offsets, offsets)[turn % 3]
+        bad = [-1, 0, 9, 20, 41, limits.min, limits.max, limits.max // 2 + 2]
+        damaged[rng.integers(damaged.size)] = rng.choice(np.array(bad, integers))
+        actual, texts = warnings_of(look_up, FAST, ids, offsets)
+        expected, expected_texts = warnings_of(look_up, _xla_kernels, ids, offsets)
+        jax.tree.map(functools.partial(np.testing.assert_allclose, rtol=1e-6), actual, expected)
+        assert set(texts) == set(expected_texts)
+        assert set(warnings_of(post, ids, offsets)[1]) == set(expected_texts)
+
+
+def test_bags_of_one_size_need_no_offsets(small_blocks):
+    table, ids = random_rows(np.random.default_rng(0), 9, 2, F32), np.arange(21, dtype=np.int32) % 9
+    ids[16] = 9
+    options = {"policy": IdPolicy(9, None, "warn"), "bag_size": 7}
+
+    @jax.jit
+    def look_up(ids, offsets):
+        pooled = FAST.pool(table, ids, offsets, None, reduction="sum", dtype=F32, **options)
+        return pooled.values, FAST.locate(ids, offsets, **options)[1]
+
+    (values, bags), texts = warnings_of(look_up, ids, np.zeros(4, np.int32))
+    assert_close(values, np.r_[table, [[0, 0]]][ids].reshape(3, 7, 2).sum(axis=1), F32)
+    np.testing.assert_array_equal(bags, np.arange(21) // 7)
+    assert texts and all("ids[16] (in bag 2) is 9" in text for text in texts)
 
 
 @pytest.mark.skipif(ON_GPU, reason="tests the interpreter")
 def test_the_interpreter_sees_teams_race():
-    launch(
+    crew = Crew(
         lambda team, index, values, out: team.write(out, np.int32(0), team.read(values, index)),
         jnp.ones(2),
         jax.ShapeDtypeStruct((1,), F32),
-        name="race",
         num_teams=2,
-        tiling=_tiling.choose_tiling("pool", 1, F32),
-        interpret=CHECKING,
-    ).block_until_ready()
+        tiling=_tiling.THREAD,
+    )
+    jax.block_until_ready(launch([crew], name="race", interpret=CHECKING))
     assert interpret_pallas_call.get_races().races_found
 
 
@@ -257,6 +327,29 @@ def test_segments_of_every_length(small_blocks):
     lengths = np.random.default_rng(0).permutation(30)
     check_pool(FAST, 2, F32, F32, "sum", lengths)
     check_pool(FAST, 2, F32, F32, "max", lengths, num_rows=50)
+    check_pool(FAST, 2, F32, F32, "mean", lengths)
+
+
+def test_runs_of_every_length(small_blocks):
+    """Up to two chunks of the highest level. A run's bits do not depend on those before it."""
+    rng = np.random.default_rng(0)
+    lengths = np.r_[rng.permutation(30), 161, 162, 350, 350]
+    targets = np.repeat(np.arange(lengths.size, dtype=np.int32), lengths)
+    sources = np.concatenate([np.arange(length, dtype=np.int32) for length in lengths])
+    values = rng.normal(size=(350, 8)).astype(F32)
+    scatter = functools.partial(FAST.scatter, num_rows=lengths.size, dtype=F32)
+    sums = jax.jit(scatter)(Entries(targets, sources, values))
+    assert_close(sums, [exact(values[:length]).sum(axis=0) for length in lengths], F32)
+    np.testing.assert_array_equal(sums[-1], sums[-2])
+
+
+@pytest.mark.parametrize("num_rows", [2**16 - 1, 2**16])
+def test_the_last_row_that_a_short_key_can_name(num_rows):
+    targets = np.int32([num_rows - 1, num_rows, 0, 2**16 + 1, num_rows - 1])
+    entries = Entries(targets, np.arange(5, dtype=np.int32), np.float32([[1], [2], [4], [8], [16]]))
+    rows, sums = jax.jit(functools.partial(FAST.coalesce, num_rows=num_rows))(entries)
+    np.testing.assert_array_equal(rows, [0, num_rows - 1, *[NO_ROW] * 3])
+    np.testing.assert_array_equal(sums[:, 0], [4, 17, 0, 0, 0])
 
 
 def test_hot_id():
@@ -355,7 +448,7 @@ def test_unsupported_reason(monkeypatch):
 @pytest.mark.parametrize("width", [1, 16, 67, 128, 1024])
 def test_large_batches(width, dtype):
     lengths = [5000, *np.random.default_rng(0).integers(0, 40, 500)]
-    for reduction in ("sum", "max", None):
+    for reduction in ("sum", "max", "sqrtn", None):
         check_pool(FAST, width, dtype, F32, reduction, lengths, num_rows=5000)
     check_coalesce(FAST, width, dtype, size=20_000, num_rows=5000)
     check_update(FAST, width, dtype, gpu_rules.rowwise_lamb, size=20_000, num_rows=5000)

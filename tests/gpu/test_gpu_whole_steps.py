@@ -88,7 +88,7 @@ def compile_all():
 
 def test_steps_use_the_kernels_in_place():
     for name, program in absent_h100.run_compiler_script(__file__).items():
-        for expected in ("jembed_segment_sum", "jembed_update"):
+        for expected in ("jembed_pool_sum", "jembed_update"):
             assert any(kernel.name.startswith(expected) for kernel in program.kernels), name
         assert not any(kernel.spilled_bytes for kernel in program.kernels), name
         assert program.aliased_bytes >= TABLE_BYTES, name
