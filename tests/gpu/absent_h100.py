@@ -194,7 +194,8 @@ def run_compiler_script(script, *args):
 
 
 def _script_environment():
-    environment = {**os.environ, "JAX_PLATFORMS": "cpu"}
+    # Beside a real card, XLA would mix that up with the absent one.
+    environment = {**os.environ, "JAX_PLATFORMS": "cpu", "CUDA_VISIBLE_DEVICES": ""}
 
     def prepend(name, value, separator=os.pathsep):
         environment[name] = separator.join(filter(None, [str(value), environment.get(name)]))
