@@ -22,6 +22,7 @@ nav:
       - how-to/choosing.md
       - how-to/lookups.md
       - how-to/training.md
+      - how-to/scoring.md
       - how-to/other-frameworks.md
       - how-to/collections.md
       - how-to/sharding.md
@@ -37,6 +38,7 @@ nav:
   - API reference:
       - reference/index.md
       - reference/lookups.md
+      - reference/scoring.md
       - reference/inputs.md
       - reference/modules.md
       - reference/training.md

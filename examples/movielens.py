@@ -5,17 +5,15 @@ learns to score the film that a user watches next above the others.
 """
 
 import argparse
-import functools
 import json
 from collections.abc import Iterator
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import jax
-import jax.numpy as jnp
 import numpy as np
 import optax
 from common.datasets import PADDING, MovieLens, load_movielens
-from common.metrics import measure_ranking, most_popular
+from common.metrics import measure_ranking, most_popular, recommend
 from common.options import parse_options
 from common.splits import hold_out_last
 from flax import nnx
@@ -37,7 +35,9 @@ class Batch(NamedTuple):
     watched: jembed.Bags
     next_films: np.ndarray
     next_genres: jembed.Bags
-    log_popularity: np.ndarray
+    places: np.ndarray
+    """Where in the batch each user's next film first occurs."""
+    log_q: tuple[np.ndarray, np.ndarray]
 
 
 class Recommender(nnx.Module):
@@ -53,17 +53,22 @@ class Recommender(nnx.Module):
         self.norm = nnx.LayerNorm(FEATURES, rngs=rngs)
         self.dropout = nnx.Dropout(DROPOUT, rngs=rngs)
 
-    def __call__(self, watched: jembed.Bags, films: np.ndarray, genres: jembed.Bags) -> Array:
-        """A score for each user and each film."""
-        users = self.dropout(self.norm(self.watched(watched)))
-        return users @ (self.film(films) + self.genres(genres)).T
+    def __call__(
+        self, watched: jembed.Bags, films: np.ndarray, genres: jembed.Bags
+    ) -> tuple[Array, Array]:
+        """A vector for each user and for each film. Their dot product is the film's score."""
+        return self.dropout(self.norm(self.watched(watched))), self.film(films) + self.genres(
+            genres
+        )
 
 
 def loss_fn(model: Recommender, batch: Batch) -> Array:
     # The other users' next films are the negatives. Popular films turn up there more often, which
-    # the subtraction makes up for.
-    scores = model(batch.watched, batch.next_films, batch.next_genres) - batch.log_popularity
-    return optax.softmax_cross_entropy_with_integer_labels(scores, jnp.arange(len(scores))).mean()
+    # log_q makes up for. A film's vector has two parts, so the batch's vectors serve as the table.
+    users, films = model(batch.watched, batch.next_films, batch.next_genres)
+    return jembed.sampled_softmax_cross_entropy(
+        users, films, batch.places, batch.places, log_q=batch.log_q
+    ).mean()
 
 
 @nnx.jit(donate_argnums=(0, 1))  # Donation lets the tables be updated in place.
@@ -73,9 +78,7 @@ def train_step(model: Recommender, optimizer: jembed.Optimizer, batch: Batch) ->
     return loss
 
 
-@jax.jit
-def scores_of(model: Recommender, *inputs: Any) -> Array:
-    return model(*inputs)
+vectors_of = jax.jit(Recommender.__call__)
 
 
 def watched_bags(histories: list[np.ndarray]) -> jembed.Bags:
@@ -93,17 +96,19 @@ def batches(
     data: MovieLens, histories: list[np.ndarray], rng: np.random.Generator
 ) -> Iterator[Batch]:
     """One epoch: every film of every history, with the films before it."""
-    popularity = np.bincount(np.concatenate(histories))
+    sampler = jembed.NegativeSampler.from_counts(np.bincount(np.concatenate(histories)))
     examples = rng.permutation([(u, t) for u, h in enumerate(histories) for t in range(1, len(h))])
     size = min(BATCH_SIZE, len(examples))
     for start in range(0, len(examples) - size + 1, size):
         chosen = examples[start : start + size].tolist()
         films = np.array([histories[user][time] for user, time in chosen])
+        _, firsts, numbers = np.unique(films, return_index=True, return_inverse=True)
         yield Batch(
             watched_bags([histories[user][:time] for user, time in chosen]),
             films,
             jembed.Bags.from_padded(data.genres[films], PADDING),
-            np.log(popularity[films]),
+            firsts[numbers],
+            sampler.in_batch(films)[1],
         )
 
 
@@ -136,12 +141,10 @@ def main() -> None:
         print(f"epoch {epoch}/{options.epochs}  loss {np.mean(losses):.3f}", flush=True)
 
     model.eval()
-    films, genres = np.arange(data.num_films), jembed.Bags.from_padded(data.genres, PADDING)
-
-    def score(model: Recommender, some_histories: list[np.ndarray]) -> Array:
-        return scores_of(model, watched_bags(some_histories), films, genres)
-
-    ranking = measure_ranking(functools.partial(score, model), histories, held_out)
+    genres = jembed.Bags.from_padded(data.genres, PADDING)
+    everything = watched_bags(histories), np.arange(data.num_films), genres
+    users, films = vectors_of(model, *everything)
+    ranking = measure_ranking(users, films, histories, held_out)
     baseline = most_popular(histories, held_out, data.num_films)
     print(f"\nthis model    {ranking}\nmost popular  {baseline}")
 
@@ -152,15 +155,13 @@ def main() -> None:
         size = sum(
             array.nbytes for array in jax.tree.leaves(nnx.state(served, nnx.Not(nnx.RngState)))
         )
-        quality = measure_ranking(functools.partial(score, served), histories, held_out)
+        quality = measure_ranking(*vectors_of(served, *everything), histories, held_out)
         precisions[precision] = {"bytes": size, **quality._asdict()}
         print(f"as {precision:10} {quality}  {size / 1e6:.2f} MB")
 
-    for history in histories[:3]:
-        best_first = np.argsort(-score(model, [history])[0])
-        unseen = best_first[~np.isin(best_first, history)]
+    for history, best in zip(histories[:3], recommend(users, films, histories, 10), strict=False):
         print("\nAfter", "; ".join(data.titles[film] for film in history[-2:]))
-        for film in unseen[:3]:
+        for film in best[best >= 0][:3]:
             print("  try", data.titles[film])
     if options.json:
         others = {"most_popular": baseline._asdict(), "precisions": precisions}

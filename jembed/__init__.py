@@ -20,6 +20,10 @@ from jembed._ops._lookups import embedding, embedding_bag, segment_sum
 from jembed._ops._sequences import pad_sequences
 from jembed._ops._unique import unique
 from jembed._primitives._quantized import QuantizedTable
+from jembed._scoring._sampled_softmax import sampled_softmax_cross_entropy
+from jembed._scoring._sampler import NegativeSampler
+from jembed._scoring._softmax import softmax_cross_entropy
+from jembed._scoring._top_k import top_k
 from jembed._serving._freezing import for_serving, quantize
 from jembed._tables._placement import Placement
 from jembed._tables._table import Table
@@ -46,6 +50,7 @@ __all__ = [
     "EmbeddingBag",
     "EmbeddingCollection",
     "Keys",
+    "NegativeSampler",
     "Offload",
     "Optimizer",
     "PackedFeatures",
@@ -78,11 +83,14 @@ __all__ = [
     "quantize",
     "read_table",
     "restore",
+    "sampled_softmax_cross_entropy",
     "save",
     "save_delta",
     "save_tables",
     "segment_sum",
     "sharding",
+    "softmax_cross_entropy",
+    "top_k",
     "unique",
     "value_and_grad",
 ]

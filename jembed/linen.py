@@ -1,5 +1,6 @@
 """The Linen twins of jembed's modules, and a TrainState that trains their tables sparsely."""
 
+import dataclasses
 from collections.abc import Callable, Mapping
 from typing import Any, Self
 
@@ -9,7 +10,7 @@ import optax
 from flax import linen as nn
 from flax.training import train_state
 from jax import Array
-from jax.typing import DTypeLike
+from jax.typing import ArrayLike, DTypeLike
 
 from jembed._core._arguments import Mode, table_name_of
 from jembed._core._kernel_types import OutOfRange
@@ -19,7 +20,12 @@ from jembed._ids._packed import PackedFeatures
 from jembed._nn import _single_table
 from jembed._ops import _packing
 from jembed._ops._collection_lookup import look_up_features
+from jembed._ops._lookups import as_table
+from jembed._scoring._sampled_softmax import sampled_losses
+from jembed._scoring._softmax import full_losses
+from jembed._scoring._top_k import best_rows
 from jembed._tables._first_values import default_initializer
+from jembed._tables._handle import Location
 from jembed._tables._layout import Layout, Stack, lay_out, make_stack
 from jembed._tables._leaves import TableStack
 from jembed._tables._placement import Placement, check_resident
@@ -52,6 +58,7 @@ class _TableModule(nn.Module):
     padding_id: int | None = None
     out_of_range: OutOfRange = "warn"
     placement: Placement | None = None
+    max_norm: float | None = dataclasses.field(default=None, kw_only=True)
 
     def setup(self) -> None:
         table = Table(
@@ -63,6 +70,7 @@ class _TableModule(nn.Module):
             padding_id=self.padding_id,
             out_of_range=self.out_of_range,
             placement=self.placement,
+            max_norm=self.max_norm,
         )
         check_resident(self.placement, table_name_of(self.name))
         shape = (device_rows(table), table.features)
@@ -70,6 +78,85 @@ class _TableModule(nn.Module):
         self.embedding = _param(
             self, "embedding", shape, lambda key: _single_table.first_value(table, key, name)
         )
+
+    def top_k(
+        self, queries: ArrayLike, k: int, *, exclude: Bags | Numbers | None = None
+    ) -> tuple[Array, Array]:
+        """Finds the rows with the largest dot products with each query, as `jembed.top_k` does.
+
+        Args:
+            queries: Float array of shape `[..., features]`.
+            k: How many rows to find for each query, as a Python integer.
+            exclude: The ids that each query must not get: `Bags` with one bag for each query, or an
+                integer array of shape `[..., length]`.
+
+        Returns:
+            `(scores, ids)`, both of shape `[..., k]` with the best row first.
+
+        Examples:
+            >>> import jembed, jax.numpy as jnp
+            >>> variables = {"params": {"embedding": jnp.array([[1.0, 0], [0, 1], [1, 1]])}}
+            >>> embed, query = jembed.linen.Embed(3, 2).bind(variables), jnp.array([2.0, 0.0])
+            >>> embed.top_k(query, 2)[1].tolist()
+            [0, 2]
+        """
+        return best_rows(*self._located(), queries, k, exclude)
+
+    def softmax_cross_entropy(
+        self, queries: ArrayLike, labels: Numbers, *, where: ArrayLike | None = None
+    ) -> Array:
+        """Computes the loss of a softmax over all the rows, as `jembed.softmax_cross_entropy` does.
+
+        Args:
+            queries: Float array of shape `[..., features]`.
+            labels: The id of each query's right row, of shape `[...]`.
+            where: Booleans of the shape of `labels`, with false for a query to mask.
+
+        Returns:
+            The losses, of the shape of `labels`, with 0 for a masked query.
+
+        Examples:
+            >>> import jembed, jax.numpy as jnp
+            >>> variables = {"params": {"embedding": jnp.array([[1.0, 0], [0, 1], [1, 1]])}}
+            >>> embed, query = jembed.linen.Embed(3, 2).bind(variables), jnp.array([2.0, 0.0])
+            >>> round(float(embed.softmax_cross_entropy(query, 0)), 3)
+            0.759
+        """
+        return full_losses(*self._located(), queries, labels, where)
+
+    def sampled_softmax_cross_entropy(
+        self,
+        queries: ArrayLike,
+        labels: Numbers,
+        negatives: Numbers,
+        *,
+        log_q: tuple[ArrayLike, ArrayLike] | None = None,
+        where: ArrayLike | None = None,
+    ) -> Array:
+        """Computes a sampled softmax loss, as `jembed.sampled_softmax_cross_entropy` does.
+
+        Args:
+            queries: Float array of shape `[..., features]`.
+            labels: The id of each query's right row, of shape `[...]`.
+            negatives: Ids of shape `[samples]` for all the queries, or `[..., samples]` for each.
+            log_q: The log-probabilities of drawing the labels and the negatives, as a pair.
+            where: Booleans of the shape of `labels`, with false for a query to mask.
+
+        Returns:
+            The losses, of the shape of `labels`, with 0 for a masked query.
+
+        Examples:
+            >>> import jembed, jax.numpy as jnp
+            >>> variables = {"params": {"embedding": jnp.array([[1.0, 0], [0, 1], [1, 1]])}}
+            >>> embed, query = jembed.linen.Embed(3, 2).bind(variables), jnp.array([2.0, 0.0])
+            >>> round(float(embed.sampled_softmax_cross_entropy(query, 0, [2])), 3)
+            0.693
+        """
+        return sampled_losses(*self._located(), queries, labels, negatives, log_q, where)
+
+    @nn.nowrap
+    def _located(self) -> tuple[Any, Location]:
+        return as_table(self.embedding), _single_table.location_of(self, self.embedding)
 
 
 class Embed(_TableModule):
@@ -96,6 +183,8 @@ class Embed(_TableModule):
             it to the rows that it has read, and not to the whole table.
         parent: The parent module, which Flax sets.
         name: The module's name, which Flax chooses by default.
+        max_norm: A row with a larger Euclidean norm is scaled down to this whenever it is looked up
+            or scored. The table itself is not changed.
 
     Raises:
         ValueError: From `init` or `apply`, if a size or a choice is invalid, the placement keeps
@@ -160,7 +249,7 @@ class Embed(_TableModule):
 class EmbeddingBag(_TableModule):
     """A Linen module that looks up the rows of each bag of ids, and pools them into one row.
 
-    Its table is the parameter "embedding".
+    Its table is the parameter "embedding". It has `top_k` and the softmax losses, as `Embed` does.
 
     Args:
         num_embeddings: The number of rows.
@@ -182,6 +271,8 @@ class EmbeddingBag(_TableModule):
             largest `w * x` in each column.
         parent: The parent module, which Flax sets.
         name: The module's name, which Flax chooses by default.
+        max_norm: A row with a larger Euclidean norm is scaled down to this whenever it is looked up
+            or scored. The table itself is not changed.
 
     Raises:
         ValueError: From `init` or `apply`, if a size or a choice is invalid, the placement keeps
@@ -228,9 +319,9 @@ class EmbeddingBag(_TableModule):
 class EmbeddingCollection(nn.Module):
     """A Linen module of many tables, which are looked up together.
 
-    Tables with the same width, `param_dtype` and placement are stored as one parameter, so the
-    number of kernel calls does not grow with the number of tables. None can be offloaded or kept in
-    pinned host memory.
+    Tables with the same width, `param_dtype`, placement and `max_norm` are stored as one parameter,
+    so the number of kernel calls does not grow with the number of tables. None can be offloaded or
+    kept in pinned host memory.
 
     Args:
         tables: A `Table` for each table's name.

@@ -40,6 +40,13 @@ PAGES = {
         _plain("jembed", "embedding embedding_bag pad_sequences segment_sum")
         | _plain("jembed", "index_select batch_index_select index_add unique"),
     ),
+    "scoring": Page(
+        "Scoring",
+        "These score queries against the rows of a table, without a matrix of all the logits. The"
+        " [modules](modules.md) have the three functions as methods.",
+        _plain("jembed", "top_k softmax_cross_entropy sampled_softmax_cross_entropy")
+        | {"jembed.NegativeSampler": "from_counts draw in_batch"},
+    ),
     "inputs": Page(
         "Ids and keys",
         "`Bags` hold row numbers, and `Keys` hold the 64-bit keys of offloaded tables.",
@@ -54,12 +61,13 @@ PAGES = {
     ),
     "modules": Page(
         "NNX modules",
-        "The members from `read` to `stats` are described once, under `jembed.Embed`."
+        "The members from `top_k` to `stats` are described once, under `jembed.Embed`."
         " `jembed.EmbeddingBag` and each of a collection's `tables` have them too. On an offloaded"
         " table, use them outside `jit`. If it is sharded over several processes, all of them must"
         " make the same calls.",
         {
-            "jembed.Embed": "__call__ attend read write iter_rows contains evict flush last_flush"
+            "jembed.Embed": "__call__ attend top_k softmax_cross_entropy"
+            " sampled_softmax_cross_entropy read write iter_rows contains evict flush last_flush"
             " close stats",
             "jembed.EmbeddingBag": "__call__",
             "jembed.Table": "",
@@ -123,7 +131,8 @@ PAGES = {
         "Linen",
         "These are the modules and the train state for Flax's Linen API.",
         {
-            "jembed.linen.Embed": "__call__ attend",
+            "jembed.linen.Embed": "__call__ attend top_k softmax_cross_entropy"
+            " sampled_softmax_cross_entropy",
             "jembed.linen.EmbeddingBag": "__call__",
             "jembed.linen.EmbeddingCollection": "__call__ pack",
             "jembed.linen.TrainState": "create apply_gradients",

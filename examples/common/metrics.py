@@ -1,13 +1,12 @@
 """HR@10, NDCG@10 and AUC."""
 
-from collections.abc import Callable
 from typing import NamedTuple
 
 import numpy as np
 import pandas as pd
 from jax.typing import ArrayLike
 
-_USERS_AT_ONCE = 256
+import jembed
 
 
 class Ranking(NamedTuple):
@@ -18,28 +17,28 @@ class Ranking(NamedTuple):
         return f"HR@10 {self.hr_at_10:.4f}  NDCG@10 {self.ndcg_at_10:.4f}"
 
 
-def measure_ranking(
-    score: Callable[[list[np.ndarray]], ArrayLike], histories: list[np.ndarray], targets: np.ndarray
-) -> Ranking:
-    """Ranks each user's target among all items outside their history. Lower ids win ties.
+def recommend(
+    users: ArrayLike, items: ArrayLike, histories: list[np.ndarray], k: int
+) -> np.ndarray:
+    """Each user's k best items outside their history, given a vector for each user and item."""
+    seen = jembed.Bags.from_lists(histories)
+    return np.asarray(jembed.top_k(users, items, min(k, np.shape(items)[0]), exclude=seen)[1])
 
-    `score` takes some histories, and returns a score for each of them and each item.
-    """
-    ranks = []
-    for start in range(0, len(histories), _USERS_AT_ONCE):
-        users = slice(start, start + _USERS_AT_ONCE)
-        scores = np.asarray(score(histories[users]))
-        ranks += list(map(_rank, scores, histories[users], targets[users]))
-    gains = [1 / np.log2(rank + 1) for rank in ranks if rank <= 10]
-    return Ranking(len(gains) / len(ranks), float(sum(gains)) / len(ranks))
+
+def measure_ranking(
+    users: ArrayLike, items: ArrayLike, histories: list[np.ndarray], targets: np.ndarray
+) -> Ranking:
+    """Ranks each user's target among all items outside their history. Lower ids win ties."""
+    _, places = np.nonzero(recommend(users, items, histories, 10) == targets[:, None])
+    return Ranking(
+        len(places) / len(targets), float(np.sum(1 / np.log2(places + 2))) / len(targets)
+    )
 
 
 def most_popular(histories: list[np.ndarray], targets: np.ndarray, num_items: int) -> Ranking:
     """The baseline that recommends the same items to everyone."""
     counts = np.bincount(np.concatenate(histories), minlength=num_items)
-    return measure_ranking(
-        lambda some: np.broadcast_to(counts, (len(some), num_items)), histories, targets
-    )
+    return measure_ranking(np.ones((len(histories), 1)), counts[:, None] * 1.0, histories, targets)
 
 
 def auc(labels: np.ndarray, scores: np.ndarray) -> float:
@@ -47,13 +46,3 @@ def auc(labels: np.ndarray, scores: np.ndarray) -> float:
     positives, negatives = int(labels.sum()), int((~labels).sum())
     rank_sum = pd.Series(scores, dtype=float).rank().to_numpy()[labels].sum()
     return float(rank_sum - positives * (positives + 1) / 2) / (positives * negatives)
-
-
-def _rank(scores: np.ndarray, history: np.ndarray, target: int) -> float:
-    # No comparison with NaN is true, so a model that has diverged would otherwise rank first.
-    if np.isnan(scores[target]) or target in history:
-        return np.inf
-    is_ahead = scores > scores[target]
-    is_ahead[:target] |= scores[:target] == scores[target]
-    is_ahead[history] = False
-    return int(np.count_nonzero(is_ahead)) + 1

@@ -55,6 +55,11 @@ def options_for_unchanged_arithmetic() -> dict[str, str] | None:
     return {"xla_disable_hlo_passes": "algsimp"} if jax.default_backend() == "cpu" else None
 
 
+def scores_per_block() -> int:
+    """How many scores to compute at a time: what stays in a CPU's cache, or keeps a GPU busy."""
+    return 1 << 19 if jax.default_backend() == "cpu" else 1 << 23
+
+
 def xla_copies_to_write(dtype: np.dtype) -> bool:
     """Before jax 0.11.2, XLA casts a whole bfloat16 array on a CPU to write any part of it."""
     is_old = jax.__version_info__ < (0, 11, 2)

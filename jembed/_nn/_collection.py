@@ -15,7 +15,7 @@ from jembed._core._kernel_types import IdPolicy, Window
 from jembed._core._values import is_table_value
 from jembed._ids._packed import PackedFeatures, PackedSlots
 from jembed._ids._slots import carried_rows, is_for_evaluation, leases_of, stop_gradient_if
-from jembed._nn._row_access import RowAccess
+from jembed._nn._table_scoring import ScoredRows
 from jembed._ops import _packing
 from jembed._ops._collection_lookup import look_up_features
 from jembed._tables._handle import Location, NewVariable, TableHandle, handle_of, make_variable
@@ -42,8 +42,9 @@ from jembed._tables._table_param import (
 class EmbeddingCollection(nnx.Module):
     """An NNX module of many tables, which are looked up together.
 
-    Tables with the same width, `param_dtype` and placement are stored as one array, so the number
-    of kernel calls does not grow with the number of tables. Each offloaded table has its own array.
+    Tables with the same width, `param_dtype`, placement and `max_norm` are stored as one array, so
+    the number of kernel calls does not grow with the number of tables. Each offloaded table has its
+    own array.
 
     Args:
         tables: A `Table` for each table's name.
@@ -257,10 +258,10 @@ class EmbeddingCollection(nnx.Module):
 
 
 @dataclasses.dataclass(frozen=True)
-class CollectionTable(RowAccess):
+class CollectionTable(ScoredRows):
     """One table of an `EmbeddingCollection`, as `collection.tables[name]` gives it.
 
-    It has the same methods for its rows as `Embed`, such as `read`, `write` and `iter_rows`. Its
+    It has the same methods for its rows as `Embed`, such as `read`, `write` and `top_k`. Its
     ids count from 0, even if the table shares an array with others.
 
     Attributes:
@@ -341,7 +342,8 @@ class CollectionTable(RowAccess):
     def _handle(self) -> TableHandle:
         layout = self._collection._layout
         stack, window, policy, *_ = layout.tables[self.name]
-        location = Location(window, policy, implementation_for(layout.stacks[stack].placement))
+        stored = layout.stacks[stack]
+        location = Location(window, policy, implementation_for(stored.placement), stored.max_norm)
         owner = _Owner(self._collection, stack)
         return handle_of(owner.variable, owner.key_index, lambda: location)
 

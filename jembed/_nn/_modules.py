@@ -12,25 +12,26 @@ from jax import Array
 from jax.typing import DTypeLike
 
 from jembed._core._arguments import Mode, check_choice
-from jembed._core._kernel_types import IdPolicy, OutOfRange, Window
+from jembed._core._kernel_types import IdPolicy, OutOfRange
 from jembed._ids._bags import Bags, Numbers
 from jembed._ids._slots import Slots, carried_rows, is_for_evaluation, stop_gradient_if
 from jembed._nn import _single_table
-from jembed._nn._row_access import RowAccess
-from jembed._ops import _lookups
+from jembed._nn._table_scoring import ScoredRows
 from jembed._tables._first_values import default_initializer
 from jembed._tables._handle import Location, NewVariable, TableHandle, handle_of, make_variable
 from jembed._tables._key_index import KeyIndex
 from jembed._tables._owners import TableOwner, dotted, owners_in, path_names
-from jembed._tables._placement import Placement, implementation_for
+from jembed._tables._placement import Placement
 from jembed._tables._table import Table
 
 _NO_METADATA: Mapping[str, Any] = MappingProxyType({})
 
 
-class _TableModule(RowAccess, nnx.Module):
+class _TableModule(ScoredRows, nnx.Module):
     _key_indices: Mapping[int, KeyIndex] = MappingProxyType({})
     """A frozen virtual table has one, under 0."""
+    max_norm: float | None = None
+    """What a pickle from before this attribute has."""
 
     def __init__(
         self, table: Table, name: str | None, metadata: Mapping[str, Any], rngs: nnx.Rngs
@@ -49,6 +50,7 @@ class _TableModule(RowAccess, nnx.Module):
         self.out_of_range = table.out_of_range
         self.placement = table.placement
         self.name = name
+        self.max_norm = table.max_norm
 
     def _table_and_ids(self, inputs: Any) -> tuple[Any, Any]:
         ids = self._handle().resolve_ids(inputs)
@@ -59,8 +61,7 @@ class _TableModule(RowAccess, nnx.Module):
         return handle_of(self.embedding, self._key_indices.get(0), self._location)
 
     def _location(self) -> Location:
-        policy = _single_table.policy_of(self, _lookups.as_table(self.embedding.get_value()))
-        return Location(Window(0, policy.num_rows), policy, implementation_for(self.placement))
+        return _single_table.location_of(self, self.embedding.get_value())
 
 
 class _Owner(TableOwner):
@@ -104,6 +105,7 @@ class Embed(_TableModule):
     """An NNX module that looks up one row for each id. It takes the place of `nnx.Embed`.
 
     Its methods `read`, `write` and `iter_rows` reach the rows by id, wherever they are stored.
+    `top_k` and the two softmax losses score queries against them.
 
     Args:
         num_embeddings: The number of rows. `None` makes an offloaded table virtual: it takes any
@@ -126,6 +128,8 @@ class Embed(_TableModule):
         promote_dtype: A function that casts a tuple of arrays to `dtype`, as in `nnx.Embed`. A
             lookup applies it to the rows that it has read, and not to the whole table.
         embedding_metadata: Metadata for the table's parameter, as in `nnx.Embed`.
+        max_norm: A row with a larger Euclidean norm is scaled down to this whenever it is looked up
+            or scored. The table itself is not changed.
         rngs: The `nnx.Rngs` whose `params` stream gives the key for `embedding_init`.
 
     Attributes:
@@ -161,12 +165,13 @@ class Embed(_TableModule):
         name: str | None = None,
         promote_dtype: Callable | None = None,
         embedding_metadata: Mapping[str, Any] = _NO_METADATA,
+        max_norm: float | None = None,
         rngs: nnx.Rngs,
     ) -> None:
         table = Table(
             num_embeddings, features, dtype=dtype, param_dtype=param_dtype,
             embedding_init=embedding_init, padding_id=padding_id, out_of_range=out_of_range,
-            placement=placement,
+            placement=placement, max_norm=max_norm,
         )  # fmt: skip
         super().__init__(table, name, embedding_metadata, rngs)
         self.promote_dtype = promote_dtype
@@ -201,7 +206,8 @@ class Embed(_TableModule):
     def attend(self, query: Array, out_sharding: Any = None) -> Array:
         """Multiplies a query with every row of the table, for tied output weights.
 
-        This reads the whole table, so the table's gradient is dense.
+        This reads the whole table, so the table's gradient is dense. `top_k` and
+        `softmax_cross_entropy` use these products without holding them all.
 
         Args:
             query: Array of shape `[..., features]`.
@@ -221,14 +227,14 @@ class Embed(_TableModule):
             >>> embed.attend(jnp.array([1.0, 1.0])).tolist()
             [3.0, 7.0, 11.0]
         """
-        table = self._handle().as_array("attend. Look up a sample of candidates instead")
+        table = self._handle().as_array("attend. Use top_k or sampled_softmax_cross_entropy")
         return _single_table.attend(self, table, query, self.promote_dtype, out_sharding)
 
 
 class EmbeddingBag(_TableModule):
     """An NNX module that looks up the rows of each bag of ids, and pools them into one row.
 
-    It has the same methods for its rows as `Embed`, such as `read`, `write` and `iter_rows`.
+    It has the same methods for its rows as `Embed`, such as `read`, `write` and `top_k`.
 
     Args:
         num_embeddings: The number of rows. `None` makes an offloaded table virtual: it takes any
@@ -252,6 +258,8 @@ class EmbeddingBag(_TableModule):
         name: What errors and warnings call the table. It also stands for the table in an
             optimizer's `sparse` and in `Keys`, and names an offloaded table's store.
         embedding_metadata: Metadata for the table's parameter, as in `nnx.Embed`.
+        max_norm: A row with a larger Euclidean norm is scaled down to this whenever it is looked up
+            or scored. The table itself is not changed.
         rngs: The `nnx.Rngs` whose `params` stream gives the key for `embedding_init`.
 
     Attributes:
@@ -287,13 +295,14 @@ class EmbeddingBag(_TableModule):
         placement: Placement | None = None,
         name: str | None = None,
         embedding_metadata: Mapping[str, Any] = _NO_METADATA,
+        max_norm: float | None = None,
         rngs: nnx.Rngs,
     ) -> None:
         check_choice("mode", mode, get_args(Mode))
         table = Table(
             num_embeddings, features, dtype=dtype, param_dtype=param_dtype,
             embedding_init=embedding_init, padding_id=padding_id, out_of_range=out_of_range,
-            placement=placement,
+            placement=placement, max_norm=max_norm,
         )  # fmt: skip
         super().__init__(table, name, embedding_metadata, rngs)
         self.mode = mode

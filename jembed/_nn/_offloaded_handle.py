@@ -11,6 +11,7 @@ from jax import Array
 from jembed._core._inputs import is_tracing
 from jembed._ids._slots import ids_for
 from jembed._nn import _resident_handles  # noqa: F401 The ordinary kinds must be defined first.
+from jembed._scoring._streamed_top_k import best_streamed_rows
 from jembed._tables._handle import NewVariable, TableHandle
 from jembed._tables._key_index import KeyIndex
 from jembed._tables._placement import offload_of
@@ -51,6 +52,13 @@ class OffloadedHandle(TableHandle):
 
     def resolve_ids(self, inputs: Any) -> Any:
         return ids_for(offloaded_of(self.variable), inputs)
+
+    def top_k(self, queries: Any, k: int, exclude: Any) -> tuple[np.ndarray, np.ndarray]:
+        def share(array: np.ndarray) -> list[np.ndarray]:
+            return self._table.cache.store.peers.share(array)
+
+        padding_id = offloaded_of(self.variable).padding_id
+        return best_streamed_rows(self, padding_id, share, queries, k, exclude)
 
     def read(self, ids: Any) -> Array:
         return jnp.asarray(self._table.read(ids))

@@ -11,7 +11,7 @@ import numpy as np
 from flax import nnx
 from jax import Array, lax
 
-from jembed._core._inputs import namespace
+from jembed._core._inputs import is_traced, namespace
 from jembed._core._interrupts import uninterrupted
 from jembed._core._kernel_types import NO_ROW, IdPolicy, Window
 from jembed._core._values import physical, value_of
@@ -20,12 +20,14 @@ from jembed._core._warnings import LARGE_TABLE_BYTES, warn_slow
 from jembed._ids._bad_ids import mask_invalid_ids, sanitize_ids
 from jembed._ids._checking import as_ids, check_if_concrete
 from jembed._ids._keys import as_keys
+from jembed._ids._split_keys import SplitKeys
 from jembed._kernels._implementations import Implementation
 from jembed._nn._pinned import is_pinned, pin
 from jembed._ops import _lookups
 from jembed._primitives._update_primitives import set_rows
+from jembed._scoring._top_k import best_rows
 from jembed._tables._handle import NewVariable, TableHandle
-from jembed._tables._key_index import KeyIndex, contents_of, find_keys, served_ids
+from jembed._tables._key_index import KeyIndex, contents_of, find_keys, keys_by_row, served_ids
 from jembed._tables._table_param import FrozenTable, new_param
 from jembed.offload._store import TierStats
 from jembed.sharding._mapping import replicate, to_host
@@ -48,15 +50,18 @@ class DeviceHandle(TableHandle):
     def as_array(self, action: str) -> Any:
         return self.variable.get_value()
 
+    def top_k(self, queries: Any, k: int, exclude: Any) -> tuple[Any, Any]:
+        return best_rows(self.variable.get_value(), self.location, queries, k, exclude)
+
     def read(self, ids: Any) -> Array:
-        window, policy, implementation = self.location
+        window, policy, implementation, _ = self.location
         rows, shape = _stored_rows(ids, window, policy)
         table = value_of(self.variable.get_value()).in_full_precision()
         everything = IdPolicy(table.shape[0], NO_ROW)
         return _lookups.look_up(table, rows.reshape(shape), everything, None, implementation)
 
     def write(self, ids: Any, rows: Any) -> None:
-        window, policy, implementation = self.location
+        window, policy, implementation, _ = self.location
         targets, shape = _stored_rows(ids, window, policy)
         table, values = self.variable.get_value(), jnp.asarray(rows)
         if values.shape != (*shape, table.shape[1]):
@@ -148,6 +153,14 @@ class KeyedHandle(FrozenHandle):
 
     def as_array(self, action: str) -> NoReturn:
         self.refuse(action.partition(".")[0])
+
+    def top_k(self, queries: Any, k: int, exclude: Any) -> tuple[Any, Any]:
+        exclude = None if exclude is None else self.resolve_ids(exclude)
+        table, keys = self.variable.get_value(), keys_by_row(self.key_index)
+        scores, halves = best_rows(table, self.location, queries, k, exclude, keys)
+        if is_traced(halves):
+            return scores, SplitKeys(halves)
+        return scores, np.array(halves).view("<i8")[..., 0]
 
     def read(self, ids: Any) -> Array:
         return super().read(find_keys(self.key_index, ids))

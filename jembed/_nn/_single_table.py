@@ -11,10 +11,12 @@ from flax.nnx.variablelib import VariableMetadata
 from jax import Array
 
 from jembed._core._arguments import id_policy, table_name_of
-from jembed._core._kernel_types import NO_ROW, IdPolicy, OutOfRange
+from jembed._core._kernel_types import NO_ROW, IdPolicy, OutOfRange, Window
 from jembed._core._values import physical, value_of
 from jembed._ops import _lookups
+from jembed._ops._max_norm import limit_norms
 from jembed._tables._first_values import Part
+from jembed._tables._handle import Location
 from jembed._tables._new_tables import make_tables
 from jembed._tables._placement import Placement, check_matches, implementation_for, offload_of
 from jembed._tables._table import Table, device_rows
@@ -31,6 +33,9 @@ class Settings(Protocol):
     out_of_range: OutOfRange
     placement: Placement | None
     name: str | None
+
+    @property
+    def max_norm(self) -> float | None: ...
 
 
 def first_value(table: Table, key: Array, table_name: str) -> Any:
@@ -71,19 +76,27 @@ def policy_of(module: Settings, table: Any) -> IdPolicy:
     return dataclasses.replace(policy, table_name=table_name)
 
 
+def location_of(module: Settings, table: Any) -> Location:
+    policy = policy_of(module, _lookups.as_table(table))
+    implementation = implementation_for(module.placement)
+    return Location(Window(0, policy.num_rows), policy, implementation, module.max_norm)
+
+
 def embed(module: Settings, table: Any, ids: Any, promote: Callable | None) -> Array:
     """Flax casts the table. Casting the rows gives the same for much less."""
     table = _lookups.as_table(table)
     dtype = module.dtype if promote is None else None
-    implementation = implementation_for(module.placement)
-    rows = _lookups.look_up(table, ids, policy_of(module, table), dtype, implementation)
+    _, policy, implementation, max_norm = location_of(module, table)
+    rows = _lookups.look_up(table, ids, policy, dtype, implementation, max_norm=max_norm)
     return rows if promote is None else promote((rows,), dtype=module.dtype, inexact=False)[0]
 
 
 def embed_bags(module: Settings, table: Any, bags: Any, weights: Any, mode: Any) -> Array:
     table = _lookups.as_table(table)
-    policy, implementation = policy_of(module, table), implementation_for(module.placement)
-    return _lookups.look_up_bags(table, bags, weights, mode, policy, module.dtype, implementation)
+    _, policy, implementation, max_norm = location_of(module, table)
+    return _lookups.look_up_bags(
+        table, bags, weights, mode, policy, module.dtype, implementation, max_norm=max_norm
+    )
 
 
 def attend(
@@ -91,5 +104,6 @@ def attend(
 ) -> Array:
     check_matches(table, module.placement, name_of(type(module), module, module.name))
     table = value_of(table).decode()
-    query, array = (promote or promote_dtype)((query, physical(table)), dtype=module.dtype)
+    array = limit_norms(physical(table), module.max_norm)
+    query, array = (promote or promote_dtype)((query, array), dtype=module.dtype)
     return value_of(value_of(table).with_physical(array)).attend(query, out_sharding)

@@ -17,8 +17,8 @@ from jembed._ids._bags import Bags
 from jembed._ids._packed import PackedFeatures
 from jembed._ids._parts import has_parts
 from jembed._ops import _lookups
+from jembed._ops._max_norm import reduce_limited_bags
 from jembed._ops._packing import check_features, pack_checked
-from jembed._ops._pooling import reduce_bags
 from jembed._tables._layout import Layout
 from jembed._tables._placement import check_matches, implementation_for
 from jembed.sharding._batches import batch_axes, over_batch
@@ -116,7 +116,9 @@ def _pool(stacks: Sequence[Any], packed: PackedFeatures, features: Sequence[int]
             home: _lookups.as_bags(packed.bags[index], None, policy, implementation)[0]
             for home, index in groups.items()
         }
-        reduce = functools.partial(_reduce, mode, implementation)
+        reduce = functools.partial(
+            _reduce, mode, implementation, packed.layout.stacks[stack].max_norm
+        )
         if None in bags:
             pooled[groups[None]] = reduce(stacks[stack], bags[None], dtype, features[groups[None]])
         else:
@@ -126,10 +128,18 @@ def _pool(stacks: Sequence[Any], packed: PackedFeatures, features: Sequence[int]
 
 
 def _reduce(
-    mode: Any, implementation: Any, table: Any, bags: Bags, dtype: np.dtype, features: int = 1
+    mode: Any,
+    implementation: Any,
+    max_norm: float | None,
+    table: Any,
+    bags: Bags,
+    dtype: np.dtype,
+    features: int = 1,
 ) -> Array:
     policy = IdPolicy(table.shape[0], NO_ROW)
-    return reduce_bags(table, bags, mode, policy, dtype, implementation, features=features)
+    return reduce_limited_bags(
+        table, bags, mode, policy, dtype, implementation, features=features, max_norm=max_norm
+    )
 
 
 def _cut(pooled: Sequence[Array], runs: Sequence[Sequence[_Piece]]) -> list[Array]:

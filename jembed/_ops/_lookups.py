@@ -18,16 +18,18 @@ from jembed._core._inputs import (
     as_integers,
     as_weights,
 )
-from jembed._core._kernel_types import IdPolicy, OutOfRange
+from jembed._core._kernel_types import IdPolicy, OutOfRange, sum_dtype
 from jembed._ids._bags import Bags, Numbers
 from jembed._ids._checking import as_ids, check_batch, check_if_concrete
 from jembed._ids._parts import has_parts, join_bags, unchecked_bags
 from jembed._kernels import _implementations
 from jembed._kernels._implementations import Implementation
-from jembed._ops._pooling import check_has_rows, look_up_nothing, pool_table, reduce_bags
+from jembed._ops._max_norm import limit_norms, reduce_limited_bags
+from jembed._ops._pooling import check_has_rows, look_up_nothing, pool_table
 from jembed._primitives._lookup_primitives import find_rows
 from jembed._primitives._quantized import is_quantized
 from jembed._tables._placement import Placement, chosen, placed
+from jembed._tables._table import as_max_norm
 from jembed.sharding._batches import dimensions_of, over_batch, over_parts
 from jembed.sharding._mapping import as_matrix, open_mesh_of
 from jembed.sharding._shard import Shard
@@ -50,6 +52,7 @@ def embedding(
     name: str | None = None,
     implementation: Implementation | None = None,
     placement: Placement | None = None,
+    max_norm: float | None = None,
 ) -> Array:
     """Looks up one row of a table for each id.
 
@@ -72,6 +75,8 @@ def embedding(
         placement: A `Placement` that says how `table` is sharded. Pass it on a mesh of Auto axes
             and inside `shard_map`, where the array's type does not have its sharding. A plain array
             is sharded into blocks of consecutive rows, as JAX does.
+        max_norm: A row with a larger Euclidean norm is scaled down to this as it is read, before
+            any weight. The table itself is not changed, and the gradient is that of the scaled row.
 
     Returns:
         Array of shape `[*ids.shape, features]`. For `Bags`, the shape is `[capacity, features]`,
@@ -94,7 +99,7 @@ def embedding(
     """
     table, implementation = as_placed_table(table, placement, implementation, name)
     policy = id_policy(table.shape[0], padding_id, out_of_range, name)
-    return look_up(table, ids, policy, dtype, implementation)
+    return look_up(table, ids, policy, dtype, implementation, max_norm=as_max_norm(max_norm))
 
 
 def embedding_bag(
@@ -109,6 +114,7 @@ def embedding_bag(
     name: str | None = None,
     implementation: Implementation | None = None,
     placement: Placement | None = None,
+    max_norm: float | None = None,
 ) -> Array:
     """Looks up the rows of each bag of ids, and pools them into one row.
 
@@ -135,6 +141,8 @@ def embedding_bag(
         placement: A `Placement` that says how `table` is sharded. Pass it on a mesh of Auto axes
             and inside `shard_map`, where the array's type does not have its sharding. A plain array
             is sharded into blocks of consecutive rows, as JAX does.
+        max_norm: A row with a larger Euclidean norm is scaled down to this as it is read, before
+            any weight. The table itself is not changed, and the gradient is that of the scaled row.
 
     Returns:
         Array of shape `[num_bags, features]` for `Bags`, and `[..., features]` for an array. An
@@ -158,7 +166,10 @@ def embedding_bag(
     """
     table, implementation = as_placed_table(table, placement, implementation, name)
     policy = id_policy(table.shape[0], padding_id, out_of_range, name)
-    return look_up_bags(table, bags, weights, mode, policy, dtype, implementation)
+    max_norm = as_max_norm(max_norm)
+    return look_up_bags(
+        table, bags, weights, mode, policy, dtype, implementation, "table", max_norm
+    )
 
 
 def segment_sum(
@@ -286,24 +297,26 @@ def look_up(
     dtype: DTypeLike | None,
     implementation: Implementation | None,
     role: str = "table",
+    max_norm: float | None = None,
 ) -> Array:
     """`embedding`, for a checked table and policy."""
     _implementations.check_name(implementation)
     dtype = result_dtype(table, dtype)
     if is_sharded(table := maybe_sharded(table, ids)):
-        return _on_mesh(look_up, (dtype, implementation, role), table, ids, None, policy)
+        return _on_mesh(look_up, (dtype, implementation, role, max_norm), table, ids, None, policy)
     ids, policy = checked_whole(ids, policy, implementation)
     if isinstance(ids, Bags):
-        return _look_up_each(table, ids, policy, dtype, implementation)
+        return _look_up_each(table, ids, policy, dtype, implementation, max_norm)
     shape = (*ids.shape, table.shape[1])
     if ids.size == 0 or table.shape[1] == 0:
         return look_up_nothing(table, shape, dtype, implementation, role)
     check_has_rows(policy)
     pooled = pool_table(
         table, ids.reshape(-1), None, None,
-        policy=policy, reduction="sum", dtype=dtype, implementation=implementation, role=role,
+        policy=policy, reduction="sum", dtype=dtype if max_norm is None else sum_dtype(table.dtype),
+        implementation=implementation, role=role,
     )  # fmt: skip
-    return pooled.values.reshape(shape)
+    return limit_norms(pooled.values, max_norm).astype(dtype).reshape(shape)
 
 
 def _look_up_each(
@@ -312,6 +325,7 @@ def _look_up_each(
     policy: IdPolicy,
     dtype: np.dtype,
     implementation: Implementation | None,
+    max_norm: float | None,
 ) -> Array:
     """A row for each id of `bags`: each is made a bag by itself, and the spare ones are emptied."""
     if bags.capacity == 0:
@@ -319,9 +333,11 @@ def _look_up_each(
     rows = find_rows(bags.ids, bags.offsets, policy, implementation)
     screened = IdPolicy(policy.num_rows)
     if bags.weights is None:
-        return look_up(table, rows, screened, dtype, implementation)
+        return look_up(table, rows, screened, dtype, implementation, max_norm=max_norm)
     singles = Bags(rows, lax.iota(np.int32, bags.capacity + 1), bags.weights)
-    return reduce_bags(table, singles, "sum", screened, dtype, implementation)
+    return reduce_limited_bags(
+        table, singles, "sum", screened, dtype, implementation, max_norm=max_norm
+    )
 
 
 def as_bags(
@@ -357,6 +373,7 @@ def look_up_bags(
     dtype: DTypeLike | None,
     implementation: Implementation | None,
     role: str = "table",
+    max_norm: float | None = None,
 ) -> Array:
     """`embedding_bag`, for a checked table and policy."""
     check_choice("mode", mode, get_args(Mode))
@@ -365,11 +382,13 @@ def look_up_bags(
         raise ValueError("weights= is for an array of ids. Give these to the Bags instead.")
     dtype = result_dtype(table, dtype)
     if is_sharded(table := maybe_sharded(table, bags)):
-        options = mode, dtype, implementation, role
+        options = mode, dtype, implementation, role, max_norm
         return _on_mesh(look_up_bags, options, table, bags, weights, policy)
     is_array = not isinstance(bags, Bags)
     bags, layout, policy = as_bags(bags, weights, policy, implementation)
     is_even = is_array and isinstance(bags.capacity, int) and bags.capacity > 0
     bag_size = bags.capacity // bags.num_bags if is_even else None
-    pooled = reduce_bags(table, bags, mode, policy, dtype, implementation, role, bag_size=bag_size)
+    pooled = reduce_limited_bags(
+        table, bags, mode, policy, dtype, implementation, role, 1, bag_size, max_norm
+    )
     return pooled.reshape(*layout, table.shape[1])

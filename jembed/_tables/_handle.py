@@ -26,6 +26,7 @@ class Location(NamedTuple):
     window: Window
     policy: IdPolicy
     implementation: Implementation | None
+    max_norm: float | None = None
 
 
 @dataclasses.dataclass(frozen=True, eq=False)
@@ -76,6 +77,9 @@ class TableHandle:
     def as_array(self, action: str) -> Any:
         """The variable's value, for an `action` that needs a row for each id in one array."""
         self.refuse(action)
+
+    def top_k(self, queries: Any, k: int, exclude: Any) -> tuple[Any, Any]:
+        self.refuse("be searched")
 
     # Rows by id
 

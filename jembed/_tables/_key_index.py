@@ -1,6 +1,6 @@
 """The hash index in which a frozen virtual table finds its keys."""
 
-from typing import Any
+from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
@@ -45,6 +45,33 @@ def contents_of(index: KeyIndex) -> tuple[np.ndarray, np.ndarray]:
     entries, starts = index.get_value()
     used = np.asarray(entries)[: int(np.asarray(starts)[-1])]
     return used[:, :2].copy().view("<i8")[:, 0], used[:, 2].astype(np.int64)
+
+
+class RowKeys(NamedTuple):
+    """The key of each row of a table. Sorting by `high` and then by `low` sorts them as int64."""
+
+    high: Array
+    low: Array
+    is_present: Array
+    """False for a row that has no key, or the padding key."""
+
+
+def keys_by_row(index: KeyIndex) -> RowKeys:
+    padding_id = index.get_metadata()["padding_id"]
+    padding = None if padding_id is None else halves_of(as_keys(padding_id))
+    return _by_row(*index.get_value(), padding)
+
+
+@jax.jit
+def _by_row(entries: Array, starts: Array, padding: Array | None) -> RowKeys:
+    capacity = entries.shape[0]
+    is_used = lax.iota(np.int32, capacity) < starts[-1]
+    if padding is not None:
+        is_used &= (entries[:, 0] != padding[0]) | (entries[:, 1] != padding[1])
+    rows = jnp.where(is_used, entries[:, 2].astype(np.int32), capacity)
+    marked = jnp.zeros_like(entries).at[rows].set(entries.at[:, 2].set(1), mode="drop")
+    high = lax.bitcast_convert_type(marked[:, 1], np.int32)
+    return RowKeys(high, marked[:, 0], marked[:, 2] == 1)
 
 
 def _buckets(low: Any, high: Any, count: int) -> Any:

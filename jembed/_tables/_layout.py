@@ -21,13 +21,14 @@ _ROOM_FOR_PADDING = 1 << 24
 
 
 class Stack(NamedTuple):
-    """One array, which holds tables of one width, dtype and placement."""
+    """One array, which holds tables of one width, dtype, placement and `max_norm`."""
 
     width: int
     dtype: np.dtype
     placement: Placement | None
     tables: tuple[tuple[str, int], ...]
     """Each table's name and number of rows, in order."""
+    max_norm: float | None = None
 
     @property
     def shape(self) -> tuple[int, int]:
@@ -93,7 +94,7 @@ def lay_out(
                 " jembed.Table."
             )
         dtype = jax.dtypes.canonicalize_dtype(table.param_dtype)
-        kind = (table.features, dtype, _without_home(table.placement))
+        kind = (table.features, dtype, _without_home(table.placement), table.max_norm)
         # A cache has its array to itself.
         index, first_row = (
             (None, 0) if offload_of(table.placement) else open_stacks.get(kind, (None, 0))
@@ -102,7 +103,7 @@ def lay_out(
         room = MAX_ROWS - (_ROOM_FOR_PADDING if scheme_of(table.placement) else 0)
         if index is None or first_row + device_rows(table) > room:
             index, first_row = len(stacks), 0
-            stacks.append(Stack(*kind, ()))
+            stacks.append(Stack(*kind[:3], (), table.max_norm))
         own = (name, device_rows(table))
         stacks[index] = stacks[index]._replace(tables=(*stacks[index].tables, own))
         open_stacks[kind] = index, first_row + device_rows(table)

@@ -1,6 +1,8 @@
 """The description of one table of a collection."""
 
 import dataclasses
+import math
+import numbers
 import operator
 from typing import Any
 
@@ -41,6 +43,8 @@ class Table:
             "skip". Negative ids never wrap around.
         placement: A `Placement` that says where the table lives: its device, its sharding, and
             whether it is offloaded. Defaults to the memory of the default device.
+        max_norm: A row with a larger Euclidean norm is scaled down to this whenever it is looked up
+            or scored. The table itself is not changed.
 
     Raises:
         ValueError: If a size is not a positive integer, a choice is unknown, a virtual table is not
@@ -66,6 +70,7 @@ class Table:
     padding_id: int | None = None
     out_of_range: OutOfRange = "warn"
     placement: Placement | None = None
+    max_norm: float | None = None
 
     def __post_init__(self) -> None:
         for name in ("num_embeddings", "features"):
@@ -81,6 +86,7 @@ class Table:
         if self.placement is not None and not isinstance(self.placement, Placement):
             raise TypeError(f"placement is {self.placement!r}, but must be a jembed.Placement.")
         check_mode(self.mode)
+        object.__setattr__(self, "max_norm", as_max_norm(self.max_norm))
         offload = offload_of(self.placement)
         if offload is None and self.num_embeddings is None:
             raise ValueError(
@@ -94,6 +100,16 @@ class Table:
             )
         policy = id_policy(device_rows(self), self.padding_id, self.out_of_range, None)
         object.__setattr__(self, "padding_id", policy.padding_id)
+
+
+def as_max_norm(max_norm: Any) -> float | None:
+    if max_norm is None:
+        return None
+    if not isinstance(max_norm, numbers.Real) or not 0 < float(max_norm) < math.inf:
+        raise ValueError(
+            f"max_norm is {max_norm!r}, but must be a positive Python number, or None for no limit."
+        )
+    return float(max_norm)
 
 
 def device_rows(table: Table) -> int:

@@ -19,6 +19,7 @@ LAYERS = [
     ("sharding",),
     ("_tables",),
     ("_ops",),
+    ("_scoring",),
     ("_autodiff",),
     ("optim",),
     ("offload",),

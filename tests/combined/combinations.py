@@ -26,6 +26,8 @@ CHOICES = {
     "implementation": ("native", "xla", "pallas"),
     "dtype": ("float32", "bfloat16", "float16"),
     "padding": (None, "row", "outside"),
+    "max_norm": (False, True),
+    "scoring": (None, "top_k", "softmax", "shared_negatives", "own_negatives"),
 }
 
 
@@ -38,6 +40,7 @@ IMPOSSIBLE = [
     {"tier": ("device", "pinned_host"), "virtual": (True,)},
     {"tier": OFFLOADED, "keys": (False,)},
     {"tier": OFFLOADED, "transform": ("dense",)},
+    {"tier": OFFLOADED, "scoring": ("softmax",)},
     {"holder": ("module",), "pack": (True,)},
     {"holder": ("module",), "scheme": ("table",)},
     {"mesh": (None,), "scheme": _other_than("scheme", None)},

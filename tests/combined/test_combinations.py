@@ -22,7 +22,8 @@ from support import f64
 
 ROWS, WIDTH, LENGTHS, LONGEST, STEPS = 37, 6, (3, 0, 1, 4, 2), 4, 3
 PADDING = {None: None, "row": 3, "outside": -1}
-RATE, CLIP_NORM, FIRST_VALUE = 0.125, 0.5, 0.25
+RATE, CLIP_NORM, FIRST_VALUE, MAX_NORM, TEMPERATURE = 0.125, 0.5, 0.25, 3.0, 16
+LOG_Q = np.random.default_rng(0).normal(size=ROWS).astype(np.float32)
 # Decay shows which rows were touched, and a large epsilon how large their gradient was.
 SETTINGS = {
     **dict.fromkeys(("sgd", "momentum"), (("weight_decay", 0.5),)),
@@ -65,6 +66,14 @@ def test_every_possible_pair_of_choices_is_covered():
 class Case(types.SimpleNamespace):
     """One combination: its model, its batches, and the loss that it is trained on."""
 
+    @property
+    def limit(self):
+        return MAX_NORM if self.max_norm else None
+
+    @property
+    def has_softmax(self):
+        return self.scoring not in (None, "top_k")
+
     def keys_of(self, ids):
         ids = np.asarray(ids, np.int64)
         return np.where(ids < 0, ids, ids * (2**57 + 1) - 2**61) if self.virtual else ids
@@ -80,6 +89,7 @@ class Case(types.SimpleNamespace):
             "embedding_init": nnx.initializers.constant(FIRST_VALUE) if self.virtual else rows,
             "padding_id": padding_id and int(self.keys_of(padding_id)),
             "placement": placement,
+            "max_norm": self.limit,
         }
         size, rngs = None if self.virtual else ROWS, nnx.Rngs(0)
         if self.holder == "module" and self.mode is None:
@@ -89,7 +99,7 @@ class Case(types.SimpleNamespace):
                 size, WIDTH, mode=self.mode, name="item", **settings, rngs=rngs
             )
         # The table does not start at its array's first row, and must leave its neighbour alone.
-        beside = {"placement": placement, "param_dtype": settings["param_dtype"]}
+        beside = {name: settings[name] for name in ("placement", "param_dtype", "max_norm")}
         if isinstance(memory, jembed.Offload):
             beside = {}
         tables = {
@@ -126,6 +136,22 @@ class Case(types.SimpleNamespace):
         shape = (5, WIDTH) if self.mode else (5, LONGEST, WIDTH)
         return example | {"cotangent": rng.normal(size=shape).astype(np.float32)}
 
+    def draw_candidates(self, rng):
+        """Labels and negatives. They are of a few rows, so that some are equal."""
+        few = np.append(rng.choice(ROWS, 6), [PADDING[self.padding]] if self.padding else [])
+        shape = (12,) if self.scoring == "shared_negatives" else (5, 3)
+        return rng.choice(few, 5).astype(np.int32), rng.choice(few, shape).astype(np.int32)
+
+    def softmax_example(self, labels, negatives, rng):
+        as_input = lambda ids: jembed.Keys(self.keys_of(ids), table="item") if self.keys else ids
+        return {
+            "labels": as_input(labels),
+            "negatives": as_input(negatives),
+            "log_q": (LOG_Q[labels], LOG_Q[negatives]),
+            "where": np.arange(5) != 2,
+            "loss_cotangent": rng.normal(size=5).astype(np.float32),
+        }
+
     def fed(self, batches, model, optimizer):
         if self.quantized and self.tier in combinations.OFFLOADED:
             is_keys = lambda node: isinstance(node, jembed.Keys)
@@ -155,13 +181,28 @@ class Case(types.SimpleNamespace):
         bags = inputs if isinstance(inputs, jembed.Bags) else inputs.ids
         return jembed.pad_sequences(rows, bags, LONGEST)[0]
 
+    def softmax(self, model, rows, example):
+        """The lookup gives the queries, so their gradient reaches the table too."""
+        table, queries = self.table_of(model), (rows if self.mode else rows[:, 0]) / TEMPERATURE
+        if self.scoring == "softmax":
+            return table.softmax_cross_entropy(queries, example["labels"], where=example["where"])
+        ids, options = (example["labels"], example["negatives"]), ("log_q", "where")
+        return table.sampled_softmax_cross_entropy(
+            queries, *ids, **{n: example[n] for n in options}
+        )
+
     def step(self, model, optimizer, batch):
-        """Returns each example's lookup."""
+        """Returns each example's lookup, and its softmax losses if it has any."""
 
         def loss(model, example):
             look_up = self.look_up if self.transform != "remat" else jax.checkpoint(self.look_up)
             rows = look_up(model, example)
-            return jnp.sum(rows * example["cotangent"]), rows
+            total = jnp.sum(rows * example["cotangent"])
+            if not self.has_softmax:
+                return total, (rows, None)
+            softmax = self.softmax if self.transform != "remat" else jax.checkpoint(self.softmax)
+            losses = softmax(model, rows, example)
+            return total + jnp.sum(losses * example["loss_cotangent"]), (rows, losses)
 
         def both(model, batch):
             (first, rows), (second, more) = (loss(model, example) for example in batch)
@@ -176,6 +217,7 @@ class Case(types.SimpleNamespace):
             mapped = jax.vmap(each) if self.transform == "vmap" else lambda x: jax.lax.map(each, x)
             grads, rows = mapped(stacked)
             grads = jembed.optim.accumulate(grads)
+            rows = [jax.tree.map(lambda both, i=i: both[i], rows) for i in range(2)]
         elif self.transform == "twice":
             grads, rows = grad(both, has_aux=True)(model, batch)
         else:
@@ -185,7 +227,47 @@ class Case(types.SimpleNamespace):
             optimizer.update(model, grads)
         return rows
 
-    def expected(self, rows, bags, cotangent):
+    def expected(self, rows, bags, candidates, example):
+        """The lookup, the softmax losses, the gradient, and which rows it touches."""
+        (rows, through_limit), cotangent = reference.limited(rows, self.limit), example["cotangent"]
+        result, gradient, touched = self.expected_lookup(rows, bags, cotangent)
+        if not self.has_softmax:
+            return result, None, through_limit(gradient), touched
+        padding_id = PADDING[self.padding or "outside"]
+        labels = np.where(example["where"], candidates[0], padding_id)
+        negatives, log_q, used = None, None, set(range(ROWS))
+        if self.scoring != "softmax":
+            negatives, log_q = np.broadcast_to(candidates[1], (5, candidates[1].shape[-1])), LOG_Q
+            read = negatives[labels != padding_id] if candidates[1].ndim == 2 else negatives
+            used = {*labels.tolist(), *read.ravel().tolist()}
+        first = ... if self.mode else (slice(None), 0)
+        losses, of_queries, of_rows = reference.softmax(
+            result[first] / TEMPERATURE, rows, labels, example["loss_cotangent"], negatives, log_q,
+            padding_id,
+        )  # fmt: skip
+        cotangent = f64(cotangent)
+        cotangent[first] += of_queries / TEMPERATURE
+        gradient = self.expected_lookup(rows, bags, cotangent)[1] + of_rows
+        return result, losses, through_limit(gradient), touched | (used - {padding_id})
+
+    def check_top_k(self, model, rows, has_row, rng):
+        queries, ids = rng.normal(size=(12, WIDTH)).astype(np.float32), np.flatnonzero(has_row)
+        rows, keys = reference.limited(rows, self.limit)[0][ids], self.keys_of(ids)
+        padding = [self.keys_of(PADDING[self.padding])] if self.padding else []
+        lists = [own[: rng.integers(3)] for own in reference.top_k(queries, rows, 2, ids=keys)[1]]
+        expected = reference.top_k(queries, rows, 4, [[*own, *padding] for own in lists], keys)
+        exclude = (jembed.Keys if self.virtual else jembed.Bags).from_lists(lists)
+        find = lambda model, queries, bags: self.table_of(model).top_k(queries, 4, exclude=bags)
+        if self.tier not in combinations.OFFLOADED and self.transform != "eager":
+            if self.shard_batch:
+                mesh = jax.sharding.get_mesh()
+                queries, exclude = sharding.shard_batch((queries, exclude), mesh, capacity=24)
+            find = jax.jit(find)
+        scores, found = find(model, queries, exclude)
+        np.testing.assert_array_equal(found, expected[1])
+        np.testing.assert_allclose(f64(scores), expected[0], 1e-5, 1e-5)
+
+    def expected_lookup(self, rows, bags, cotangent):
         """The lookup, the gradient, and which rows it touches."""
         result, gradient, touched = np.zeros(cotangent.shape), np.zeros(rows.shape), set()
         for bag, places in enumerate(reference.members(bags, ROWS, PADDING[self.padding])):
@@ -239,8 +321,9 @@ def test_lookups_and_steps_agree_with_float64(case, offload):
     rows = rng.choice([-1, 1], (ROWS, WIDTH)) * rng.uniform(0.5, 2, (ROWS, WIDTH))
     rows, keys = f64(rows.astype(jnp.dtype(case.dtype))), case.keys_of(np.arange(ROWS))
     is_offloaded = case.tier in combinations.OFFLOADED
+    cache_rows = 32 if case.has_softmax else 20
     trained = case.make_model(
-        rows, offload(case.tier, cache_rows=20) if is_offloaded else case.tier
+        rows, offload(case.tier, cache_rows=cache_rows) if is_offloaded else case.tier
     )
     has_row = np.arange(ROWS) < (30 if case.virtual and case.rule != "frozen" else ROWS)
     if case.virtual:  # Training makes the other keys' rows.
@@ -263,6 +346,10 @@ def test_lookups_and_steps_agree_with_float64(case, offload):
     steps = 1 if case.transform == "eager" and case.mesh else STEPS  # There each is compiled anew.
     bags = [[case.draw_bags(rng) for _ in range(count)] for _ in range(steps)]
     batches = [[case.example(each, rng) for each in own] for own in bags]
+    candidates = [[case.draw_candidates(rng) for _ in own] for own in bags]
+    for example, ids in zip(itertools.chain(*batches), itertools.chain(*candidates), strict=True):
+        example |= case.softmax_example(*ids, rng) if case.has_softmax else {}
+    is_dense = case.transform == "dense" or (case.scoring, case.holder) == ("softmax", "module")
     step = lambda *arguments: case.step(*arguments)
     step = step if case.transform == "eager" else nnx.jit(step, donate_argnums=(0, 1))
     table, states = case.table_of(model), [{} for _ in rows]
@@ -271,22 +358,27 @@ def test_lookups_and_steps_agree_with_float64(case, offload):
 
     for index, batch in enumerate(case.fed(batches, model, optimizer)):
         results, gradient, touched = step(model, optimizer, batch), 0, set()
-        for result, own, example in zip(results, bags[index], batches[index], strict=True):
-            expected, own_gradient, own_rows = case.expected(rows, own, example["cotangent"])
+        inputs = bags[index], candidates[index], batches[index]
+        for (result, losses), *own in zip(results, *inputs, strict=True):
+            expected, expected_losses, own_gradient, own_rows = case.expected(rows, *own)
             np.testing.assert_allclose(f64(result)[:5], expected, 1e-5, 1e-5)
+            if case.has_softmax:
+                np.testing.assert_allclose(f64(losses)[:5], expected_losses, 1e-5, 1e-5)
             gradient, touched = gradient + own_gradient, touched | own_rows
         if case.quantized:
             continue
-        touched = list(range(ROWS) if case.transform == "dense" else touched)
+        touched = list(range(ROWS) if is_dense else touched)
         expected = case.expected_step(rows, gradient, touched, states, index + 1)
         has_row[touched] = True
         before, rows = rows, np.where(has_row[:, None], f64(table.read(keys)), FIRST_VALUE)
         np.testing.assert_array_equal(table.contains(keys), has_row)
         np.testing.assert_array_equal(np.delete(rows, touched, 0), np.delete(before, touched, 0))
-        slack = rounding if case.transform == "dense" else 1e-5
+        slack = rounding if is_dense or case.scoring == "softmax" else 1e-5
         np.testing.assert_allclose(rows, expected, rounding, slack)
 
     assert index == steps - 1
+    if case.scoring == "top_k":
+        case.check_top_k(model, rows, has_row, rng)
     if case.holder == "collection":
         assert (f64(model.tables["other"].read(np.arange(5))) == 7).all()
     case.table_of(trained).close()

@@ -28,13 +28,15 @@ def test_ranking_agrees_with_sorting():
         top = [item for _, item in sorted((-scores[history[0], item], item) for item in unseen)]
         gains.append(1 / math.log2(top.index(target) + 2) if target in top[:10] else 0)
 
-    found = metrics.measure_ranking(lambda some: scores[[h[0] for h in some]], histories, targets)
+    found = metrics.measure_ranking(
+        scores[[h[0] for h in histories]], np.eye(40), histories, targets
+    )
     assert found == pytest.approx((np.count_nonzero(gains) / 300, np.mean(gains)))
 
 
 def test_nan_scores_are_misses():
     scores = np.full((1, 20), np.nan)
-    assert metrics.measure_ranking(lambda _: scores, [np.array([1])], np.array([0])) == (0, 0)
+    assert metrics.measure_ranking(scores, np.eye(20), [np.array([1])], np.array([0])) == (0, 0)
 
 
 def test_auc_agrees_with_counting_pairs():

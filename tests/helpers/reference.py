@@ -126,3 +126,47 @@ def train(rule, table, batches, learning_rate, **settings):
         for row in {bags.ids[p] for positions in members(bags, len(table)) for p in positions}:
             table[row] = rule(table[row], gradient[row], states[row], step + 1, lr, **settings)
     return table
+
+
+def limited(rows, max_norm):
+    """The rows as `max_norm` scales them, and what turns their gradient into that of `rows`."""
+    rows = np.asarray(rows).astype(np.float64)
+    norms = np.linalg.norm(rows, axis=1, keepdims=True)
+    is_long = norms > (max_norm or np.inf)
+    factors = np.divide(max_norm or 1, norms, out=np.ones_like(norms), where=is_long)
+    units = np.divide(rows, norms, out=np.zeros_like(rows), where=is_long)
+    return rows * factors, lambda g: factors * (g - units * (g * units).sum(axis=1, keepdims=True))
+
+
+def top_k(queries, rows, k, exclude=None, ids=None):
+    """Scores and ids, by sorting. Row i has `ids[i]`, and `exclude` has a list for each query."""
+    ids = np.arange(len(rows)) if ids is None else np.asarray(ids)
+    scores, found = np.full((len(queries), k), -np.inf), np.full((len(queries), k), -1)
+    for number, query in enumerate(np.asarray(queries).astype(np.float64)):
+        with np.errstate(invalid="ignore"):
+            own = np.asarray(rows).astype(np.float64) @ query
+        counts = (own > -np.inf) & ~np.isin(ids, [] if exclude is None else exclude[number])
+        best = np.flatnonzero(counts)[np.lexsort((ids[counts], -own[counts]))][:k]
+        scores[number, : len(best)], found[number, : len(best)] = own[best], ids[best]
+    return scores, found
+
+
+def softmax(queries, rows, labels, cotangents, negatives=None, log_q=None, padding_id=None):
+    """The losses, and the gradients of the queries and of the rows.
+
+    `negatives` has a row for each query, and defaults to all the ids. `log_q` is by id.
+    """
+    queries, rows = (np.asarray(array).astype(np.float64) for array in (queries, rows))
+    losses, of_queries, of_rows = np.zeros(len(labels)), np.zeros_like(queries), np.zeros_like(rows)
+    for number, (query, label) in enumerate(zip(queries, labels, strict=True)):
+        if label == padding_id:
+            continue
+        others = range(len(rows)) if negatives is None else negatives[number]
+        ids = np.array([label, *(other for other in others if other not in (label, padding_id))])
+        logits = rows[ids] @ query - (0 if log_q is None else log_q[ids])
+        total = np.logaddexp.reduce(logits)
+        losses[number] = total - logits[0]
+        slopes = cotangents[number] * (np.exp(logits - total) - (np.arange(len(ids)) == 0))
+        of_queries[number] = slopes @ rows[ids]
+        np.add.at(of_rows, ids, slopes[:, None] * query)
+    return losses, of_queries, of_rows

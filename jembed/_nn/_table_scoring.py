@@ -1,0 +1,151 @@
+"""Scores queries against a table, wherever it is stored."""
+
+from typing import Any
+
+from jax import Array
+from jax.typing import ArrayLike
+
+from jembed._core._kernel_types import NO_ROW, IdPolicy, Window
+from jembed._ids._bags import Bags, Numbers
+from jembed._ids._keys import Keys
+from jembed._ids._slots import Slots, carried_rows, is_for_evaluation, stop_gradient_if
+from jembed._ids._split_keys import SplitKeys
+from jembed._nn._row_access import RowAccess
+from jembed._scoring._sampled_softmax import sampled_losses
+from jembed._scoring._softmax import full_losses
+
+
+class ScoredRows(RowAccess):
+    """`top_k` and the softmax losses, with the table's own padding id, policy and `max_norm`."""
+
+    def top_k(
+        self,
+        queries: ArrayLike,
+        k: int,
+        *,
+        exclude: Bags | Keys | SplitKeys | Numbers | None = None,
+    ) -> tuple[Any, Any]:
+        """Finds the rows with the largest dot products with each query, as `jembed.top_k` does.
+
+        An offloaded table is searched outside `jit`, by a walk over its whole store, and gives
+        NumPy arrays. A virtual table gives int64 keys, and the lowest key wins a tie. Its frozen
+        copy does the same, but under `jit` it gives them as `SplitKeys`.
+
+        Args:
+            queries: Float array of shape `[..., features]`.
+            k: How many rows to find for each query, as a Python integer.
+            exclude: The ids that each query must not get: `Bags` or `Keys` with one bag for each
+                query, or an integer array of shape `[..., length]`. A frozen virtual table takes
+                `Keys` or `SplitKeys`. An id that has no row is ignored.
+
+        Returns:
+            `(scores, ids)`, both of shape `[..., k]` with the best row first. If fewer than `k`
+            rows remain for a query, its last places have the score -inf and the id -1.
+
+        Raises:
+            ValueError: If `k` is less than 1 or more than `num_embeddings`, the queries have
+                another width than the rows, or `exclude` does not have one bag for each query.
+            TypeError: If an offloaded table is searched under `jit`.
+
+        Examples:
+            >>> import jembed, numpy as np
+            >>> from flax import nnx
+            >>> rows = np.array([[1.0, 2.0], [3.0, 4.0], [5.0, 6.0]])
+            >>> embed = jembed.Embed(3, 2, embedding_init=rows, rngs=nnx.Rngs(0))
+            >>> scores, ids = embed.top_k(np.array([[1.0, 1.0]]), 2)
+            >>> scores.tolist(), ids.tolist()
+            ([[11.0, 7.0]], [[2, 1]])
+        """
+        return self._handle().top_k(queries, k, exclude)
+
+    def softmax_cross_entropy(
+        self, queries: ArrayLike, labels: Numbers, *, where: ArrayLike | None = None
+    ) -> Array:
+        """Computes the loss of a softmax over all the rows, as `jembed.softmax_cross_entropy` does.
+
+        Every row of this table gets a gradient. Under `jembed.grad`, no other table of a collection
+        does.
+
+        Args:
+            queries: Float array of shape `[..., features]`.
+            labels: The id of each query's right row, of shape `[...]`. The padding id masks a
+                query.
+            where: Booleans of the shape of `labels`, with false for a query to mask.
+
+        Returns:
+            The losses, of the shape of `labels`, with 0 for a masked query.
+
+        Raises:
+            IndexError: If a concrete label is out of range, unless `out_of_range` is "skip".
+            ValueError: If the queries have another width than the rows, or `labels` or `where` has
+                the wrong shape.
+            TypeError: If the table is offloaded, or is a frozen virtual table.
+
+        Examples:
+            >>> import jembed, numpy as np
+            >>> from flax import nnx
+            >>> rows = np.array([[1.0, 0.0], [0.0, 1.0], [1.0, 1.0]])
+            >>> embed = jembed.Embed(3, 2, embedding_init=rows, rngs=nnx.Rngs(0))
+            >>> round(float(embed.softmax_cross_entropy(np.array([2.0, 0.0]), 0)), 3)
+            0.759
+        """
+        handle = self._handle()
+        table = handle.as_array("take a softmax over all rows. Use sampled_softmax_cross_entropy")
+        return full_losses(table, handle.location, queries, handle.resolve_ids(labels), where)
+
+    def sampled_softmax_cross_entropy(
+        self,
+        queries: ArrayLike,
+        labels: Slots | Numbers,
+        negatives: Slots | Numbers,
+        *,
+        log_q: tuple[ArrayLike, ArrayLike] | None = None,
+        where: ArrayLike | None = None,
+    ) -> Array:
+        """Computes a sampled softmax loss, as `jembed.sampled_softmax_cross_entropy` does.
+
+        For an offloaded table, the labels and the negatives are `Slots` of one batch of `prefetch`.
+        A key that has no row counts as padding.
+
+        Args:
+            queries: Float array of shape `[..., features]`.
+            labels: The id of each query's right row, of shape `[...]`. The padding id masks a
+                query.
+            negatives: Ids of shape `[samples]` for all the queries, or `[..., samples]` for each.
+                The padding id and a query's own label are left out.
+            log_q: The log-probabilities of drawing the labels and the negatives, as a pair. A
+                `NegativeSampler` returns them.
+            where: Booleans of the shape of `labels`, with false for a query to mask.
+
+        Returns:
+            The losses, of the shape of `labels`, with 0 for a masked query.
+
+        Raises:
+            IndexError: If a concrete id is out of range, unless `out_of_range` is "skip".
+            ValueError: If the queries have another width than the rows, or another argument has the
+                wrong shape.
+            TypeError: If an offloaded table gets anything but `Slots`.
+
+        Examples:
+            >>> import jembed, numpy as np
+            >>> from flax import nnx
+            >>> rows = np.array([[1.0, 0.0], [0.0, 1.0], [1.0, 1.0]])
+            >>> embed = jembed.Embed(3, 2, embedding_init=rows, rngs=nnx.Rngs(0))
+            >>> round(float(embed.sampled_softmax_cross_entropy(np.array([2.0, 0.0]), 0, [2])), 3)
+            0.693
+        """
+        handle = self._handle()
+        ids, location = map(handle.resolve_ids, (labels, negatives)), handle.location
+        kinds = {(is_for_evaluation(x), carried_rows(x) is None) for x in (labels, negatives)}
+        if len(kinds) > 1:
+            raise ValueError(
+                "the labels and the negatives come from different calls of prefetch. Put both in"
+                " one batch."
+            )
+        if (table := carried_rows(labels)) is None:
+            table = handle.variable.get_value()
+        else:
+            policy = IdPolicy(len(table), NO_ROW, table_name=location.policy.table_name)
+            location = location._replace(window=Window(0, len(table)), policy=policy)
+        table = stop_gradient_if(table, is_for_evaluation(labels))
+        return sampled_losses(table, location, queries, *ids, log_q, where)  # type: ignore[call-arg]

@@ -1,0 +1,1 @@
+"""Scores queries against a table: top-k retrieval, softmax losses and their samplers."""

@@ -1,0 +1,123 @@
+"""Exact top-k retrieval from a table whose rows come from the host in blocks."""
+
+import dataclasses
+import math
+from collections.abc import Callable, Iterable, Sequence
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jax import Array
+
+from jembed._core._inputs import is_tracing
+from jembed._core._kernel_types import NO_ROW, IdPolicy, Window
+from jembed._core._sizes import padded_to_power_of_two
+from jembed._ids._bad_ids import check_concrete_offsets
+from jembed._ids._bags import Bags
+from jembed._ids._keys import Keys, as_keys
+from jembed._scoring._arguments import as_queries
+from jembed._scoring._local_rows import LocalRows, score_dtype
+from jembed._scoring._search import Pairs, search
+from jembed._scoring._top_k import as_k, check_one_bag_each
+from jembed._tables._handle import Location, TableHandle
+from jembed.sharding._mapping import to_host
+
+_VALUES_PER_BLOCK = 1 << 24
+
+Found = tuple[np.ndarray, np.ndarray]
+"""Scores and keys, with a row for each query."""
+
+
+def best_streamed_rows(
+    handle: TableHandle,
+    padding_id: int | None,
+    share: Callable[[np.ndarray], Sequence[np.ndarray]],
+    queries: Any,
+    k: int,
+    exclude: Any,
+) -> Found:
+    """`top_k` of `handle.iter_rows`. `share` gives an array of each process that stores keys."""
+    cache, location = handle.variable.get_raw_value(), handle.location
+    width, table_name = cache.shape[1], location.policy.table_name
+    if is_tracing((queries, exclude, cache)):
+        raise TypeError(
+            f"{table_name} is offloaded, so its top_k runs on the host. Call it outside jit, or"
+            " search the copy that jembed.for_serving makes."
+        )
+    queries = as_queries(queries, width, table_name)
+    k, batch = as_k(k, handle.num_embeddings, table_name), queries.shape[:-1]
+    queries = to_host(queries).reshape(math.prod(batch), width)
+    owners, unwanted = _excluded(exclude, batch, table_name)
+    scores = np.full((len(queries), k), -np.inf, score_dtype(queries, cache))
+    best = scores, np.full(scores.shape, NO_ROW, np.int64)
+    blocks = handle.iter_rows(1 << (max(_VALUES_PER_BLOCK // width, 1).bit_length() - 1))
+    for keys, rows in blocks if queries.size else ():
+        order = np.argsort(keys)
+        if padding_id is not None:
+            order = order[keys[order] != as_keys(padding_id)]
+        if order.size:
+            own = _in_block(location, keys[order], rows[order], queries, k, owners, unwanted)
+            best = _merged([best, own], k)
+    if handle.num_embeddings is None and queries.size:
+        bits = share(best[0].astype(np.float64).view(np.int64))
+        all_scores = [each.view(np.float64).astype(scores.dtype) for each in bits]
+        best = _merged(zip(all_scores, share(best[1]), strict=True), k)
+    ids = best[1].astype(np.int64 if handle.num_embeddings is None else np.int32)
+    return best[0].reshape(*batch, k), ids.reshape(*batch, k)
+
+
+def _excluded(exclude: Any, batch: tuple[int, ...], table_name: str) -> Found:
+    """Each excluded key's query, and those keys."""
+    if exclude is None:
+        return np.zeros(0, np.int32), np.zeros(0, np.int64)
+    offsets = getattr(exclude, "offsets", None)
+    if isinstance(exclude, Keys | Bags):
+        exclude = exclude.keys if isinstance(exclude, Keys) else exclude.ids
+    keys = as_keys(exclude)
+    check_one_bag_each(keys.shape, None if offsets is None else len(offsets) - 1, batch)
+    lengths: Any = keys.shape[-1]
+    if offsets is not None:
+        policy = IdPolicy(0, table_name=f"the keys to exclude from {table_name}")
+        check_concrete_offsets(np.asarray(offsets), keys.size, policy)
+        lengths = np.diff(offsets)
+    owners = np.repeat(np.arange(math.prod(batch), dtype=np.int32), lengths)
+    return owners, keys.reshape(-1)[: owners.size]
+
+
+def _in_block(
+    location: Location,
+    keys: np.ndarray,
+    rows: np.ndarray,
+    queries: np.ndarray,
+    k: int,
+    owners: np.ndarray,
+    unwanted: np.ndarray,
+) -> Found:
+    """The keys ascend. Sizes are rounded up, so that few programs are compiled."""
+    pairs = None
+    if unwanted.size:
+        places = np.minimum(np.searchsorted(keys, unwanted), keys.size - 1)
+        places = np.where(keys[places] == unwanted, places, NO_ROW).astype(np.int32)
+        pairs = Pairs._make(padded_to_power_of_two(each, NO_ROW) for each in (owners, places))
+    size = len(padded_to_power_of_two(keys))
+    rows = np.pad(rows, ((0, size - keys.size), (0, 0))) if size > keys.size else rows
+    location = location._replace(window=Window(0, size), policy=IdPolicy(size))
+    with jax.set_mesh(None):  # Each process has blocks of its own.
+        found = _search(LocalRows(rows, location, None), keys.size, queries, k, pairs)
+    scores, places = map(np.asarray, found)
+    return scores, np.where(places < 0, NO_ROW, keys[places])
+
+
+@jax.jit(static_argnames="k")
+def _search(
+    rows: LocalRows, used: Array, queries: Array, k: int, pairs: Pairs | None
+) -> tuple[Array, Array]:
+    is_present = jnp.arange(rows.count, dtype=np.int32) < used
+    return search(dataclasses.replace(rows, is_present=is_present), queries, k, pairs)
+
+
+def _merged(results: Iterable[Found], k: int) -> Found:
+    scores, keys = (np.concatenate(each, axis=1) for each in zip(*results, strict=True))
+    order = np.lexsort((keys, -scores), axis=1)[:, :k]
+    return np.take_along_axis(scores, order, axis=1), np.take_along_axis(keys, order, axis=1)
