@@ -20,7 +20,15 @@ from jembed._ops._max_norm import limit_norms
 from jembed._primitives._lookup_primitives import take_rows
 from jembed._tables._handle import Location
 from jembed.sharding._batches import dimensions_of
-from jembed.sharding._mapping import not_manual, per_shard, retyped, spec_of, without
+from jembed.sharding._mapping import (
+    manual_axes,
+    not_manual,
+    per_shard,
+    retyped,
+    spec_of,
+    tracks_varying_axes,
+    without,
+)
 from jembed.sharding._rows import local_route, local_to_logical
 from jembed.sharding._schemes import Axes
 from jembed.sharding._shard_layout import ShardLayout, name_axes
@@ -164,7 +172,9 @@ def over_shards(
     like_batch = dimensions_of(layout.mesh, queries, queries.ndim - 1)
     beside = [without(own, axes) for own in like_batch]
     specs = layout.spec, spec_of(*beside, layout.columns), spec_of(*beside), PartitionSpec()
-    local = functools.partial(_flat, function, options, location, layout)
+    local: Callable = functools.partial(_flat, function, options, location, layout)
+    if manual_axes() and tracks_varying_axes():
+        local = jax.checkpoint(local)  # JAX cannot lower the residuals of a nested shard_map.
     key = function, options, location, layout, specs
     results = per_shard(local, layout.mesh, specs, spec_of(*beside), key=key)(
         stored_array(table), queries, each, shared

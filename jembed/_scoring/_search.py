@@ -160,6 +160,6 @@ def _columns_of(pairs: Pairs, groups: Array, group_size: int) -> Array:
         return jnp.where(group_at(further) <= wanted, further, index), None
 
     steps = (1 << np.arange(kept.bit_length(), dtype=np.int32))[::-1]
-    index, _ = lax.scan(narrow, jnp.zeros_like(wanted), steps)
+    index, _ = lax.scan(narrow, jnp.zeros_like(wanted), jnp.asarray(steps))
     is_found = (group_at(index) == wanted) & (pairs.ids != MAX_ROWS)
     return jnp.where(is_found, index * group_size + within, kept * group_size)

@@ -164,6 +164,7 @@ def _checked_offsets(offsets: Any, size: int, policy: IdPolicy) -> Any:
     if not is_traced(offsets):
         return sanitize_offsets(np.asarray(offsets), size, np)
     zeros, safe = sanitize_ids(jnp.asarray(ids), offsets, policy)
+    assert safe is not None
     return safe + jnp.minimum(zeros[0] + 1, 0)  # The report is made only if its result is used.
 
 
