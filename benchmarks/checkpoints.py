@@ -1,6 +1,7 @@
 """Saves a large table, restores it in a new process, and reports the times and the peak memory.
 
-It needs free disk for about three times the table.
+A plain write of as many bytes to the same disk gives the limit. It needs free disk for about three
+times the table.
 """
 
 import argparse
@@ -53,19 +54,31 @@ def id_blocks(num_rows: int) -> Iterator[np.ndarray]:
         yield np.arange(start, min(start + BLOCK_ROWS, num_rows))
 
 
-def report(what: str, options: argparse.Namespace, call: Callable[[], Any]) -> Any:
+def report(what: str, options: argparse.Namespace, call: Callable[[], Any]) -> float:
+    """Returns the seconds that it took."""
     start = time.perf_counter()
-    result = call()
+    call()
     seconds, size = time.perf_counter() - start, options.rows * WIDTH * 4 / 1e9
     peak = int(Path("/proc/self/status").read_text().split("VmHWM:")[1].split()[0]) * 1024 / 1e9
     print(
         f"{what:28} {seconds:7.1f} s {size / seconds:6.2f} GB/s   peak so far {peak:5.2f} GB",
         flush=True,
     )
-    return result
+    return seconds
+
+
+def write_plainly(path: Path, nbytes: int) -> None:
+    block = rows_at(np.arange(BLOCK_ROWS)).tobytes()
+    with path.open("wb") as file:
+        for start in range(0, nbytes, len(block)):
+            file.write(block[: nbytes - start])
+        file.flush()
+        os.fsync(file.fileno())
 
 
 def fill_and_save(options: argparse.Namespace, folder: Path) -> None:
+    import orbax.checkpoint  # noqa: F401 Its import takes seconds, once for a process.
+
     import jembed
 
     with tempfile.TemporaryDirectory(dir=folder) as store:
@@ -77,12 +90,18 @@ def fill_and_save(options: argparse.Namespace, folder: Path) -> None:
             model.flush()
 
         report("fill", options, fill)
-        saved = report(
+        plain, target, saves = folder / "plain", folder / "checkpoint", []
+        limit = report(
+            "a plain write", options, lambda: write_plainly(plain, options.rows * WIDTH * 4)
+        )
+        plain.unlink()
+        seconds = report(
             "save, until training goes on",
             options,
-            lambda: jembed.save(folder / "checkpoint", model, optimizer, background=True),
+            lambda: saves.append(jembed.save(target, model, optimizer, background=True)),
         )
-        report("save, the rest", options, saved.wait)
+        seconds += report("save, the rest", options, saves[0].wait)
+        print(f"the save ran at {limit / seconds:.0%} of the plain write's speed", flush=True)
         model.close(flush=False)
 
 

@@ -20,12 +20,13 @@ from flax import nnx
 
 import jembed
 from jembed.offload import Block, offloaded_tables
-from jembed.offload._native import ABSENT, distinct
+from jembed.offload._native import ABSENT, distinct, take
 from jembed.offload._slot_map import SlotMap
 
 BATCH, IDS_EACH, FEATURES, NUMBERS = 4096, 20, 64, 13
 RECORD_BYTES = 8 + 4 * FEATURES + 4
 """A header, a row and row-wise Adagrad's sum."""
+VIRTUAL = "virtual DRAM"
 WARM_UP = 250
 """Batches, after which the cache and the DRAM tier are full and their hit rates steady."""
 
@@ -124,7 +125,7 @@ def _numbers(batch: int) -> np.ndarray:
 
 
 def drop_page_cache(folder: Path) -> None:
-    for path in folder.glob("*/live/*.sst"):
+    for path in folder.glob("*/segments/*.records"):
         try:
             with path.open("rb") as file:
                 os.posix_fadvise(file.fileno(), 0, 0, os.POSIX_FADV_DONTNEED)
@@ -134,16 +135,21 @@ def drop_page_cache(folder: Path) -> None:
 
 def speed(options: argparse.Namespace, folder: Path) -> None:
     size, steps, rounds = options.keys, options.steps, options.rounds
-    ids = zipf_ids(size, WARM_UP + (2 * rounds + 2) * steps + 8, options.batch)
+    # A step of the DLRM takes 40 times as long.
+    steps_of = {"table alone": steps, "DLRM": max(steps // 10, 1)}
+    count = WARM_UP + (rounds + 1) * sum(steps_of.values()) + 8
+    ids = zipf_ids(size, count, options.batch)
     cache_rows, budget = size // 10, size // 4 * RECORD_BYTES
     tiered = jembed.Offload("dram_ssd", cache_rows=cache_rows, dram_bytes=budget, path=folder)
-    memories = {"resident": None, "DRAM": jembed.Offload("dram", cache_rows=cache_rows)}
-    memories["DRAM_SSD"] = tiered
+    dram = jembed.Offload("dram", cache_rows=cache_rows)
+    memories = {"resident": None, "DRAM": dram, VIRTUAL: dram, "DRAM_SSD": tiered}
     if options.url:
         prefix = f"jembed-benchmark-{os.getpid()}"
         memories["PS"] = jembed.Offload("ps", cache_rows=cache_rows, url=options.url, prefix=prefix)
-    runs = {name: Run(size, memory, ids) for name, memory in memories.items()}
-    losses = {"DLRM": dlrm_loss, "table alone": table_loss}
+    runs = {
+        name: Run(None if name == VIRTUAL else size, own, ids) for name, own in memories.items()
+    }
+    losses = {"table alone": table_loss, "DLRM": dlrm_loss}
     for name, run in runs.items():
         if name != "resident":
             run.fill(size)
@@ -155,12 +161,12 @@ def speed(options: argparse.Namespace, folder: Path) -> None:
     for _, (kind, loss_fn), (name, run) in itertools.product(
         range(rounds), losses.items(), runs.items()
     ):
-        times.setdefault((name, kind), []).append(run.train(loss_fn, steps))
+        times.setdefault((name, kind), []).append(run.train(loss_fn, steps_of[kind]))
     print(
         f"{size:,} keys × {FEATURES}, {ids[0].size:,} ids a batch, a cache of {cache_rows:,} rows"
     )
     print(f"{len(np.unique(ids[0])):,} distinct keys a batch; the medians of {rounds} rounds\n")
-    print("Table | DLRM step | Of resident speed | Table alone | Of resident speed")
+    print("Table | Table alone | Of resident speed | DLRM step | Of resident speed")
     for name in runs:
         cells = [name]
         for kind in losses:
@@ -169,7 +175,7 @@ def speed(options: argparse.Namespace, folder: Path) -> None:
             cells += [f"{statistics.median(times[name, kind]) * 1e3:.1f} ms", spread]
         print(" | ".join(cells))
     os.sync()
-    cold = runs["DRAM_SSD"].train(dlrm_loss, steps, lambda: drop_page_cache(folder))
+    cold = runs["DRAM_SSD"].train(dlrm_loss, steps_of["DLRM"], lambda: drop_page_cache(folder))
     share = statistics.median(times["resident", "DLRM"]) / cold
     print(f"DRAM_SSD, cold disk | {cold * 1e3:.1f} ms | {share:.0%}")
 
@@ -200,7 +206,7 @@ def key_to_slot(options: argparse.Namespace, _: Path) -> None:
             slot_map.room_beside([slots])
             slots[new] = slot_map.choose(new.size, slots, ())
             slot_map.give(slots[new], keys[new])
-            slots.astype(np.int32).take(numbers)
+            take(slots, numbers)
             seconds.append(time.thread_time() - start)
             misses.append(new.size / batch.size)
         rate, missed = ids[0].size / np.mean(seconds[100:]), np.mean(misses[100:])
@@ -244,7 +250,7 @@ def main() -> None:
     parser.add_argument("parts", nargs="*", help="by default, map and speed")
     parser.add_argument("--keys", type=int, default=4_000_000)
     parser.add_argument("--batch", type=int, default=BATCH, help=f"examples of {IDS_EACH} ids")
-    parser.add_argument("--steps", type=int, default=20, help="in each round")
+    parser.add_argument("--steps", type=int, default=60, help="of the table alone, in each round")
     parser.add_argument("--rounds", type=int, default=5)
     parser.add_argument("--gigabytes", type=float, default=8, help="of rows, for memory")
     parser.add_argument("--folder", help="on the disk to measure; by default a temporary one")

@@ -11,7 +11,8 @@ execute_process(
   OUTPUT_VARIABLE jaxlib_dir OUTPUT_STRIP_TRAILING_WHITESPACE COMMAND_ERROR_IS_FATAL ANY)
 find_package(Threads REQUIRED)
 
-add_library(jembed_cpu MODULE gradient_handlers.cc lookup_handlers.cc machine.cc)
+add_library(jembed_cpu MODULE exchange_handler.cc gradient_handlers.cc lookup_handlers.cc
+            machine.cc)
 set_target_properties(jembed_cpu PROPERTIES PREFIX "lib" SUFFIX ".so")
 target_include_directories(jembed_cpu SYSTEM PRIVATE "${jaxlib_dir}/include")
 target_link_libraries(jembed_cpu PRIVATE Threads::Threads)
@@ -31,8 +32,9 @@ if(CMAKE_SYSTEM_PROCESSOR MATCHES "x86_64|AMD64")
   add_row_loops(avx512 -mavx512f -mavx512bw -mavx512vl -mavx512dq -mfma -mf16c)
 endif()
 
-# The key index of offloaded tables has nothing to do with XLA, and serves tables on any device.
-add_library(jembed_host MODULE host_tables.cc)
+# The stores of offloaded tables have nothing to do with XLA, and serve tables on any device.
+add_library(jembed_host MODULE host_tables.cc record_files.cc)
+target_link_libraries(jembed_host PRIVATE Threads::Threads)
 set_target_properties(jembed_host PROPERTIES PREFIX "lib" SUFFIX ".so")
 
 install(TARGETS jembed_cpu jembed_host LIBRARY DESTINATION jembed/cpu_kernels)

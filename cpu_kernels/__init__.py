@@ -2,11 +2,13 @@
 
 from jax import Array
 
+from jembed.cpu_kernels._exchange import exchange
 from jembed.cpu_kernels._kernels import coalesce, gather_each, locate, pool, scatter, update
 from jembed.cpu_kernels._library import load
 
 __all__ = [
     "coalesce",
+    "exchange",
     "gather_each",
     "instruction_set",
     "locate",

@@ -14,7 +14,7 @@ from jembed._core._kernel_types import IdPolicy
 from jembed._ids import _bad_ids
 
 _FILE_NAME = "libjembed_cpu.so"
-_HANDLERS = ("pool", "gather_each", "locate", "coalesce", "scatter", "update", "put")
+_HANDLERS = ("pool", "gather_each", "locate", "coalesce", "scatter", "update", "put", "exchange")
 
 _FaultHook = ctypes.CFUNCTYPE(
     ctypes.c_bool,

@@ -1,57 +1,33 @@
 // The host's side of offloaded tables, as plain C functions. ctypes calls them without the GIL.
 // jembed/offload/_native.py is their only caller, and checks the arrays' types and sizes.
+#include "distinct_keys.h"
+#include "host_exports.h"
 #include "key_index.h"
 #include "record_map.h"
 
-#define JEMBED_EXPORT extern "C" __attribute__((visibility("default")))
-
 namespace jembed {
-namespace {
 
-// Returns whether there was memory enough.
-template <typename Work>
-bool Allocating(Work work) {
-  try {
-    work();
-    return true;
-  } catch (const std::bad_alloc&) {
-    return false;
-  }
+// Compilers make a branch of std::min here, and whether a key is cached cannot be predicted.
+inline uint64_t SlotOrLast(uint64_t slot, uint64_t num_slots) {
+  return slot ^ ((slot ^ num_slots) & -static_cast<uint64_t>(slot > num_slots));
 }
 
-template <typename T>
-T* New() {
-  T* made = nullptr;
-  Allocating([&] { made = new T; });
-  return made;
-}
-
-}  // namespace
-
-// Numbers the distinct keys in the order of their first appearance, and counts each.
-// `table` is zeroed, and its size is a power of two that is larger than n.
-JEMBED_EXPORT int64_t jembed_distinct(const int64_t* keys, int64_t n, int32_t* table, int64_t size,
-                                      int64_t* distinct, uint32_t* counts, int32_t* numbers) {
-  const uint64_t mask = size - 1;
-  int32_t found = 0;
-  for (int64_t i = 0; i < n; ++i) {
-    if (i + kKeysAhead < n) __builtin_prefetch(&table[HashKey(keys[i + kKeysAhead]) & mask]);
-    const int64_t key = keys[i];
-    // Whether a key is new cannot be predicted, so an empty entry is made to look like a match.
-    distinct[found] = key;
-    counts[found] = 0;
-    uint64_t at = HashKey(key) & mask;
-    int32_t number;
-    for (;; at = (at + 1) & mask) {
-      number = table[at] - 1 + (-static_cast<int32_t>(table[at] == 0) & (found + 1));
-      if (distinct[number] == key) break;
-    }
-    table[at] = number + 1;
-    found += number == found;
-    numbers[i] = number;
-    ++counts[number];
-  }
+// Returns how many there are, or -1 if memory ran out.
+JEMBED_EXPORT int64_t jembed_distinct(const int64_t* keys, int64_t n, int64_t* distinct,
+                                      uint32_t* counts, int32_t* numbers) {
+  int64_t found = -1;
+  Allocating([&] { found = Distinct(keys, n, distinct, counts, numbers); });
   return found;
+}
+
+// A number that is out of range takes the value -1.
+JEMBED_EXPORT void jembed_take(const int32_t* values, int64_t size, const int32_t* numbers,
+                               int64_t n, int32_t* taken) {
+  InParts(n, 4 * kKeysForAThread, [=](int64_t start, int64_t end) {
+    for (int64_t i = start; i < end; ++i) {
+      taken[i] = static_cast<uint32_t>(numbers[i]) < size ? values[numbers[i]] : -1;
+    }
+  });
 }
 
 JEMBED_EXPORT KeyIndex* jembed_index_new() { return New<KeyIndex>(); }
@@ -64,7 +40,9 @@ JEMBED_EXPORT bool jembed_index_reserve(KeyIndex* index, int64_t size) {
 
 JEMBED_EXPORT void jembed_index_find(KeyIndex* index, const int64_t* keys, int64_t n,
                                      int64_t* values) {
-  index->FindEach(keys, n, values);
+  InParts(n, kKeysForAThread, [=](int64_t start, int64_t end) {
+    index->FindEach(keys + start, end - start, values + start);
+  });
 }
 
 // A negative value erases its key.
@@ -78,6 +56,89 @@ JEMBED_EXPORT bool jembed_index_set(KeyIndex* index, const int64_t* keys, int64_
   });
 }
 
+// The index of keys below `size` can be an array. Its entries are the values plus one.
+JEMBED_EXPORT void jembed_array_find(const uint32_t* entries, uint64_t size, const uint64_t* keys,
+                                     int64_t n, int64_t* values) {
+  InParts(n, kKeysForAThread, [=](int64_t start, int64_t end) {
+    for (int64_t i = start; i < end; ++i) {
+      if (i + 2 * kKeysAhead < end) {
+        __builtin_prefetch(entries + std::min(keys[i + 2 * kKeysAhead], size));
+      }
+      values[i] = keys[i] < size ? int64_t{entries[keys[i]]} - 1 : kAbsent;
+    }
+  });
+}
+
+// Returns by how much the number of keys has grown.
+JEMBED_EXPORT int64_t jembed_array_set(uint32_t* entries, uint64_t size, const uint64_t* keys,
+                                       int64_t n, const int64_t* values) {
+  int64_t growth = 0;
+  for (int64_t i = 0; i < n; ++i) {
+    if (i + kKeysAhead < n && keys[i + kKeysAhead] < size) {
+      __builtin_prefetch(entries + keys[i + kKeysAhead], 1);
+    }
+    if (keys[i] >= size) continue;
+    growth += (values[i] >= 0) - (entries[keys[i]] != 0);
+    entries[keys[i]] = std::max(values[i], kAbsent) + 1;
+  }
+  return growth;
+}
+
+// Notes that a training batch has the keys in `slots`, each `counts` times. `headers` has a count
+// and a batch for each slot. Returns how many keys that gives a row.
+JEMBED_EXPORT int64_t jembed_count_slots(uint32_t* headers, bool* has_row, bool* is_changed,
+                                         uint64_t num_slots, const uint64_t* slots,
+                                         const uint32_t* counts, int64_t n, int64_t batch,
+                                         int64_t admit_after) {
+  int64_t admitted = 0;
+  for (int64_t i = 0; i < n; ++i) {
+    if (i + kKeysAhead < n && slots[i + kKeysAhead] < num_slots) {
+      __builtin_prefetch(headers + 2 * slots[i + kKeysAhead], 1);
+    }
+    const uint64_t slot = slots[i];
+    if (slot >= num_slots) continue;
+    const int64_t total = std::min<int64_t>(int64_t{headers[2 * slot]} + counts[i], UINT32_MAX);
+    headers[2 * slot] = total;
+    headers[2 * slot + 1] = batch;
+    is_changed[slot] = true;
+    const bool is_admitted = !has_row[slot] & (total >= admit_after);
+    has_row[slot] |= is_admitted;
+    admitted += is_admitted;
+  }
+  return admitted;
+}
+
+// Returns how many of the rows had not been seen in this batch.
+JEMBED_EXPORT int64_t jembed_count_ids(uint32_t* headers, uint64_t num_rows, const uint32_t* ids,
+                                       int64_t n, int64_t batch) {
+  constexpr int64_t kIdsAhead = 64;  // Most ids repeat, and their lines are there already.
+  int64_t distinct = 0;
+  for (int64_t i = 0; i < n; ++i) {
+    if (i + kIdsAhead < n && ids[i + kIdsAhead] < num_rows) {
+      __builtin_prefetch(headers + 2 * uint64_t{ids[i + kIdsAhead]}, 1);
+    }
+    if (ids[i] >= num_rows) continue;
+    uint32_t* header = headers + 2 * uint64_t{ids[i]};
+    distinct += header[1] != batch;
+    header[0] += header[0] != UINT32_MAX;
+    header[1] = batch;
+  }
+  return distinct;
+}
+
+// `scores` has one more entry, which stands for all that are not slots.
+JEMBED_EXPORT void jembed_use_slots(uint8_t* scores, int64_t num_slots, uint8_t highest,
+                                    const int64_t* slots, int64_t n) {
+  if (highest == 1) {
+    for (int64_t i = 0; i < n; ++i) scores[SlotOrLast(slots[i], num_slots)] = 1;
+    return;
+  }
+  for (int64_t i = 0; i < n; ++i) {
+    uint8_t& score = scores[SlotOrLast(slots[i], num_slots)];
+    score += score < highest;
+  }
+}
+
 // Gives `mark` to at most `limit` of the slots that lack it, and returns to how many.
 // `marks` has one more entry, which stands for all that are not slots.
 JEMBED_EXPORT int64_t jembed_mark_slots(uint8_t* marks, int64_t num_slots, uint8_t mark,
@@ -85,7 +146,7 @@ JEMBED_EXPORT int64_t jembed_mark_slots(uint8_t* marks, int64_t num_slots, uint8
   int64_t marked = 0;
   marks[num_slots] = mark;
   for (int64_t i = 0; i < n && marked < limit; ++i) {
-    const uint64_t slot = std::min<uint64_t>(slots[i], num_slots);
+    const uint64_t slot = SlotOrLast(slots[i], num_slots);
     marked += marks[slot] != mark;
     marks[slot] = mark;
   }
@@ -97,13 +158,13 @@ JEMBED_EXPORT int64_t jembed_mark_slots(uint8_t* marks, int64_t num_slots, uint8
 JEMBED_EXPORT int64_t jembed_choose_slots(uint8_t* scores, uint8_t* marks, int64_t num_slots,
                                           uint8_t mark, int64_t hand, int64_t* chosen, int64_t n) {
   for (int64_t found = 0; found < n; hand = hand + 1 == num_slots ? 0 : hand + 1) {
-    if (marks[hand] == mark) continue;
-    if (scores[hand]) {
-      --scores[hand];
-    } else {
-      marks[hand] = mark;
-      chosen[found++] = hand;
-    }
+    // Without branches, since none of this can be predicted.
+    const uint8_t score = scores[hand], own = marks[hand];
+    const bool is_free = own != mark, is_chosen = is_free & (score == 0);
+    scores[hand] = score - (is_free & (score != 0));
+    marks[hand] = own ^ ((own ^ mark) & -is_chosen);
+    chosen[found] = hand;
+    found += is_chosen;
   }
   return hand;
 }
@@ -112,6 +173,10 @@ JEMBED_EXPORT RecordMap* jembed_records_new() { return New<RecordMap>(); }
 JEMBED_EXPORT void jembed_records_free(RecordMap* map) { delete map; }
 JEMBED_EXPORT int64_t jembed_records_size(RecordMap* map) { return map->size(); }
 JEMBED_EXPORT int64_t jembed_records_bytes(RecordMap* map) { return map->bytes(); }
+
+JEMBED_EXPORT int64_t jembed_records_count(RecordMap* map, int64_t longer_than) {
+  return map->Count(longer_than);
+}
 
 JEMBED_EXPORT void jembed_records_get(RecordMap* map, const int64_t* keys, int64_t n, uint8_t* data,
                                       int64_t width, int32_t* lengths, bool is_use) {

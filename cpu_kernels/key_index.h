@@ -14,6 +14,7 @@ namespace jembed {
 
 constexpr int64_t kAbsent = -1;
 constexpr int64_t kKeysAhead = 24;
+constexpr int64_t kKeysForAThread = 1 << 16;
 
 inline uint64_t HashKey(int64_t key) {
   uint64_t bits = static_cast<uint64_t>(key);
@@ -26,9 +27,10 @@ inline uint64_t HashKey(int64_t key) {
 // which malloc does not promise. A small one is reused, which spares the page faults.
 class Pages {
  public:
-  explicit Pages(int64_t bytes) : data_(nullptr, Free{bytes}) {
+  explicit Pages(int64_t bytes, int64_t mapped_from = 4 << 20)
+      : data_(nullptr, Free{bytes < mapped_from ? 0 : bytes}) {
     void* data;
-    if (bytes < kLarge) {
+    if (bytes < mapped_from) {
       if (posix_memalign(&data, 64, bytes) != 0) throw std::bad_alloc();
       std::memset(data, 0, bytes);
     } else {
@@ -43,11 +45,10 @@ class Pages {
   uint8_t* data() const { return data_.get(); }
 
  private:
-  static constexpr int64_t kLarge = 4 << 20;
   struct Free {
-    int64_t bytes;
+    int64_t mapped_bytes;
     void operator()(uint8_t* data) const {
-      bytes < kLarge ? std::free(data) : static_cast<void>(munmap(data, bytes));
+      mapped_bytes ? static_cast<void>(munmap(data, mapped_bytes)) : std::free(data);
     }
   };
   std::unique_ptr<uint8_t, Free> data_;

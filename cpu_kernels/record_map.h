@@ -3,6 +3,7 @@
 
 #include <vector>
 
+#include "host_threads.h"
 #include "key_index.h"
 
 namespace jembed {
@@ -11,16 +12,19 @@ struct Marks {
   int64_t key;
   bool is_changed;  // since it was last handed to the tier below
   bool is_recent;
+  bool is_gap;
 } __attribute__((packed));
 
-// Entries of one length. They are kept without gaps, so memory follows their number down as well.
+// Entries of one length. A new one fills a gap, since a full tier loses as many as it gains. Gaps
+// are closed once there are many, so memory follows the number of entries down as well.
 class Slab {
  public:
   explicit Slab(int32_t length) : length_(length), stride_((sizeof(Marks) + length + 3) & ~3) {
     while ((stride_ << shift_) < kChunkBytes) ++shift_;
   }
   int32_t length() const { return length_; }
-  int64_t size() const { return size_; }
+  int64_t size() const { return end_ - gaps_.size(); }
+  int64_t end() const { return end_; }
   int64_t stride() const { return stride_; }
 
   uint8_t* Record(int64_t row) const {
@@ -36,28 +40,55 @@ class Slab {
   }
 
   int64_t Append() {
-    if (size_ >> shift_ == static_cast<int64_t>(chunks_.size())) {
+    if (!gaps_.empty()) {
+      const int64_t row = gaps_.back();
+      gaps_.pop_back();
+      if (gaps_.size() >= kGapsAhead) Prefetch(gaps_[gaps_.size() - kGapsAhead]);
+      return row;
+    }
+    if (end_ >> shift_ == static_cast<int64_t>(chunks_.size())) {
       chunks_.emplace_back(stride_ << shift_);
     }
-    return size_++;
+    return end_++;
   }
 
-  // Moves the last entry to `row`. Returns whether that was another one.
-  bool Remove(int64_t row) {
-    const bool moves = row != --size_;
-    if (moves) std::memcpy(Record(row), Record(size_), stride_);
+  // After this, Remove does not allocate.
+  void MakeRoomForGap() {
+    if (gaps_.size() == gaps_.capacity()) gaps_.reserve(2 * gaps_.size() + 64);
+  }
+
+  void Remove(int64_t row) {
+    gaps_.push_back(row);
+    MarksOf(row).is_gap = true;
+  }
+
+  // The last entries fill the gaps. Calls moved(key, row) for each of those.
+  template <typename Moved>
+  void CloseGapsIfMany(const Moved& moved) {
+    if (static_cast<int64_t>(gaps_.size()) <= end_ / 16) return;
+    const int64_t new_end = size();
+    for (const int64_t gap : gaps_) {
+      if (gap >= new_end) continue;
+      while (MarksOf(--end_).is_gap) {
+      }
+      std::memcpy(Record(gap), Record(end_), stride_);
+      moved(MarksOf(gap).key, gap);
+    }
+    end_ = new_end;
+    gaps_ = std::vector<int64_t>();
     // One spare chunk stays, so that a size that hovers at a boundary maps nothing anew.
-    if (static_cast<int64_t>(chunks_.size()) > (size_ >> shift_) + 2) chunks_.pop_back();
-    return moves;
+    while (static_cast<int64_t>(chunks_.size()) > (end_ >> shift_) + 2) chunks_.pop_back();
   }
 
  private:
   static constexpr int64_t kChunkBytes = 16 << 20;
+  static constexpr size_t kGapsAhead = 8;
 
   int32_t length_;
   int64_t stride_;
   int shift_ = 0;
-  int64_t size_ = 0;
+  int64_t end_ = 0;
+  std::vector<int64_t> gaps_;
   std::vector<Pages> chunks_;
 };
 
@@ -73,9 +104,15 @@ class RecordMap {
     return bytes;
   }
 
+  int64_t Count(int64_t longer_than) const {
+    int64_t count = 0;
+    for (const Slab& slab : slabs_) count += slab.length() > longer_than ? slab.size() : 0;
+    return count;
+  }
+
   void Get(const int64_t* keys, int64_t n, uint8_t* data, int64_t width, int32_t* lengths,
            bool is_use) {
-    ForEach(keys, n, [&](int64_t i, int64_t place) {
+    ForEachOnThreads(keys, n, width, [&](int64_t i, int64_t place) {
       lengths[i] = 0;
       if (place == kAbsent) return;
       const Slab& slab = SlabOf(place);
@@ -87,19 +124,30 @@ class RecordMap {
 
   void Put(const int64_t* keys, int64_t n, const uint8_t* data, int64_t width,
            const int32_t* lengths, bool is_change) {
-    ForEach(keys, n, [&](int64_t i, int64_t) {
-      int64_t place = index_.Find(keys[i]);  // A removal may have moved it since it was fetched.
-      const bool is_known = place != kAbsent;
-      if (!is_known || SlabOf(place).length() != lengths[i]) {
-        const int64_t old_place = place;
-        place = lengths[i] ? Append(keys[i], lengths[i]) : kAbsent;
-        if (is_known) Vacate(old_place);
-        if (place == kAbsent) return index_.Erase(keys[i]);
-      }
+    const auto write = [&](int64_t i, int64_t place, bool is_known) {
       const Slab& slab = SlabOf(place);
       std::memcpy(slab.Record(RowOf(place)), data + i * width, lengths[i]);
-      slab.MarksOf(RowOf(place)) = {keys[i], is_change, is_known};
+      slab.MarksOf(RowOf(place)) = {keys[i], is_change, is_known, false};
+    };
+    // Records that keep their length change no index and no slab's size, so threads can write them.
+    std::vector<uint8_t> is_done(n);
+    ForEachOnThreads(keys, n, width, [&](int64_t i, int64_t place) {
+      is_done[i] = (place == kAbsent ? 0 : SlabOf(place).length()) == lengths[i];
+      if (is_done[i] && place != kAbsent) write(i, place, true);
     });
+    for (int64_t i = 0; i < n; ++i) {
+      if (is_done[i]) continue;
+      if (i + kKeysAhead < n) index_.PrefetchToChange(keys[i + kKeysAhead]);
+      const int64_t old_place = index_.Find(keys[i]);
+      if (old_place != kAbsent) SlabOf(old_place).MakeRoomForGap();
+      if (lengths[i]) write(i, Append(keys[i], lengths[i]), old_place != kAbsent);
+      if (old_place != kAbsent) SlabOf(old_place).Remove(RowOf(old_place));
+      if (!lengths[i]) index_.Erase(keys[i]);
+    }
+    for (size_t number = 0; number < slabs_.size(); ++number) {
+      slabs_[number].CloseGapsIfMany(
+          [&](int64_t key, int64_t row) { index_.Set(key, number << kRowBits | row); });
+    }
     index_.Shrink();
   }
 
@@ -107,9 +155,9 @@ class RecordMap {
   int64_t Keys(bool only_changed, int64_t* keys) const {
     int64_t n = 0;
     for (const Slab& slab : slabs_) {
-      for (int64_t row = 0; row < slab.size(); ++row) {
+      for (int64_t row = 0; row < slab.end(); ++row) {
         const Marks& marks = slab.MarksOf(row);
-        if (marks.is_changed || !only_changed) keys[n++] = marks.key;
+        if (!marks.is_gap && (marks.is_changed || !only_changed)) keys[n++] = marks.key;
       }
     }
     return n;
@@ -119,16 +167,18 @@ class RecordMap {
   // It stops after one turn, so that none is named twice.
   int64_t Coldest(int64_t bytes, int64_t limit, int64_t* keys, bool* is_changed) {
     int64_t n = 0;
-    for (int64_t left = size(); left > 0 && bytes > 0 && n < limit; --left) {
-      while (hand_row_ >= slabs_[hand_slab_].size()) {
+    for (int64_t left = size(); left > 0 && bytes > 0 && n < limit;) {
+      while (hand_row_ >= slabs_[hand_slab_].end()) {
         hand_slab_ = (hand_slab_ + 1) % slabs_.size();
         hand_row_ = 0;
       }
       const Slab& slab = slabs_[hand_slab_];
-      if (hand_row_ + kKeysAhead < slab.size()) {
+      if (hand_row_ + kKeysAhead < slab.end()) {
         __builtin_prefetch(&slab.MarksOf(hand_row_ + kKeysAhead));
       }
       Marks& marks = slab.MarksOf(hand_row_++);
+      if (marks.is_gap) continue;
+      --left;
       if (!marks.is_recent) {
         keys[n] = marks.key;
         is_changed[n++] = marks.is_changed;
@@ -146,20 +196,20 @@ class RecordMap {
 
   // Calls visit(i, place) with the index's entries and the records fetched ahead.
   template <typename Visit>
-  void ForEach(const int64_t* keys, int64_t n, Visit visit) {
-    constexpr int64_t kGroup = 1024, kRecordsAhead = 8;
-    int64_t places[kGroup];
-    for (int64_t start = 0; start < n; start += kGroup) {
-      const int64_t count = std::min(kGroup, n - start);
-      index_.FindEach(keys + start, count, places);
-      for (int64_t i = -kRecordsAhead; i < count; ++i) {
-        const int64_t ahead = i + kRecordsAhead < count ? places[i + kRecordsAhead] : kAbsent;
-        if (ahead != kAbsent && RowOf(ahead) < SlabOf(ahead).size()) {
-          SlabOf(ahead).Prefetch(RowOf(ahead));
+  void ForEachOnThreads(const int64_t* keys, int64_t n, int64_t width, const Visit& visit) {
+    constexpr int64_t kGroup = 1024, kRecordsAhead = 8, kBytesForAThread = 4 << 20;
+    InParts(n, kBytesForAThread / (width + 64) + 1, [&](int64_t first, int64_t end) {
+      int64_t places[kGroup];
+      for (int64_t start = first; start < end; start += kGroup) {
+        const int64_t count = std::min(kGroup, end - start);
+        index_.FindEach(keys + start, count, places);
+        for (int64_t i = -kRecordsAhead; i < count; ++i) {
+          const int64_t ahead = i + kRecordsAhead < count ? places[i + kRecordsAhead] : kAbsent;
+          if (ahead != kAbsent) SlabOf(ahead).Prefetch(RowOf(ahead));
+          if (i >= 0) visit(start + i, places[i]);
         }
-        if (i >= 0) visit(start + i, places[i]);
       }
-    }
+    });
   }
 
   // All that can run out of memory comes first, so that a failure changes nothing.
@@ -171,11 +221,6 @@ class RecordMap {
     const int64_t place = static_cast<int64_t>(number) << kRowBits | slabs_[number].Append();
     index_.Set(key, place);
     return place;
-  }
-
-  void Vacate(int64_t place) {
-    Slab& slab = SlabOf(place);
-    if (slab.Remove(RowOf(place))) index_.Set(slab.MarksOf(RowOf(place)).key, place);
   }
 
   KeyIndex index_;

@@ -26,11 +26,10 @@ class BackendType(enum.IntEnum, metaclass=_OthersByName):
     `BackendType(member)` and `Offload(member)` take a member of FBGEMM's enum by its name.
 
     Attributes:
-        SSD: RocksDB, in a folder. It needs `jembed[ssd]`.
+        SSD: Files in a folder.
         PS: A parameter server: Redis or Valkey, alone or as a cluster. It needs `jembed[ps]`.
         DRAM: The host's memory.
-        DRAM_SSD: The host's memory up to a budget, and RocksDB for the rest. It needs
-            `jembed[ssd]`.
+        DRAM_SSD: The host's memory up to a budget, and files for the rest.
 
     Examples:
         >>> import jembed
@@ -39,13 +38,13 @@ class BackendType(enum.IntEnum, metaclass=_OthersByName):
     """
 
     SSD = 0
-    """RocksDB, in a folder."""
+    """Files in a folder."""
     PS = 1
     """A parameter server: Redis or Valkey, alone or as a cluster."""
     DRAM = 2
     """The host's memory."""
     DRAM_SSD = 3
-    """The host's memory up to a budget, and RocksDB for the rest."""
+    """The host's memory up to a budget, and files for the rest."""
 
     @classmethod
     def from_str(cls, name: str) -> "BackendType":
@@ -102,7 +101,9 @@ class Offload:
         backend: A `BackendType`, its name, or the member of FBGEMM's enum that has that name.
         cache_rows: How many rows the device holds, over all the shards. It must be at least the
             number of distinct keys in a batch. Defaults to `2**20`, or fewer if the table is
-            smaller or they would take more than 256 MiB.
+            smaller or they would take more than 256 MiB. On a CPU, a DRAM table of 64 MiB or more
+            with up to 16 times this many rows is not cached but trained where it lies, unless it is
+            virtual or sharded, or takes more than a quarter of the host's memory.
         dram_bytes: For DRAM_SSD, the budget of the tier in the host's memory. Defaults to 1 GiB.
         path: For SSD and DRAM_SSD, the folder of the stores. Defaults to a temporary folder, which
             `close` deletes.

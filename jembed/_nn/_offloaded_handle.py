@@ -98,5 +98,7 @@ class OffloadedHandle(TableHandle):
         self.refuse("be trained by tx. Give it a rule, with `sparse`")
 
     def rounding_tags(self) -> CacheVariable | None:
+        if offloaded_of(self.variable).is_whole:
+            return None
         tags = first_tags(self.variable.get_value())
         return None if tags is None else CacheVariable(tags)

@@ -13,6 +13,7 @@ from jax.typing import DTypeLike
 from jembed._core._arguments import Mode, check_mode, id_policy
 from jembed._core._kernel_types import NO_ROW, OutOfRange
 from jembed._tables._first_values import default_initializer
+from jembed._tables._held_whole import is_held_whole
 from jembed._tables._placement import Placement, offload_of
 
 _DEFAULT_CACHE_ROWS = 1 << 20
@@ -121,6 +122,12 @@ def device_rows(table: Table) -> int:
     return min(rows, table.num_embeddings or rows)
 
 
+def holds_every_row(table: Table) -> bool:
+    """Whether it is offloaded, and its cache is as large as it is."""
+    row_bytes = table.features * jnp.dtype(table.param_dtype).itemsize
+    return is_held_whole(table.placement, table.num_embeddings, device_rows(table), row_bytes)
+
+
 def on_device(table: Table) -> Table:
     """The table itself, or the empty cache of an offloaded one, whose ids are slots."""
     if offload_of(table.placement) is None:
@@ -128,7 +135,7 @@ def on_device(table: Table) -> Table:
     assert table.placement is not None
     return dataclasses.replace(
         table,
-        num_embeddings=device_rows(table),
+        num_embeddings=table.num_embeddings if holds_every_row(table) else device_rows(table),
         embedding_init=jax.nn.initializers.zeros,
         padding_id=NO_ROW,
         placement=dataclasses.replace(table.placement, memory=None),

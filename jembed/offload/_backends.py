@@ -5,6 +5,7 @@ from urllib.parse import quote
 
 from jembed._core._offload_options import BackendType, Offload
 from jembed.offload._dram import DramStore, SpillingStore
+from jembed.offload._ssd import SsdStore
 from jembed.offload._store import CheckManifest, Store
 
 DEFAULT_DRAM_BYTES = 1 << 30
@@ -25,8 +26,6 @@ def open_store(options: Offload, name: str | None, part: int, check: CheckManife
         timeout = options.timeout or DEFAULT_TIMEOUT
         assert options.url is not None
         return PsStore(options.url, f"{prefix}:{label}", timeout, check)
-    from jembed.offload._ssd import SsdStore  # It needs fcntl, which Windows lacks.
-
     disk = SsdStore(None if options.path is None else Path(options.path, label), check)
     if options.backend is BackendType.SSD:
         return disk

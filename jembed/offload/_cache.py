@@ -1,6 +1,6 @@
 """Keeps the map of a cache's slots, the arrays on the device and the store in step."""
 
-from collections.abc import Iterable
+from collections.abc import Callable, Iterator, Sequence
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -9,31 +9,47 @@ from jembed._core._interrupts import uninterrupted
 from jembed._core._kernel_types import NO_ROW
 from jembed._core._offload_options import Offload
 from jembed._ids._slots import Lease
-from jembed.offload._device_cache import DeviceCache
+from jembed.offload._arrivals import Arrivals
+from jembed.offload._device_cache import Data, DeviceCache, Move, exchange
 from jembed.offload._first_values import FirstValues
 from jembed.offload._format import HEADER_BYTES, RecordFormat, header_of
 from jembed.offload._leases import Leases
 from jembed.offload._native import ABSENT
+from jembed.offload._padding import padded
 from jembed.offload._queue import ReadAhead
-from jembed.offload._slot_map import SlotMap, Wanted
+from jembed.offload._slot_map import Leaving, SlotMap, Wanted
 from jembed.offload._store import Records, TierStats, rows_per_block
 from jembed.offload._table_store import TableStore
 
 
-class Swap(NamedTuple):
-    """What one batch needs. Making it changes nothing, and applying it cannot fail."""
+class Demand(NamedTuple):
+    """What one batch asks of a cache."""
 
+    keys: np.ndarray
+    """Distinct ones, unless there are no `counts`."""
+    counts: np.ndarray | None
+    wanted: Wanted
+    ahead: ReadAhead | None
+
+
+class Swap(NamedTuple):
+    """What one batch needs. Making it changes nothing."""
+
+    demand: Demand
     slots: np.ndarray
     """Of the batch's distinct keys; ABSENT for those that are not in the cache."""
-    arriving: np.ndarray
-    """Which of the keys get a slot."""
-    records: Records
-    """Theirs."""
-    first_rows: Any
-    """For those that have no row yet."""
+    arrivals: Arrivals
+    later: Sequence[Wanted]
+    """By the batches that wait."""
+    step: Any
+    """The optimizer's, or None to evaluate."""
 
 
 class Cache:
+    """A swap is `prepare`, `assign`, the device's `exchange`, `store_leaving` and `lease`."""
+
+    is_whole = False
+
     def __init__(
         self,
         num_slots: int,
@@ -42,31 +58,46 @@ class Cache:
         store: TableStore,
         first_values: FirstValues,
     ) -> None:
-        self.device, self.store, self._first_values = device, store, first_values
+        self.device, self.store, self.first_values = device, store, first_values
         self._options, self._is_virtual = options, store.identity.num_embeddings is None
-        self.map = SlotMap(num_slots, options.policy)
+        self.num_slots = num_slots
+        self.map = self._new_map()
         self.stats = TierStats()
         self.format: RecordFormat = store.format_with(None)
         """Of the stored records. The device has their state only while it has an optimizer's."""
         self.leases = Leases(store.label)
 
-    def read_ahead(self, keys: np.ndarray) -> tuple[Wanted, ReadAhead]:
-        slots = self.map.find(keys)
-        missing = keys[np.flatnonzero(slots == ABSENT)]
-        own = missing[self.store.peers.own(missing)]
-        return Wanted(keys, slots), self.store.queue.read_ahead(own, self.format.width)
+    def _new_map(self) -> SlotMap:
+        return SlotMap(self.num_slots, self._options.policy, self.store.identity.num_embeddings)
 
-    def prepare(self, keys: np.ndarray, ahead: ReadAhead | None, trains: bool) -> Swap:
-        """For a batch with these distinct keys."""
-        slots = self.map.find(keys)
-        arriving = np.flatnonzero(slots == ABSENT)
-        self._check_peers_agree(self.leases.protect(slots, arriving.size, self.map))
-        records = self._read(keys[arriving], ahead)
-        if self._is_virtual and not trains:
-            has_row = records.lengths > HEADER_BYTES
-            arriving, records = arriving[has_row], records.take(has_row)
-        new = records.keys[records.lengths <= HEADER_BYTES]
-        return Swap(slots, arriving, records, self._first_values.rows(new) if new.size else None)
+    def read_ahead(self, keys: np.ndarray, counts: np.ndarray | None, trains: bool) -> Demand:
+        wanted = self.map.want(keys)
+        own = wanted.missing_keys[self.store.peers.own(wanted.missing_keys)]
+        ahead = self.store.queue.read_ahead(own, self.format.width, trains)
+        return Demand(keys, counts, wanted, ahead)
+
+    def prepare(self, demand: Demand, later: Sequence[Wanted], step: Any) -> Swap:
+        slots = self.map.find(demand.keys)
+        is_missing = slots == ABSENT
+        num_missing = int(np.count_nonzero(is_missing))
+        self._check_peers_agree(self.leases.protect(slots, num_missing, self.map))
+        arrivals = self._arrivals(demand, is_missing)
+        self.format.complete(arrivals.records)
+        if self._is_virtual and step is None:
+            arrivals.keep(arrivals.records.lengths > HEADER_BYTES)
+        return Swap(demand, slots, arrivals, later, step)
+
+    def _arrivals(self, demand: Demand, is_missing: np.ndarray) -> Arrivals:
+        keys, ahead, width = demand.keys, demand.ahead, self.format.width
+        if self.store.peers.count > 1 or ahead is None or (early := ahead.use(width)) is None:
+            missing = np.flatnonzero(is_missing)
+            return Arrivals(missing, self._read(keys[missing], ahead))
+        arrivals = Arrivals(demand.wanted.missing, early.records, early.room)
+        arrivals.keep(early.is_fresh & is_missing[arrivals.places])
+        is_missing[arrivals.places] = False
+        late = np.flatnonzero(is_missing)
+        arrivals.add(late, self.store.queue.read(keys[late], width))
+        return arrivals
 
     def _check_peers_agree(self, held: list[np.ndarray]) -> None:
         if self.store.peers.count > 1:
@@ -82,58 +113,61 @@ class Cache:
         found = self.store.peers.read(keys, lambda own: queue.read(own, width, ahead))
         return self.format.complete(found)
 
-    def apply(
-        self, swap: Swap, counts: np.ndarray, wanted: Iterable[Wanted], step: Any
-    ) -> tuple[np.ndarray, Lease]:
-        """Returns each key's slot or NO_ROW. `step` is the optimizer's, or None to evaluate."""
-        slots, arriving, records, first_rows = swap
+    def assign(self, swap: Swap) -> Move:
+        """Gives the keys that arrive their slots, in the map and in `swap.slots`."""
+        slots, records = swap.slots, swap.arrivals.records
         hits = int(np.count_nonzero(slots != ABSENT))
         self.stats.hits += hits
         self.stats.misses += slots.size - hits
-        slots[arriving] = taken = self.map.choose(arriving.size, slots, wanted)
-        self._write_back(taken[self.map.is_changed[taken]])
-        self.map.give(taken, records.keys)
-        self._load(taken, records, first_rows)
+        # The order of the records depends on what was read ahead, and a key's slot must not.
+        slots[np.sort(swap.arrivals.places)] = self.map.choose(records.size, slots, swap.later)
+        taken = self.slots_of_arrivals(swap)
+        leaving = self.map.describe(taken[self.map.is_changed[taken]])
+        self.map.give(taken, records.keys, self.store.queue.reads_so_far)
+        return self._move(leaving, taken, records, swap.arrivals.padded_data)
 
-        if step is not None:
-            self.store.batches += 1
-            self.map.count_training(slots, counts, self.store.batches, self._options.admit_after)
-        self.leases.add(lease := Lease(slots, self.store.label, step))
+    def slots_of_arrivals(self, swap: Swap) -> np.ndarray:
+        return swap.slots[swap.arrivals.places]
+
+    def _move(self, leaving: Leaving, slots: np.ndarray, records: Records, data: Any) -> Move:
+        has_row = records.lengths > HEADER_BYTES
+        self.map.set_headers(slots, header_of(records), has_row)
+        self.stats.bytes_written += slots.size * (self.device.format.width - HEADER_BYTES)
+        slots = slots if has_row.all() else np.where(has_row, slots, NO_ROW)
+        return Move(self.device, leaving, slots, records.keys, data)
+
+    def store_leaving(self, leaving: Leaving, data: Data) -> None:
+        if leaving.slots.size:
+            own = self.store.peers.own(leaving.keys)
+            records, arrived_after = self._records(leaving, data, own), leaving.arrived_after[own]
+            self.store.queue.write(leaving.keys[own], records, cached_after=arrived_after)
+
+    def lease(self, swap: Swap) -> tuple[np.ndarray, Lease]:
+        """Returns each key's slot or NO_ROW."""
+        slots, store = swap.slots, self.store
+        if swap.step is not None:
+            store.batches += 1
+            counts = swap.demand.counts
+            assert counts is not None
+            self.map.count_training(slots, counts, store.batches, self._options.admit_after)
+        self.leases.add(lease := Lease(slots, store.label, swap.step))
         if self._is_virtual:
             slots = np.where(self.map.has_row[slots], slots, NO_ROW)
         return slots.astype(np.int32), lease
 
-    def _load(self, slots: np.ndarray, records: Records, first_rows: Any = None) -> None:
-        has_row = records.lengths > HEADER_BYTES
-        self.map.counts[slots], self.map.last_seen[slots] = header_of(records).T
-        self.map.has_row[slots] = has_row
-        if has_row.any():
-            self.device.put(np.where(has_row, slots, NO_ROW), records.keys, records.data)
-        if first_rows is not None:
-            self.device.put_first(slots[~has_row], records.keys[~has_row], first_rows)
-        self.stats.bytes_written += slots.size * (self.device.format.width - HEADER_BYTES)
-
-    def _take(self, slots: np.ndarray, which: np.ndarray | slice = slice(None)) -> Any:
-        """A function that waits for the records, as they are once the steps so far have run."""
-        data, own = self.device.take(slots), slots[which]
-        keys, counts, last_seen = self.map.keys[own], self.map.counts[own], self.map.last_seen[own]
+    def _records(
+        self, leaving: Leaving, data: Data, which: np.ndarray | slice = slice(None)
+    ) -> Callable[[], Records]:
+        """A function that waits for them, as they are once the steps so far have run."""
         width = self.device.format.width
-        lengths = np.where(self.map.has_row[own], width, HEADER_BYTES).astype(np.int32)
-        self.stats.bytes_read += slots.size * (width - HEADER_BYTES)
-
-        def records() -> Records:
-            taken = Records(keys, data()[which], lengths)
-            header_of(taken)[:, 0], header_of(taken)[:, 1] = counts, last_seen
-            return taken
-
-        return records
+        lengths = np.where(leaving.has_row[which], np.int32(width), np.int32(HEADER_BYTES))
+        self.stats.bytes_read += leaving.slots.size * (width - HEADER_BYTES)
+        return lambda: Records(leaving.keys[which], data()[which], lengths)
 
     def _write_back(self, slots: np.ndarray) -> None:
-        if slots.size:
-            keys = self.map.keys[slots]
-            own = self.store.peers.own(keys)
-            self.store.queue.write(keys[own], self._take(slots, own))
-            self.map.is_changed[slots] = False
+        leaving = self.map.describe(slots)
+        self.store_leaving(leaving, self.device.take(leaving))
+        self.map.is_changed[slots] = False
 
     def write_all_back(self) -> None:
         """Afterwards the store has every record as it is now."""
@@ -148,6 +182,11 @@ class Cache:
             training = self.leases.in_training()
             self.map.is_changed[training] = self.map.is_taken[training]
 
+    def stored(self, width: int, block_rows: int) -> Iterator[Records]:
+        """What this process's store has, whether or not the cache has newer records."""
+        scan = self.store.call(lambda store: store.scan(width, block_rows))
+        return iter(lambda: self.store.queue.call(lambda _: next(scan, None)), None)
+
     def get(self, keys: np.ndarray, ahead: ReadAhead | None = None) -> Records:
         """The newest records of distinct keys, completed."""
         slots = self.map.find(keys)
@@ -156,8 +195,9 @@ class Cache:
             return self._read(keys, ahead)
         records = Records.empty(keys, self.format.width)
         records.fill(~is_newer, self._read(keys[~is_newer], ahead))
-        records.fill(is_newer, self.format.complete(self._take(slots[is_newer])()))
-        return records
+        newer = self.map.describe(slots[is_newer])
+        records.fill(is_newer, self._records(newer, self.device.take(newer))())
+        return self.format.complete(records)
 
     def put(self, records: Records, is_shared: bool) -> None:
         """Sets completed records with rows, in the store and wherever they are cached.
@@ -172,7 +212,8 @@ class Cache:
                 leaving = (slots != ABSENT) & ~np.isin(slots, self.leases.in_training())
                 self.map.free(slots[leaving])
                 slots[leaving] = ABSENT
-            self._load(slots[slots != ABSENT], records.take(slots != ABSENT))
+            cached, none = records.take(slots != ABSENT), self.map.describe(slots[:0])
+            exchange([self._move(none, slots[slots != ABSENT], cached, padded(cached.data))])
         self.store.call(lambda _: None)
 
     def delete_stored(self, own_keys: np.ndarray) -> None:
@@ -185,4 +226,4 @@ class Cache:
     def forget_all(self) -> None:
         self.leases.end_all()
         if len(self.map):
-            self.map = SlotMap(self.map.keys.size, self._options.policy)
+            self.map = self._new_map()

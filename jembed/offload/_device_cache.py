@@ -1,44 +1,34 @@
-"""Moves records between the host and the arrays of a cache: its rows, their state and their tags.
-
-Rows are taken out and put in by separate programs, since one that did both would copy the cache.
-"""
+"""Moves records between the host and the arrays of caches: rows, their state and their tags."""
 
 import dataclasses
-import functools
-from collections.abc import Callable, Sequence
-from typing import Any
+import itertools
+from collections.abc import Callable, Hashable, Iterable, Sequence
+from typing import Any, NamedTuple, TypeVar
 
 import jax
 import jax.numpy as jnp
 import numpy as np
 from flax import nnx
 from jax import Array, lax
-from jax.sharding import PartitionSpec
 
 from jembed._core._kernel_types import NO_ROW
 from jembed._core._values import value_of
-from jembed._kernels._implementations import Implementation
-from jembed._kernels._xla_kernels import put, take
-from jembed._primitives._update_primitives import set_rows
-from jembed.offload._first_values import padded
-from jembed.offload._format import HEADER_BYTES, RecordFormat
+from jembed._kernels._implementations import Implementation, fastest_usable, platform_of
+from jembed.offload import _cache_programs
+from jembed.offload._cache_programs import Kind
+from jembed.offload._format import RecordFormat
+from jembed.offload._padding import capacity_for, padded, room_for
+from jembed.offload._slot_map import Leaving
 from jembed.sharding._mapping import dependency_token, per_shard, spec_of, to_host
-from jembed.sharding._rows import local_route
-from jembed.sharding._shard_layout import ShardLayout
 from jembed.sharding._sharded_table import stored_array
+
+T = TypeVar("T")
+Data = Callable[[], np.ndarray]
+"""Waits for the bytes of some records. They must not be changed."""
 
 
 class CacheVariable(nnx.Variable):
     """Describes the rows that are in a cache at the moment, so checkpoints leave it out."""
-
-
-@dataclasses.dataclass(frozen=True)
-class _Kind:
-    """All that is static about a cache."""
-
-    format: RecordFormat
-    layout: ShardLayout | None
-    implementation: Implementation | None
 
 
 @dataclasses.dataclass
@@ -64,32 +54,34 @@ class DeviceCache:
     def arrays(self) -> list[Any]:
         return [stored_array(variable.get_raw_value()) for variable in self.variables]
 
-    def _kind(self) -> _Kind:
+    @property
+    def kind(self) -> Kind:
         layout = value_of(self.param.get_raw_value()).layout
-        return _Kind(self.format, layout, self.implementation)
+        return Kind(self.format, layout, self.implementation)
 
-    def _places(self, slots: np.ndarray) -> np.ndarray:
-        places, layout = padded(slots.astype(np.int32), NO_ROW), self._kind().layout
-        return places if layout is None else layout.order.stored_rows(places).astype(np.int32)
+    @property
+    def group(self) -> Hashable:
+        """The same for caches that one program can serve."""
+        array = stored_array(self.param.get_raw_value())
+        return self.kind, self.tags is None, array.sharding, array.committed
 
-    def take(self, slots: np.ndarray) -> Callable[[], np.ndarray]:
-        """Starts to copy records out, with blank headers. The result waits for them."""
-        arrays = self.arrays[: len(self.format.columns)]
-        words = _take(self._kind(), arrays, self._places(slots))
-        words.copy_to_host_async()
-        return lambda: np.asarray(words.addressable_data(0))[: slots.size].view(np.uint8).copy()
+    @property
+    def is_native(self) -> bool:
+        """Whether the C++ kernel swaps its records."""
+        if self.kind.layout is not None or self.implementation not in (None, "native"):
+            return False
+        device, *others = self.param.get_raw_value().sharding.device_set
+        return not others and fastest_usable(platform_of(device)) == "native"
 
-    def put(self, slots: np.ndarray, keys: np.ndarray, data: np.ndarray) -> None:
-        """A slot that is NO_ROW is passed over."""
-        self._run(_put_records, slots, keys, padded(data[:, : self.format.width].view(np.uint32)))
+    def places(self, slots: np.ndarray) -> np.ndarray:
+        layout = self.kind.layout
+        return slots if layout is None else layout.order.stored_rows(slots)
 
-    def put_first(self, slots: np.ndarray, keys: np.ndarray, padded_rows: Any) -> None:
-        """Puts in rows that have never been trained."""
-        self._run(_put_first_rows, slots, keys, padded_rows)
+    def take(self, leaving: Leaving) -> Data:
+        """Starts to copy records out. The cache's arrays stay valid."""
+        return _take([self], [leaving])[0]
 
-    def _run(self, program: Callable, slots: np.ndarray, keys: np.ndarray, values: Any) -> None:
-        tags = [] if self.tags is None else [padded(_tags_of(keys))]
-        arrays = program(self._kind(), self.arrays, self._places(slots), values, tags)
+    def install(self, arrays: Sequence[Array]) -> None:
         for variable, array in zip(self.variables, arrays, strict=True):
             old = variable.get_raw_value()
             # A table's own `set_value` refuses new rows in its cache.
@@ -102,7 +94,121 @@ class DeviceCache:
             return slots
         if isinstance(new, Array) and new.sharding.device_set != old.sharding.device_set:
             new = jax.device_put(new, old.sharding)
-        return slots[to_host(_rows_differ(old, new))[self._places(slots)[: slots.size]]]
+        return slots[to_host(_rows_differ(old, new))[self.places(slots)]]
+
+
+class Move(NamedTuple):
+    """The records that leave one cache, and those that come."""
+
+    cache: DeviceCache
+    leaving: Leaving
+    arriving: np.ndarray
+    """A slot for each record. One with NO_ROW is passed over."""
+    keys: np.ndarray
+    data: np.ndarray
+    """In a `room_for` the records."""
+
+
+def grouped(things: Iterable[T], group_of: Callable[[T], Hashable]) -> list[list[T]]:
+    groups: dict[Hashable, list[T]] = {}
+    for thing in things:
+        groups.setdefault(group_of(thing), []).append(thing)
+    return list(groups.values())
+
+
+def exchange(moves: Sequence[Move]) -> list[Data]:
+    """Starts the moves of one `group` of caches. Returns the records that leave each."""
+    caches, leaving, arriving, keys, _ = zip(*moves, strict=True)
+    does_put = any((slots != NO_ROW).any() for slots in arriving)
+    if not does_put or not caches[0].is_native:
+        taken = _take(caches, leaving)
+        if does_put:
+            _put(_cache_programs.put, caches, arriving, keys, _words(moves))
+        return taken
+    out, into = _parts(caches, [each.slots for each in leaving]), _parts(caches, arriving)
+    words, arrays = _cache_programs.exchange(
+        [cache.arrays for cache in caches],
+        np.stack([out.starts, into.starts]),
+        out.places,
+        padded(*(each.headers for each in leaving)),
+        into.places,
+        _words(moves),
+        _tags(caches, keys),
+    )
+    for cache, own in zip(caches, arrays, strict=True):
+        cache.install(own)
+    return _cut(words, out.starts)
+
+
+def put_first_rows(
+    caches: Sequence[DeviceCache],
+    slots: Sequence[np.ndarray],
+    keys: Sequence[np.ndarray],
+    padded_rows: Any,
+) -> None:
+    """Puts rows that have never been trained into one `group` of caches."""
+    _put(_cache_programs.put_first_rows, caches, slots, keys, padded_rows)
+
+
+class _Parts(NamedTuple):
+    window: int
+    starts: np.ndarray
+    places: np.ndarray
+
+
+def _parts(caches: Sequence[DeviceCache], slots: Sequence[np.ndarray]) -> _Parts:
+    starts = np.array([0, *itertools.accumulate(map(len, slots))], np.int32)
+    places = caches[0].places(padded(*slots, value=NO_ROW, dtype=np.int32))
+    return _Parts(capacity_for(max(map(len, slots))), starts, places.astype(np.int32, copy=False))
+
+
+def _words(moves: Sequence[Move]) -> np.ndarray:
+    width = moves[0].cache.format.width
+    if len(moves) == 1 and moves[0].data.shape[1] == width:
+        return moves[0].data.view(np.uint32)
+    parts = [move.data[: move.arriving.size, :width] for move in moves]
+    room = room_for(size := sum(map(len, parts)), (width,), np.uint8)
+    np.concatenate(parts, out=room[:size])
+    return room.view(np.uint32)
+
+
+def _tags(caches: Sequence[DeviceCache], keys: Sequence[np.ndarray]) -> list[np.ndarray]:
+    return [] if caches[0].tags is None else [padded(*map(_tags_of, keys))]
+
+
+def _take(caches: Sequence[DeviceCache], leaving: Sequence[Leaving]) -> list[Data]:
+    kind = caches[0].kind
+    if not any(each.slots.size for each in leaving):
+        return [lambda: np.zeros((0, kind.format.width), np.uint8)] * len(caches)
+    window, starts, places = _parts(caches, [each.slots for each in leaving])
+    arrays = [cache.arrays[: len(kind.format.columns)] for cache in caches]
+    headers = padded(*(each.headers for each in leaving))
+    words = _cache_programs.take(kind, window, arrays, starts, places, headers)
+    words.copy_to_host_async()
+    return _cut(words, starts)
+
+
+def _cut(words: Array, starts: np.ndarray) -> list[Data]:
+    local = words if words.is_fully_addressable else words.addressable_data(0)
+
+    def part(start: int, end: int) -> Data:
+        return lambda: np.asarray(local)[start:end].view(np.uint8)
+
+    return list(itertools.starmap(part, itertools.pairwise(starts.tolist())))
+
+
+def _put(
+    program: Callable,
+    caches: Sequence[DeviceCache],
+    slots: Sequence[np.ndarray],
+    keys: Sequence[np.ndarray],
+    values: Any,
+) -> None:
+    window, starts, places = _parts(caches, slots)
+    arrays = [cache.arrays for cache in caches]
+    arrays = program(caches[0].kind, window, arrays, starts, places, values, _tags(caches, keys))
+    for cache, own in zip(caches, arrays, strict=True):
+        cache.install(own)
 
 
 @jax.jit
@@ -130,93 +236,3 @@ def first_tags(table: Any) -> Array | None:
     specs = (layout.spec,), spec_of(layout.rows)
     make = per_shard(zeros, layout.mesh, *specs, checked=False, key=("tags", layout))
     return make(stored_array(table))
-
-
-def _to_words(values: Array) -> Array:
-    matrix, per_word = values.reshape(len(values), -1), 4 // values.dtype.itemsize
-    if per_word > 1:
-        matrix = lax.bitcast_convert_type(matrix, f"uint{32 // per_word}")
-        matrix = jnp.pad(matrix, ((0, 0), (0, -matrix.shape[1] % per_word)))
-        matrix = matrix.reshape(len(values), -1, per_word)
-    return lax.bitcast_convert_type(matrix, np.uint32).reshape(len(values), -1)
-
-
-def _from_words(words: Array, shape: tuple[int, ...], dtype: np.dtype) -> Array:
-    size = len(words)
-    words = words.reshape(size, -1, 2) if dtype.itemsize == 8 else words
-    matrix = lax.bitcast_convert_type(words, dtype).reshape(size, -1)
-    return matrix[:, : shape[0]] if shape else matrix[:, 0]
-
-
-def _specs(arrays: Sequence[Array], *axes: tuple[str, ...]) -> list[PartitionSpec]:
-    return [spec_of(*axes[: array.ndim]) for array in arrays]
-
-
-@functools.partial(jax.jit, static_argnums=0)
-def _take(kind: _Kind, arrays: list[Array], places: Array) -> Array:
-    layout = kind.layout
-
-    def whole_rows(array: Array, places: Array) -> Array:
-        if layout is None:
-            return take(array, places)
-        rows = take(array, local_route(layout).to_local_rows(places, len(array)))
-        # Only one shard has each row. A sum of integers keeps its bits, as one of floats does not.
-        bits = lax.bitcast_convert_type(rows, f"uint{8 * rows.dtype.itemsize}")
-        if layout.rows:
-            bits = lax.psum(bits, layout.rows)
-        if layout.columns and bits.ndim == 2:
-            bits = lax.all_gather(bits, layout.columns, axis=1, tiled=True)
-        return lax.bitcast_convert_type(bits, rows.dtype)
-
-    def local(arrays: list[Array], places: Array) -> Array:
-        header = jnp.zeros((places.size, HEADER_BYTES // 4), np.uint32)
-        columns = [_to_words(whole_rows(array, places)) for array in arrays]
-        return jnp.concatenate([header, *columns], axis=1)
-
-    if layout is None:
-        return local(arrays, places)
-    specs = _specs(arrays, layout.rows, layout.columns), PartitionSpec()
-    return per_shard(local, layout.mesh, specs, PartitionSpec(), checked=False)(arrays, places)
-
-
-def _put(kind: _Kind, arrays: list[Array], places: Array, values: list[Array]) -> list[Array]:
-    layout = kind.layout
-
-    def local(arrays: list[Array], places: Array, values: list[Array]) -> list[Array]:
-        if layout is not None:
-            places = local_route(layout).to_local_rows(places, len(arrays[0]))
-        return [
-            set_rows(array, places, own, kind.implementation)
-            if array.ndim == 2 and array.dtype.itemsize < 8
-            else put(array, places, own)
-            for array, own in zip(arrays, values, strict=True)
-        ]
-
-    if layout is None:
-        return local(arrays, places, values)
-    specs = _specs(arrays, layout.rows, layout.columns)
-    inputs = specs, PartitionSpec(), _specs(values, (), layout.columns)
-    return per_shard(local, layout.mesh, inputs, specs, checked=False)(arrays, places, values)
-
-
-@functools.partial(jax.jit, static_argnums=0, donate_argnums=1)
-def _put_records(
-    kind: _Kind, arrays: list[Array], places: Array, words: Array, tags: list[Array]
-) -> list[Array]:
-    starts = [start // 4 for start in kind.format.starts]
-    values = [
-        _from_words(words[:, start:end], column.shape, jnp.dtype(column.dtype))
-        for column, start, end in zip(kind.format.columns, starts, starts[1:], strict=False)
-    ]
-    return _put(kind, arrays, places, values + tags)
-
-
-@functools.partial(jax.jit, static_argnums=0, donate_argnums=1)
-def _put_first_rows(
-    kind: _Kind, arrays: list[Array], places: Array, rows: Array, tags: list[Array]
-) -> list[Array]:
-    state = [
-        jnp.full((places.size, *column.shape), column.first_value, column.dtype)
-        for column in kind.format.state
-    ]
-    return _put(kind, arrays, places, [rows, *state, *tags])

@@ -3,9 +3,8 @@
 import dataclasses
 from collections.abc import Iterator
 
-import numpy as np
-
 from jembed.offload._native import RecordMap
+from jembed.offload._ssd import SsdStore
 from jembed.offload._store import Manifest, Records, Store, TierStats, rows_per_block
 
 
@@ -14,10 +13,12 @@ class DramStore(Store):
         self._records = RecordMap()
         self._stats = TierStats()
 
-    def get(self, keys: np.ndarray, width: int) -> Records:
-        found = self._records.get(keys, width, is_use=True)
-        self._stats.count_read(found)
-        return found
+    def read(self, found: Records, is_for_training: bool = False) -> None:
+        self._records.read(found, is_use=True)
+        self._stats.count_read(found.lengths)
+
+    def count(self, longer_than: int) -> int:
+        return self._records.count(longer_than)
 
     def put(self, records: Records) -> None:
         self._records.put(records)
@@ -45,28 +46,37 @@ class DramStore(Store):
 class SpillingStore(DramStore):
     """Holds up to `budget` bytes, index included, and moves the coldest records to `below`."""
 
-    def __init__(self, below: Store, budget: int) -> None:
+    def __init__(self, below: SsdStore, budget: int) -> None:
         super().__init__()
         self._below, self._budget = below, budget
         self._longest = 1
         self.manifest, self.was_left_open = below.manifest, below.was_left_open
 
-    def get(self, keys: np.ndarray, width: int) -> Records:
-        found = super().get(keys, width)
-        missing = np.flatnonzero(found.lengths == 0)
-        if missing.size:
-            # One byte more tells a record that was cut, and must not be kept, from a whole one.
-            lower = self._below.get(keys[missing], width + 1)
-            found.data[missing] = lower.data[:, :width]
-            found.lengths[missing] = np.minimum(lower.lengths, width)
-            self._keep(lower.take((lower.lengths > 0) & (lower.lengths <= width)), False)
-        return found
+    def read(self, found: Records, is_for_training: bool = False) -> None:
+        super().read(found)
+        is_missing = found.lengths == 0
+        if is_missing.any():
+            self._below.read(found)
+            if not is_for_training:  # Those come here anyway, when they leave the cache.
+                width = found.data.shape[1]
+                is_whole = (found.lengths < width) | (self._below.longest <= width)
+                self._keep(found.take(is_missing & is_whole & (found.lengths > 0)), False)
 
     def put(self, records: Records) -> None:
         if not records.lengths.all():
             self._below.put(records.take(records.lengths == 0))
         self._keep(records, is_change=True)
         self._stats.count_write(records)
+
+    def put_bulk(self, records: Records) -> None:
+        if self._records.nbytes + 2 * records.data.nbytes <= self._budget:
+            return self.put(records)
+        self._below.put(records)
+        return self._records.put(Records.empty(records.keys, 0))
+
+    def count(self, longer_than: int) -> int:
+        self._write_changes_down()
+        return self._below.count(longer_than)
 
     def _keep(self, records: Records, is_change: bool) -> None:
         self._longest = max(self._longest, int(records.lengths.max(initial=0)))
@@ -78,7 +88,7 @@ class SpillingStore(DramStore):
             self._records.put(Records.empty(keys, 0))
 
     def _write_changes_down(self) -> None:
-        keys, step = np.sort(self._records.keys(only_changed=True)), rows_per_block(self._longest)
+        keys, step = self._records.keys(only_changed=True), rows_per_block(self._longest)
         for start in range(0, keys.size, step):
             records = self._records.get(keys[start : start + step], self._longest)
             self._below.put(records)

@@ -1,8 +1,7 @@
 """The first values of an offloaded table's rows, which follow from the seed and the key alone."""
 
 import functools
-import math
-from collections.abc import Callable
+from collections.abc import Callable, Hashable, Sequence
 from typing import Any
 
 import jax
@@ -14,25 +13,13 @@ from jax import Array
 
 from jembed._core._inputs import is_tracing
 from jembed._core._kernel_types import MAX_ROWS
-from jembed._core._sizes import rounded_up
 from jembed._core._threefry import fusable
 from jembed._core._warnings import LARGE_TABLE_BYTES, warn_slow
 from jembed._kernels import _implementations
 from jembed._tables._first_rows import NotRowByRow, rowwise_initializer
 from jembed._tables._first_values import Part, make_array
 from jembed._tables._table import Table
-
-_SMALLEST_PADDING = 256
-
-
-def padded(array: np.ndarray, value: int = 0) -> np.ndarray:
-    """A copy that is aligned to 64 bytes, so that JAX need not copy it again on a CPU."""
-    shape = rounded_up(len(array), _SMALLEST_PADDING), *array.shape[1:]
-    size = math.prod(shape) * array.itemsize
-    buffer = np.empty(size + 64, np.uint8)
-    result = buffer[-buffer.ctypes.data % 64 :][:size].view(array.dtype).reshape(shape)
-    result[: len(array)], result[len(array) :] = array, value
-    return result
+from jembed.offload._padding import padded
 
 
 class FirstValues:
@@ -84,10 +71,12 @@ class FirstValues:
                 warn_slow(f"{problem}. So it is made whole; use an element-wise one, or a memmap.")
             return None
 
-    def rows(self, keys: np.ndarray) -> Any:
-        """A row for each key, `padded`, and on a device if it was drawn there."""
-        if not callable(self._source):
-            return padded(np.asarray(self._source[keys]).astype(self._dtype))
+    @property
+    def group(self) -> Hashable:
+        """The same for virtual tables whose rows one program can draw."""
+        return self._draw if self._shape[0] is None else self
+
+    def _checked_seed(self) -> np.ndarray:
         if self.seed is None:
             jax.effects_barrier()
         if self.seed is None:
@@ -95,9 +84,15 @@ class FirstValues:
                 f"{self._label} was made in a trace that did not run here, so it has no seed."
                 " Make it outside jit and eval_shape, or give it one with jembed.restore."
             )
-        seed = np.array(self.seed, np.uint32)
+        return np.array(self.seed, np.uint32)
+
+    def rows(self, keys: np.ndarray) -> Any:
+        """A row for each key, `padded`, and on a device if it was drawn there."""
+        if not callable(self._source):
+            return padded(np.asarray(self._source[keys]).astype(self._dtype))
+        seed = self._checked_seed()
         if self._draw is not None:
-            return self._draw(seed, padded(keys).view(np.uint32).reshape(-1, 2))
+            return self._draw(seed, _halves(keys))
         if self._whole is None or self._whole[0] != self.seed:
             num_rows, width = self._shape
             assert num_rows is not None
@@ -105,6 +100,22 @@ class FirstValues:
             part = Part(num_rows, _unboxed(self._source), key)
             self._whole = self.seed, np.array(make_array([part], width, self._dtype, None))
         return padded(self._whole[1][keys])
+
+
+def first_rows(tables: Sequence[FirstValues], keys: Sequence[np.ndarray]) -> Any:
+    """As `rows`, for the keys of each table of one `group`, one after the other."""
+    if len(tables) == 1:
+        return tables[0].rows(keys[0])
+    pairs = [
+        (table._checked_seed(), own) for table, own in zip(tables, keys, strict=True) if own.size
+    ]
+    seeds = padded(*(np.broadcast_to(seed, (own.size, seed.size)) for seed, own in pairs))
+    assert tables[0]._draw is not None
+    return tables[0]._draw(seeds, _halves(*keys))
+
+
+def _halves(*keys: np.ndarray) -> np.ndarray:
+    return padded(*keys).view(np.uint32).reshape(-1, 2)
 
 
 def _unboxed(initializer: Callable) -> Callable:
@@ -149,7 +160,7 @@ def _new_drawing(
     def draw(seed: Array, halves: Array) -> Array:
         key = jax.random.wrap_key_data(seed, impl=key_kind)
         if num_rows is None:
-            return jax.vmap(one_row, (None, 0))(key, halves)
+            return jax.vmap(one_row, (0 if key.ndim else None, 0))(key, halves)
         if num_rows <= MAX_ROWS:
             return of_whole(key, halves[:, 0].astype(np.int32))
         with jax.enable_x64(True):

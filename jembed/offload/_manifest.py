@@ -6,18 +6,19 @@ from typing import Any, NamedTuple
 
 from jembed.offload._store import DamageError, Manifest, StoreError
 
-FORMAT_VERSION = 2
+FORMAT_VERSION = 3
 
 
 class StoredManifest(NamedTuple):
+    version: int
     table: Manifest
     files: dict[str, Any] | None
     """What the store says about its own files. Format 1 says nothing."""
 
 
-def encode_manifest(table: Manifest, files: dict[str, Any] | None = None) -> bytes:
+def encode_manifest(version: int, table: Manifest, files: dict[str, Any] | None = None) -> bytes:
     contents = {"table": table, "files": files or {}}
-    stored = {"format": FORMAT_VERSION, "checksum": _checksum(contents), **contents}
+    stored = {"format": version, "checksum": _checksum(contents), **contents}
     return json.dumps(stored, indent=1).encode()
 
 
@@ -28,10 +29,10 @@ def decode_manifest(text: bytes, where: str) -> StoredManifest:
     except (ValueError, KeyError, TypeError):
         raise DamageError("its manifest is not JSON, or not jembed's") from None
     contents = {"table": stored.get("table"), "files": stored.get("files")}
-    if version == FORMAT_VERSION and stored.get("checksum") == _checksum(contents):
-        return StoredManifest(**contents)
+    if version in (2, 3) and stored.get("checksum") == _checksum(contents):
+        return StoredManifest(version, **contents)
     if version == 1 and stored.keys() == {"format", "table"} and isinstance(stored["table"], dict):
-        return StoredManifest(stored["table"], None)
+        return StoredManifest(1, stored["table"], None)
     if isinstance(version, int) and version > FORMAT_VERSION:
         raise StoreError(
             f"{where} has format {version}, but this jembed reads up to format {FORMAT_VERSION}."

@@ -1,117 +1,113 @@
-"""The C++ key index, record slabs and cache policy of cpu_kernels/host_tables.cc."""
+"""The C++ key indices, record slabs and cache policy of cpu_kernels/host_tables.cc."""
 
-import ctypes
-import functools
-import weakref
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import numpy as np
 
-from jembed.cpu_kernels._library import find
+from jembed.offload._host_library import (
+    NO_MEMORY,
+    allocating,
+    call,
+    int64s,
+    owned_by,
+    to_fill,
+    to_read,
+)
 from jembed.offload._store import Records
 
 ABSENT = -1
 
-_TYPES: dict[str, Any] = {
-    "p": ctypes.c_void_p,
-    "i": ctypes.c_int64,
-    "b": ctypes.c_bool,
-    "u": ctypes.c_uint8,
-}
-_SIGNATURES = {
-    "distinct": ("pipippp", "i"),
-    "index_new": ("", "p"),
-    "index_free": ("p", None),
-    "index_size": ("p", "i"),
-    "index_reserve": ("pi", "b"),
-    "index_find": ("ppip", None),
-    "index_set": ("ppip", "b"),
-    "mark_slots": ("piupii", "i"),
-    "choose_slots": ("ppiuipi", "i"),
-    "records_new": ("", "p"),
-    "records_free": ("p", None),
-    "records_size": ("p", "i"),
-    "records_bytes": ("p", "i"),
-    "records_get": ("ppipipb", None),
-    "records_put": ("ppipipb", "b"),
-    "records_keys": ("pbp", "i"),
-    "records_coldest": ("piipp", "i"),
-}
-
-
-@functools.cache
-def _functions() -> dict[str, Any]:
-    path = find("libjembed_host.so")
-    if path is None:
-        raise ImportError(
-            "offloaded tables need jembed's key index, but jembed was installed without a C++"
-            " compiler. Install GCC or Clang, then reinstall jembed."
-        )
-    library = ctypes.CDLL(str(path))
-    functions = {name: library[f"jembed_{name}"] for name in _SIGNATURES}
-    for name, (arguments, result) in _SIGNATURES.items():
-        functions[name].argtypes = [_TYPES[letter] for letter in arguments]
-        functions[name].restype = _TYPES[result] if result else None
-    return functions
-
-
-def _call(name: str, *arguments: Any) -> Any:
-    return _functions()[name](
-        *(each.ctypes.data if isinstance(each, np.ndarray) else each for each in arguments)
-    )
-
-
-def _allocating(name: str, *arguments: Any) -> Any:
-    if not (result := _call(name, *arguments)):
-        raise MemoryError("the host has no memory left for an offloaded table's keys and rows.")
-    return result
-
-
-def _int64s(values: Any) -> np.ndarray:
-    return np.ascontiguousarray(values, np.int64).reshape(-1)
-
 
 class Distinct(NamedTuple):
     keys: np.ndarray
-    """In the order of their first appearance."""
+    """In an order that follows from the keys that were given."""
     counts: np.ndarray
     numbers: np.ndarray
     """For each key that was given, where it is in `keys`."""
 
 
 def distinct(keys: np.ndarray) -> Distinct:
-    keys = _int64s(keys)
+    keys = int64s(keys)
     if keys.size >= 2**31:
         raise ValueError(f"there are {keys.size:,} keys, but one call takes fewer than 2³¹.")
-    table = np.zeros(1 << (keys.size + keys.size // 2).bit_length(), np.int32)
     found = Distinct(*(np.empty(keys.size, dtype) for dtype in (np.int64, np.uint32, np.int32)))
-    size = _call("distinct", keys, keys.size, table, table.size, *found)
+    if (size := call("distinct", keys, keys.size, *found)) < 0:
+        raise MemoryError(NO_MEMORY)
     return Distinct(found.keys[:size], found.counts[:size], found.numbers)
+
+
+def take(values: np.ndarray, numbers: np.ndarray) -> np.ndarray:
+    """`values[numbers]` for int32s, which NumPy would widen first."""
+    values, numbers = (np.ascontiguousarray(each, np.int32) for each in (values, numbers))
+    taken = np.empty(numbers.size, np.int32)
+    call("take", values, values.size, numbers, numbers.size, taken)
+    return taken
+
+
+def count_slots(
+    headers: np.ndarray,
+    has_row: np.ndarray,
+    is_changed: np.ndarray,
+    slots: np.ndarray,
+    counts: np.ndarray,
+    batch: int,
+    admit_after: int,
+) -> int:
+    """Changes those arrays of a `SlotMap` for a training batch."""
+    slots, counts = int64s(slots), np.ascontiguousarray(counts, np.uint32).reshape(slots.size)
+    arrays = headers, has_row, is_changed
+    return call("count_slots", *arrays, len(headers), slots, counts, slots.size, batch, admit_after)
+
+
+def count_ids(headers: np.ndarray, ids: np.ndarray, batch: int) -> int:
+    """As `count_slots`, for slots that may repeat. Returns how many distinct ones there are."""
+    ids = np.ascontiguousarray(ids, np.int32)
+    return call("count_ids", headers, len(headers), ids, ids.size, batch)
 
 
 class KeyIndex:
     """Maps keys to numbers that are not negative."""
 
     def __init__(self, room: int = 0) -> None:
-        self._handle = _allocating("index_new")
-        weakref.finalize(self, _call, "index_free", self._handle).atexit = False
-        _allocating("index_reserve", self._handle, room)
+        self._handle = owned_by(self, "index")
+        allocating("index_reserve", self._handle, room)
 
     def __len__(self) -> int:
-        return _call("index_size", self._handle)
+        return call("index_size", self._handle)
 
     def find(self, keys: np.ndarray) -> np.ndarray:
         """Each key's number, or ABSENT."""
-        keys = _int64s(keys)
+        keys = int64s(keys)
         values = np.empty(keys.size, np.int64)
-        _call("index_find", self._handle, keys, keys.size, values)
+        call("index_find", self._handle, keys, keys.size, values)
         return values
 
     def set(self, keys: np.ndarray, values: np.ndarray | int) -> None:
         """ABSENT erases a key."""
-        keys = _int64s(keys)
+        keys = int64s(keys)
         values = np.full(keys.size, values, np.int64)
-        _allocating("index_set", self._handle, keys, keys.size, values)
+        allocating("index_set", self._handle, keys, keys.size, values)
+
+
+class ArrayIndex:
+    """A `KeyIndex` for keys below `size`, and numbers below 2³¹."""
+
+    def __init__(self, size: int) -> None:
+        self._entries, self._count = np.zeros(size, np.uint32), 0
+
+    def __len__(self) -> int:
+        return self._count
+
+    def find(self, keys: np.ndarray) -> np.ndarray:
+        keys = int64s(keys)
+        values = np.empty(keys.size, np.int64)
+        call("array_find", self._entries, self._entries.size, keys, keys.size, values)
+        return values
+
+    def set(self, keys: np.ndarray, values: np.ndarray | int) -> None:
+        keys = int64s(keys)
+        values = np.full(keys.size, values, np.int64)
+        self._count += call("array_set", self._entries, self._entries.size, keys, keys.size, values)
 
 
 class Clock:
@@ -122,14 +118,12 @@ class Clock:
         self._scores = np.zeros(num_slots + 1, np.uint8)
         self._marks = np.zeros(num_slots + 1, np.uint8)
         self._size = num_slots
-        self._highest_score = np.uint8(highest_score)
+        self._highest_score = highest_score
         self._mark, self._hand, self.num_unprotected = 1, 0, num_slots
 
     def use(self, slots: np.ndarray) -> None:
-        if self._highest_score == 1:
-            self._scores[slots] = 1
-        else:
-            self._scores[slots] = np.minimum(self._scores[slots] + 1, self._highest_score)
+        slots = int64s(slots)
+        call("use_slots", self._scores, self._size, self._highest_score, slots, slots.size)
 
     def forget(self, slots: np.ndarray) -> None:
         self._scores[slots] = 0
@@ -143,8 +137,8 @@ class Clock:
 
     def protect(self, slots: np.ndarray, leaving: int = 0) -> None:
         """Keeps `choose` from the slots, as far as that leaves it `leaving` others."""
-        slots, marks, limit = _int64s(slots), self._marks, self.num_unprotected - leaving
-        self.num_unprotected -= _call(
+        slots, marks, limit = int64s(slots), self._marks, self.num_unprotected - leaving
+        self.num_unprotected -= call(
             "mark_slots", marks, self._size, self._mark, slots, slots.size, limit
         )
 
@@ -152,7 +146,7 @@ class Clock:
         if count > self.num_unprotected:
             raise ValueError(f"{count} slots are needed, but only {self.num_unprotected} are left.")
         chosen, marks = np.empty(count, np.int64), self._marks
-        self._hand = _call(
+        self._hand = call(
             "choose_slots", self._scores, marks, self._size, self._mark, self._hand, chosen, count
         )
         self.num_unprotected -= count
@@ -163,37 +157,37 @@ class RecordMap:
     """Records by key. Each is marked as changed or not, and as recently used or not."""
 
     def __init__(self) -> None:
-        self._handle = _allocating("records_new")
-        weakref.finalize(self, _call, "records_free", self._handle).atexit = False
+        self._handle = owned_by(self, "records")
 
     def __len__(self) -> int:
-        return _call("records_size", self._handle)
+        return call("records_size", self._handle)
 
     @property
     def nbytes(self) -> int:
-        return _call("records_bytes", self._handle)
+        return call("records_bytes", self._handle)
 
-    def get(self, keys: np.ndarray, width: int, *, is_use: bool = False) -> Records:
-        found = Records.empty(_int64s(keys), width)
-        _call(
-            "records_get", self._handle, found.keys, found.size, found.data, width, found.lengths,
-            is_use,
-        )  # fmt: skip
+    def count(self, longer_than: int) -> int:
+        return call("records_count", self._handle, longer_than)
+
+    def get(self, keys: np.ndarray, width: int) -> Records:
+        self.read(found := Records.empty(int64s(keys), width))
         return found
 
+    def read(self, found: Records, *, is_use: bool = False) -> None:
+        call("records_get", self._handle, *to_fill(found), is_use)
+
     def put(self, records: Records, *, is_change: bool = True) -> None:
-        keys, data = _int64s(records.keys), np.ascontiguousarray(records.data, np.uint8)
-        lengths, width = np.ascontiguousarray(records.lengths, np.int32), data.shape[1]
-        if not keys.size == len(data) == lengths.size or ((lengths < 0) | (lengths > width)).any():
-            raise ValueError("the records' keys, data and lengths do not fit together.")
-        _allocating("records_put", self._handle, keys, keys.size, data, width, lengths, is_change)
+        """The keys are distinct."""
+        keys, data, lengths = to_read(records)
+        width = data.shape[1]
+        allocating("records_put", self._handle, keys, keys.size, data, width, lengths, is_change)
 
     def keys(self, *, only_changed: bool = False) -> np.ndarray:
         keys = np.empty(len(self), np.int64)
-        return keys[: _call("records_keys", self._handle, only_changed, keys)]
+        return keys[: call("records_keys", self._handle, only_changed, keys)]
 
     def coldest(self, nbytes: int, limit: int) -> tuple[np.ndarray, np.ndarray]:
         """Up to `limit` keys whose records take `nbytes`, and which of them are changed."""
         keys, is_changed = np.empty(limit, np.int64), np.empty(limit, bool)
-        size = _call("records_coldest", self._handle, nbytes, limit, keys, is_changed)
+        size = call("records_coldest", self._handle, nbytes, limit, keys, is_changed)
         return keys[:size], is_changed[:size]

@@ -20,7 +20,7 @@ from jembed._core._interrupts import uninterrupted
 from jembed._tables._first_values import Part
 from jembed._tables._new_tables import make_tables
 from jembed._tables._placement import implementation_for, offload_of
-from jembed._tables._table import Table, device_rows, on_device
+from jembed._tables._table import Table, device_rows, holds_every_row, on_device
 from jembed.offload._cache import Cache
 from jembed.offload._device_cache import DeviceCache
 from jembed.offload._first_values import FirstValues
@@ -30,6 +30,7 @@ from jembed.offload._state_owner import StateOwner
 from jembed.offload._store import Records, StoreError, TierStats, rows_per_block
 from jembed.offload._table_store import Flush, Identity, TableStore
 from jembed.offload._trainer import Trainer
+from jembed.offload._whole_cache import WholeCache
 from jembed.sharding._sharded_table import stored_array
 
 Method = TypeVar("Method", bound=Callable[..., Any])
@@ -61,7 +62,7 @@ class OpenTable:
         self.padding_id, self.out_of_range = table.padding_id, table.out_of_range
         self.batches_yielded: int | None = None
         """By the latest `prefetch` that trained it."""
-        self._cache_table = on_device(table)
+        self._cache_table, self.is_whole = on_device(table), holds_every_row(table)
         self.first_values = FirstValues(table, key, label)
         self.param: Any = None
         self.trainer: Trainer | None = None
@@ -162,9 +163,11 @@ class OpenTable:
                 self._check_succeeds(*variables, "optimizer")
         else:
             cache.store.check_training(trainer.training)
-            if cache.map.is_changed.any():
-                self.cache.write_all_back()
-            cache.forget_all()
+            # Until a table is trained, every optimizer's state is as it was made, for every slot.
+            if not self.is_whole or self.state_owner.exists:
+                if cache.map.is_changed.any():
+                    self.cache.write_all_back()
+                cache.forget_all()
             trainer.make_real(self.param.get_raw_value())
         self.attached, cache.format = trainer, cache.store.format_with(trainer.training)
         cache.device = dataclasses.replace(
@@ -182,6 +185,7 @@ class OpenTable:
                 self._drop_state()
                 self.attach(trainer)
                 self.state_owner.pass_to(trainer)
+                self.settle()
         self.state_owner.pass_to(trainer)
         self.cache.store.note_training(trainer.training)
 
@@ -196,11 +200,16 @@ class OpenTable:
         cache.forget_all()
         cache.store.training = None
 
+    def settle(self) -> None:
+        """Moves the rows of a table that is held whole back from its store."""
+        if isinstance(cache := self.cache, WholeCache) and not self.note_thread():
+            cache.take_all_back()
+
     def put_all(self, blocks: Iterable[Records]) -> None:
         queue = self.cache.store.queue
         for records in blocks:
             queue.call(lambda _: None)  # So one block is written while the next is read.
-            queue.write(records.keys, lambda records=records: records)  # type: ignore[misc]
+            queue.write(records.keys, functools.partial(Records, *records), is_bulk=True)
 
     @property
     def cache(self) -> Cache:
@@ -247,13 +256,19 @@ class OpenTable:
         device = DeviceCache(
             self.param, RecordFormat(self.features, self.dtype.name), implementation
         )
-        return Cache(device_rows(self._cache_table), self.options, device, store, first)
+        kind = WholeCache if self.is_whole else Cache
+        return kind(device_rows(self._cache_table), self.options, device, store, first)
 
     @locked
     def scan(self, width: int, block_rows: int) -> Iterator[Records]:
         self.cache.write_all_back()
-        scan = self.cache.store.call(lambda store: store.scan(width, block_rows))
-        return iter(lambda: self.opened().store.queue.call(lambda _: next(scan, None)), None)
+        scan = self.cache.stored(width, block_rows)
+
+        def next_block() -> Records | None:
+            self.opened()  # It raises if the table has been closed since.
+            return next(scan, None)
+
+        return iter(next_block, None)
 
     @property
     def part(self) -> int:
@@ -296,7 +311,8 @@ class OpenTable:
 
     @locked
     def flush(self) -> Flush:
-        self.cache.write_all_back()
+        if not self.is_whole:
+            self.cache.write_all_back()
         flush = self.cache.store.flush()
         self._note_flushed()
         return flush

@@ -7,7 +7,6 @@ there is nothing to undo when a loop ends early, evaluates or saves in between.
 import collections
 import contextlib
 import dataclasses
-import itertools
 import operator
 import warnings
 from collections.abc import Iterable, Iterator
@@ -23,6 +22,7 @@ from jembed.offload._models import TableNames, offloaded_tables, use_optimizer
 from jembed.offload._peers import Peers
 from jembed.offload._requests import Request, as_resident_ids
 from jembed.offload._store import StoreError
+from jembed.offload._swaps import Swaps
 from jembed.offload._table import OffloadedTable
 from jembed.offload._trainer import Trainer
 
@@ -162,8 +162,9 @@ class Prefetcher(Iterator[Any]):
         return is_donated or self._optimizer.step.get_raw_value() is self._step_at_last_batch
 
     def _abandon_held(self, is_abandoned: bool) -> None:
-        for lease in itertools.chain(*self._held):
-            lease.is_abandoned = is_abandoned
+        for leases in self._held:  # It uses no global, since at exit it may outlast them.
+            for lease in leases:
+                lease.is_abandoned = is_abandoned
 
     def _advance(self) -> None:
         self._step_at_last_batch = None
@@ -221,7 +222,8 @@ class Prefetcher(Iterator[Any]):
                 else:
                     places[table].append(place)
         requests = {
-            table: Request(table, [leaves[p] for p in own]) for table, own in places.items()
+            table: Request(table, [leaves[p] for p in own], table in self._trained)
+            for table, own in places.items()
         }
         return _Waiting(leaves, structure, requests, places)
 
@@ -237,7 +239,8 @@ class Prefetcher(Iterator[Any]):
                 )
 
     def _serve(self, batch: _Waiting) -> None:
-        swaps, answers = {}, {}
+        swapped, answers = {}, {}
+        later = [each.requests for each in self._waiting if isinstance(each, _Waiting)]
         try:
             for table, request in batch.requests.items():
                 if table in self._trained:
@@ -245,21 +248,18 @@ class Prefetcher(Iterator[Any]):
                 if table.note_thread() and not self._train:
                     answers[table] = request.answer_with_rows()
                 else:
-                    trains = table in self._trained
-                    swaps[table] = table.cache.prepare(request.keys, request.ahead, trains)
+                    step = self._optimizer.step if table in self._trained else None
+                    wanted = [each[table].demand.wanted for each in later if table in each]
+                    swapped[table] = table.cache.prepare(request.demand, wanted, step)
+            swaps = Swaps({table.opened(): swap for table, swap in swapped.items()})
         except (StoreError, KeyboardInterrupt):
             self._waiting.appendleft(batch)
             raise
-        later = [each.requests for each in self._waiting if isinstance(each, _Waiting)]
         with uninterrupted():
             self._held.append([])
-            for table, swap in swaps.items():
-                request = batch.requests[table]
-                step = self._optimizer.step if table in self._trained else None
-                wanted = (requests[table].wanted for requests in later if table in requests)
-                slots, lease = table.cache.apply(swap, request.counts, wanted, step)
+            for table, (slots, lease) in zip(swapped, swaps.apply(), strict=True):
                 self._held[-1].append(lease)
-                answers[table] = request.answer(slots, lease, self._train)
+                answers[table] = batch.requests[table].answer(slots, lease, self._train)
             for table, own in answers.items():
                 for place, answer in zip(batch.places[table], own, strict=True):
                     batch.leaves[place] = answer

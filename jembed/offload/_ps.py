@@ -41,6 +41,7 @@ from jembed.offload._store import (
     import_extra,
 )
 
+_FORMAT = 2
 _NUM_HASHES = 128
 _HASH_SEED = 1
 """Not the seed that deals keys to processes, or each would use only some of its hashes."""
@@ -179,8 +180,8 @@ class PsStore(Store):
                 for first in range(0, run.size, _ROWS_PER_COMMAND)
             ]
 
-    def get(self, keys: np.ndarray, width: int) -> Records:
-        found = Records.empty(keys, width)
+    def read(self, found: Records, is_for_training: bool = False) -> None:
+        keys, width = found.keys, found.data.shape[1]
         for groups in self._round_trips(keys):
             commands = [
                 ("HMGET", self._hashes[number], "writer", "writes", *encode_keys(keys[places]))
@@ -194,8 +195,7 @@ class PsStore(Store):
                 values += reply[2:]
             places = np.concatenate([places for _, places in groups])
             found.fill(places, Records.from_values(keys[places], values, width))
-        self._stats.count_read(found)
-        return found
+        self._stats.count_read(found.lengths)
 
     def put(self, records: Records) -> None:
         for groups in self._round_trips(records.keys):
@@ -281,7 +281,7 @@ class PsStore(Store):
     def _publish(self, manifest: Manifest, also: Sequence[Any]) -> None:
         """Writes the manifest, runs `also` on the first hash, and raises the floor above both."""
         self._write(_everywhere(_ONLY_COUNT), "flushed")  # It stops here if a hash has been lost.
-        text = encode_manifest(manifest)
+        text = encode_manifest(_FORMAT, manifest)
         about = ("HSET", _MANIFEST, text, _IS_OPEN, 1, _SERVER, self._lock.server_id)
         self._write([(0, about), (0, also)], "flushed")
         # The floor comes last, so a writer that is killed on the way leaves no hash below it.

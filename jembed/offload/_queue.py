@@ -6,24 +6,56 @@ import os
 import weakref
 from collections.abc import Callable, Iterator
 from concurrent.futures import Future, ThreadPoolExecutor
-from typing import Any, TypeVar
+from typing import Any, NamedTuple, TypeVar
 
 import numpy as np
 
 from jembed.offload._native import ABSENT, KeyIndex
+from jembed.offload._padding import room_for
 from jembed.offload._store import Records, Store, StoreError
 
 Result = TypeVar("Result")
+_MOST_WRITTEN_KEYS = 1 << 16
+"""With so many more than its own to remember, a read ahead is dropped."""
+
+
+class Early(NamedTuple):
+    records: Records
+    room: np.ndarray
+    """The `room_for` the records that their data is in."""
+    is_fresh: np.ndarray
+    """False for a key that has been written since."""
 
 
 class ReadAhead:
     """Records that are read before they are needed. It is only a shortcut, and may be dropped."""
 
-    def __init__(self, keys: np.ndarray, records: "Future[Records | None]") -> None:
-        self.records = records
-        self.places = KeyIndex(keys.size)
-        """Of the keys that have not been written since."""
-        self.places.set(keys, np.arange(keys.size))
+    def __init__(self, number: int, size: int, early: "Future[Early | None]") -> None:
+        self.number, self._room_left = number, 4 * size + _MOST_WRITTEN_KEYS
+        self._early: Future[Early | None] | None = early
+        self._written: list[np.ndarray] = []
+
+    def note_written(self, keys: np.ndarray) -> None:
+        self._room_left -= keys.size
+        if self._room_left < 0 or self._early is None:
+            self.drop()
+        elif keys.size:
+            self._written.append(keys.copy())
+
+    def drop(self) -> None:
+        self._early, self._written = None, []
+
+    def use(self, width: int) -> Early | None:
+        """Waits for the records. They are the caller's to change, so it gives them only once."""
+        early, written = None if self._early is None else self._early.result(), self._written
+        self.drop()
+        if early is None or early.room.shape[1] != width:
+            return None
+        if written:
+            index = KeyIndex()
+            index.set(np.concatenate(written), 0)
+            early.is_fresh[...] = index.find(early.records.keys) == ABSENT
+        return early
 
 
 class StoreQueue:
@@ -32,8 +64,9 @@ class StoreQueue:
     def __init__(self, store: Store) -> None:
         self.store = store
         self._thread = ThreadPoolExecutor(1, thread_name_prefix="jembed-store")
-        self._unwritten: collections.deque[Callable[[], Records]] = collections.deque()
+        self._unwritten: collections.deque[Callable[[], None]] = collections.deque()
         self._reads: weakref.WeakSet[ReadAhead] = weakref.WeakSet()
+        self.reads_so_far = 0
         self._has_failed = False
         self._owner = os.getpid()
 
@@ -51,7 +84,7 @@ class StoreQueue:
 
     def _after_writes(self, work: Callable[[Store], Result]) -> Result:
         while self._unwritten:
-            self.store.put(self._unwritten[0]())
+            self._unwritten[0]()
             self._unwritten.popleft()
         self._has_failed = False
         return work(self.store)
@@ -66,26 +99,49 @@ class StoreQueue:
             self._has_failed = True
             return None
 
-    def write(self, keys: np.ndarray, records: Callable[[], Records]) -> None:
-        """`records` is called in the background, where it may wait for the device."""
+    def write(
+        self,
+        keys: np.ndarray,
+        records: Callable[[], Records],
+        *,
+        cached_after: np.ndarray | None = None,
+        is_bulk: bool = False,
+    ) -> None:
+        """`records` is called in the background, where it may wait for the device.
+
+        `cached_after` has `reads_so_far` for the time since which a cache has had each key. No
+        later read has asked for that key, which spares looking for it in nearly all of them.
+        """
         for read in self._reads:
-            read.places.set(keys, ABSENT)
-        self._unwritten.append(records)
+            read.note_written(keys if cached_after is None else keys[cached_after > read.number])
+        put = self.store.put_bulk if is_bulk else self.store.put
+        self._unwritten.append(lambda: put(records()))
         self._submit(self._attempt, _nothing)
 
-    def read_ahead(self, keys: np.ndarray, width: int) -> ReadAhead:
-        read = ReadAhead(keys, self._submit(self._attempt, lambda s: s.get(keys, width)))
-        self._reads.add(read)
-        return read
+    def read_ahead(self, keys: np.ndarray, width: int, is_for_training: bool) -> ReadAhead:
+        """For keys that are not in the cache."""
+
+        def read(store: Store) -> Early:
+            room = room_for(keys.size, (width,), np.uint8)
+            records = Records(keys, room[: keys.size], np.zeros(keys.size, np.int32))
+            store.read(records, is_for_training)
+            return Early(records, room, np.ones(keys.size, bool))
+
+        ahead = ReadAhead(self.reads_so_far, keys.size, self._submit(self._attempt, read))
+        self.reads_so_far += 1
+        self._reads.add(ahead)
+        return ahead
 
     def read(self, keys: np.ndarray, width: int, ahead: ReadAhead | None = None) -> Records:
-        early = None if ahead is None else ahead.records.result()
-        if ahead is None or early is None or not early.size or early.data.shape[1] != width:
+        early = None if ahead is None else ahead.use(width)
+        if early is None or not early.records.size:
             if not keys.size and not self._has_failed:
                 return Records.empty(keys, width)
             return self.call(lambda store: store.get(keys, width))
-        places = ahead.places.find(keys)
-        records = early.take(places)._replace(keys=keys)
+        index = KeyIndex(early.records.size)
+        index.set(early.records.keys[early.is_fresh], np.flatnonzero(early.is_fresh))
+        places = index.find(keys)
+        records = early.records.take(places)._replace(keys=keys)
         late = np.flatnonzero(places == ABSENT)
         records.fill(late, self.read(keys[late], width))
         return records
@@ -108,7 +164,7 @@ class StoreQueue:
 
         self._submit(clear).result()
         for read in self._reads:
-            read.places = KeyIndex()
+            read.drop()
 
     def close(self, *, is_flushed: bool) -> None:
         if os.getpid() == self._owner:

@@ -10,17 +10,20 @@ from jembed._core._kernel_types import NO_ROW
 from jembed._ids._bags import Bags
 from jembed._ids._keys import Keys
 from jembed._ids._slots import Lease, Slots
-from jembed.offload._first_values import padded
-from jembed.offload._native import distinct
+from jembed.offload._native import distinct, take
+from jembed.offload._padding import padded
 from jembed.offload._peers import Peers
 from jembed.offload._table import OffloadedTable
 
 
 class Request:
-    """Its `keys` are distinct, and occur `counts` times: after `read_ahead`, in all processes."""
+    """Its `keys` are distinct, and occur `counts` times: after `read_ahead`, in all processes.
 
-    def __init__(self, table: OffloadedTable, features: Sequence[Keys]) -> None:
-        self._table, self._features = table, []
+    A table that is held whole is trained on the keys as they come, and then there are no `counts`.
+    """
+
+    def __init__(self, table: OffloadedTable, features: Sequence[Keys], trains: bool) -> None:
+        self._table, self._features, self._trains = table, [], trains
         usable = []
         for feature in features:
             keys, offsets = feature.keys, feature.offsets
@@ -29,16 +32,20 @@ class Request:
             places = used if mask is None or mask.all() else np.flatnonzero(mask)
             usable.append(keys.reshape(-1)[places])
             self._features.append((feature, places, usable[-1].size))
-        self.keys, self.counts, self._numbers = distinct(
-            usable[0] if len(usable) == 1 else np.concatenate(usable)
-        )
+        self.keys = usable[0] if len(usable) == 1 else np.concatenate(usable)
+        self.counts: Any = None
+        if trains and table.is_whole:
+            # The source may use its array again for the next batch.
+            self.keys = self.keys.astype(np.int32)
+        else:
+            self.keys, self.counts, self._numbers = distinct(self.keys)
 
     def read_ahead(self) -> None:
         """It is a collective."""
         with self._table.lock:
             cache = self._table.cache
             self._share(cache.store.peers)
-            self.wanted, self.ahead = cache.read_ahead(self.keys)
+            self.demand = cache.read_ahead(self.keys, self.counts, self._trains)
 
     def _share(self, peers: Peers) -> None:
         if peers.count > 1:
@@ -50,7 +57,7 @@ class Request:
 
     def answer_with_rows(self) -> list[Slots]:
         """For an evaluation that leaves the cache alone, since other threads may be reading it."""
-        block = self._table.read_block(self.keys, self.ahead)
+        block = self._table.read_block(self.keys, self.demand.ahead)
         slots = np.where(block.has_row, np.arange(self.keys.size), NO_ROW)  # type: ignore[arg-type]
         return self.answer(slots.astype(np.int32), None, False, padded(block.rows))
 
@@ -60,7 +67,8 @@ class Request:
         """For each feature, given the slot of each of `keys`."""
         answers, start = [], 0
         for feature, places, count in self._features:
-            ids = slots.take(self._numbers[start : start + count])
+            own = slice(start, start + count)
+            ids = slots[own] if self.counts is None else take(slots, self._numbers[own])
             if count < feature.keys.size:
                 found, ids = ids, np.full(feature.keys.size, NO_ROW, np.int32)
                 ids[places] = found

@@ -10,6 +10,7 @@ import re
 import struct
 from pathlib import Path
 
+from jembed.offload._segments import check_size
 from jembed.offload._store import DamageError, import_extra
 
 _BLOCK_BYTES = 32768
@@ -21,7 +22,7 @@ _HOLD_ONE_NUMBER = (2, 3, 4, 9, 10, 200, 203, 300)
 _MAY_BE_IGNORED = 1 << 13
 
 
-def read_edits(folder: Path, *, may_be_torn: bool = False) -> list[bytes]:
+def _read_edits(folder: Path) -> list[bytes]:
     """The records of the current MANIFEST. Raises DamageError unless each matches its checksum."""
     crc32c = import_extra("google_crc32c", "ssd").value
     try:
@@ -46,7 +47,7 @@ def read_edits(folder: Path, *, may_be_torn: bool = False) -> list[bytes]:
             fragments.clear()
         rest_of_block = -end % _BLOCK_BYTES
         start = end + (rest_of_block if rest_of_block < _HEADER.size else 0)
-    if not edits or (not may_be_torn and (fragments or start < len(data))):
+    if not edits or fragments or start < len(data):
         raise DamageError(f"{folder.name}/{path.name} ends in the middle of a record")
     return edits
 
@@ -57,7 +58,7 @@ def _masked(crc: int) -> int:
 
 def check_table_files(folder: Path) -> None:
     """Raises DamageError unless a checkpoint has just the table files that its MANIFEST lists."""
-    listed = _table_files(read_edits(folder))
+    listed = _table_files(_read_edits(folder))
     if listed is None:
         return
     present = {name for name in os.listdir(folder) if re.fullmatch(r"\d+\.sst", name)}
@@ -67,15 +68,6 @@ def check_table_files(folder: Path) -> None:
         raise DamageError(f"the MANIFEST in {folder.name} was cut, and lacks {min(unlisted)}")
     for name, size in listed.items():
         check_size(folder / name, size)
-
-
-def check_size(path: Path, size: int) -> None:
-    try:
-        found = path.stat().st_size
-    except FileNotFoundError:
-        raise DamageError(f"{path.parent.name} has lost files: {path.name}") from None
-    if found != size:
-        raise DamageError(f"{path.parent.name}/{path.name} has {found:,} bytes, not {size:,}")
 
 
 def _table_files(edits: list[bytes]) -> dict[str, int] | None:

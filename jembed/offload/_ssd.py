@@ -1,32 +1,29 @@
-"""The backend that keeps records in RocksDB.
+"""The backend that keeps records in files.
 
 A store's folder holds:
 
     writer.lock     locked by the one process that has the store open
     new             there until the first flush, so that a store which lost its flush is not new
-    flush-N/        a RocksDB checkpoint with the manifest, renamed into place when it is complete
-    live/           the database in use, made from the newest flush; a clean close deletes it
-    abandoned/      the `live` of a writer that did not close, until the next has opened its own
-
-RocksDB's log alone would reopen at some moment between two flushes, with half of a batch written.
+    open            there while the store has a writer, or had one that did not close
+    segments/       the records
+    flush-N/        the manifest and the live slots, renamed into place when they are complete
 """
 
 import contextlib
 import dataclasses
-import fcntl
 import os
 import re
 import shutil
 import tempfile
 import weakref
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from pathlib import Path
 
-import numpy as np
-
-from jembed.offload import _flush_files
-from jembed.offload._forks import keep_from_children
-from jembed.offload._rocksdb import Cursor, Database
+from jembed._core._files import FileLock, sync, write_synced
+from jembed._core._warnings import warn_slow
+from jembed.offload import _rocksdb
+from jembed.offload._manifest import FORMAT_VERSION, decode_manifest, encode_manifest
+from jembed.offload._record_files import Contents, RecordFiles
 from jembed.offload._store import (
     CheckManifest,
     DamageError,
@@ -35,16 +32,13 @@ from jembed.offload._store import (
     Store,
     StoreError,
     TierStats,
-    decode_keys,
-    encode_keys,
-    import_extra,
 )
 
-_LOCK, _NEW, _LIVE = "writer.lock", "new", "live"
-_ABANDONED, _UNFINISHED = "abandoned", "unfinished"
+_LOCK, _NEW, _OPEN, _SEGMENTS, _UNFINISHED = "writer.lock", "new", "open", "segments", "unfinished"
+_MANIFEST, _LIVE_BITS = "jembed.json", "live.bits"
 _FLUSH = re.compile(r"flush-(0|[1-9]\d*)")
-_ROWS_PER_CALL = 1024
-"""rocksdict holds the GIL while it writes."""
+_LEFT_BY_OLDER_WRITERS = "live", "abandoned"
+_SLOW_TO_CONVERT_BYTES = 256 << 20
 _IF_DAMAGED = (
     "The store is damaged. Put a copy of its folder in its place, or restore a checkpoint into a"
     " table with another path."
@@ -61,8 +55,6 @@ _ADVICE = {
 
 class SsdStore(Store):
     def __init__(self, folder: Path | None, check: CheckManifest) -> None:
-        rocksdict = import_extra("rocksdict", "ssd")
-        import_extra("google_crc32c", "ssd")  # Otherwise only the first flush would miss it.
         self._cleanup = contextlib.ExitStack()
         self._release = weakref.finalize(self, self._cleanup.close)
         if folder is None:
@@ -70,15 +62,13 @@ class SsdStore(Store):
             self._cleanup.callback(_remove_if_owner, folder, os.getpid())
         self._folder, self._where = folder, f"the store at {folder}"
         self._stats = TierStats()
-        self._files: _flush_files.Files = {}
-        """Those of the last flush, while the live database descends from it."""
         try:
             with self._reporting("opened"):
                 self._lock(check)
-                last = self._read_last_flush(check)
-                self._database = Database(rocksdict, folder / _LIVE)
-                self._cleanup.callback(self._database.close)
-                self._start_from(last)
+                load = self._read_last_flush(check)
+                self._files = RecordFiles(folder / _SEGMENTS)
+                load()
+                self._mark_as_open()
         except BaseException:
             self._release()
             raise
@@ -88,8 +78,8 @@ class SsdStore(Store):
         names = os.listdir(self._folder)
         if not names:
             (self._folder / _NEW).touch()
-            _flush_files.sync(self._folder)
-            _flush_files.sync(self._folder.parent)
+            sync(self._folder)
+            sync(self._folder.parent)
         elif _LOCK not in names and names != [_NEW]:
             if not self._flushes():
                 raise StoreError(
@@ -98,7 +88,7 @@ class SsdStore(Store):
                 )
             self._read_last_flush(check)  # A store that is refused does not even gain a lock file.
         try:
-            self._cleanup.callback(_FileLock(self._folder / _LOCK).release)
+            self._cleanup.callback(FileLock(self._folder / _LOCK).release)
         except BlockingIOError:
             raise StoreError(
                 f"{self._where} already has a writer. Close that table first, or give this one"
@@ -109,32 +99,52 @@ class SsdStore(Store):
         matches = map(_FLUSH.fullmatch, os.listdir(self._folder))
         return sorted(int(match[1]) for match in matches if match)
 
-    def _read_last_flush(self, check: CheckManifest) -> Path | None:
-        if flushes := self._flushes():
-            last = self._folder / f"flush-{flushes[-1]}"
-            self.manifest, self._files = _flush_files.read_checked(last, self._where)
-            check(self.manifest)
-            return last
-        if not (self._folder / _NEW).exists():
-            raise DamageError("its folder flush-N, which holds the rows, is gone")
-        return None
+    def _read_last_flush(self, check: CheckManifest) -> Callable[[], None]:
+        """Checks its manifest. Returns what reads the rest, and changes no file if that fails."""
+        if not (flushes := self._flushes()):
+            if not (self._folder / _NEW).exists():
+                raise DamageError("its folder flush-N, which lists the rows, is gone")
+            return lambda: None
+        last = self._folder / f"flush-{flushes[-1]}"
+        version, self.manifest, files = decode_manifest(_read(last / _MANIFEST), self._where)
+        check(self.manifest)
+        if version == FORMAT_VERSION:
+            contents = Contents(files or {}, _read(last / _LIVE_BITS))
+            return lambda: self._files.load(contents)
+        names = _rocksdb.checked_files(last, files)
+        return lambda: self._convert(last, names)
 
-    def _start_from(self, last: Path | None) -> None:
-        """Leaves the files as they were if RocksDB refuses the flush."""
-        live, abandoned = self._folder / _LIVE, self._folder / _ABANDONED
-        self.was_left_open = live.exists() or abandoned.exists()
-        with contextlib.ExitStack() as undo:
-            if live.exists():
-                _remove(abandoned)
-                live.rename(abandoned)
-                undo.callback(abandoned.rename, live)
-            undo.callback(_remove, live)
-            undo.callback(self._database.suspend)
-            if last:
-                _flush_files.copy(last, self._files, live)
-            self._database.open()
-            undo.pop_all()
-        _remove(abandoned)
+    def _convert(self, flush: Path, names: list[str]) -> None:
+        """The flush stays as it is until the next one, so an older jembed can still open it."""
+        if sum((flush / name).stat().st_size for name in names) > _SLOW_TO_CONVERT_BYTES:
+            warn_slow(
+                f"{self._where} has an older format, so opening it copies all its rows. Call its"
+                " table's flush once to keep the new format."
+            )
+        try:
+            with contextlib.closing(
+                _rocksdb.read_all(flush, names, self._folder / _UNFINISHED)
+            ) as blocks:
+                for records in blocks:
+                    self._files.put(records)
+        except BaseException:
+            self._drop_unflushed()
+            raise
+
+    def _drop_unflushed(self) -> None:
+        self._files.forget()
+        with contextlib.suppress(OSError):
+            self._files.remove_unused()
+            (self._folder / _SEGMENTS).rmdir()
+
+    def _mark_as_open(self) -> None:
+        marks = [self._folder / name for name in (_OPEN, *_LEFT_BY_OLDER_WRITERS)]
+        self.was_left_open = any(mark.exists() for mark in marks)
+        marks[0].touch()
+        sync(self._folder)
+        for folder in marks[1:]:
+            _remove(folder)
+        self._files.remove_unused()
 
     @contextlib.contextmanager
     def _reporting(self, action: str) -> Iterator[None]:
@@ -153,98 +163,71 @@ class SsdStore(Store):
                 advice = next(fitting, "No changed row is lost; go on once the disk works.")
             raise StoreError(f"{self._where} could not be {action}: {error}. {advice}") from error
 
-    def get(self, keys: np.ndarray, width: int) -> Records:
-        found, order = Records.empty(keys, width), _stored_order(keys)
+    @property
+    def longest(self) -> int:
+        """No record has more bytes."""
+        return self._files.longest
+
+    def read(self, found: Records, is_for_training: bool = False) -> None:
+        """It leaves the records alone that a tier above has filled in."""
+        is_asked = found.lengths == 0
         with self._reporting("read"):
-            values = self._database.get(encode_keys(keys[order])) if keys.size else []
-        found.fill(order, Records.from_values(keys[order], values, width))
-        self._stats.count_read(found)
-        return found
+            self._files.read(found)
+        self._stats.count_read(found.lengths[is_asked])
 
     def put(self, records: Records) -> None:
-        order = _stored_order(records.keys)
         with self._reporting("written"):
-            for start in range(0, records.size, _ROWS_PER_CALL):
-                some = records.take(order[start : start + _ROWS_PER_CALL])
-                if deleted := encode_keys(some.keys[some.lengths == 0]):
-                    some = some.take(some.lengths > 0)
-                self._database.write(encode_keys(some.keys), some.values(), deleted)
+            self._files.put(records)
         self._stats.count_write(records)
 
+    def count(self, longer_than: int) -> int:
+        return self._files.count(longer_than)
+
     def scan(self, width: int, block_rows: int) -> Iterator[Records]:
-        cursor = Cursor()
-        while True:
-            with self._reporting("read"):
-                pairs = self._database.read_on(cursor, block_rows)
-            if not pairs:
-                return
-            keys, values = zip(*pairs, strict=True)
-            yield Records.from_values(decode_keys(keys), values, width)
+        with self._reporting("read"):
+            yield from self._files.scan(width, block_rows)
 
     def flush(self, manifest: Manifest) -> None:
         unfinished = self._folder / _UNFINISHED
         with self._reporting("flushed"):
-            older = self._flushes()
+            older, contents = self._flushes(), self._files.seal()
             for leftover in self._folder.glob(f"{_UNFINISHED}*"):
                 _remove(leftover)
-            self._database.checkpoint(unfinished)
-            files = _flush_files.seal(unfinished, manifest, self._files)
+            unfinished.mkdir()
+            text = encode_manifest(FORMAT_VERSION, manifest, contents.listing)
+            write_synced(unfinished / _MANIFEST, text)
+            write_synced(unfinished / _LIVE_BITS, contents.live_bits)
+            sync(unfinished)
             unfinished.rename(self._folder / f"flush-{older[-1] + 1 if older else 0}")
-            _flush_files.sync(self._folder)
-            self.manifest, self._files = manifest, files
+            sync(self._folder)
+            self.manifest = manifest
             (self._folder / _NEW).unlink(missing_ok=True)
             for number in older:
                 _remove(self._folder / f"flush-{number}")
+            self._files.commit(contents)
 
     def clear(self) -> None:
+        self._files.forget()
         with self._reporting("emptied"):
-            self._database.suspend()
-            # A rename is all or nothing, and RocksDB might open what half a deletion has left.
-            _remove(self._folder / _ABANDONED)
-            with contextlib.suppress(FileNotFoundError):
-                (self._folder / _LIVE).rename(self._folder / _ABANDONED)
-            self._database.forget()
-            self._files = {}  # The new database uses the same names for other files.
-            _remove(self._folder / _ABANDONED)
-            self._database.open()
+            self._files.remove_unused()
 
     def close(self, *, is_flushed: bool) -> None:
-        self._database.close()
-        if is_flushed:
-            shutil.rmtree(self._folder / _LIVE, ignore_errors=True)
+        if self._release.alive:  # Otherwise the files may be another writer's by now.
+            self._drop_unflushed()
+            with contextlib.suppress(OSError):
+                if is_flushed:
+                    (self._folder / _OPEN).unlink()
         self._release()
 
     def stats(self) -> dict[str, TierStats]:
-        with self._reporting("read"):
-            held = self._database.bytes_held()
-        return {"ssd": dataclasses.replace(self._stats, bytes_held=held)}
+        return {"ssd": dataclasses.replace(self._stats, bytes_held=self._files.nbytes)}
 
 
-class _FileLock:
-    """Unlike POSIX's locks, this one also keeps out a second table of the same process."""
-
-    def __init__(self, path: Path) -> None:
-        self._file = path.open("a")
-        keep_from_children(self)
-        try:
-            fcntl.flock(self._file, fcntl.LOCK_EX | fcntl.LOCK_NB)
-        except OSError:
-            self._file.close()
-            raise
-
-    def release(self) -> None:
-        if not self._file.closed:
-            # A child that has only just been forked still has the file open.
-            fcntl.flock(self._file, fcntl.LOCK_UN)
-            self._file.close()
-
-    def leave_to_parent(self) -> None:
-        self._file.close()
-
-
-def _stored_order(keys: np.ndarray) -> np.ndarray:
-    """RocksDB reads and writes a batch a third faster in the order of its keys."""
-    return np.argsort(keys.astype(np.uint64))
+def _read(path: Path) -> bytes:
+    try:
+        return path.read_bytes()
+    except FileNotFoundError:
+        raise DamageError(f"{path.parent.name} has lost files: {path.name}") from None
 
 
 def _remove(folder: Path) -> None:

@@ -157,11 +157,11 @@ class TierStats:
         """
         return self.hits / max(self.hits + self.misses, 1)
 
-    def count_read(self, records: Records) -> None:
-        hits = int(np.count_nonzero(records.lengths))
+    def count_read(self, lengths: np.ndarray) -> None:
+        hits = int(np.count_nonzero(lengths))
         self.hits += hits
-        self.misses += records.size - hits
-        self.bytes_read += int(records.lengths.sum())
+        self.misses += lengths.size - hits
+        self.bytes_read += int(lengths.sum())
 
     def count_write(self, records: Records) -> None:
         self.bytes_written += int(records.lengths.sum())
@@ -182,13 +182,27 @@ class Store(abc.ABC):
     was_left_open = False
     is_making_room = False
 
-    @abc.abstractmethod
     def get(self, keys: np.ndarray, width: int) -> Records:
         """The records of distinct keys, cut to `width` bytes."""
+        self.read(found := Records.empty(keys, width))
+        return found
+
+    @abc.abstractmethod
+    def read(self, found: Records, is_for_training: bool = False) -> None:
+        """As `get`, into empty records. Those that are for training will be put back changed."""
 
     @abc.abstractmethod
     def put(self, records: Records) -> None:
         """Sets the records of distinct keys, each as a whole. One of length 0 is deleted."""
+
+    def put_bulk(self, records: Records) -> None:
+        """As `put`, for a block of a whole table, which is no likelier to be read than the rest."""
+        self.put(records)
+
+    def count(self, longer_than: int) -> int:
+        """How many records have more bytes than this."""
+        blocks = self.scan(longer_than + 1, rows_per_block(longer_than + 1))
+        return sum(int(np.count_nonzero(block.lengths > longer_than)) for block in blocks)
 
     @abc.abstractmethod
     def scan(self, width: int, block_rows: int) -> Iterator[Records]:
@@ -219,5 +233,5 @@ def import_extra(module: str, extra: str) -> Any:
         return importlib.import_module(module)
     except ImportError as error:
         raise ImportError(
-            f'this backend needs {module}, which is not installed: pip install "jembed[{extra}]"'
+            f'this store needs {module}, which is not installed: pip install "jembed[{extra}]"'
         ) from error

@@ -48,7 +48,12 @@ class OffloadedTable(OpenTable):
     def read_block(self, keys: Any, ahead: ReadAhead | None = None) -> Block:
         """Any keys' records. Where a row is missing, a table that is not virtual has its first."""
         found, cache = distinct(as_keys(keys)), self.cache
-        block = self._to_block(cache.get(found.keys, ahead).take(found.numbers))
+        records = cache.get(found.keys, ahead)
+        if not np.array_equal(found.numbers, np.arange(found.numbers.size)):
+            records = records.take(found.numbers)
+        return self._with_first_rows(self._to_block(records))
+
+    def _with_first_rows(self, block: Block) -> Block:
         assert block.has_row is not None
         if self.num_embeddings is not None and (new := block.keys[~block.has_row]).size:
             block.rows[~block.has_row] = _on_host(self.first_values.rows(new))[: new.size]
@@ -116,6 +121,27 @@ class OffloadedTable(OpenTable):
         stored = self.cache.format
         scan = self.scan(stored.width, block_rows or rows_per_block(stored.width))
         return map(self._to_block, scan)
+
+    def blocks_of_every_row(self, block_rows: int) -> Iterator[Block]:
+        """The stored rows, in the order in which the store reads fastest, and then the others."""
+        size, stored = self.num_embeddings, self.cache.format
+        assert size is not None and self.num_parts == 1
+        if self.is_whole:
+            for start in range(0, size, block_rows):
+                yield self.read_block(np.arange(start, min(start + block_rows, size)))
+            return
+        seen = np.zeros(-(-size // 8), np.uint8)
+        for block in self.blocks(block_rows):
+            np.bitwise_or.at(seen, block.keys >> 3, (1 << (block.keys & 7)).astype(np.uint8))
+            yield self._with_first_rows(block)
+        keys, step = np.zeros(0, np.int64), -(-block_rows // 8) * 8
+        for start in range(0, size, step):
+            count = min(step, size - start)
+            bits = np.unpackbits(seen[start // 8 :][: step // 8], count=count, bitorder="little")
+            keys = np.concatenate([keys, start + np.flatnonzero(bits == 0)])
+            while keys.size >= block_rows or (keys.size and start + count == size):
+                some, keys = np.split(keys, [block_rows])
+                yield self._with_first_rows(self._to_block(Records.empty(some, stored.width)))
 
     def iter_rows(self, batch_size: int) -> Iterator[tuple[np.ndarray, np.ndarray]]:
         if (size := self.num_embeddings) is not None:
@@ -193,8 +219,15 @@ class OffloadedTable(OpenTable):
             if training is not None and self.state_owner.exists:
                 store.note_training(training)
 
+        own: Iterator[Records]
         own = (cache.format.from_block(b).take(store.peers.own(np.asarray(b.keys))) for b in blocks)
-        store.peers.together(lambda: self.put_all(self._with_state(own) if keeps_state else own))
+        if keeps_state or not self.is_whole or self.note_thread():
+            own = self._with_state(own) if keeps_state else own
+            store.peers.together(lambda: self.put_all(own))
+            self.settle()
+        else:
+            for records in own:
+                cache.put(cache.format.complete(records), is_shared=False)
         self.flush()
 
     def _with_state(self, blocks: Iterable[Records]) -> Iterator[Records]:
@@ -208,8 +241,7 @@ class OffloadedTable(OpenTable):
             records.lengths[is_trained] = stored.width
             restored.set(records.keys, 0)
             yield records
-        scan = queue.call(lambda store: store.scan(stored.width, rows_per_block(stored.width)))
-        for records in iter(lambda: queue.call(lambda _: next(scan, None)), None):
+        for records in self.cache.stored(stored.width, rows_per_block(stored.width)):
             others = records.take(restored.find(records.keys) == ABSENT)
             if self.num_embeddings is None:
                 others.lengths[...] = 0

@@ -10,6 +10,7 @@ from pathlib import Path
 
 import numpy as np
 
+from jembed._core._files import start_writing
 from jembed.storage import _safetensors
 from jembed.storage._manifest import BlockFile, block_name, damaged
 from jembed.storage._tables import Block, Field
@@ -51,6 +52,8 @@ class BlockWriter:
                 file.write(part)
                 checksum = zlib.crc32(part, checksum)
             size = file.tell()
+            file.flush()
+            start_writing(file.fileno())
         return BlockFile(
             self._process, number, ids.size, first if is_range else None, size, checksum
         )

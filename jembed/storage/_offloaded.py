@@ -39,6 +39,9 @@ class OffloadedRows(TableRows):
             yield from map(self._to_block, table.blocks(self.spec.rows_per_block))
             return
         # A row that was never touched is not stored, but another tier could not make it up.
+        if table.num_parts == 1:
+            yield from map(self._to_block, table.blocks_of_every_row(self.spec.rows_per_block))
+            return
         for number, ids in enumerate(self.spec.ranges()):
             block = table.read_block(ids)
             if number % table.num_parts == table.part:

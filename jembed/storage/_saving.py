@@ -7,17 +7,18 @@ import contextlib
 import json
 import os
 import shutil
-import sys
 import threading
 import uuid
-from collections.abc import Callable, Iterable, Iterator
+from collections.abc import Callable, Iterable
 from concurrent.futures import Future
 from pathlib import Path
-from typing import IO, Any, NamedTuple
+from typing import Any, NamedTuple
 
 import jax
 
 from jembed._core._compat import before_threads_end
+from jembed._core._files import FileLock, sync, write_synced
+from jembed._core._forks import keep_from_children
 from jembed._core._interrupts import uninterrupted
 from jembed.storage import _dense, _manifest, _processes
 from jembed.storage._block_files import BlockWriter
@@ -47,6 +48,11 @@ class Saving:
         self._writer: BlockWriter | None = None
         self._wait_for_arrays: Callable[[], None] = lambda: None
         self._is_first = jax.process_index() == 0
+        keep_from_children(self)
+
+    def leave_to_parent(self) -> None:
+        """A forked process has none of the threads."""
+        Saving._latest = None
 
     @classmethod
     def wait_for_latest(cls) -> None:
@@ -111,7 +117,7 @@ class Saving:
                     )
         if self._is_first:
             self.path.mkdir(parents=True, exist_ok=True)
-            self._lock.enter_context(_only_writer(self.path))
+            self._lock.callback(_only_writer(self.path).release)
         if (self.path / FILE_NAME).exists():
             before = _manifest.read(self.path)
             if before.kind != self.manifest.kind:
@@ -170,8 +176,8 @@ class Saving:
     def _report_blocks(self) -> None:
         files = [(table, list_name, file.result()) for table, list_name, file in self._written]
         for *_, file in files:
-            _sync(self._folder / file.name)
-        _write_synced(self._report_of(jax.process_index()), json.dumps(files).encode())
+            sync(self._folder / file.name)
+        write_synced(self._report_of(jax.process_index()), json.dumps(files).encode())
 
     def _report_of(self, process: int) -> Path:
         return self._folder / f"{process}.json"
@@ -188,14 +194,14 @@ class Saving:
         manifest.identity = uuid.uuid4().hex
         manifest.arrays_checksum = _dense.checksum(self._folder)
         for path in self._folder.glob(f"{_dense.FOLDER_NAME}/**/*"):
-            _sync(path)
-        _write_synced(self._folder / FILE_NAME, _manifest.encode(manifest))
+            sync(path)
+        write_synced(self._folder / FILE_NAME, _manifest.encode(manifest))
         for folder in (self._folder / _dense.FOLDER_NAME, self._folder, self.path):
             if folder.exists():
-                _sync(folder)
+                sync(folder)
         (self._folder / FILE_NAME).replace(self.path / FILE_NAME)
-        _sync(self.path)
-        _sync(self.path.parent)
+        sync(self.path)
+        sync(self.path.parent)
 
     def _clean_up(self) -> None:
         """Removes the save before this one, or this one if it failed."""
@@ -219,54 +225,8 @@ class Saving:
 before_threads_end(Saving.wait_for_latest)
 
 
-_lock_files: set[IO[bytes]] = set()
-
-
-def _forget_parents_save() -> None:
-    """A forked process has none of the threads, and must not hold the lock if its parent dies."""
-    Saving._latest = None
-    while _lock_files:
-        _lock_files.pop().close()
-
-
-if sys.platform != "win32":
-    os.register_at_fork(after_in_child=_forget_parents_save)
-
-
-@contextlib.contextmanager
-def _only_writer(path: Path) -> Iterator[None]:
-    if sys.platform == "win32":
-        yield
-        return
-    import fcntl
-
-    with (path / ".lock").open("ab", buffering=0) as file:
-        _lock_files.add(file)
-        try:
-            try:
-                fcntl.flock(file, fcntl.LOCK_EX | fcntl.LOCK_NB)
-            except BlockingIOError:
-                raise CheckpointError(f"another job is saving to {path} at this moment.") from None
-            except OSError:
-                pass  # Some network file systems have no locks.
-            yield
-        finally:
-            # Closing is not enough while a new child still has its copy of the descriptor.
-            with contextlib.suppress(OSError, ValueError):
-                fcntl.flock(file, fcntl.LOCK_UN)
-            _lock_files.discard(file)
-
-
-def _sync(path: Path) -> None:
-    if sys.platform == "win32":
-        return
-    descriptor = os.open(path, os.O_RDONLY)
+def _only_writer(path: Path) -> FileLock:
     try:
-        os.fsync(descriptor)
-    finally:
-        os.close(descriptor)
-
-
-def _write_synced(path: Path, data: bytes) -> None:
-    path.write_bytes(data)
-    _sync(path)
+        return FileLock(path / ".lock", optional=True)
+    except BlockingIOError:
+        raise CheckpointError(f"another job is saving to {path} at this moment.") from None

@@ -35,7 +35,7 @@ RULES = {name: getattr(jembed.optim, name)(RATE, **own) for name, own in SETTING
 TX = optax.sgd(RATE)
 LASTING = ("ssd", "dram_ssd", "ps")
 
-tiers = st.sampled_from(["device", "dram", *LASTING])
+tiers = st.sampled_from(["device", "dram", "whole", *LASTING])
 rules = st.sampled_from(list(RULES))
 two_bags = st.lists(st.lists(st.integers(0, ROWS - 1), max_size=2), min_size=2, max_size=2)
 seeds = st.integers(0, 99)
@@ -98,7 +98,8 @@ class Life(RuleBasedStateMachine):
             "ps": {"url": self.url, "prefix": uuid.uuid4().hex},
         }
         backend = tier if tier in places else "dram"
-        return jembed.Offload(backend, cache_rows=CACHE_ROWS, **places.get(tier, {}))
+        cache_rows = ROWS if tier == "whole" else CACHE_ROWS
+        return jembed.Offload(backend, cache_rows=cache_rows, **places.get(tier, {}))
 
     def make_model(self):
         first = nnx.initializers.constant(FIRST_VALUE) if self.is_virtual else FIRST_ROWS

@@ -32,7 +32,6 @@ def offload(request, tmp_path):
 
     def make(backend, **options):
         if backend in ("ssd", "dram_ssd"):
-            pytest.importorskip("rocksdict")
             options = {"path": tmp_path / "store", **options}
         if backend == "dram_ssd":
             options = {"dram_bytes": 20_000, **options}

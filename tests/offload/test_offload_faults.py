@@ -255,8 +255,9 @@ def table_of_the_fixtures(options):
 
 
 @pytest.mark.host_only
-@pytest.mark.parametrize("backend", ["ssd", "ps"])
-@pytest.mark.parametrize("version", [1, 2])
+@pytest.mark.parametrize(
+    ("backend", "version"), [*itertools.product(["ssd", "ps"], [1, 2]), ("ssd", 3)]
+)
 def test_a_store_of_each_format_opens(offload, request, backend, version):
     stored = Path(__file__).parent / f"format_{version}"
     options = offload(backend, cache_rows=4, admit_after=2)
@@ -309,7 +310,8 @@ def change_the_seed(flush):
     ("version", "damage"),
     [
         *itertools.product([1, 2], [cut_the_list_of_files, flip_a_bit_of_that_list, shutil.rmtree]),
-        (2, change_the_seed),
+        *itertools.product([2, 3], [change_the_seed]),
+        (3, shutil.rmtree),
     ],
 )
 def test_a_table_refuses_a_damaged_store_and_changes_no_file(offload, tmp_path, version, damage):

@@ -6,7 +6,7 @@ import optax
 import orbax.checkpoint as ocp
 import pytest
 from flax import nnx
-from offload_models import ADAGRAD, ADAM, CACHE_ROWS, TX, batches, make, rows_of, train
+from offload_models import ADAGRAD, ADAM, CACHE_ROWS, ROWS, TX, batches, make, rows_of, train
 from offload_support import offload  # noqa: F401
 
 import jembed
@@ -15,6 +15,7 @@ from jembed import Keys, Offload, Placement, optim
 from support import assert_equal
 
 SMALL = Offload("dram", cache_rows=CACHE_ROWS)
+WHOLE = Offload("dram", cache_rows=ROWS)
 
 
 @pytest.mark.parametrize("rule", [ADAGRAD, ADAM], ids=str)
@@ -26,11 +27,12 @@ def test_a_new_optimizer_starts_with_fresh_state(rule):
             model.item
         )
 
-    assert run(SMALL) == run(None)
+    assert run(SMALL) == run(WHOLE) == run(None)
 
 
-def test_an_optimizer_keeps_its_state_until_another_one_trains(tmp_path):
-    (model, first), resident = make(SMALL), make(None)
+@pytest.mark.parametrize("memory", [SMALL, WHOLE], ids=["cached", "whole"])
+def test_an_optimizer_keeps_its_state_until_another_one_trains(tmp_path, memory):
+    (model, first), resident = make(memory), make(None)
     second = jembed.Optimizer(model, TX, sparse=ADAGRAD)
     for _ in range(2):
         assert train(model, first, batches(8)) == train(*resident, batches(8))
@@ -57,7 +59,11 @@ def test_restoring_the_model_alone_keeps_the_optimizers_state(tmp_path):
         jembed.restore(path, model)
         return train(model, optimizer, batches(8, seed=1)), rows_of(model.item)
 
-    assert run(SMALL, tmp_path / "offloaded") == run(None, tmp_path / "resident")
+    assert (
+        run(SMALL, tmp_path / "offloaded")
+        == run(WHOLE, tmp_path / "whole")
+        == run(None, tmp_path / "resident")
+    )
 
 
 def tiny(cache_rows, **options):

@@ -1,5 +1,6 @@
-"""An SSD store whose files are damaged, and one that has few files to spare."""
+"""An SSD store's files: their format, their size, damage to them, and a lack of descriptors."""
 
+import errno
 import json
 import os
 import resource
@@ -7,6 +8,7 @@ import shutil
 import signal
 import subprocess
 import sys
+import zlib
 from pathlib import Path
 
 import numpy as np
@@ -15,6 +17,8 @@ from offload_support import server  # noqa: F401
 from store_records import WIDTH, as_dict, contents, made_up, opened
 
 import jembed
+from jembed.offload import _record_files
+from jembed.offload._store import Records
 
 pytestmark = pytest.mark.host_only
 
@@ -30,8 +34,15 @@ def files_in(folder):
     }
 
 
-def write_store(folder, batches, version=2, is_closed=True):
+@pytest.fixture
+def small_segments(monkeypatch):
+    monkeypatch.setattr(_record_files, "_SMALLEST_SEGMENT_BYTES", 3000)
+
+
+def write_store(folder, batches, version=3, is_closed=True):
     """One flush for each batch of keys. Returns the last one's folder, and the records."""
+    if version < 3:
+        return write_old_store(folder / "table-t", batches, version, is_closed)
     store, expected = opened(at(folder)), {}
     for seed, keys in enumerate(batches):
         store.put(records := made_up(keys, seed))
@@ -39,9 +50,109 @@ def write_store(folder, batches, version=2, is_closed=True):
         store.flush({"seed": 12345})
     store.close(is_flushed=is_closed)
     (flush,) = folder.glob("*/flush-*")
-    if version == 1:
-        (flush / "jembed.json").write_text(json.dumps({"format": 1, "table": {"seed": 12345}}))
     return flush, expected
+
+
+def write_old_store(folder, batches, version, is_closed):
+    """As the releases that used RocksDB did."""
+    rocksdict = pytest.importorskip("rocksdict")
+    folder.mkdir(parents=True)
+    (folder / "writer.lock").touch()
+    options, flush, expected = rocksdict.Options(raw_mode=True), folder / "flush-7", {}
+    options.set_compression_type(rocksdict.DBCompressionType.none())
+    database = rocksdict.Rdict(str(folder / "live"), options)
+    for seed, keys in enumerate(batches):
+        expected |= (records := as_dict(made_up(keys, seed)))
+        for key, value in records.items():
+            database[key.to_bytes(8, signed=True)] = value
+        database.flush()
+    rocksdict.Checkpoint(database).create_checkpoint(str(flush))
+    database.close()
+    if is_closed:
+        shutil.rmtree(folder / "live")
+    stored = {"table": {"seed": 12345}}
+    if version == 2:
+        needed = [*flush.glob("*.sst"), *flush.glob("MANIFEST-*"), flush / "CURRENT"]
+        stored["files"] = {
+            path.name: [len(data), zlib.crc32(data[-4096:] if len(data) > 65536 else data)]
+            for path in needed
+            if (data := path.read_bytes())
+        }
+        stored["checksum"] = zlib.crc32(json.dumps(stored, separators=(",", ":")).encode())
+    (flush / "jembed.json").write_text(json.dumps({"format": version, **stored}))
+    return flush, expected
+
+
+def test_the_files_are_as_the_manual_describes_them(tmp_path, small_segments):
+    crc32c = pytest.importorskip("google_crc32c").value
+    flush, expected = write_store(tmp_path, [range(-70, 70), range(20), [2**63 - 1]])
+    files, found = json.loads((flush / "jembed.json").read_text())["files"], {}
+    bits = (flush / "live.bits").read_bytes()
+    assert zlib.crc32(bits) == files["live"]
+    for number, length, salt, size, checksum in files["segments"]:
+        data, keys = (
+            (flush / f"../segments/{number}.{x}").read_bytes() for x in ("records", "keys")
+        )
+        assert zlib.crc32(keys[: 8 * size]) == checksum
+        for slot in range(size):
+            entry = data[slot * (12 + length) :][: 12 + length]
+            assert int.from_bytes(entry[:4], "little") == crc32c(entry[4:]) ^ (salt + slot) % 2**32
+            assert entry[4:12] == keys[8 * slot :][:8]
+            if bits[slot // 8] >> slot % 8 & 1:
+                found[int.from_bytes(entry[4:12], "little", signed=True)] = entry[12:]
+        bits = bits[-(-size // 8) :]
+    assert (found, bits) == (expected, b"")
+
+
+def test_a_store_that_is_rewritten_stays_small_and_reopens_at_its_flush(tmp_path, small_segments):
+    rng, store = np.random.default_rng(0), opened(at(tmp_path))
+    expected, flushed, keys = {}, {}, np.arange(-500, 500)
+    for step in range(150):
+        records = made_up(rng.permutation(keys)[: rng.integers(200)], step, (0, 8, *[WIDTH] * 6))
+        store.put(records)
+        expected = {k: v for k, v in expected.items() if k not in records.keys} | as_dict(records)
+        if step % 50 == 20:
+            scan, then = store.scan(WIDTH, 30), expected
+            first = next(scan)
+        elif step % 50 == 49:  # The files that it reads have long been replaced.
+            assert as_dict(first, *scan) == then
+        elif step % 50 > 20 or rng.random() < 0.7:
+            assert store.count(8) == sum(len(value) > 8 for value in expected.values())
+        elif rng.random() < 0.5:
+            store.flush({})
+            flushed, live = expected, sum(20 + len(value) for value in expected.values())
+            on_disk = sum(path.stat().st_size for path in tmp_path.glob("*/segments/*"))
+            assert on_disk <= 2 * live + 3 * 3000
+        else:
+            copy = shutil.copytree(tmp_path / "table-t", tmp_path / "killed/table-t")
+            assert contents(opened(at(copy.parent))) == flushed
+            shutil.rmtree(copy.parent)
+        assert as_dict(store.get(keys, WIDTH)) == expected
+    assert flushed and store.stats()["ssd"].bytes_written > 5 * store.stats()["ssd"].bytes_held
+
+
+def test_deleted_records_give_their_disk_back(tmp_path, small_segments):
+    write_store(tmp_path, [range(2000)])
+    store = opened(at(tmp_path))
+    store.put(Records.empty(np.arange(2000), 0))
+    store.flush({})
+    assert not list(tmp_path.glob("*/segments/*"))
+
+
+def test_records_whose_sync_failed_are_written_again(tmp_path, monkeypatch):
+    def fail(_):
+        raise OSError(errno.EIO, "Input/output error")
+
+    store = opened(at(tmp_path))
+    store.put(records := made_up(range(9)))
+    doubtful = set(tmp_path.glob("*/segments/*"))
+    with monkeypatch.context() as patch, pytest.raises(jembed.StoreError, match="Input/output"):
+        patch.setattr(os, "fsync", fail)
+        store.flush({})
+    store.flush({"seed": 12345})
+    store.close(is_flushed=True)
+    assert not any(path.exists() for path in doubtful)
+    assert not is_refused(tmp_path, as_dict(records))
 
 
 def damaged_versions(data, rng, places):
@@ -75,9 +186,9 @@ def is_refused(folder, expected, checks_manifest=True):
     return message is not None
 
 
-@pytest.mark.parametrize("version", [1, 2])
+@pytest.mark.parametrize("version", [1, 2, 3])
 def test_any_damage_to_any_file_gives_the_right_rows_or_an_error(tmp_path, version):
-    # The first table file is too large for opening to read it.
+    # The first table file is too large for its checksum to cover all of it.
     flush, expected = write_store(tmp_path, [range(1600), range(50, 90), range(-9, 3)], version)
     rng, refused = np.random.default_rng(version), set()
     for path in sorted(path for path in tmp_path.rglob("*") if path.is_file()):
@@ -88,6 +199,7 @@ def test_any_damage_to_any_file_gives_the_right_rows_or_an_error(tmp_path, versi
                 refused.add(path.name)
         path.write_bytes(whole)
     needed = ("*.sst", "MANIFEST-*", "CURRENT", "jembed.json")
+    needed += ("live.bits", "../segments/*")
     assert refused == {path.name for pattern in needed for path in flush.glob(pattern)}
     assert not is_refused(tmp_path, expected)
 
@@ -102,18 +214,34 @@ def test_format_1_is_refused_wherever_a_cut_manifest_loses_rows(tmp_path):
     assert accepted <= 1  # The last record only says which log is still needed.
 
 
-def test_format_1_opens_after_a_long_history_and_becomes_format_2(tmp_path):
-    flush, expected = write_store(tmp_path, [range(n, n + 3) for n in range(230)], version=1)
-    assert next(flush.glob("MANIFEST-*")).stat().st_size > 32768  # A record spans two blocks.
+@pytest.mark.parametrize(("version", "flushes"), [(1, 300), (2, 3)])
+def test_an_old_store_becomes_format_3_with_its_next_flush(tmp_path, monkeypatch, version, flushes):
+    batches = [range(n, n + 3) for n in range(flushes)]
+    flush, expected = write_store(tmp_path, batches, version, is_closed=False)
+    # In the long history, a record spans two blocks.
+    assert version > 1 or next(flush.glob("MANIFEST-*")).stat().st_size > 32768
     store = opened(at(tmp_path))
+    assert store.was_left_open
     store.flush(store.manifest)
     store.close(is_flushed=True)
-    assert json.loads(next(tmp_path.rglob("jembed.json")).read_text())["format"] == 2
+    names = {path.name for path in flush.parent.iterdir()}
+    assert names == {"flush-8", "segments", "writer.lock"}
+    monkeypatch.setitem(sys.modules, "rocksdict", None)
     assert not is_refused(tmp_path, expected)
 
 
+@pytest.mark.parametrize("module", ["rocksdict", "google_crc32c"])
+def test_an_old_store_names_the_extra_that_reads_it(tmp_path, monkeypatch, module):
+    write_store(tmp_path, [range(9)], version=1)
+    before = files_in(tmp_path)
+    monkeypatch.setitem(sys.modules, module, None)
+    with pytest.raises(ImportError, match=r'pip install "jembed\[ssd\]"'):
+        opened(at(tmp_path))
+    assert files_in(tmp_path) == before
+
+
 @pytest.mark.parametrize("is_closed", [True, False])
-@pytest.mark.parametrize("version", [1, 2])
+@pytest.mark.parametrize("version", [1, 2, 3])
 def test_a_store_that_has_lost_its_flush_is_not_taken_for_a_new_one(tmp_path, version, is_closed):
     flush, expected = write_store(tmp_path, [range(100)], version, is_closed)
     shutil.rmtree(flush)
@@ -129,7 +257,12 @@ def test_a_store_that_never_got_to_flush_opens_as_a_new_one(tmp_path):
 
 
 @pytest.mark.parametrize(
-    ("old", "new"), [("12345", "12346"), ('"format": 2', '"format": 1'), ("checksum", "checksun")]
+    ("old", "new"),
+    [
+        ("12345", "12346"),
+        ("checksum", "checksun"),
+        *(('"format": 3', f'"format": {n}') for n in (1, 2)),
+    ],
 )
 def test_a_manifest_that_was_changed_is_refused(tmp_path, old, new):
     flush, expected = write_store(tmp_path, [range(100)])
@@ -137,54 +270,47 @@ def test_a_manifest_that_was_changed_is_refused(tmp_path, old, new):
     assert is_refused(tmp_path, expected)
 
 
-@pytest.mark.parametrize("version", [1, 2])  # In format 1, only RocksDB notices it.
+@pytest.mark.parametrize("version", [1, 2, 3])  # In format 1, only RocksDB notices it.
 def test_what_a_killed_writer_left_stays_if_a_file_is_another_stores(tmp_path, version):
     flush, expected = write_store(tmp_path / "a", [range(2000)], version, is_closed=False)
-    other, _ = write_store(tmp_path / "b", [range(2000)])
-    (own,), (foreign,) = flush.glob("*.sst"), other.glob("*.sst")
+    other, _ = write_store(tmp_path / "b", [range(2000)], version)
+    pattern = "*.sst" if version < 3 else "../segments/*.records"
+    (own,), (foreign,) = flush.glob(pattern), other.glob(pattern)
     assert own.stat().st_size == foreign.stat().st_size
-    foreign.rename(own)  # Now only `live` has the right one.
+    foreign.rename(own)
     assert is_refused(tmp_path / "a", expected)
 
 
-@pytest.mark.parametrize("pattern", ["CURRENT", "MANIFEST-*", "*.sst", "*.log"])
-@pytest.mark.parametrize("is_reopened", [False, True])
-def test_damage_to_an_open_store_never_replaces_a_whole_flush(tmp_path, pattern, is_reopened):
+@pytest.mark.parametrize("name", ["1.records", "1.keys"])
+@pytest.mark.parametrize("is_written_again", [False, True])
+def test_damage_to_an_open_store_never_replaces_a_whole_flush(tmp_path, name, is_written_again):
     _, flushed = write_store(tmp_path, [range(100)])
     store = opened(at(tmp_path))
-    store.put(newer := made_up(range(50, 150), 7))
-    if is_reopened:
-        store._database.suspend()
-    for path in tmp_path.glob(f"*/live/{pattern}"):
-        data = path.read_bytes()
-        path.unlink()  # A table file is shared with the flush.
-        path.write_bytes(data[: len(data) // 2])
-    try:
+    store.put(made_up(range(50, 150), 7))
+    os.truncate(tmp_path / "table-t/segments" / name, 100)
+    with pytest.raises(jembed.StoreError, match="damaged"):
+        store.put(made_up(range(9) if is_written_again else []))
         store.flush({"seed": 12345})
-        flushed |= as_dict(newer)
-    except jembed.StoreError as error:
-        assert "damaged" in str(error)
     store.close(is_flushed=True)
     assert not is_refused(tmp_path, flushed)
 
 
-def test_neither_opening_nor_a_flush_reads_a_large_table_file(tmp_path):
+def test_opening_reads_only_the_keys_and_a_flush_reads_nothing(tmp_path):
     def bytes_read():
         return int(Path("/proc/self/io").read_text().split()[1])
 
     if not Path("/proc/self/io").exists():
         pytest.skip("needs Linux's count of the bytes that were read")
-    flush, _ = write_store(tmp_path, [range(100_000)])
-    size, start = next(flush.glob("*.sst")).stat().st_size, bytes_read()
-    store = opened(at(tmp_path))
+    write_store(tmp_path, [range(100_000)])
+    start, store = bytes_read(), opened(at(tmp_path))
     store.put(made_up(range(-100_000, 0)))
     store.flush({})
-    assert bytes_read() - start < size / 10
+    assert bytes_read() - start < 100_000 * 9
 
 
-def test_opening_refuses_a_large_table_file_that_was_copied_only_in_part(tmp_path):
-    flush, _ = write_store(tmp_path, [range(2000)])
-    (path,) = flush.glob("*.sst")
+def test_opening_refuses_a_file_that_was_copied_only_in_part(tmp_path):
+    write_store(tmp_path, [range(2000)])
+    (path,) = tmp_path.glob("*/segments/*.records")
     size = path.stat().st_size
     for length in (size // 2, size):  # Some programs set a copy's size first.
         os.truncate(path, length)
@@ -202,9 +328,11 @@ def test_a_store_that_was_emptied_gives_its_new_files_their_own_checksums(tmp_pa
     assert not is_refused(tmp_path, as_dict(records))
 
 
-def test_flushes_of_new_keys_do_not_leave_a_file_each(tmp_path):
-    flush, expected = write_store(tmp_path, [range(3 * n, 3 * n + 3) for n in range(70)])
-    assert len(list(flush.glob("*.sst"))) < 32
+def test_writers_of_a_few_keys_do_not_leave_a_file_each(tmp_path):
+    expected = {}
+    for number in range(30):
+        expected |= write_store(tmp_path, [range(3 * number, 3 * number + 3)])[1]
+    assert len(list(tmp_path.glob("*/segments/*.records"))) <= 17
     assert not is_refused(tmp_path, expected)
 
 
@@ -215,31 +343,21 @@ def limit_open_files():
     resource.setrlimit(resource.RLIMIT_NOFILE, before)
 
 
-def test_many_stores_share_the_limit_on_open_files(tmp_path, limit_open_files):
-    def open_files():
-        return len(os.listdir("/dev/fd"))
-
-    others = open_files()
-    limit_open_files(others + 1024)
-    stores, expected = [opened(at(tmp_path), str(number)) for number in range(26)], {}
-    for step in range(36):
-        records = made_up(range(3 * step, 3 * step + 3), step)
-        expected |= as_dict(records)
-        for store in stores:
-            store.put(records)
-            store.flush({})
-            assert as_dict(store.get(np.array(list(expected)), WIDTH)) == expected
-        assert open_files() - others <= 768
-    for store in stores:
-        store.close(is_flushed=True)
+def test_a_store_keeps_only_its_lock_open(tmp_path, small_segments):
+    before, store = len(os.listdir("/dev/fd")), opened(at(tmp_path))
+    store.put(records := made_up(range(2000)))
+    store.flush({})
+    assert as_dict(store.get(records.keys, WIDTH)) == as_dict(records)
+    assert len(os.listdir("/dev/fd")) <= before + 1 < len(list(tmp_path.glob("*/segments/*")))
 
 
 def test_a_lack_of_open_files_is_named_and_loses_nothing(tmp_path, limit_open_files):
     store = opened(at(tmp_path))
     store.put(records := made_up(range(9)))
     limit_open_files(0)
-    with pytest.raises(jembed.StoreError, match=r"Too many open files.*ulimit"):
-        store.flush({})
+    for attempt in (lambda: store.flush({}), lambda: store.get(records.keys, WIDTH)):
+        with pytest.raises(jembed.StoreError, match=r"Too many open files.*ulimit"):
+            attempt()
     limit_open_files(4096)
     store.flush({})
     assert contents(store) == as_dict(records)

@@ -34,6 +34,7 @@ def test_a_store_is_a_dict(offload, backend):
         wanted = {key: expected[key][:width] for key in asked.tolist() if key in expected}
         assert as_dict(store.get(asked, width)) == wanted
     assert contents(store) == expected
+    assert store.count(8) == sum(len(value) > 8 for value in expected.values())
     assert max(block.size for block in store.scan(WIDTH, 100)) == 100
     assert all(
         min(tier.hits, tier.misses, tier.bytes_read, tier.bytes_written, tier.bytes_held) > 0
@@ -107,11 +108,11 @@ def test_a_folder_that_is_not_a_store_is_left_alone(offload, tmp_path):
 @pytest.mark.parametrize(
     ("file", "text", "message"),
     [
-        ("jembed.json", '{"format": 3}', "format 3.*Upgrade"),
+        ("jembed.json", '{"format": 4}', "format 4.*Upgrade"),
         ("jembed.json", '{"form', "damaged"),
         ("jembed.json", "[]", "damaged"),
-        ("CURRENT", None, "lost files"),
-        ("*.sst", "", "could not be opened"),
+        ("live.bits", None, "lost files"),
+        ("../segments/*.records", "", "could not be opened"),
     ],
 )
 def test_a_damaged_or_newer_store_is_refused(offload, tmp_path, file, text, message):
@@ -130,7 +131,7 @@ def test_a_block_that_has_rotted_is_an_error_and_not_a_missing_row(offload, tmp_
     store.put(made_up(range(3000)))
     store.flush({})
     store.close(is_flushed=True)
-    (path,) = tmp_path.glob("store/table-t/flush-0/*.sst")
+    (path,) = tmp_path.glob("store/table-t/segments/*.records")
     with path.open("r+b") as file:
         file.seek(50_000)
         file.write(b"rot")
@@ -236,14 +237,33 @@ def test_a_url_gives_the_password_and_tls(offload, tmp_path):
             assert "sesame" not in str(caught.value) + repr(offload("ps", url=wrong))
 
 
-@pytest.mark.parametrize(
-    ("backend", "module"), [("dram_ssd", "rocksdict"), ("ssd", "google_crc32c"), ("ps", "redis")]
-)
-def test_a_missing_extra_names_the_command(offload, monkeypatch, tmp_path, backend, module):
-    monkeypatch.setitem(sys.modules, module, None)
-    with pytest.raises(ImportError, match=rf'pip install "jembed\[{backend.split("_")[-1]}\]"'):
-        opened(offload(backend))
-    assert not list(tmp_path.iterdir())
+def test_a_missing_extra_names_the_command(monkeypatch):
+    monkeypatch.setitem(sys.modules, "redis", None)
+    with pytest.raises(ImportError, match=r'pip install "jembed\[ps\]"'):
+        opened(jembed.Offload("ps", url="unix:///no/such/socket"))
+
+
+@pytest.mark.parametrize("backend", ["dram", "ssd", "dram_ssd"])
+def test_threads_share_a_large_batch(offload, backend):
+    store, keys = opened(offload(backend)), np.random.default_rng(0).permutation(200_000)
+    for seed, put in enumerate([store.put_bulk, store.put, store.put_bulk]):
+        put(records := made_up(keys << 33, seed))
+        found = store.get(np.append(records.keys, 1), WIDTH)
+        assert np.array_equal(found.lengths, [*records.lengths, 0])
+        assert np.array_equal(found.data[:-1], records.data)
+    (block,) = store.scan(WIDTH, keys.size)
+    assert np.array_equal(block.data[block.keys.argsort()], records.data[keys.argsort()])
+
+
+@pytest.mark.parametrize("spread", [1, 1000, 2**62])
+def test_threads_share_the_search_for_distinct_keys(spread):
+    keys = np.random.default_rng(0).integers(-spread, spread, 300_000)
+    found, (expected, counts) = _native.distinct(keys), np.unique_counts(keys)
+    assert np.array_equal(found.keys[found.numbers], keys)
+    assert np.array_equal(found.counts[found.keys.argsort()], counts)
+    index = _native.KeyIndex()
+    index.set(expected, np.arange(expected.size))
+    assert np.array_equal(expected[index.find(keys)], keys)
 
 
 def test_the_key_index_is_a_dict():

@@ -19,8 +19,8 @@ SMALL = Offload("dram", cache_rows=16)
 look_up = jax.jit(lambda model, batch: model(batch))
 
 
-def embed(**placed):
-    placement = Placement(memory=SMALL, **placed)
+def embed(memory=SMALL):
+    placement = Placement(memory=memory)
     return jembed.Embed(500, 4, embedding_init=ROWS, placement=placement, rngs=nnx.Rngs(0))
 
 
@@ -37,8 +37,10 @@ def draw(seed, count=40):
     return np.random.default_rng(seed).integers(500, size=(count, 8))
 
 
-def test_each_thread_gets_its_own_rows():
-    model = embed()
+@pytest.mark.parametrize("memory", [SMALL, Offload("dram")], ids=["cached", "whole"])
+def test_each_thread_gets_its_own_rows(memory):
+    model = embed(memory)
+    model.write(np.arange(250), ROWS[:250])
 
     def serve(seed):
         fed = jembed.prefetch(map(Keys, draw(seed)), model, train=False)

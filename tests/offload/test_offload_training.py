@@ -17,6 +17,7 @@ from offload_models import (
     FEATURES,
     ROWS,
     TX,
+    Model,
     batch_of,
     batches,
     loss_fn,
@@ -30,7 +31,7 @@ from offload_support import BACKENDS, cluster, offload, server  # noqa: F401
 
 import jembed
 from jembed import Keys, Offload, Placement
-from jembed.offload import batches_yielded, offloaded_tables
+from jembed.offload import _cache_programs, batches_yielded, offloaded_tables
 from jembed.offload._device_cache import DeviceCache
 
 STEPS = 40
@@ -114,9 +115,10 @@ def test_a_loop_survives_all_that_happens_in_it(monkeypatch, interruptible):
         losses.append(train_step(model, optimizer, batch))
 
     # Ctrl-C comes in the middle of a swap. That batch still gets its step, and is the last.
-    put, before = DeviceCache._run, int(optimizer.step[...])
+    put, before = DeviceCache.install, int(optimizer.step[...])
     with monkeypatch.context() as patch, pytest.raises(KeyboardInterrupt):
-        patch.setattr(DeviceCache, "_run", lambda *a: (signal.raise_signal(signal.SIGINT), put(*a)))
+        interrupted = lambda *arguments: (signal.raise_signal(signal.SIGINT), put(*arguments))
+        patch.setattr(DeviceCache, "install", interrupted)
         for batch in remaining():
             losses += [train_step(model, optimizer, batch)]
     assert optimizer.step[...] == before + 1 == len(losses)
@@ -282,15 +284,81 @@ def test_a_pinned_table_takes_a_dense_gradient():
 
 @pytest.mark.parametrize("dtype", [np.float32, jnp.bfloat16])
 def test_a_swap_copies_no_cache(dtype):
-    from jembed.offload import _device_cache
-
     model, optimizer = make(Offload("dram", cache_rows=50_000), rows=None, param_dtype=dtype)
     (table,) = offloaded_tables(model, optimizer).values()
-    device, places = table.cache.device, np.zeros(256, np.int32)
-    words = np.zeros((256, device.format.width // 4), np.uint32)
+    device, places = table.cache.device, np.zeros(512, np.int32)
+    words, headers = (np.zeros((512, n), np.uint32) for n in (device.format.width // 4, 2))
     tags = [] if device.tags is None else [places.astype(np.uint32)]
+    kind, caches, starts = device.kind, [device.arrays] * 2, np.zeros((2, 3), np.int32)
     for lowered in (
-        _device_cache._take.lower(device._kind(), device.arrays[:2], places),
-        _device_cache._put_records.lower(device._kind(), device.arrays, places, words, tags),
+        _cache_programs.take.lower(kind, 256, [device.arrays[:2]] * 2, starts[0], places, headers),
+        _cache_programs.put.lower(kind, 256, caches, starts[0], places, words, tags),
+        _cache_programs.exchange.lower(caches, starts, places, headers, places, words, tags),
     ):
         assert lowered.compile().memory_analysis().temp_size_in_bytes < 100_000
+
+
+@pytest.mark.parametrize(
+    ("kernels", "programs"), [("native", ["exchange"]), ("xla", ["take", "put"])]
+)
+def test_tables_of_one_kind_share_their_swaps(monkeypatch, kernels, programs):
+    """Together they swap more rows than one window has, and some swap none."""
+    sizes, rng = {"a": 3, "b": 250, "c": 1, "d": 200}, np.random.default_rng(0)
+    source = [
+        {name: Keys(rng.integers(2 * size - 1, size=size) << 40) for name, size in sizes.items()}
+        for _ in range(6)
+    ]
+
+    def run(cache_rows):
+        placed = lambda n: Placement(memory=Offload("dram", cache_rows=n), implementation=kernels)
+        tables = {
+            name: jembed.Table(
+                None, 3, param_dtype=jnp.bfloat16, placement=placed(cache_rows(size))
+            )
+            for name, size in sizes.items()
+        }
+        model = jembed.EmbeddingCollection(tables, rngs=nnx.Rngs(0))
+        optimizer = jembed.Optimizer(model, TX, sparse=jembed.optim.rowwise_adagrad(0.1))
+        for batch in jembed.prefetch(source, model, optimizer):
+            launched.append("batch")
+            square(model, optimizer, batch)
+        return {name: rows_of(table) for name, table in model.tables.items()}
+
+    @nnx.jit(donate_argnums=(0, 1))
+    def square(model, optimizer, batch):
+        loss = lambda model: sum((x.astype(np.float32) ** 2).sum() for x in model(batch).values())
+        optimizer.update(model, jembed.grad(loss)(model))
+
+    launched = []
+    for name in ("exchange", "take", "put", "put_first_rows"):
+        program = getattr(_cache_programs, name)
+        spy = lambda *a, name=name, program=program: (launched.append(name), program(*a))[1]
+        monkeypatch.setattr(_cache_programs, name, spy)
+    together = run(lambda size: size)
+    assert " ".join(launched).split("batch")[5].split() == [*programs, "put_first_rows"]
+    monkeypatch.setattr(DeviceCache, "group", property(id))
+    assert together == run(lambda size: 2 * size)
+
+
+@pytest.mark.standard_promotion
+@pytest.mark.parametrize(
+    ("rule", "options"),
+    [(ADAM, {}), (jembed.optim.rowwise_adagrad(0.1), {"param_dtype": jnp.bfloat16, "features": 5})],
+    ids=["adam", "bfloat16"],
+)
+def test_a_large_table_on_a_cpu_is_trained_where_it_lies(monkeypatch, rule, options):
+    monkeypatch.setattr("jembed._tables._held_whole.SMALLEST_BYTES", 1000)
+    on_cpu = {"device": jax.devices("cpu")[0]}
+    model, optimizer = make(Offload("dram", cache_rows=ROWS // 10), rule, placed=on_cpu, **options)
+    assert model.item.embedding.shape[0] == ROWS
+    assert_as_resident(train(model, optimizer, batches(STEPS)), model, rule, **options)
+
+    used = [batch["item"].keys[: batch["item"].offsets[-1]] for batch in batches(STEPS)]
+    (table,), stats = offloaded_tables(model).values(), model.item.stats()
+    counts = np.bincount(np.concatenate(used), minlength=ROWS)
+    assert np.array_equal(table.read_block(range(ROWS)).counts, counts)
+    assert stats["device"].misses == np.count_nonzero(counts)
+    assert stats["device"].misses + stats["device"].hits == sum(len(set(keys)) for keys in used)
+    assert stats["dram"].bytes_written == 0
+    for sparse_or_lasting in (SMALL, Offload("ssd", cache_rows=ROWS // 10)):
+        assert Model(sparse_or_lasting).item.embedding.shape[0] < ROWS

@@ -1,6 +1,6 @@
 """Makes a forked child, such as a loader's worker, let go of what belongs to its parent.
 
-A child that kept a store's lock would keep the next writer out after the parent has been killed.
+A child that kept a lock would keep the next writer out after the parent has been killed.
 """
 
 import os

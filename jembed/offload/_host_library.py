@@ -1,0 +1,112 @@
+"""Calls the functions of libjembed_host.so, without the GIL."""
+
+import ctypes
+import functools
+import weakref
+from typing import Any
+
+import numpy as np
+
+from jembed.cpu_kernels._library import find
+from jembed.offload._store import Records
+
+NO_MEMORY = "the host has no memory left for an offloaded table's keys and rows."
+
+_TYPES: dict[str, Any] = {
+    "p": ctypes.c_void_p,
+    "i": ctypes.c_int64,
+    "b": ctypes.c_bool,
+    "u": ctypes.c_uint8,
+}
+_SIGNATURES = {
+    "distinct": ("pippp", "i"),
+    "take": ("pipip", None),
+    "index_new": ("", "p"),
+    "index_free": ("p", None),
+    "index_size": ("p", "i"),
+    "index_reserve": ("pi", "b"),
+    "index_find": ("ppip", None),
+    "index_set": ("ppip", "b"),
+    "array_find": ("pipip", None),
+    "array_set": ("pipip", "i"),
+    "count_slots": ("pppippiii", "i"),
+    "count_ids": ("pipii", "i"),
+    "use_slots": ("piupi", None),
+    "mark_slots": ("piupii", "i"),
+    "choose_slots": ("ppiuipi", "i"),
+    "records_new": ("", "p"),
+    "records_free": ("p", None),
+    "records_size": ("p", "i"),
+    "records_bytes": ("p", "i"),
+    "records_count": ("pi", "i"),
+    "records_get": ("ppipipb", None),
+    "records_put": ("ppipipb", "b"),
+    "records_keys": ("pbp", "i"),
+    "records_coldest": ("piipp", "i"),
+    "places_new": ("", "p"),
+    "places_free": ("p", None),
+    "places_reserve": ("pi", "b"),
+    "places_set": ("ppppi", "b"),
+    "files_get": ("ppppipipp", None),
+    "files_read": ("ppppipipp", None),
+    "files_append": ("ippippip", None),
+}
+
+
+@functools.cache
+def _functions() -> dict[str, Any]:
+    path = find("libjembed_host.so")
+    if path is None:
+        raise ImportError(
+            "offloaded tables need jembed's key index, but jembed was installed without a C++"
+            " compiler. Install GCC or Clang, then reinstall jembed."
+        )
+    library = ctypes.CDLL(str(path))
+    try:
+        functions = {name: library[f"jembed_{name}"] for name in _SIGNATURES}
+    except AttributeError:
+        raise ImportError(f"{path} is from another release. Reinstall jembed.") from None
+    for name, (arguments, result) in _SIGNATURES.items():
+        functions[name].argtypes = [_TYPES[letter] for letter in arguments]
+        functions[name].restype = _TYPES[result] if result else None
+    return functions
+
+
+def call(name: str, *arguments: Any) -> Any:
+    return _functions()[name](
+        *(each.ctypes.data if isinstance(each, np.ndarray) else each for each in arguments)
+    )
+
+
+def allocating(name: str, *arguments: Any) -> Any:
+    if not (result := call(name, *arguments)):
+        raise MemoryError(NO_MEMORY)
+    return result
+
+
+def int64s(values: Any) -> np.ndarray:
+    return np.ascontiguousarray(values, np.int64).reshape(-1)
+
+
+def owned_by(owner: Any, kind: str) -> int:
+    """The address of a new C++ object, which is freed with its `owner`."""
+    handle = allocating(f"{kind}_new")
+    weakref.finalize(owner, call, f"{kind}_free", handle).atexit = False
+    return handle
+
+
+def to_read(records: Records) -> Records:
+    """The records as C++ can read them."""
+    keys, data = int64s(records.keys), np.ascontiguousarray(records.data, np.uint8)
+    lengths, width = np.ascontiguousarray(records.lengths, np.int32), data.shape[1]
+    if not keys.size == len(data) == lengths.size or ((lengths < 0) | (lengths > width)).any():
+        raise ValueError("the records' keys, data and lengths do not fit together.")
+    return Records(keys, data, lengths)
+
+
+def to_fill(records: Records) -> tuple[Any, ...]:
+    """The arguments by which C++ reads into these records."""
+    keys, data, lengths = to_read(records)
+    if data is not records.data or lengths is not records.lengths or not data.flags.writeable:
+        raise ValueError("records can be read only into arrays like those of Records.empty.")
+    return keys, keys.size, data, data.shape[1], lengths
