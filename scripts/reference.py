@@ -67,7 +67,8 @@ PAGES = {
         " make the same calls.",
         {
             "jembed.Embed": "__call__ attend top_k softmax_cross_entropy"
-            " sampled_softmax_cross_entropy read write iter_rows contains evict flush last_flush"
+            " sampled_softmax_cross_entropy read write iter_rows contains num_keys delete"
+            " evict flush last_flush"
             " close stats",
             "jembed.EmbeddingBag": "__call__",
             "jembed.Table": "",

@@ -116,6 +116,9 @@ class Offload:
             least frequently used ("lfu").
         admit_after: For a virtual table, how often training must see a key before the key gets a
             row.
+        max_keys: For a virtual table, the most keys that may have a row. When a batch or a `write`
+            would pass it, the keys that were seen longest ago are evicted, until a tenth of it is
+            free. By default there is no limit.
 
     Raises:
         ValueError: If the backend or the policy is unknown, a setting is for another backend, a
@@ -141,6 +144,7 @@ class Offload:
     timeout: float | None = None
     policy: Literal["lru", "lfu"] = "lru"
     admit_after: int = 1
+    max_keys: int | None = None
 
     def __post_init__(self) -> None:
         name = self.backend.name if isinstance(self.backend, enum.Enum) else self.backend
@@ -154,8 +158,9 @@ class Offload:
         self._check_count("admit_after", MAX_ROWS)
         if self.cache_rows is not None:
             self._check_count("cache_rows", MAX_ROWS)
-        if self.dram_bytes is not None:
-            self._check_count("dram_bytes", 2**63 - 1)
+        for field in ("dram_bytes", "max_keys"):
+            if getattr(self, field) is not None:
+                self._check_count(field, 2**63 - 1)
         if self.path is not None:
             object.__setattr__(self, "path", os.path.abspath(as_path(self.path)))
         if self.policy not in ("lru", "lfu"):

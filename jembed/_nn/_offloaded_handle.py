@@ -17,6 +17,7 @@ from jembed._tables._key_index import KeyIndex
 from jembed._tables._placement import offload_of
 from jembed._tables._table_param import new_param, offloaded_of, refuse_offloaded
 from jembed.offload._device_cache import CacheVariable, first_tags
+from jembed.offload._eviction import Limits
 from jembed.offload._store import TierStats
 from jembed.offload._table import OffloadedTable
 from jembed.offload._table_store import Flush
@@ -72,6 +73,12 @@ class OffloadedHandle(TableHandle):
     def contains(self, ids: Any) -> np.ndarray:
         return self._table.contains(ids)
 
+    def count_keys(self) -> int:
+        return self._table.count_keys()
+
+    def delete(self, keys: Any) -> int:
+        return self._table.delete(keys)
+
     def check_can_evict(self) -> None:
         if self._table.num_embeddings is not None:
             super().check_can_evict()
@@ -79,7 +86,7 @@ class OffloadedHandle(TableHandle):
     def evict(
         self, unseen_for: int | None, fewer_than: int | None, norm_below: float | None
     ) -> int:
-        return self._table.evict(unseen_for, fewer_than, norm_below)
+        return self._table.evict(Limits(unseen_for, fewer_than, norm_below))
 
     def flush(self) -> Flush:
         return self._table.flush()

@@ -176,8 +176,11 @@ class KeyedHandle(FrozenHandle):
     def contains(self, ids: Any) -> np.ndarray:
         return np.asarray(find_keys(self.key_index, ids)) != NO_ROW
 
+    def count_keys(self) -> int:
+        return int(np.asarray(self.key_index.get_value()[1])[-1])
+
     def check_can_evict(self) -> NoReturn:
-        self.refuse("evict. jembed.apply_delta changes it")
+        self.refuse("evict or delete keys. jembed.apply_delta changes it")
 
 
 def _stored_rows(ids: Any, window: Window, policy: IdPolicy) -> tuple[Any, tuple[int, ...]]:

@@ -130,6 +130,51 @@ class RowAccess:
         """
         return self._handle().contains(ids)
 
+    @property
+    def num_keys(self) -> int:
+        """How many keys have a row. In a table that is not virtual, that is `num_embeddings`.
+
+        A key that `admit_after` has not admitted yet does not count.
+
+        Examples:
+            >>> import jembed
+            >>> from flax import nnx
+            >>> placement = jembed.Placement(memory=jembed.Offload("dram", cache_rows=8))
+            >>> embed = jembed.Embed(None, 2, placement=placement, rngs=nnx.Rngs(0))
+            >>> embed.write([2**60, 7], [[1.0, 2.0], [3.0, 4.0]])
+            >>> embed.num_keys
+            2
+        """
+        return self._handle().count_keys()
+
+    def delete(self, keys: Numbers) -> int:
+        """Makes a virtual table forget some keys, with their rows, optimizer state and counts.
+
+        The next delta deletes them from the served copies. A key that comes back starts anew.
+
+        Args:
+            keys: Concrete 64-bit integers of any shape. They may repeat, or be unknown.
+
+        Returns:
+            How many distinct keys lost a row.
+
+        Raises:
+            TypeError: If the table is not virtual or is frozen, or the keys are not integers.
+
+        Examples:
+            >>> import jembed
+            >>> from flax import nnx
+            >>> placement = jembed.Placement(memory=jembed.Offload("dram", cache_rows=8))
+            >>> embed = jembed.Embed(None, 2, placement=placement, rngs=nnx.Rngs(0))
+            >>> embed.write([2**60, 7], [[1.0, 2.0], [3.0, 4.0]])
+            >>> embed.delete([7, 8])
+            1
+            >>> embed.contains([2**60, 7]).tolist()
+            [True, False]
+        """
+        (handle := self._handle()).check_can_evict()
+        return handle.delete(keys)
+
     def evict(
         self,
         *,

@@ -95,11 +95,19 @@ class TableHandle:
     def contains(self, ids: Any) -> np.ndarray:
         self.refuse("tell which ids it has")
 
+    def count_keys(self) -> int:
+        if (count := self.num_embeddings) is None:
+            self.refuse("count its keys")
+        return count
+
     def check_can_evict(self) -> None:
         raise TypeError(
-            f"{self.location.policy.table_name} has a row for every id, so none can be evicted."
-            " That is for tables with num_embeddings=None."
+            f"{self.location.policy.table_name} has a row for every id, so none can be evicted or"
+            " deleted. That is for tables with num_embeddings=None."
         )
+
+    def delete(self, keys: Any) -> int:
+        self.refuse("delete keys")
 
     def evict(
         self, unseen_for: int | None, fewer_than: int | None, norm_below: float | None

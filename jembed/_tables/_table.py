@@ -49,7 +49,7 @@ class Table:
 
     Raises:
         ValueError: If a size is not a positive integer, a choice is unknown, a virtual table is not
-            offloaded, or a table that is not virtual has an `admit_after`.
+            offloaded, or a table that is not virtual has `admit_after` or `max_keys`.
         TypeError: If a dtype is not a float type, or `placement` is not a `Placement`.
 
     Examples:
@@ -94,10 +94,10 @@ class Table:
                 "num_embeddings=None makes a virtual table, which needs a store for its keys."
                 ' Give it one, as in placement=jembed.Placement(memory="dram").'
             )
-        if offload is not None and offload.admit_after > 1 and self.num_embeddings is not None:
+        if offload and self.num_embeddings and (offload.admit_after > 1 or offload.max_keys):
             raise ValueError(
-                "admit_after is for virtual tables, since every key of any other has a row."
-                " Pass num_embeddings=None."
+                f"{'max_keys' if offload.max_keys else 'admit_after'} is for virtual tables, since"
+                " every key of any other has a row. Pass num_embeddings=None."
             )
         policy = id_policy(device_rows(self), self.padding_id, self.out_of_range, None)
         object.__setattr__(self, "padding_id", policy.padding_id)

@@ -66,6 +66,8 @@ class Cache:
         self.format: RecordFormat = store.format_with(None)
         """Of the stored records. The device has their state only while it has an optimizer's."""
         self.leases = Leases(store.label)
+        self.num_keys: int | None = None
+        """How many keys of a virtual table have a row, once they have been counted."""
 
     def _new_map(self) -> SlotMap:
         return SlotMap(self.num_slots, self._options.policy, self.store.identity.num_embeddings)
@@ -113,6 +115,15 @@ class Cache:
         found = self.store.peers.read(keys, lambda own: queue.read(own, width, ahead))
         return self.format.complete(found)
 
+    def rows_after(self, swap: Swap) -> tuple[int, int]:
+        """How many of a training batch's keys have a row, and how many more it gives one."""
+        slots, arrivals = swap.slots, swap.arrivals
+        has_row, seen = self.map.has_row[slots], self.map.headers[slots, 0].astype(np.int64)
+        has_row[arrivals.places] = arrivals.records.lengths > HEADER_BYTES
+        seen[arrivals.places] = header_of(arrivals.records)[:, 0]
+        is_admitted = ~has_row & (seen + swap.demand.counts >= self._options.admit_after)
+        return int(np.count_nonzero(has_row)), int(np.count_nonzero(is_admitted))
+
     def assign(self, swap: Swap) -> Move:
         """Gives the keys that arrive their slots, in the map and in `swap.slots`."""
         slots, records = swap.slots, swap.arrivals.records
@@ -149,7 +160,9 @@ class Cache:
             store.batches += 1
             counts = swap.demand.counts
             assert counts is not None
-            self.map.count_training(slots, counts, store.batches, self._options.admit_after)
+            new = self.map.count_training(slots, counts, store.batches, self._options.admit_after)
+            if self.num_keys is not None:
+                self.num_keys += new
         self.leases.add(lease := Lease(slots, store.label, swap.step))
         if self._is_virtual:
             slots = np.where(self.map.has_row[slots], slots, NO_ROW)

@@ -251,6 +251,7 @@ class Prefetcher(Iterator[Any]):
                     step = self._optimizer.step if table in self._trained else None
                     wanted = [each[table].demand.wanted for each in later if table in each]
                     swapped[table] = table.cache.prepare(request.demand, wanted, step)
+                    table.make_room_for(swapped[table])
             swaps = Swaps({table.opened(): swap for table, swap in swapped.items()})
         except (StoreError, KeyboardInterrupt):
             self._waiting.appendleft(batch)

@@ -1,6 +1,7 @@
 """Reads and writes an offloaded table's rows by key, and walks over all of them."""
 
-from collections.abc import Iterable, Iterator
+import contextlib
+from collections.abc import Callable, Iterable, Iterator
 from typing import Any
 
 import numpy as np
@@ -10,6 +11,8 @@ from jembed._core._interrupts import uninterrupted
 from jembed._core._kernel_types import IdPolicy
 from jembed._ids import _bad_ids
 from jembed._ids._keys import as_keys
+from jembed.offload._cache import Swap
+from jembed.offload._eviction import SPARE_SHARE, Limits, ages_of, stalest
 from jembed.offload._format import HEADER_BYTES, Block, header_of
 from jembed.offload._native import ABSENT, KeyIndex, distinct
 from jembed.offload._open_table import OpenTable, Progress, locked
@@ -80,10 +83,10 @@ class OffloadedTable(OpenTable):
         keys = as_keys(ids)
         if self.num_embeddings is not None:
             return (keys >= 0) & (keys < self.num_embeddings)
-        found = distinct(keys)
-        return (self.cache.get(found.keys).lengths > HEADER_BYTES)[found.numbers].reshape(
-            keys.shape
-        )
+        found, step = distinct(keys), rows_per_block(self.cache.format.width)
+        parts = np.split(found.keys, range(step, found.keys.size, step))
+        lengths = np.concatenate([self.cache.get(part).lengths for part in parts])
+        return (lengths > HEADER_BYTES)[found.numbers].reshape(keys.shape)
 
     @locked
     def write(self, ids: Any, rows: Any) -> None:
@@ -95,24 +98,121 @@ class OffloadedTable(OpenTable):
             )
         keys, rows = keys.reshape(-1)[usable], rows.reshape(-1, self.features)[usable]
         rows, step = rows.astype(self.dtype, copy=False), rows_per_block(cache.format.width)
+        if self.options.max_keys is not None:
+            written = distinct(keys).keys
+            self._make_room(written, *np.bincount(~self.contains(written), minlength=2).tolist())
         self.note_edit()
         for start in range(0, keys.size, step):
             found = distinct(keys[start : start + step])
             records = cache.get(found.keys)
+            gain = int(np.count_nonzero(records.lengths <= HEADER_BYTES))
             # Of equal indices, NumPy assigns the last.
             cache.format.column(records, 0)[found.numbers] = rows[start : start + step]
             header_of(records)[records.lengths == 0, 1] = cache.store.batches % 2**32
             np.maximum(records.lengths, cache.format.row_end, out=records.lengths)
-            cache.put(records, self.note_thread())
+            with self._gaining(gain):
+                cache.put(records, self.note_thread())
+
+    # A virtual table's keys
 
     @locked
-    def remove(self, ids: Any) -> None:
-        keys, cache = distinct(as_keys(ids)).keys, self.cache
+    def count_keys(self) -> int:
+        if self.num_embeddings is not None:
+            return self.num_embeddings
+        cache = self.opened()
+        if cache.num_keys is None:
+            self._write_back_to_make_room()
+            own = cache.store.call(lambda store: store.count(HEADER_BYTES))
+            cache.num_keys = int(cache.store.peers.numbers(own).sum())
+        return cache.num_keys
+
+    @contextlib.contextmanager
+    def _gaining(self, count: int) -> Iterator[None]:
+        """If the body fails, the keys are counted anew."""
+        cache = self.opened()
+        before, cache.num_keys = cache.num_keys, None
+        yield
+        cache.num_keys = None if before is None else before + count
+
+    @locked
+    def delete(self, ids: Any) -> int:
+        keys = distinct(as_keys(ids)).keys
+        count = int(np.count_nonzero(self.contains(keys)))
+        self._remove(keys, count)
+        return count
+
+    def _remove(self, keys: np.ndarray, num_rows: int) -> None:
+        cache = self.cache
         self.note_edit()
-        with uninterrupted():
+        with self._gaining(-num_rows), uninterrupted():
             cache.delete_stored(keys[cache.store.peers.own(keys)])
             cache.forget(keys)
         cache.store.call(lambda _: None)
+
+    def make_room_for(self, swap: Swap) -> None:
+        """It leaves the batch's own keys alone, so the swap stays valid."""
+        if self.options.max_keys is not None and swap.step is not None:
+            self._make_room(swap.demand.keys, *self.cache.rows_after(swap))
+
+    def _make_room(self, keys: np.ndarray, num_old: int, num_new: int) -> None:
+        """For distinct keys, of which `num_old` have a row and `num_new` are about to get one."""
+        most, store = self.options.max_keys, self.cache.store
+        assert most is not None
+        if num_old + num_new > most:
+            raise ValueError(
+                f"{num_old + num_new:,} keys need a row in {self.label} at once, but it has"
+                f" max_keys={most:,}. Raise that, or give it fewer keys at a time."
+            )
+        if (excess := self.count_keys() + num_new - most) <= 0:
+            return
+        kept = KeyIndex()
+        kept.set(keys, 0)
+        # A word more than the header tells the keys that have a row.
+        scan, now = self._scan_to_make_room(HEADER_BYTES + 4), store.batches
+        going, age = stalest(scan, excess + most // SPARE_SHARE, kept, now, store.peers)
+        self._remove(going, going.size)
+
+        def is_only_counted_and_older(records: Records) -> np.ndarray:
+            is_older = (ages_of(records, now) > age) & (kept.find(records.keys) == ABSENT)
+            return is_older & (records.lengths == HEADER_BYTES)
+
+        if self.options.admit_after > 1:
+            with self._gaining(0):
+                self._evict_where(is_only_counted_and_older, HEADER_BYTES + 4)
+
+    def _write_back_to_make_room(self) -> None:
+        with self.cache.store.queue.making_room():
+            self.cache.write_all_back()
+
+    def _scan_to_make_room(self, width: int) -> Iterator[Records]:
+        with self.cache.store.queue.making_room():
+            return self.scan(width, rows_per_block(self.cache.format.width))
+
+    @locked
+    def evict(self, limits: Limits) -> int:
+        cache, stored = self.cache, self.cache.format
+        width = HEADER_BYTES if limits.norm_below is None else stored.row_end
+        cache.num_keys, now = None, cache.store.batches
+        return self._evict_where(lambda records: limits.are_met_by(records, stored, now), width)
+
+    def _evict_where(self, goes: Callable[[Records], np.ndarray], width: int) -> int:
+        cache, scan = self.cache, self._scan_to_make_room(width)
+        cached, count = [np.zeros(0, np.int64)], 0
+        self.note_edit()
+
+        def evict_own() -> None:
+            nonlocal count
+            for records in scan:
+                keys = records.keys[goes(records)]
+                cached.append(keys[cache.map.find(keys) != ABSENT])
+                cache.delete_stored(keys)
+                count += keys.size
+
+        try:
+            cache.store.peers.together(evict_own)
+        finally:
+            cache.forget(np.concatenate(cache.store.peers.share(np.concatenate(cached))))
+        return int(cache.store.peers.numbers(count).sum())
 
     # The whole table
 
@@ -155,41 +255,6 @@ class OffloadedTable(OpenTable):
                 yield records.keys, stored.column(records, 0).copy()
 
     @locked
-    def evict(
-        self, unseen_for: int | None, fewer_than: int | None, norm_below: float | None
-    ) -> int:
-        cache, stored = self.cache, self.cache.format
-        width = HEADER_BYTES if norm_below is None else stored.row_end
-        with cache.store.queue.making_room():
-            scan, now = self.scan(width, rows_per_block(stored.width)), cache.store.batches % 2**32
-        cached, count = [np.zeros(0, np.int64)], 0
-        self.note_edit()
-
-        def evict_own() -> None:
-            nonlocal count
-            for records in scan:
-                counts, last_seen = header_of(records).T
-                goes = np.zeros(records.size, bool)
-                if unseen_for is not None:
-                    goes |= (np.uint32(now) - last_seen).view(np.int32) >= unseen_for
-                if fewer_than is not None:
-                    goes |= counts < fewer_than
-                if norm_below is not None:
-                    has_row = records.lengths > HEADER_BYTES
-                    rows = stored.column(records, 0)[has_row].astype(np.float64)
-                    goes[has_row] |= np.linalg.norm(rows, axis=1) < norm_below
-                keys = records.keys[goes]
-                cached.append(keys[cache.map.find(keys) != ABSENT])
-                cache.delete_stored(keys)
-                count += keys.size
-
-        try:
-            cache.store.peers.together(evict_own)
-        finally:
-            cache.forget(np.concatenate(cache.store.peers.share(np.concatenate(cached))))
-        return int(cache.store.peers.numbers(count).sum())
-
-    @locked
     def replace(
         self, blocks: Iterable[Block], progress: Progress | None = None, *, has_state: bool = True
     ) -> None:
@@ -198,7 +263,7 @@ class OffloadedTable(OpenTable):
         Without `has_state`, an optimizer that has trained the table keeps its state.
         """
         cache, trainer = self.cache, self.trainer
-        store = cache.store
+        store, cache.num_keys = cache.store, None
         self.note_edit()
         keeps_state = not has_state and self.state_owner.exists and bool(cache.format.state)
         if keeps_state:

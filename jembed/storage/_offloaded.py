@@ -76,10 +76,11 @@ class OffloadedRows(TableRows):
         self._table.replace(map(self._from_block, blocks), progress, has_state=self._is_trained)
 
     def update(self, blocks: Iterable[Block], removed: Iterable[np.ndarray] = ()) -> None:
-        for keys in removed:
-            self._table.remove(keys)
-        for block in blocks:
-            self._table.write(block.ids, block.arrays[ROWS])
+        with self._table.lock:  # So another thread's batch has the rows from before, or after.
+            for keys in removed:
+                self._table.delete(keys)
+            for block in blocks:
+                self._table.write(block.ids, block.arrays[ROWS])
 
     def _to_block(self, block: offload.Block) -> Block:
         arrays: dict[str, Any] = {

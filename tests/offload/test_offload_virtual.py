@@ -151,3 +151,74 @@ def test_keys_find_their_tables_by_name():
     for unclear in ({"words": Keys(key)}, Keys(key), Keys(key, table="nothing")):
         with pytest.raises(KeyError, match=r"'asked', 'page.words'"):
             next(jembed.prefetch([unclear], model, train=False))
+
+
+@pytest.mark.parametrize("backend", ["dram", "dram_ssd", "ps"])
+def test_a_deleted_key_starts_anew_wherever_its_row_was(offload, backend):
+    model, optimizer = make(offload(backend, cache_rows=CACHE_ROWS), rows=None)
+    first = first_rows(make(SMALL, rows=None), KEYS)
+    train(model, optimizer, batches(20, keys=KEYS))
+    before = rows_of(model.item)
+    assert model.item.num_keys == len(before) > 2 * CACHE_ROWS
+    fed = jembed.prefetch([batch_of([[5]]), batch_of([KEYS[:30]])], model, optimizer)
+    next(fed)  # The second batch has been read ahead.
+    gone = KEYS[::2]
+    left = {*before, 5} - set(gone.tolist())
+    assert model.item.delete([gone, gone]) == len({*before, 5}) - len(left)
+    assert set(rows_of(model.item)) == left and model.item.num_keys == len(left)
+    next(fed)
+    assert np.array_equal(model.item.read(KEYS[:30:2]), first[:30:2])
+    assert model.item.num_keys == len(left | set(KEYS[:30].tolist())) == len(rows_of(model.item))
+    assert model.item.delete([]) == 0
+
+
+@pytest.mark.parametrize(("backend", "admit_after"), [("dram", 1), ("dram_ssd", 2), ("ps", 1)])
+def test_max_keys_evicts_those_that_were_seen_longest_ago(offload, backend, admit_after):
+    memory = offload(backend, cache_rows=CACHE_ROWS, admit_after=admit_after, max_keys=60)
+    model, optimizer = make(memory, rows=None)
+    counts, last_seen, rows, evictions = collections.Counter(), {}, set(), 0
+    source = list(batches(40, keys=KEYS))
+    for step, _ in enumerate(jembed.prefetch(source, model, optimizer)):
+        given = source[step]["item"]
+        keys = given.keys[: given.offsets[-1]].tolist()
+        counts.update(keys)
+        last_seen |= dict.fromkeys(keys, step)
+        rows |= {key for key in keys if counts[key] >= admit_after}
+        if len(rows) > 60:
+            order = sorted(rows - set(keys), key=lambda key: (last_seen[key], counts[key], key))
+            gone, evictions = order[: len(rows) - 54], evictions + 1
+            gone += [key for key in counts.keys() - rows if last_seen[key] < last_seen[gone[-1]]]
+            rows -= set(gone)
+            for key in gone:
+                del counts[key]
+        assert model.item.num_keys == len(rows)
+        assert model.item.contains(KEYS).tolist() == [key in rows for key in KEYS.tolist()]
+    assert evictions > 3 and set(rows_of(model.item)) == rows
+
+    model.item.write(new := np.arange(1000, 1058), np.ones((58, FEATURES)))
+    assert set(rows_of(model.item)) == set(new.tolist())
+    with pytest.raises(ValueError, match=r"61 keys need a row.*max_keys=60"):
+        model.item.write(np.arange(61), np.ones((61, FEATURES)))
+    assert model.item.num_keys == 58
+
+
+def test_only_a_virtual_table_that_is_trained_loses_keys():
+    with pytest.raises(ValueError, match="max_keys is for virtual tables"):
+        make(Offload("dram", max_keys=5))
+    with pytest.raises(ValueError, match="max_keys is 0"):
+        Offload("dram", max_keys=0)
+    for memory in (None, SMALL):
+        table = make(memory, rows=50)[0].item
+        assert table.num_keys == 50
+        with pytest.raises(TypeError, match="has a row for every id"):
+            table.delete([1])
+    model, optimizer = make(Offload("dram", cache_rows=CACHE_ROWS, max_keys=3), rows=None)
+    fed = jembed.prefetch([batch_of([[1, 2]]), batch_of([[1, 3, 4, 5]])], model, optimizer)
+    with pytest.raises(ValueError, match="4 keys need a row"):
+        list(fed)
+    with pytest.raises(TypeError, match="integers"):
+        model.item.delete([1.5])
+    served = jembed.for_serving(model.item)
+    assert served.num_keys == model.item.num_keys == 2
+    with pytest.raises(TypeError, match="apply_delta"):
+        served.delete([1])
