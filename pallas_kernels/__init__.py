@@ -2,6 +2,7 @@
 
 import dataclasses
 from collections.abc import Sequence
+from typing import Any, ClassVar
 
 import jax.numpy as jnp
 import numpy as np
@@ -20,9 +21,11 @@ from jembed._core._kernel_types import (
     Slots,
     Window,
 )
+from jembed._core._mapped_table import is_mapped
 from jembed._ids._bad_ids import mask_invalid_ids, sanitize_ids
 from jembed._kernels import _xla_kernels
 from jembed.pallas_kernels._batch import Batch
+from jembed.pallas_kernels._cache import put_rows
 from jembed.pallas_kernels._copy import copy_crew
 from jembed.pallas_kernels._jax_compat import unsupported_reason
 from jembed.pallas_kernels._launch import Interpret, launch
@@ -49,10 +52,12 @@ class PallasKernels:
     An `InterpretGPUParams` picks Mosaic GPU's interpreter, which finds races and accesses out of
     bounds. It is slow, and its ordered callbacks keep it out of lowering rules.
     """
+    reach_host_memory: ClassVar[bool] = True
+    """`pool` and `update` also take a `MappedTable`."""
 
     def pool(
         self,
-        table: Array,
+        table: Any,
         ids: Array,
         offsets: Array | None,
         weights: Array | None,
@@ -67,6 +72,10 @@ class PallasKernels:
         if codec is not None:
             codec.check(table)
         tiling = choose_tiling("pool", codec.width if codec else table.shape[1], table.dtype, codec)
+        if is_mapped(table) and table.cached is not None:
+            # Each row takes registers for both of the places where it may lie.
+            tiling = dataclasses.replace(tiling, rows_in_flight=max(1, tiling.rows_in_flight // 2))
+            table = table.without_usage()
         batch = self._batch(ids, offsets, policy, bag_size)
         if offsets is not None:
             lookup = Lookup(table, batch, weights, reduction, features)
@@ -118,7 +127,7 @@ class PallasKernels:
 
     def update(
         self,
-        table: Array,
+        table: Any,
         slots: Slots,
         entries: Entries,
         scalars: Scalars,
@@ -127,7 +136,9 @@ class PallasKernels:
         rule: RowRule,
         window: Window,
         tags: Array | None = None,
-    ) -> tuple[Array, Slots]:
+    ) -> tuple[Any, Slots]:
+        if rule is ASSIGN and is_mapped(table):
+            return put_rows(table, entries, self.interpret), slots
         # XLA's scatter sets rows in place, but XLA would copy a table to reshape it for a kernel.
         if rule is ASSIGN or table.shape[1:] != entries.values.shape[1:]:
             return _xla_kernels.update(

@@ -11,7 +11,8 @@ from jax.experimental import pallas as pl
 
 from jembed.pallas_kernels._batch import NO_BAG, Batch
 from jembed.pallas_kernels._launch import Crew
-from jembed.pallas_kernels._team import NOWHERE, Ref, Team, item_and_tile, load_values
+from jembed.pallas_kernels._table_rows import find_row, load_rows
+from jembed.pallas_kernels._team import NOWHERE, Ref, Team, item_and_tile
 from jembed.pallas_kernels._tiling import Tiling
 
 
@@ -28,7 +29,8 @@ def _copy_several(team: Team, index: Array, inputs: tuple[Ref, Batch], out: Ref)
     first = group * team.tiling.rows_in_flight
     places = [(first + i, first < batch.num_ids - i) for i in range(team.tiling.rows_in_flight)]
     ids = [batch.read_id(team, *place) for place in places]
-    loaded = [load_values(team, table, each.row, tile, each.is_present) for each in ids]
+    found = [find_row(team, table, each.row, each.is_present) for each in ids]
+    loaded = load_rows(team, table, found, tile)
     for values, (position, wanted) in zip(loaded, places, strict=True):
         if values.dtype != out.dtype:
             # There is no conversion between the two 16-bit types.

@@ -23,7 +23,8 @@ from jembed.pallas_kernels import _reduced
 from jembed.pallas_kernels._batch import Batch, survey_crews
 from jembed.pallas_kernels._launch import Crew, Interpret, launch
 from jembed.pallas_kernels._reduced import NO_WINNER, Reduced
-from jembed.pallas_kernels._team import Scalar, Team, item_and_tile, load_values
+from jembed.pallas_kernels._table_rows import find_row, load_rows
+from jembed.pallas_kernels._team import Scalar, Team, item_and_tile
 from jembed.pallas_kernels._tiling import Tiling
 
 Places = list[tuple[Array, Array]]
@@ -159,7 +160,8 @@ def _reduce_ids(team: Team, lookup: Lookup, first: Array, count: Array, tile: Sc
         ]
         for (position, _), each in zip(places, ids, strict=True):
             total = _reduced.with_id(total, position, each.is_present, each.is_bad)
-        rows = [load_values(team, lookup.table, each.row, tile, each.is_present) for each in ids]
+        found = [find_row(team, lookup.table, each.row, each.is_present) for each in ids]
+        rows = load_rows(team, lookup.table, found, tile)
         for (position, _), each, weight, row in zip(places, ids, weights, rows, strict=True):
             values = row.astype(np.float32)
             if weight is not None:

@@ -85,17 +85,15 @@ def item_and_tile(team: Team, index: Array) -> tuple[Array, Scalar]:
     return lax.div(index, num_tiles), lax.rem(index, num_tiles)
 
 
-def load_values(team: Team, ref: Ref, row: Scalar, tile: Scalar, where: Scalar) -> Array:
-    """`team.load`, which decodes the row if the team's table is quantized."""
-    if (codec := team.tiling.codec) is None:
-        return team.load(ref, row, tile, where)
-    dtype = codec.scale_dtype
-    codes = team.load_codes(ref, row, tile, where, codec.bits)
-    scale, bias = (
-        team.read_bytes(ref, row, start, where, dtype).astype(np.float32)
-        for start in (codec.code_bytes, codec.code_bytes + dtype.itemsize)
-    )
-    return scale * codes + bias
+def over_tiles(team: Team, body: Callable[[Array, Any], Any], initial: Any) -> Any:
+    """A `fori_loop` whose index stays int32 under x64."""
+    if team.tiling.num_tiles == 1:
+        return body(FIRST_TILE, initial)
+    return lax.while_loop(
+        lambda state: state[0] < team.tiling.num_tiles,
+        lambda state: (state[0] + 1, body(*state)),
+        (FIRST_TILE, initial),
+    )[1]
 
 
 class Outbox:

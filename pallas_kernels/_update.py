@@ -1,5 +1,6 @@
 """The fused update: a team sums one row's gradient and applies the optimizer's rule in place."""
 
+import dataclasses
 import functools
 from collections.abc import Callable
 from typing import Any
@@ -10,10 +11,13 @@ import numpy as np
 from jax import Array, lax
 
 from jembed._core._kernel_types import Entries, RowMean, RowRule, Scalars, Slots, Window
+from jembed._core._mapped_table import is_mapped
 from jembed._core._rounding import round_stochastically
+from jembed.pallas_kernels._cache import admit
 from jembed.pallas_kernels._launch import Crew, Interpret, launch
 from jembed.pallas_kernels._runs import Runs, find_runs, for_each_run, sum_run, windows_of
-from jembed.pallas_kernels._team import FIRST_TILE, Ref, Scalar, Team
+from jembed.pallas_kernels._table_rows import find_row, load_rows, store_row
+from jembed.pallas_kernels._team import FIRST_TILE, Ref, Scalar, Team, over_tiles
 from jembed.pallas_kernels._tiling import choose_tiling
 
 TileStep = Callable[[Scalar, RowMean], tuple[Array, Slots]]
@@ -21,7 +25,7 @@ TileStep = Callable[[Scalar, RowMean], tuple[Array, Slots]]
 
 
 def update_rows(
-    table: Array,
+    table: Any,
     slots: Slots,
     entries: Entries,
     scalars: Scalars,
@@ -30,7 +34,7 @@ def update_rows(
     rule: RowRule,
     window: Window,
     interpret: Interpret,
-) -> tuple[Array, Slots]:
+) -> tuple[Any, Slots]:
     """Applies `rule` once to each distinct target in the table's `window`, in place."""
     tiling = choose_tiling("gradient", table.shape[1], table.dtype)
     runs = find_runs(entries, window.num_rows, tiling.chunk, interpret)
@@ -54,8 +58,16 @@ def update_rows(
         for_each_run(team, runs, index, entries_each, step)
 
     inputs = runs, settings, tags if rounds else None
-    crew = Crew(kernel, inputs, (table, tuple(slots)), num_teams, tiling)
-    return launch([crew], name="jembed_update", interpret=interpret)[0]
+
+    def run(table: Any) -> tuple[Any, Slots]:
+        crew = Crew(kernel, inputs, (table, tuple(slots)), num_teams, tiling)
+        return launch([crew], name="jembed_update", interpret=interpret)[0]
+
+    if not is_mapped(table) or table.cached is None:
+        return run(table)
+    table = admit(table, runs.targets, window, interpret)
+    stepped, slots = run(table.without_usage())
+    return dataclasses.replace(stepped, usage=table.usage), slots
 
 
 def _update_row(
@@ -72,11 +84,12 @@ def _update_row(
     start: Array,
 ) -> None:
     tag = row.astype(np.uint32) if tags is None else team.read(tags, row)
+    place = find_row(team, table, first_row + row)
     row_slots = {i: team.read(slot, row) for i, slot in enumerate(slots) if slot.ndim == 1}
 
     def step(tile: Scalar, row_mean: RowMean) -> tuple[Array, Slots]:
         # These loads are in flight while the gradient is summed.
-        values = team.load(table, first_row + row, tile)
+        (values,) = load_rows(team, table, [place], tile)
         state = tuple(
             row_slots[i] if i in row_slots else team.load(slot, row, tile)
             for i, slot in enumerate(slots)
@@ -87,9 +100,9 @@ def _update_row(
     def update_tile(tile: Scalar, row_mean: RowMean) -> dict[int, Array]:
         values, state = step(tile, row_mean)
         if seed is not None:
-            place = tag, team.columns(tile).astype(np.uint32)
-            values = round_stochastically(team.broadcast(values), table.dtype, seed, *place)
-        team.store(table, first_row + row, tile, values)
+            element = tag, team.columns(tile).astype(np.uint32)
+            values = round_stochastically(team.broadcast(values), table.dtype, seed, *element)
+        store_row(team, table, place, tile, values)
         for i, slot in enumerate(slots):
             if i not in row_slots:
                 team.store(slot, row, tile, state[i])
@@ -99,9 +112,7 @@ def _update_row(
         stepped = update_tile(FIRST_TILE, lambda x: _mean(team, _in_row(team, FIRST_TILE, x)))
     else:
         means = _means_over_tiles(team, step, _count_means(rule, slots, scalars))
-        stepped = _over_tiles(
-            team, lambda tile, _: update_tile(tile, _replay(means, [])), row_slots
-        )
+        stepped = over_tiles(team, lambda tile, _: update_tile(tile, _replay(means, [])), row_slots)
     for i, value in stepped.items():
         team.write(slots[i], row, value)
 
@@ -116,15 +127,6 @@ def _in_row(team: Team, tile: Scalar, values: Array) -> Array:
 
 def _mean(team: Team, values: Array) -> Array:
     return team.sum(values) / np.float32(team.tiling.width)
-
-
-def _over_tiles(team: Team, body: Callable[[Array, Any], Any], initial: Any) -> Any:
-    """A `fori_loop` whose index stays int32 under x64."""
-    return lax.while_loop(
-        lambda state: state[0] < team.tiling.num_tiles,
-        lambda state: (state[0] + 1, body(*state)),
-        (FIRST_TILE, initial),
-    )[1]
 
 
 def _replay(means: list[Array], arguments: list[Array]) -> RowMean:
@@ -161,6 +163,6 @@ def _means_over_tiles(team: Team, step: TileStep, count: int) -> list[Array]:
         return total + _in_row(team, tile, arguments[len(means)])
 
     for _ in range(count):
-        total = _over_tiles(team, add_tile, team.broadcast(np.float32(0)))
+        total = over_tiles(team, add_tile, team.broadcast(np.float32(0)))
         means.append(_mean(team, total))
     return means

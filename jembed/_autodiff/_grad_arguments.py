@@ -1,11 +1,13 @@
 """Splits a call's arguments, NNX modules among them, into arrays to differentiate and the rest."""
 
+import dataclasses
 from collections.abc import Callable, Sequence
 from typing import Any
 
 import jax
 from flax import nnx
 
+from jembed._core._mapped_table import is_mapped
 from jembed._tables._leaves import describe_leaves
 
 
@@ -25,7 +27,7 @@ class Arguments:
     """The arguments of one call of a differentiated function.
 
     Attributes:
-        leaves: the arrays to differentiate.
+        leaves: the arrays to differentiate. A `MappedTable`'s `rows` stand for all of it.
         is_table: for each leaf, whether it is marked as a table.
     """
 
@@ -50,7 +52,8 @@ class Arguments:
             for place, part in self._parts.items()
             if place[0] in self._filters and not _is_node(part)
         }
-        self.leaves, self._chosen_tree = jax.tree.flatten((chosen, arrays))
+        self._values, self._chosen_tree = jax.tree.flatten((chosen, arrays), is_leaf=is_mapped)
+        self.leaves = [value.rows if is_mapped(value) else value for value in self._values]
         given = [chosen, *(_arrays_of(args[index]) for index in sorted(self._filters))]
         self.is_table = [leaf.is_table for tree in given for leaf in describe_leaves(tree)]
 
@@ -65,7 +68,10 @@ class Arguments:
 
     def call(self, function: Callable, leaves: Sequence[Any]) -> tuple[Any, nnx.State]:
         """Calls `function` with these leaves. Returns its result, and the variables it changed."""
-        chosen, arrays = self._chosen_tree.unflatten(leaves)
+        chosen, arrays = self._chosen_tree.unflatten(
+            dataclasses.replace(value, rows=leaf) if is_mapped(value) else leaf
+            for value, leaf in zip(self._values, leaves, strict=True)
+        )
         nodes = nnx.merge(self._graph, chosen, self._rest, copy=True)
         before = {
             path: jax.tree.leaves(value) for path, value in nnx.to_flat_state(nnx.state(nodes))

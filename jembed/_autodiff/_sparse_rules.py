@@ -10,11 +10,11 @@ from jax import lax
 from jax.extend.core import JaxprEqn, Literal
 
 from jembed._autodiff._factored import Factored
-from jembed._autodiff._memory_spaces import to_device_memory
 from jembed._autodiff._sparse_eval import Evaluator, Rules, concerns_tables, is_factored, is_numbers
 from jembed._autodiff._sparse_scan import scan
 from jembed._autodiff._sparse_shard_map import psum, shard_map
 from jembed._core._kernel_types import sum_dtype
+from jembed._core._memory_spaces import move_to
 
 
 def _zeros(evaluator: Evaluator, eqn: JaxprEqn, inputs: list[Any]) -> list | None:
@@ -39,7 +39,8 @@ def _add(evaluator: Evaluator, eqn: JaxprEqn, inputs: list[Any]) -> list | None:
     reason = "the loss also uses the table without a lookup (in a penalty on all its rows, say)"
     if any(map(evaluator.is_product, inputs)):
         reason = ""  # Tied output weights cost as much as the table anyway, and are no accident.
-    return [lax.add(*to_device_memory(evaluator.arrays(eqn, inputs, reason)))]
+    # A pinned table's dense gradient is on the host too, where nothing can be added to it.
+    return [lax.add(*(move_to("device", each) for each in evaluator.arrays(eqn, inputs, reason)))]
 
 
 def _convert(evaluator: Evaluator, eqn: JaxprEqn, inputs: list[Any]) -> list | None:

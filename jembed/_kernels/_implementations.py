@@ -10,6 +10,7 @@ from jax import Array
 from jembed import cpu_kernels
 from jembed._core import _host_reports
 from jembed._core._kernel_types import KERNEL_DTYPES, Kernels
+from jembed._core._mapped_table import is_mapped, refuse
 from jembed._core._warnings import warn_slow
 from jembed._kernels import _xla_kernels
 
@@ -83,6 +84,11 @@ def pick(
         " Pass implementation='xla' to accept that silently."
     )
     return cast(Kernels, _xla_kernels)
+
+
+def check_can_reach(kernels: Kernels, table: Any) -> None:
+    if is_mapped(table) and not getattr(kernels, "reach_host_memory", False):
+        refuse("run without the Pallas kernels, as in an export. Use jembed.for_serving first")
 
 
 def _why_not(name: Implementation, platform: str | None, dtypes: Iterable[np.dtype]) -> str | None:

@@ -10,7 +10,7 @@ from jax import Array
 
 from jembed._core._inputs import is_tracing
 from jembed._ids._slots import ids_for
-from jembed._nn import _resident_handles  # noqa: F401 The ordinary kinds must be defined first.
+from jembed._nn import _mapped_handle  # noqa: F401 The ordinary kinds must be defined first.
 from jembed._scoring._streamed_top_k import best_streamed_rows
 from jembed._tables._handle import NewVariable, TableHandle
 from jembed._tables._key_index import KeyIndex

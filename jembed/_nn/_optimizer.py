@@ -10,10 +10,10 @@ import numpy as np
 import optax
 from flax import nnx
 
-from jembed._autodiff._memory_spaces import to_device_memory
 from jembed._autodiff._sparse_grad import is_sparse
 from jembed._core._interrupts import finish_steps
 from jembed._nn._collection import CollectionTable, rows_of
+from jembed._nn._pinned import to_device_memory
 from jembed._tables._handle import handle_of
 from jembed._tables._owners import FoundTables, find_tables, path_names
 from jembed._tables._table_param import TableParam, offloaded_of

@@ -6,8 +6,12 @@ from typing import Any
 import jax
 from flax import nnx
 
-from jembed._autodiff._memory_spaces import move_to, to_device_memory
 from jembed._autodiff._sparse_grad import is_sparse
+from jembed._core._memory_spaces import move_to
+
+
+def to_device_memory(tree: Any) -> Any:
+    return jax.tree.map(functools.partial(move_to, "device"), tree, is_leaf=is_sparse)
 
 
 def _to_device(_: nnx.Variable, value: Any) -> Any:

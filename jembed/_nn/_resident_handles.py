@@ -103,14 +103,18 @@ class PinnedHandle(DeviceHandle):
     @classmethod
     def make(cls, new: NewVariable) -> Any:
         placement = new.table.placement
-        if placement is None or placement.memory != "pinned_host":
+        if (
+            placement is None
+            or placement.memory != "pinned_host"
+            or placement.cache_rows is not None
+        ):
             return None
         variable = super().make(new)
         nbytes = sum(leaf.size * leaf.dtype.itemsize for leaf in jax.tree.leaves(variable))
         if nbytes >= LARGE_TABLE_BYTES and placement.resolve().implementation == "pallas":
             warn_slow(
                 f"{new.label} is in pinned_host, so every step moves all of it to the device and"
-                ' back. With memory="dram", only the rows that are not cached move.'
+                ' back. With cache_rows, or memory="dram", only the rows that are not cached move.'
             )
         return pin(variable)
 

@@ -12,7 +12,7 @@ from jax import Array
 
 from jembed._core._arguments import id_policy, table_name_of
 from jembed._core._kernel_types import NO_ROW, IdPolicy, OutOfRange, Window
-from jembed._core._values import physical, value_of
+from jembed._core._values import is_table_value, physical, value_of
 from jembed._ops import _lookups
 from jembed._ops._max_norm import limit_norms
 from jembed._tables._first_values import Part
@@ -20,7 +20,6 @@ from jembed._tables._handle import Location
 from jembed._tables._new_tables import make_tables
 from jembed._tables._placement import Placement, check_matches, implementation_for, offload_of
 from jembed._tables._table import Table, device_rows
-from jembed.sharding._sharded_table import is_sharded
 
 
 class Settings(Protocol):
@@ -52,7 +51,7 @@ def first_value(table: Table, key: Array, table_name: str) -> Any:
     source = unboxed if callable(table.embedding_init) else table.embedding_init
     part = Part(device_rows(table), source, key)
     array = make_tables([(table_name, part, table.placement)], table.features, table.param_dtype)
-    if not boxes or is_sharded(array):
+    if not boxes or is_table_value(array):
         return array
     if isinstance(boxes[-1], VariableMetadata):
         return dataclasses.replace(boxes[-1], raw_value=array)

@@ -19,6 +19,7 @@ from jembed._core._inputs import (
     as_weights,
 )
 from jembed._core._kernel_types import IdPolicy, OutOfRange, sum_dtype
+from jembed._core._values import is_table_value
 from jembed._ids._bags import Bags, Numbers
 from jembed._ids._checking import as_ids, check_batch, check_if_concrete
 from jembed._ids._parts import has_parts, join_bags, unchecked_bags
@@ -27,7 +28,6 @@ from jembed._kernels._implementations import Implementation
 from jembed._ops._max_norm import limit_norms, reduce_limited_bags
 from jembed._ops._pooling import check_has_rows, look_up_nothing, pool_table
 from jembed._primitives._lookup_primitives import find_rows
-from jembed._primitives._quantized import is_quantized
 from jembed._tables._placement import Placement, chosen, placed
 from jembed._tables._table import as_max_norm
 from jembed.sharding._batches import dimensions_of, over_batch, over_parts
@@ -228,9 +228,9 @@ def segment_sum(
 
 
 def as_table(table: Any, what: str = "the table") -> Any:
-    """An array, a `QuantizedTable` or a `ShardedTable`."""
+    """An array, or a pytree that stands for one."""
     table = table.get_value() if isinstance(table, nnx.Variable) else table
-    table = table if is_sharded(table) or is_quantized(table) else jnp.asarray(table)
+    table = table if is_table_value(table) else jnp.asarray(table)
     if table.ndim != 2:
         raise ValueError(f"{what} has the shape {table.shape}, but must be [rows, features].")
     if not jnp.issubdtype(table.dtype, jnp.floating):

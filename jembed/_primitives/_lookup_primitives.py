@@ -29,11 +29,14 @@ from jembed._core._kernel_types import (
     Pooled,
     sum_dtype,
 )
-from jembed._core._values import physical, value_of
+from jembed._core._mapped_table import is_mapped, refuse
+from jembed._core._memory_spaces import move_to
+from jembed._core._values import is_table_value, physical, value_of
 from jembed._core._varying import varying_axes
 from jembed._ids._bad_ids import sanitize_ids, sanitize_offsets
 from jembed._kernels import _xla_kernels
 from jembed._kernels._averages import average
+from jembed._kernels._implementations import check_can_reach
 from jembed._primitives import _donation
 from jembed._primitives._row_primitive import RowPrimitive, int32s, jvp_of, with_batch_axis
 
@@ -64,7 +67,8 @@ class _Locate(RowPrimitive):
 class _Pool(RowPrimitive):
     """(table, ids, offsets, weights) -> Pooled, as Kernels.pool.
 
-    The table is an array or a `QuantizedTable`.
+    The table is an array, a `QuantizedTable` or a `MappedTable`. The derivative by a mapped one's
+    `rows` is that by the whole table, cached rows included.
 
     `role` is "table" for a lookup, "trained" for one that is being differentiated, and "rows"
     where the array is no table, so that its gradient stays dense.
@@ -79,6 +83,7 @@ class _Pool(RowPrimitive):
     def run(self, kernels: Kernels, *operands: Any, **params: Any) -> Any:
         del params["role"]
         table, *batch = operands
+        check_can_reach(kernels, table)
         codec = value_of(table).codec
         return kernels.pool(physical(table), *batch, **params, codec=codec)  # type: ignore[call-arg, misc]
 
@@ -120,16 +125,20 @@ class _Pool(RowPrimitive):
             route=params.get("route"),
         )
         entries = Entries(bags, rows, table, weights, pooled.winners)
-        if (
-            value_of(table).codec is not None
-        ):  # Only the weights can move, and they need the decoded rows.
-            values = take_rows(
-                table, rows, table.dtype, params["implementation"], params.get("route")
-            )
+        if not is_table_value(table):
+            tangent = _product_rule(to_bags, entries, table_tangent, weights_tangent)
+            return pooled, Pooled(tangent, None, None)  # type: ignore[arg-type]
+        terms = []
+        if is_mapped(table) and table_tangent.rows is not None:
+            terms.append(to_bags(entries._replace(values=move_to("device", table_tangent.rows))))
+        if weights_tangent is not None:  # No scatter can read such a table, so its rows are taken.
+            route, implementation = params.get("route"), params["implementation"]
+            own_role = screened["role"] if is_mapped(table) else "rows"
+            values = take_rows(table, rows, table.dtype, implementation, route, own_role)
             places = jnp.where(rows < 0, NO_ROW, jax.lax.iota(np.int32, rows.size))
-            entries, table_tangent = entries._replace(sources=places, values=values), None
-            to_bags = functools.partial(to_bags, of_table=False, route=None)
-        tangent = _product_rule(to_bags, entries, table_tangent, weights_tangent)
+            taken = Entries(bags, places, values, weights_tangent, pooled.winners)
+            terms.append(to_bags(taken, of_table=False, route=None))
+        tangent = functools.reduce(jax.lax.add, terms) if terms else None
         return pooled, Pooled(tangent, None, None)  # type: ignore[arg-type]
 
     def transpose(self, cotangent: Array, operands: tuple, **params: Any) -> Array:
@@ -160,7 +169,9 @@ class _Pool(RowPrimitive):
             pooled = self.batch(size, operands, batched, **params)
             return jax.vmap(lambda one: interleave_features(one, features))(pooled)
         table, policy = operands[0], params["policy"]
-        batched = (physical(batched[0]), *batched[1:])
+        batched = (any(jax.tree.leaves(batched[0])), *batched[1:])
+        if batched[0] and is_mapped(table):
+            refuse("be stacked for vmap")
         if batched[0] and "route" in params:
             has_axis = jax.tree.map(lambda _: True, table), *batched[1:]
             return _one_by_one(self, operands, has_axis, params)
@@ -369,13 +380,13 @@ def _any_row_of(table: Array, route: Any) -> IdPolicy:
 
 
 def take_rows(
-    table: Array, rows: Array, dtype: Any, implementation: Any, route: Any = None
+    table: Any, rows: Any, dtype: Any, implementation: Any, route: Any = None, role: str = "rows"
 ) -> Array:
     """`table[rows]` as `dtype`, with zeros for NO_ROW."""
     return pool(
         table, rows, None, None,
         policy=_any_row_of(table, route), reduction="sum", dtype=np.dtype(dtype),
-        implementation=implementation, role="rows", route=route,
+        implementation=implementation, role=role, route=route,
     ).values  # fmt: skip
 
 

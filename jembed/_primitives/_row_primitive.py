@@ -98,6 +98,7 @@ class RowPrimitive:
                 result.dtype,
                 sharding=NamedSharding(avals[0].sharding.mesh, PartitionSpec()),
                 manual_axis_type=axis_type,
+                memory_space=getattr(result, "memory_space", jax.memory.Space.Device),
             )
             for result in jax.tree.leaves(self.results(*tree.unflatten(avals), **params))
         ]
@@ -134,10 +135,9 @@ class RowPrimitive:
         def flat(*leaves: Array) -> list[Array]:
             return jax.tree.leaves(self.run(kernels, *tree.unflatten(leaves), **params))
 
-        # A kernel sees one shard's arrays, and knows nothing of what they vary along.
         context = context.replace(
-            avals_in=[*map(without_varying_axes, context.avals_in)],
-            avals_out=[*map(without_varying_axes, context.avals_out)],
+            avals_in=[*map(_as_kernels_see, context.avals_in)],
+            avals_out=[*map(_as_kernels_see, context.avals_out)],
         )
         return mlir.lower_fun(flat, multiple_results=True)(context, *values)
 
@@ -180,6 +180,11 @@ class RowPrimitive:
             results = self.batch(size, tree.unflatten(moved), tree.unflatten(batched), **params)
         results = jax.tree.leaves(results)
         return results, [0] * len(results)
+
+
+def _as_kernels_see(aval: Any) -> Any:
+    """One shard's array at an address, whatever it varies along and whichever memory it is in."""
+    return without_varying_axes(aval).update(memory_space=jax.memory.Space.Device)
 
 
 @functools.lru_cache(maxsize=512)

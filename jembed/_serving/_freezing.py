@@ -235,7 +235,7 @@ def _settle(owner: TableOwner, offloaded: Any, move: _Move | None) -> None:
     """Gives an offloaded table room for all its rows, and moves any table."""
     placement = owner.placement
     if placement is not None and placement.memory not in (None, "device"):
-        placement = dataclasses.replace(placement, memory=None)
+        placement = dataclasses.replace(placement, memory=None, cache_rows=None)
     elif move is None:
         return
     policies = owner.policies

@@ -94,7 +94,7 @@ def lay_out(
                 " jembed.Table."
             )
         dtype = jax.dtypes.canonicalize_dtype(table.param_dtype)
-        kind = (table.features, dtype, _without_home(table.placement), table.max_norm)
+        kind = (table.features, dtype, _what_a_stack_shares(table.placement), table.max_norm)
         # A cache has its array to itself.
         index, first_row = (
             (None, 0) if offload_of(table.placement) else open_stacks.get(kind, (None, 0))
@@ -142,8 +142,10 @@ def with_own_rows(layout: Layout, sizes: tuple[tuple[str, int], ...]) -> Layout:
     return Layout(tuple(stacks), layout.named_tables, tuple(features.items()))
 
 
-def _without_home(placement: Placement | None) -> Placement | None:
+def _what_a_stack_shares(placement: Placement | None) -> Placement | None:
     """Arrays on different devices cannot enter one jit, so those along an axis are one stack."""
+    if placement is not None and placement.cache_rows:  # They join their caches.
+        return dataclasses.replace(placement, cache_rows=1)
     if placement is None or not isinstance(placement.sharding, TableWise):
         return placement
     return dataclasses.replace(placement, sharding=dataclasses.replace(placement.sharding, index=0))

@@ -2,6 +2,7 @@
 
 import dataclasses
 import enum
+import operator
 from typing import Any
 
 import jax
@@ -32,10 +33,13 @@ class Placement:
             `Offload`. A `BackendType` or its name stands for an `Offload` with the default
             settings.
         sharding: A scheme of `jembed.sharding`, which shards the table over the mesh.
+        cache_rows: For "pinned_host". With it, a GPU's kernels read and write only the rows that a
+            batch touches, and keep this many of the last trained ones on the device. It may be 0.
+            Without it, the whole table is copied to the device for each program.
 
     Raises:
-        ValueError: If `implementation` or `memory` is unknown, or `sharding` comes with a single
-            device.
+        ValueError: If `implementation` or `memory` is unknown, `sharding` comes with a single
+            device, or `cache_rows` is negative or comes with a mesh or another `memory`.
         TypeError: If `device` or `sharding` is of another type.
 
     Examples:
@@ -49,6 +53,7 @@ class Placement:
     implementation: Implementation | None = None
     memory: str | BackendType | Offload | None = None
     sharding: Scheme | None = None
+    cache_rows: int | None = dataclasses.field(default=None, kw_only=True)
 
     def __post_init__(self) -> None:
         _implementations.check_name(self.implementation)
@@ -66,6 +71,23 @@ class Placement:
             raise ValueError(
                 f"sharding={self.sharding} needs a mesh, but device={self.device!r} is one device."
                 " Give a mesh, or leave device out for the current one."
+            )
+        if self.cache_rows is not None:
+            self._check_cache_rows(self.cache_rows)
+
+    def _check_cache_rows(self, count: Any) -> None:
+        if isinstance(count, bool) or not hasattr(count, "__index__") or count < 0:
+            raise ValueError(f"cache_rows is {count!r}, but must be an integer of 0 or more.")
+        object.__setattr__(self, "cache_rows", operator.index(count))
+        if self.memory != "pinned_host":
+            raise ValueError(
+                f'cache_rows is for memory="pinned_host", but memory is {self.memory!r}. An Offload'
+                ' has its own, as in Offload("dram", cache_rows=...).'
+            )
+        if scheme_of(self) is not None:
+            raise ValueError(
+                "cache_rows is for a table on one device. To shard a table that does not fit on its"
+                ' devices, use memory=Offload("dram", cache_rows=...).'
             )
 
     def resolve(self) -> "Placement":

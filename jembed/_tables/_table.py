@@ -138,5 +138,5 @@ def on_device(table: Table) -> Table:
         num_embeddings=table.num_embeddings if holds_every_row(table) else device_rows(table),
         embedding_init=jax.nn.initializers.zeros,
         padding_id=NO_ROW,
-        placement=dataclasses.replace(table.placement, memory=None),
+        placement=dataclasses.replace(table.placement, memory=None, cache_rows=None),
     )

@@ -22,6 +22,7 @@ from jembed._autodiff._sparse_grad import (
 )
 from jembed._core._inputs import is_tracing
 from jembed._core._kernel_types import NO_ROW, Entries, RowRule, Slots, Window, sum_dtype
+from jembed._core._mapped_table import device_of, full_on_host, is_mapped, refuse
 from jembed._core._rounding import mix
 from jembed._core._values import value_of
 from jembed._core._warnings import warn_slow
@@ -129,7 +130,7 @@ class Rule:
             >>> table.tolist(), int(state.count)
             ([[0.5, 0.5], [1.0, 1.0], [0.0, 0.0]], 1)
         """
-        array = array if is_sharded(array) else jnp.asarray(array)
+        array = array if is_sharded(array) or is_mapped(array) else jnp.asarray(array)
         scope = Scope(Window(0, array.shape[0]), options=kwargs)
         if kwargs and not self._takes_options:
             raise TypeError(f"{self} takes no arguments of its own, but got {', '.join(kwargs)}.")
@@ -204,6 +205,8 @@ def apply_rules(
     if isinstance(grad, SparseGrad) and not has_whole_rows(grad):
         warn_slow("a gradient that was selected along a later axis is applied to every row.")
         grad = grad.to_dense()
+    if is_mapped(array) and not isinstance(grad, SparseGrad):
+        refuse("take a dense gradient. Use jembed.grad, and read the table only by lookups")
     for (rule, scope), state in zip(rules, states, strict=True):
         rule._check_state(array, state, scope.window)
 
@@ -288,6 +291,9 @@ class FormulaRule(Rule):
         rows, dtype = window.num_rows, sum_dtype(array.dtype)
 
         def full(value: float, shape: tuple[int, ...]) -> Array:
+            if is_mapped(array):  # A slot as large as the table is on the host too.
+                make: Any = full_on_host if len(shape) > 1 else jnp.full
+                return make(shape, value, dtype, device=device_of(array.rows))
             slot = jnp.full_like(array, value, dtype, shape)
             if is_tracing(slot) or not isinstance(slot.sharding, NamedSharding):
                 return slot

@@ -12,6 +12,7 @@ from jax import Array
 
 from jembed._autodiff._provenance import shapes_judged_dense
 from jembed._autodiff._sparse_grad import is_sparse, sparse_if_unused
+from jembed._core._mapped_table import is_mapped
 from jembed._core._warnings import LARGE_TABLE_BYTES, warn_slow
 from jembed.optim import _gradients
 from jembed.optim._assignment import Assignment, without_frozen_rows
@@ -126,7 +127,7 @@ def update_tables(
 
 
 def is_table_grad(value: Any) -> bool:
-    return is_sparse(value) or is_sharded(value)
+    return is_sparse(value) or is_sharded(value) or is_mapped(value)
 
 
 def _warn_if_dense_by_mistake(grad: Any, label: str) -> None:

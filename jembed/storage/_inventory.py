@@ -18,6 +18,7 @@ from jax.sharding import Mesh, NamedSharding, PartitionSpec
 from jembed import offload
 from jembed._core import _codecs
 from jembed._core._kernel_types import Window
+from jembed._core._mapped_table import is_mapped
 from jembed._core._values import value_of
 from jembed._nn._pinned import is_pinned
 from jembed._tables._key_index import KeyIndex
@@ -28,6 +29,7 @@ from jembed.optim._assignment import trainer_of
 from jembed.sharding._mapping import size_of, spec_of
 from jembed.storage._dense import Leaf, sharding_of
 from jembed.storage._keyed import KeyedRows
+from jembed.storage._mapped import MappedRows
 from jembed.storage._offloaded import OffloadedRows
 from jembed.storage._resident import Column, ResidentRows
 from jembed.storage._tables import ROWS, Field, Spec, TableRows
@@ -98,7 +100,8 @@ class _Table:
         self.columns[name] = column
 
     def rows(self) -> ResidentRows:
-        return ResidentRows(self.name, self.spec, self.columns, self.is_frozen)
+        kind = MappedRows if is_mapped(self.columns[ROWS].leaf.get()) else ResidentRows
+        return kind(self.name, self.spec, self.columns, self.is_frozen)
 
 
 class _Holder:
@@ -249,6 +252,9 @@ def _leaves_of(root: Any, path: Path, variable: Any) -> dict[Path, Leaf]:
                 lambda value: nnx.update(root, nnx.from_flat_state([(path, value)])),
             )
         }
+
+    if is_mapped(variable.get_raw_value()):
+        return {path: Leaf(variable.get_raw_value, variable.set_raw_value)}
 
     def leaf_at(index: int) -> Leaf:
         def put(value: Any) -> None:

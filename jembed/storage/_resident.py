@@ -97,9 +97,7 @@ class ResidentRows(TableRows):
 
     def replace(self, blocks: Iterable[Block], notes: Any = None) -> None:
         for column in self._columns.values():
-            array = column.leaf.get()
-            if isinstance(array, jax.ShapeDtypeStruct) or _is_deleted(array):
-                column.leaf.set(zeros(array.shape, array.dtype, column.sharding()))
+            self._fill_if_empty(column)
         self.update(blocks)
 
     def update(self, blocks: Iterable[Block], removed: Iterable[np.ndarray] = ()) -> None:
@@ -109,18 +107,25 @@ class ResidentRows(TableRows):
             for block in blocks:
                 for name in self._columns.keys() & block.arrays.keys():
                     column = self._columns[name]
-                    rows, stored = column.locate(block.ids), column.to_stored(block.arrays[name])
-                    column.leaf.set(_put(self._array(column), rows, stored))
+                    stored = column.to_stored(block.arrays[name])
+                    self._put(column, column.locate(block.ids), stored)
 
     def snapshot(self) -> "ResidentRows":
         """The rows as they are, to be read after the model has been given another array."""
         rows = self._columns[ROWS]
         array = rows.leaf.get()
         column = dataclasses.replace(rows, leaf=dataclasses.replace(rows.leaf, get=lambda: array))
-        return ResidentRows(self._name, self.spec, {ROWS: column}, self.is_frozen)
+        return type(self)(self._name, self.spec, {ROWS: column}, self.is_frozen)
 
     def place(self) -> Any:
         return sharding_of(self._columns[ROWS].leaf.get())
+
+    def _fill_if_empty(self, column: Column) -> None:
+        if lacks_values(array := column.leaf.get()):
+            column.leaf.set(zeros(array.shape, array.dtype, column.sharding()))
+
+    def _put(self, column: Column, rows: np.ndarray, values: np.ndarray) -> None:
+        column.leaf.set(_put(self._array(column), rows, values))
 
     def _array(self, column: Column) -> Array:
         array = column.leaf.get()
@@ -145,9 +150,10 @@ def zeros(shape: tuple[int, ...], dtype: np.dtype, sharding: Any) -> Array:
     return array
 
 
-def _is_deleted(array: Any) -> bool:
-    """As after a step that failed, and took the model that was donated to it."""
-    return isinstance(array, Array) and array.is_deleted()
+def lacks_values(array: Any) -> bool:
+    """As in a model from `nnx.eval_shape`, or in one that was donated to a step that failed."""
+    is_deleted = isinstance(array, Array) and array.is_deleted()
+    return is_deleted or isinstance(array, jax.ShapeDtypeStruct)
 
 
 def _indices(array: Array) -> Mapping[Any, tuple[slice, ...]]:

@@ -6,7 +6,7 @@ import random
 OFFLOADED = ("dram", "ssd", "dram_ssd", "ps")
 # Those that rule each other out come first, so that a dead end is found early.
 CHOICES = {
-    "tier": ("device", "pinned_host", *OFFLOADED),
+    "tier": ("device", "pinned_host", *OFFLOADED, "mapped"),
     "virtual": (False, True),
     "keys": (False, True),
     "holder": ("module", "collection"),
@@ -37,10 +37,13 @@ def _other_than(name, *values):
 
 # A combination is impossible if each of an entry's choices has one of the values that it lists.
 IMPOSSIBLE = [
-    {"tier": ("device", "pinned_host"), "virtual": (True,)},
+    {"tier": ("device", "pinned_host", "mapped"), "virtual": (True,)},
+    {"tier": ("mapped",), "mesh": _other_than("mesh", None)},
+    {"tier": ("mapped",), "implementation": ("native", "xla")},
+    {"tier": ("mapped",), "rule": ("from_optax",)},
     {"tier": OFFLOADED, "keys": (False,)},
-    {"tier": OFFLOADED, "transform": ("dense",)},
-    {"tier": OFFLOADED, "scoring": ("softmax",)},
+    {"tier": (*OFFLOADED, "mapped"), "transform": ("dense",)},
+    {"tier": (*OFFLOADED, "mapped"), "scoring": ("softmax",)},
     {"holder": ("module",), "pack": (True,)},
     {"holder": ("module",), "scheme": ("table",)},
     {"mesh": (None,), "scheme": _other_than("scheme", None)},
@@ -78,7 +81,7 @@ def _weight(name, value, chosen):
     if (name, value) == ("transform", "eager"):
         return 0.1 if chosen["mesh"] else 7
     favored = {("mesh", None): 10, ("quantized", None): 10, ("implementation", "native"): 8}
-    return 0.3 if value == "pallas" else favored.get((name, value), 1)
+    return 0.3 if value in ("pallas", "mapped") else favored.get((name, value), 1)
 
 
 def draw(seed):

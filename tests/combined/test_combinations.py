@@ -79,9 +79,10 @@ class Case(types.SimpleNamespace):
         return np.where(ids < 0, ids, ids * (2**57 + 1) - 2**61) if self.virtual else ids
 
     def make_model(self, rows, memory):
-        placement = jembed.Placement(
-            implementation=self.implementation, memory=memory, sharding=SCHEMES[self.scheme]
-        )
+        where = {"memory": memory, "sharding": SCHEMES[self.scheme]}
+        if memory == "mapped":  # Some batches have more distinct ids than that.
+            where = {"memory": "pinned_host", "cache_rows": 4}
+        placement = jembed.Placement(implementation=self.implementation, **where)
         padding_id = PADDING[self.padding]
         settings = {
             "dtype": np.float32,
@@ -258,7 +259,7 @@ class Case(types.SimpleNamespace):
         expected = reference.top_k(queries, rows, 4, [[*own, *padding] for own in lists], keys)
         exclude = (jembed.Keys if self.virtual else jembed.Bags).from_lists(lists)
         find = lambda model, queries, bags: self.table_of(model).top_k(queries, 4, exclude=bags)
-        if self.tier not in combinations.OFFLOADED and self.transform != "eager":
+        if self.tier in ("device", "pinned_host") and self.transform != "eager":
             if self.shard_batch:
                 mesh = jax.sharding.get_mesh()
                 queries, exclude = sharding.shard_batch((queries, exclude), mesh, capacity=24)

@@ -34,8 +34,9 @@ SETTINGS = {"sgd": {}, "momentum": {}, "adagrad": {"eps": 1.0}, "adam": {"eps": 
 RULES = {name: getattr(jembed.optim, name)(RATE, **own) for name, own in SETTINGS.items()}
 TX = optax.sgd(RATE)
 LASTING = ("ssd", "dram_ssd", "ps")
+MAPPED = jembed.Placement(memory="pinned_host", cache_rows=3, implementation="pallas")
 
-tiers = st.sampled_from(["device", "dram", "whole", *LASTING])
+tiers = st.sampled_from(["device", "dram", "whole", *LASTING, "mapped"])
 rules = st.sampled_from(list(RULES))
 two_bags = st.lists(st.lists(st.integers(0, ROWS - 1), max_size=2), min_size=2, max_size=2)
 seeds = st.integers(0, 99)
@@ -74,9 +75,10 @@ class Expected:
 
 
 class Life(RuleBasedStateMachine):
-    def __init__(self, folder, url, threads):
+    def __init__(self, folder, url, threads, may_interpret):
         super().__init__()
         self.folder, self.url, self.threads = folder, url, threads
+        self.may_interpret = may_interpret
         self.model = self.saved = self.served = None
 
     def new_path(self):
@@ -90,7 +92,8 @@ class Life(RuleBasedStateMachine):
         return jembed.Keys.from_lists([self.keys_of(bag) for bag in bags], capacity=4)
 
     def new_memory(self, tier):
-        if tier == "device" and not self.is_virtual:
+        self.is_mapped = tier == "mapped" and self.may_interpret and not self.is_virtual
+        if tier in ("device", "mapped") and not self.is_virtual:
             return None
         places = {
             "ssd": {"path": self.new_path()},
@@ -103,7 +106,7 @@ class Life(RuleBasedStateMachine):
 
     def make_model(self):
         first = nnx.initializers.constant(FIRST_VALUE) if self.is_virtual else FIRST_ROWS
-        placement = jembed.Placement(memory=self.memory)
+        placement = MAPPED if self.is_mapped else jembed.Placement(memory=self.memory)
         size, rngs = None if self.is_virtual else ROWS, nnx.Rngs(0)
         return jembed.EmbeddingBag(
             size, WIDTH, embedding_init=first, placement=placement, rngs=rngs
@@ -281,12 +284,13 @@ class Life(RuleBasedStateMachine):
 
 
 @pytest.mark.standard_promotion
-def test_a_life_agrees_with_a_dict_of_rows(request, tmp_path, server):
-    count, seed = map(request.config.getoption, ("lives", "draw_seed"))
+def test_a_life_agrees_with_a_dict_of_rows(request, tmp_path, server, few_rows_in_flight):
+    options = "lives", "draw_seed", "every_implementation"
+    count, seed, may_interpret = map(request.config.getoption, options)
     checks = list(hypothesis.HealthCheck)
     settings = hypothesis.settings(
         max_examples=count, stateful_step_count=25, suppress_health_check=checks, derandomize=False
     )
     with concurrent.futures.ThreadPoolExecutor(1) as threads:
-        make = hypothesis.seed(seed)(lambda: Life(tmp_path, server.url, threads))
+        make = hypothesis.seed(seed)(lambda: Life(tmp_path, server.url, threads, may_interpret))
         run_state_machine_as_test(make, settings=settings)

@@ -22,7 +22,8 @@ from jax.sharding import PartitionSpec as P
 from quantized_rows import random_quantized_rows
 
 import jembed
-from jembed._core._kernel_types import NO_ROW, Codec, Entries, IdPolicy, RowRule, Window
+from jembed._core._kernel_types import ASSIGN, NO_ROW, Codec, Entries, IdPolicy, RowRule, Window
+from jembed._core._mapped_table import with_empty_cache
 from jembed._ids._bad_ids import fault_letters
 from jembed._kernels import _xla_kernels
 from jembed.pallas_kernels import PallasKernels, _locate, _tiling, post_letters, unsupported_reason
@@ -228,6 +229,30 @@ def test_scatter_stays_in_bounds(checked):
 )
 def test_update_stays_in_bounds(checked, small_blocks, width, step):
     check_update(checked, width, F32, step, size=8)
+
+
+@pytest.mark.parametrize("width", [3, 300])
+def test_the_cache_stays_in_bounds(checked, small_blocks, width):
+    """The second update has a hit, two misses that evict, and one that finds no victim."""
+    expected = random_rows(np.random.default_rng(0), 8, width, F32) + 3
+    table, ones = with_empty_cache(jnp.array(expected), 3), np.ones((1, width), F32)
+    add = RowRule(lambda row, grad, slots, *_: (row + grad, slots))
+    update = jax.jit(functools.partial(checked.update, rule=add, window=Window(1, 7)))
+    for targets in ([6, -1, 0, 2, 7], [3, 2, 5, 3, 1]):
+        table, _ = update(
+            table, (), Entries(np.int32(targets), np.zeros(5, np.int32), ones), {}, None
+        )
+        np.add.at(expected, [target + 1 for target in targets if 0 <= target < 7], 1)
+    assert sorted(table.usage.row_of_slot.tolist()) == [2, 3, 4]
+
+    assign = jax.jit(functools.partial(checked.update, rule=ASSIGN, window=Window(0, 8)))
+    table, _ = assign(
+        table, (), Entries(np.int32([2, 8, 7]), np.zeros(3, np.int32), ones), {}, None
+    )
+    expected[[2, 7]] = 1
+    pool = functools.partial(checked.pool, policy=IdPolicy(8), reduction="sum", dtype=F32)
+    rows = jax.jit(pool)(table, np.arange(9, dtype=np.int32), None, None).values
+    np.testing.assert_array_equal(rows, np.pad(expected, ((0, 1), (0, 0))))
 
 
 def warnings_of(function, *arguments):

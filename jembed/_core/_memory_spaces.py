@@ -1,12 +1,9 @@
-"""Moves tables and their gradients between pinned host memory and the device."""
+"""Moves arrays between pinned host memory and the device."""
 
-import functools
 from typing import Any
 
 import jax
 from jax import Array
-
-from jembed._autodiff._sparse_grad import is_sparse
 
 _SPACES = {"device": jax.memory.Space.Device, "pinned_host": jax.memory.Space.Host}
 
@@ -24,8 +21,3 @@ def move_to(kind: str, leaf: Any) -> Any:
     if kind == "device":  # On a CPU, jax 0.12 can move a program's result back only under jit.
         return _copy_to_device(leaf)
     return jax.device_put(leaf, leaf.sharding.with_memory_kind(kind))
-
-
-def to_device_memory(tree: Any) -> Any:
-    """A pinned table's dense gradient is on the host too, where nothing can be added to it."""
-    return jax.tree.map(functools.partial(move_to, "device"), tree, is_leaf=is_sparse)

@@ -1,0 +1,157 @@
+"""Tables in pinned host memory behind the device's own cache, against resident ones and NumPy."""
+
+import copy
+import pickle
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+import optax
+import pytest
+from flax import nnx
+
+import jembed
+from jembed import Placement, optim
+from jembed._tables import _mapped_tables
+from jembed.sharding import RowWise
+
+from support import assert_equal, normal
+
+ROWS, WIDTH = 40, 6
+FIRST = normal(ROWS, WIDTH)
+ADAM, TX = optim.adam(0.1), optax.sgd(0.1)
+
+pytestmark = pytest.mark.usefixtures("few_rows_in_flight")
+
+
+def mapped(cache_rows):
+    return Placement(memory="pinned_host", cache_rows=cache_rows, implementation="pallas")
+
+
+def make(placement, rule=ADAM, **options):
+    model = jembed.EmbeddingBag(
+        ROWS, WIDTH, embedding_init=FIRST, placement=placement, rngs=nnx.Rngs(0), **options
+    )
+    return model, jembed.Optimizer(model, TX, sparse=rule)
+
+
+@nnx.jit(donate_argnums=(0, 1))
+def step(model, optimizer, ids):
+    loss = lambda model, weights: jnp.sum(jnp.tanh(model(ids, weights).astype(np.float32)))
+    weights = jnp.linspace(0.5, 2, ids.size).reshape(ids.shape)
+    grads, of_weights = jembed.grad(loss, argnums=(0, 1))(model, weights)
+    optimizer.update(model, grads)
+    return of_weights
+
+
+def batches(count, seed=0):
+    """Some have a few distinct ids, and some more than the cache has rows."""
+    rng = np.random.default_rng(seed)
+    return [rng.integers(0, rng.choice([4, 12, ROWS]), (4, 3), np.int32) for _ in range(count)]
+
+
+def everything(model):
+    return np.asarray(model.read(np.arange(ROWS)))
+
+
+def test_it_trains_to_the_bits_of_a_resident_table_and_is_saved_as_one(tmp_path):
+    halves = {"param_dtype": jnp.bfloat16}
+    cached, resident = make(mapped(7), **halves), make(Placement(implementation="pallas"), **halves)
+
+    def train_both(seed):
+        for ids in batches(12, seed):
+            assert_equal(step(*cached, ids), step(*resident, ids))
+        assert_equal(everything(cached[0]), everything(resident[0]))
+
+    train_both(0)
+    distinct, stats = sum(np.unique(ids).size for ids in batches(12)), cached[0].stats()["device"]
+    assert stats.hits + stats.misses == distinct and stats.hits > 0 and stats.misses > 7
+    on_host = [cached[0].embedding.get_value().rows, *jax.tree.leaves(cached[1].table_states)[1:]]
+    assert [array.sharding.memory_kind for array in on_host] == ["pinned_host"] * 3
+
+    for model, _ in (cached, resident):
+        model.write(np.arange(0, ROWS, 2), FIRST[::2])
+    # Each goes on from the other's checkpoint, the cached one without having had any values.
+    jembed.save(tmp_path / "cached", *cached)
+    jembed.save(tmp_path / "resident", *resident)
+    cached = nnx.eval_shape(lambda: make(mapped(7), **halves))
+    jembed.restore(tmp_path / "resident", *cached)
+    jembed.restore(tmp_path / "cached", *resident)
+    train_both(1)
+    assert_equal(everything(jembed.for_serving(cached[0])), everything(resident[0]))
+
+
+def test_the_least_recently_updated_rows_leave_first():
+    model, optimizer = make(mapped(4), optim.sgd(0.1))
+    for ids in ([1, 2], [3, 4], [1, 3], [5, 6], [5, 5], [1, 7]):
+        step(model, optimizer, np.array([ids], np.int32))
+    table = model.embedding.get_value()
+    assert np.flatnonzero(np.asarray(table.slot_of_row) >= 0).tolist() == [1, 5, 6, 7]
+    assert (model.stats()["device"].hits, model.stats()["device"].misses) == (4, 7)
+
+    # A copy has rows of its own, and lookups change nothing.
+    before, copies = everything(model), [copy.deepcopy(model), pickle.loads(pickle.dumps(model))]
+    step(model, optimizer, np.array([[8, 9]], np.int32))
+    for each in copies:
+        assert_equal(everything(each), before)
+
+
+def test_large_tables_get_their_usual_first_values_block_by_block(monkeypatch):
+    monkeypatch.setattr(_mapped_tables, "BLOCK_BYTES", 16 * WIDTH * 4)
+
+    def collection(*placements):
+        sources = {}, {"embedding_init": FIRST}, {"embedding_init": nnx.initializers.zeros}
+        tables = {
+            name: jembed.Table(ROWS, WIDTH, placement=placement, **source)
+            for name, placement, source in zip("abc", placements, sources, strict=True)
+        }
+        return jembed.EmbeddingCollection(tables, rngs=nnx.Rngs(0))
+
+    cached, resident = collection(mapped(3), mapped(5), mapped(99)), collection(None, None, None)
+    assert [stack.get_value().cache_rows for stack in cached.stacks] == [3 + 5 + ROWS]
+    for name in "abc":
+        np.testing.assert_allclose(
+            everything(cached.tables[name]), everything(resident.tables[name]), rtol=1e-6
+        )
+
+
+def test_what_needs_the_whole_table_is_refused():
+    embed = jembed.Embed(ROWS, WIDTH, placement=mapped(0), name="item", rngs=nnx.Rngs(0))
+    optimizer, ids = jembed.Optimizer(embed, TX, sparse=ADAM), np.array([1])
+    dense = nnx.State({"embedding": jembed.TableParam(jnp.ones((ROWS, WIDTH)))})
+    refused = {
+        "attend": lambda: embed.attend(FIRST),
+        "be used as one array": lambda: embed.embedding[...],
+        "be assigned to": lambda: embed.embedding.__setitem__(..., FIRST),
+        "be trained by tx": lambda: jembed.Optimizer(embed, TX),
+        "be trained by from_optax": lambda: jembed.Optimizer(
+            embed, TX, sparse=optim.from_optax(TX)
+        ),
+        "take a dense gradient": lambda: optimizer.update(embed, dense),
+        "run without the Pallas": lambda: jembed.embedding(
+            embed.embedding, ids, implementation="xla"
+        ),
+    }
+    for action, call in refused.items():
+        with pytest.raises(
+            TypeError, match=f"in pinned_host with cache_rows, so it cannot {action}"
+        ):
+            call()
+
+
+@pytest.mark.parametrize(
+    ("options", "message"),
+    [
+        ({"cache_rows": -1, "memory": "pinned_host"}, "integer of 0 or more"),
+        ({"cache_rows": 5, "memory": "dram"}, "An Offload has its own"),
+        ({"cache_rows": 5, "memory": "pinned_host", "sharding": RowWise("x")}, "one device"),
+    ],
+)
+def test_bad_placements_are_refused(options, message):
+    with pytest.raises(ValueError, match=message):
+        Placement(**options)
+
+
+def test_on_a_cpu_it_is_an_ordinary_table():
+    model, _ = make(Placement("cpu", memory="pinned_host", cache_rows=5))
+    assert_equal(model.embedding[...], FIRST)
