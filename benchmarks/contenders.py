@@ -69,8 +69,16 @@ DLRM_ENTRIES = {
     "jembed-dlrm": Entry("dlrm", "jembed_dlrm", (), {}),
     "fbgemm-dlrm": Entry("dlrm", "fbgemm_dlrm", ("torch", "fbgemm_gpu"), _HUGE_PAGES),
 }
+OFFLOAD_ENTRIES = {
+    "jembed-cached": Entry("jax_contenders", "JembedCached", (), {}),
+    "jembed-uncached": Entry("jax_contenders", "JembedUncached", (), {}),
+    "fbgemm-cached": Entry("torch_contenders", "FbgemmCached", ("torch", "fbgemm_gpu"), {}),
+    "fbgemm-uncached": Entry("torch_contenders", "FbgemmUncached", ("torch", "fbgemm_gpu"), {}),
+}
 DEFAULT_NAMES = {
     "cpu": ("jembed", "fbgemm", "torch", "sparse-jax", "nnx-optax"),
     "gpu": tuple(ENTRIES),
 }
-ENTRIES |= QUANTIZED_ENTRIES | DLRM_ENTRIES | {LIMIT: Entry("limit", "Limit", (), {})}
+ENTRIES |= (
+    QUANTIZED_ENTRIES | DLRM_ENTRIES | OFFLOAD_ENTRIES | {LIMIT: Entry("limit", "Limit", (), {})}
+)

@@ -15,7 +15,7 @@ from flax import nnx
 from jax import Array
 
 import jembed
-from benchmarks.workload import B1, B2, EPS, LEARNING_RATE, Batch, Workload
+from benchmarks.workload import B1, B2, CACHED_SHARE, EPS, LEARNING_RATE, Batch, Workload
 
 
 class _Jax:
@@ -111,7 +111,7 @@ class Jembed(_Flax):
             "param_dtype": workload.dtype,
             "embedding_init": nnx.initializers.zeros,
             "out_of_range": self.out_of_range,
-            "placement": jembed.Placement(implementation=implementation),  # type: ignore[arg-type]
+            "placement": self.placement(implementation),
         }
         model: Any
         if isinstance(workload.rows, tuple):
@@ -130,6 +130,9 @@ class Jembed(_Flax):
         for index, start, block in workload.table_blocks():
             tables[index].write(np.arange(start, start + len(block)), block)
             jax.block_until_ready(model)
+
+    def placement(self, implementation: Any) -> jembed.Placement:
+        return jembed.Placement(implementation=implementation)
 
     def rule(self, name: str) -> jembed.optim.Rule:
         options = {} if name == "sgd" else {"eps": EPS}
@@ -154,6 +157,18 @@ class JembedUnchecked(Jembed):
 
 class JembedOnXla(JembedUnchecked):
     implementation = "xla"
+
+
+class JembedCached(Jembed):
+    share = CACHED_SHARE
+
+    def placement(self, implementation: Any) -> jembed.Placement:
+        rows = int(self.share * max(self.workload.sizes))
+        return jembed.Placement(implementation="pallas", memory="pinned_host", cache_rows=rows)
+
+
+class JembedUncached(JembedCached):
+    share = 0
 
 
 class FlaxEmbed(_Flax):

@@ -7,7 +7,7 @@ import numpy as np
 import torch
 from torch.nn import functional
 
-from benchmarks.workload import EPS, LEARNING_RATE, Batch, Workload
+from benchmarks.workload import CACHED_SHARE, EPS, LEARNING_RATE, Batch, Workload
 
 
 class _Torch:
@@ -48,6 +48,8 @@ def _loss(pooled: Any, cotangent: Any) -> Any:
 class Fbgemm(_Torch):
     """The table-batched module with its fused optimizer, and with its check of the ids off."""
 
+    location_on_a_gpu = "DEVICE"
+
     def __init__(self, workload: Workload, device: str) -> None:
         super().__init__(workload, device)
         self.rule = ""
@@ -62,7 +64,7 @@ class Fbgemm(_Torch):
             return
         place = (tbe.EmbeddingLocation.HOST, tbe.ComputeDevice.CPU)
         if self.device.type == "cuda":
-            place = (tbe.EmbeddingLocation.DEVICE, tbe.ComputeDevice.CUDA)
+            place = (tbe.EmbeddingLocation[self.location_on_a_gpu], tbe.ComputeDevice.CUDA)
         self.rule = name
         self.module: Any = None
         self.module = tbe.SplitTableBatchedEmbeddingBagsCodegen(
@@ -72,6 +74,7 @@ class Fbgemm(_Torch):
             learning_rate=LEARNING_RATE,
             eps=EPS,
             stochastic_rounding=False,
+            cache_load_factor=CACHED_SHARE,
             bounds_check_mode=tbe.BoundsCheckMode.NONE,
         )
         self.fill(self.module.split_embedding_weights())
@@ -85,6 +88,14 @@ class Fbgemm(_Torch):
 
     def step(self, batch: Any, cotangent: Any) -> None:
         _loss(self.module(*batch), cotangent).backward()
+
+
+class FbgemmCached(Fbgemm):
+    location_on_a_gpu = "MANAGED_CACHING"
+
+
+class FbgemmUncached(Fbgemm):
+    location_on_a_gpu = "MANAGED"
 
 
 class TorchEmbeddingBag(_Torch):

@@ -56,7 +56,8 @@ class _Server:
             contender.wait(contender.step(batch, self.streams[stream][1]))
         return contender.to_numpy(contender.lookup(batch)) - before
 
-    def _burst(self, kind: str, stream: str, calls: int) -> float:
+    def run(self, kind: str, stream: str, calls: int) -> float:
+        """The mean seconds of so many calls."""
         (batches, cotangent), call = self.streams[stream], getattr(self.contender, kind)
         others = (cotangent,) if kind == "step" else ()
         start = time.perf_counter()
@@ -66,26 +67,26 @@ class _Server:
         return (time.perf_counter() - start) / calls
 
     def warm_up(self, kind: str, stream: str) -> None:
-        self._burst(kind, stream, 1)
+        self.run(kind, stream, 1)
         self.tuned = ()
 
     def time(self, kind: str, stream: str, seconds: float) -> list[float]:
         """Seconds for each call, after one call that wakes the threads."""
         if hasattr(self.contender, "tune") and self.tuned != (kind, stream):
-            self.contender.tune(lambda: self._burst(kind, stream, 1), kind == "step")
+            self.contender.tune(lambda: self.run(kind, stream, 1), kind == "step")
             self.tuned = kind, stream
-        if (first := self._burst(kind, stream, 1)) > seconds:
+        if (first := self.run(kind, stream, 1)) > seconds:
             return [first]
         calls = int(np.clip(seconds / first, 2, _MOST_CALLS_IN_A_TURN))
         # Each step needs the one before, so steps are queued as a training loop queues them. A
         # CPU would run queued lookups side by side, so there each is waited for.
         if kind == "step" or self.device == "gpu":
-            return [self._burst(kind, stream, calls)]
-        return [self._burst(kind, stream, 1) for _ in range(calls)]
+            return [self.run(kind, stream, calls)]
+        return [self.run(kind, stream, 1) for _ in range(calls)]
 
     def kernel_time(self, kind: str, stream: str, calls: int) -> tuple[float, float]:
         """A call's milliseconds in the GPU's kernels, and its number of launches."""
-        seconds = self.contender.profile(lambda: self._burst(kind, stream, calls))
+        seconds = self.contender.profile(lambda: self.run(kind, stream, calls))
         return 1e3 * sum(seconds) / calls, len(seconds) / calls
 
     def ceilings(self) -> dict[str, float]:

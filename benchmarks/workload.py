@@ -9,6 +9,7 @@ from typing import Literal, NamedTuple
 import numpy as np
 
 LEARNING_RATE, EPS, B1, B2 = 0.05, 1e-3, 0.9, 0.999
+CACHED_SHARE = 0.2
 RULES = ("sgd", "rowwise_adagrad", "adam")
 DISTRIBUTIONS = ("uniform", "zipf", "one-id")
 _ZIPF_EXPONENT = 1.05

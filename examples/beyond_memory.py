@@ -2,6 +2,9 @@
 
 The clicks are made up. Each example is a bag of 64-bit keys, whose frequencies follow Zipf's law,
 and each key has a hidden effect on the label. The loss is the same whatever the cache's size.
+
+With `--backend pinned_host`, which is for a GPU, the keys are plain ids and the GPU manages the
+cache. For example, `--keys 170000000 --features 128` is a table of 87 GB.
 """
 
 import argparse
@@ -18,15 +21,14 @@ from flax import nnx
 
 import jembed
 
-FEATURES = 32
 KEYS_EACH = 10
 SMALL = nnx.initializers.normal(0.01)
 CACHE_SHARES = (0.01, 0.02, 0.05, 0.1, 0.2)
 
 
-def make_clicks(num_keys: int, steps: int, batch_size: int) -> list[dict[str, Any]]:
+def make_clicks(num_keys: int, steps: int, batch_size: int, are_ids: bool) -> list[dict[str, Any]]:
     rng = np.random.default_rng(0)
-    keys = rng.integers(-(2**63), 2**63 - 1, num_keys)
+    keys = rng.permutation(num_keys) if are_ids else rng.integers(-(2**63), 2**63 - 1, num_keys)
     effects = rng.normal(0, 0.6, num_keys)
     shares = np.cumsum(np.arange(1.0, num_keys + 1) ** -1.05)
     batches = []
@@ -38,15 +40,9 @@ def make_clicks(num_keys: int, steps: int, batch_size: int) -> list[dict[str, An
 
 
 class Model(nnx.Module):
-    def __init__(self, memory: jembed.Offload, rngs: nnx.Rngs) -> None:
-        self.seen = jembed.EmbeddingBag(
-            None,  # Any 64-bit key gets a row of its own.
-            FEATURES,
-            embedding_init=SMALL,
-            placement=jembed.Placement(memory=memory),
-            rngs=rngs,
-        )
-        self.hidden = nnx.Linear(FEATURES, 128, rngs=rngs)
+    def __init__(self, table: jembed.EmbeddingBag, rngs: nnx.Rngs) -> None:
+        self.seen = table
+        self.hidden = nnx.Linear(table.features, 128, rngs=rngs)
         self.logit = nnx.Linear(128, 1, rngs=rngs)
 
 
@@ -62,9 +58,26 @@ def train_step(model: Model, optimizer: jembed.Optimizer, batch: dict[str, Any])
     return loss
 
 
-def train(memory: jembed.Offload, batches: list[dict[str, Any]]) -> dict[str, float]:
+def make_model(options: argparse.Namespace, cache_rows: int) -> Model:
+    if options.backend == "pinned_host":
+        size = options.keys
+        placement = jembed.Placement(
+            implementation="pallas", memory="pinned_host", cache_rows=cache_rows
+        )
+    else:
+        size = None  # Any 64-bit key gets a row of its own.
+        quarter = options.keys * options.features if options.backend == "dram_ssd" else None
+        memory = jembed.Offload(options.backend, cache_rows=cache_rows, dram_bytes=quarter)
+        placement = jembed.Placement(memory=memory)
+    rngs = nnx.Rngs(0)
+    table = jembed.EmbeddingBag(
+        size, options.features, embedding_init=SMALL, placement=placement, rngs=rngs
+    )
+    return Model(table, rngs)
+
+
+def train(model: Model, batches: list[dict[str, Any]]) -> dict[str, float]:
     """The figures are those of the second half, by when the cache has filled."""
-    model = Model(memory, nnx.Rngs(0))
     rule = jembed.optim.rowwise_adagrad(0.02)
     optimizer = jembed.Optimizer(model, optax.adam(3e-3), sparse=rule)
     for half in (batches[: len(batches) // 2], batches[len(batches) // 2 :]):
@@ -94,27 +107,32 @@ def plot(results: list[dict[str, float]], title: str, path: Path) -> None:
 
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("--backend", choices=("dram", "ssd", "dram_ssd"), default="dram")
+    parser.add_argument(
+        "--backend", choices=("dram", "ssd", "dram_ssd", "pinned_host"), default="dram"
+    )
     parser.add_argument("--keys", type=int, default=1_000_000, help="that can occur")
+    parser.add_argument("--features", type=int, default=32)
     parser.add_argument("--steps", type=int, default=400)
     parser.add_argument("--batch-size", type=int, default=2048)
     parser.add_argument("--plot", type=Path, default=Path("beyond_memory.png"), help="to write")
     parser.add_argument("--json", action="store_true", help="end with the figures as one JSON line")
     options = parser.parse_args()
-    if min(options.keys, options.steps - 1, options.batch_size) < 1:
-        parser.error("--keys and --batch-size must be 1 or more, and --steps 2 or more.")
+    if min(options.keys, options.features, options.steps - 1, options.batch_size) < 1:
+        parser.error(
+            "--keys, --features and --batch-size must be 1 or more, and --steps 2 or more."
+        )
     if not options.plot.parent.is_dir():
         parser.error(f"--plot is in {options.plot.parent}, which is not a folder.")
     require("matplotlib")
 
-    batches = make_clicks(options.keys, options.steps, options.batch_size)
+    batches = make_clicks(
+        options.keys, options.steps, options.batch_size, options.backend == "pinned_host"
+    )
     needed = max(np.unique(batch["seen"].keys).size for batch in batches)
-    budget = options.keys * FEATURES if options.backend == "dram_ssd" else None  # a quarter
     print("Cache rows  Hit rate  Steps/s    Loss")
     results = []
     for rows in sorted({max(needed, int(share * options.keys)) for share in CACHE_SHARES}):
-        memory = jembed.Offload(options.backend, cache_rows=rows, dram_bytes=budget)
-        results.append({"cache_rows": rows, **train(memory, batches)})
+        results.append({"cache_rows": rows, **train(make_model(options, rows), batches)})
         line = "{cache_rows:10,}  {hit_rate:8.1%}  {speed:7.1f}  {loss:.4f}"
         print(line.format(**results[-1]), flush=True)
     plot(results, f"{options.keys:,} keys in {options.backend.upper()}", options.plot)

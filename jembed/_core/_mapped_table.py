@@ -106,7 +106,7 @@ def full_on_host(shape: tuple[int, ...], value: float, dtype: Any, device: Any) 
     """An array in the pinned memory of `device`'s host, which is never on the device."""
     if device is None:  # under a trace
         return move_to("pinned_host", jnp.full(shape, value, dtype))
-    pinned = jax.sharding.SingleDeviceSharding(device, memory_kind="pinned_host")
+    pinned = jax.sharding.make_single_device_sharding(device, memory_kind="pinned_host")
     # NumPy's zeros take no memory until they are written.
     return jax.device_put(np.full(shape, value, dtype) if value else np.zeros(shape, dtype), pinned)
 

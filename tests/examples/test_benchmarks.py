@@ -8,7 +8,7 @@ from pathlib import Path
 import numpy as np
 import pytest
 
-from benchmarks import gpu_grid, grid
+from benchmarks import gpu_grid, gpu_offload, grid
 from benchmarks.race import check_agreement
 from benchmarks.workload import Workload, ids_of
 
@@ -46,3 +46,10 @@ def test_the_gpus_grid_can_be_rehearsed_on_a_cpu(capsys):
     gpu_grid.summarize([lookup, lookup | {"kernel_ms": {"jembed": 1, "fbgemm": 1}}, step])
     printed = capsys.readouterr().err
     assert "lookup: 2.00× FBGEMM" in printed and "slower in 1 of 1" in printed
+
+
+@pytest.mark.host_only
+@pytest.mark.large
+def test_the_gpus_cache_can_be_rehearsed_on_a_cpu():
+    times = gpu_offload.measure(Workload(300, 8, 16, 3), ["jembed", "jembed-cached"], "cpu", 1)
+    assert list(times) == ["jembed", "jembed-cached"]

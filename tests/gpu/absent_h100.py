@@ -19,7 +19,9 @@ from unittest import mock
 import jax
 import pytest
 from jax.experimental import topologies
+from jax.extend.backend import get_compile_options
 from jax.sharding import AbstractDevice, AbstractMesh
+from jaxlib import xla_client
 
 from jembed._core import _host_reports, _mailbox
 
@@ -90,6 +92,8 @@ class Program:
     aliased_bytes: int
     launches: list[str]
     """What XLA runs, in order: each one's opcode, or the name of its kernel or custom call."""
+    host_temporary_bytes: int
+    host_aliased_bytes: int
 
 
 def h100s(count):
@@ -111,13 +115,32 @@ def compile_as_placed(function, *args, donate_argnums=()):
     """For arguments whose shardings are over `h100s`."""
     with _mosaic_dumps() as folder:
         compiled = jax.jit(function, donate_argnums=donate_argnums).trace(*args).lower().compile()
-        kernels = [_read_kernel(path) for path in sorted(folder.glob("*.ptx"))]
-    memory = compiled.memory_analysis()
+        return _program(folder, compiled.memory_analysis(), compiled.as_text())
+
+
+def compile_with_host_memory(function, *args, donate_argnums=()):
+    """An absent card has no pinned memory, so the arguments' shardings are the CPU's."""
+    (device,) = h100s(1)
+    gpu = AbstractDevice(device_kind=device.device_kind, num_cores=None, platform="gpu")
+    with _mosaic_dumps() as folder:
+        with jax.sharding.use_abstract_mesh(AbstractMesh((), (), abstract_device=gpu)):
+            traced = jax.jit(function, donate_argnums=donate_argnums).trace(*args)
+            module = traced.lower(lowering_platforms=("cuda",)).compiler_ir()
+        compiled = device.client.compile(
+            module, xla_client.DeviceList((device,)), get_compile_options(1, 1)
+        )
+        hlo = compiled.hlo_modules()[0].to_string()
+        return _program(folder, compiled.get_compiled_memory_stats(), hlo)
+
+
+def _program(folder, memory, hlo):
     return Program(
-        kernels,
+        [_read_kernel(path) for path in sorted(folder.glob("*.ptx"))],
         memory.temp_size_in_bytes,
         memory.alias_size_in_bytes,
-        _launches(compiled.as_text()),
+        _launches(hlo),
+        memory.host_temp_size_in_bytes,
+        memory.host_alias_size_in_bytes,
     )
 
 

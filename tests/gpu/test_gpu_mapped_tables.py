@@ -1,24 +1,30 @@
-"""Tables in pinned host memory behind the device's own cache, against resident ones and NumPy."""
+"""Tables in pinned host memory behind the device's own cache, against resident ones.
+
+The last test runs this file as a script, which compiles for the H100.
+"""
 
 import copy
+import math
 import pickle
+import re
 
+import absent_h100
 import jax
 import jax.numpy as jnp
 import numpy as np
 import optax
 import pytest
 from flax import nnx
+from jax.sharding import make_single_device_sharding
+from numpy.testing import assert_array_equal
 
 import jembed
 from jembed import Placement, optim
 from jembed._tables import _mapped_tables
 from jembed.sharding import RowWise
 
-from support import assert_equal, normal
-
 ROWS, WIDTH = 40, 6
-FIRST = normal(ROWS, WIDTH)
+FIRST = np.random.default_rng(0).normal(size=(ROWS, WIDTH)).astype(np.float32)
 ADAM, TX = optim.adam(0.1), optax.sgd(0.1)
 
 pytestmark = pytest.mark.usefixtures("few_rows_in_flight")
@@ -60,8 +66,8 @@ def test_it_trains_to_the_bits_of_a_resident_table_and_is_saved_as_one(tmp_path)
 
     def train_both(seed):
         for ids in batches(12, seed):
-            assert_equal(step(*cached, ids), step(*resident, ids))
-        assert_equal(everything(cached[0]), everything(resident[0]))
+            assert_array_equal(step(*cached, ids), step(*resident, ids))
+        assert_array_equal(everything(cached[0]), everything(resident[0]))
 
     train_both(0)
     distinct, stats = sum(np.unique(ids).size for ids in batches(12)), cached[0].stats()["device"]
@@ -78,7 +84,7 @@ def test_it_trains_to_the_bits_of_a_resident_table_and_is_saved_as_one(tmp_path)
     jembed.restore(tmp_path / "resident", *cached)
     jembed.restore(tmp_path / "cached", *resident)
     train_both(1)
-    assert_equal(everything(jembed.for_serving(cached[0])), everything(resident[0]))
+    assert_array_equal(everything(jembed.for_serving(cached[0])), everything(resident[0]))
 
 
 def test_the_least_recently_updated_rows_leave_first():
@@ -93,7 +99,7 @@ def test_the_least_recently_updated_rows_leave_first():
     before, copies = everything(model), [copy.deepcopy(model), pickle.loads(pickle.dumps(model))]
     step(model, optimizer, np.array([[8, 9]], np.int32))
     for each in copies:
-        assert_equal(everything(each), before)
+        assert_array_equal(everything(each), before)
 
 
 def test_large_tables_get_their_usual_first_values_block_by_block(monkeypatch):
@@ -154,4 +160,68 @@ def test_bad_placements_are_refused(options, message):
 
 def test_on_a_cpu_it_is_an_ordinary_table():
     model, _ = make(Placement("cpu", memory="pinned_host", cache_rows=5))
-    assert_equal(model.embedding[...], FIRST)
+    assert_array_equal(model.embedding[...], FIRST)
+
+
+LARGE = 400_000_000, 128
+"""205 GB, which is more than the card has."""
+
+
+def compile_large():
+    def compile(function, cache_rows, rule, donated=(0, 1), **options):
+        def make():
+            placement, rngs = mapped(cache_rows), nnx.Rngs(0)
+            model = jembed.EmbeddingBag(*LARGE, placement=placement, rngs=rngs, **options)
+            return model, jembed.Optimizer(model, TX, sparse=rule)
+
+        def placed(leaf):
+            is_on_host = jax.typeof(leaf).memory_space == jax.memory.Space.Host
+            assert is_on_host == (leaf.shape == LARGE)
+            kind, cpu = "pinned_host" if is_on_host else "device", jax.devices()[0]
+            return leaf.update(sharding=make_single_device_sharding(cpu, memory_kind=kind))
+
+        ids = np.zeros((8192, 20), np.int32)
+        return absent_h100.compile_with_host_memory(
+            function, *jax.tree.map(placed, jax.eval_shape(make)), ids, donate_argnums=donated
+        )
+
+    def train(model, optimizer, ids):
+        optimizer.update(model, jembed.grad(lambda model: jnp.tanh(model(ids)).sum())(model))
+        return model, optimizer
+
+    def write(model, optimizer, ids):
+        model.write(ids[:99, 0], jnp.ones((99, LARGE[1])))
+        return model, optimizer
+
+    adagrad = optim.rowwise_adagrad(0.1)
+    return {
+        "lookup": compile(lambda model, _, ids: model(ids), 10**7, adagrad, donated=()),
+        "write": compile(write, 10**7, adagrad),
+        "step": compile(train, 10**7, adagrad),
+        "step with no cache": compile(train, 0, adagrad),
+        "step of Adam": compile(train, 10**7, ADAM, param_dtype=jnp.bfloat16),
+    }
+
+
+def test_a_table_larger_than_the_card_compiles_with_no_copy_and_no_callback():
+    programs, size = absent_h100.run_compiler_script(__file__), math.prod(LARGE)
+    in_place = {
+        "lookup": 0,
+        "write": 4,
+        "step": 4,
+        "step with no cache": 4,
+        "step of Adam": 2 + 4 + 4,
+    }
+    for name, program in programs.items():
+        assert program.host_aliased_bytes == in_place[name] * size, name
+        # The cache's smallest array has 40 MB.
+        assert program.temporary_bytes < 30e6 and program.host_temporary_bytes == 0, name
+        assert not re.search("callback|conditional|copy-start|async", " ".join(program.launches))
+        assert not any(kernel.spilled_bytes for kernel in program.kernels), name
+    assert programs["lookup"].launches == ["jembed_pool_sum"]
+    assert "jembed_swap" in programs["step"].launches
+
+
+if __name__ == "__main__":
+    with absent_h100.as_if_present():
+        absent_h100.report(compile_large())
