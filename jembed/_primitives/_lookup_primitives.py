@@ -109,7 +109,7 @@ class _Pool(RowPrimitive):
         policy, role = params["policy"], params["role"]
         # Here locate reports the bad ids, since a gradient may not need the pooled values at all.
         rows, bags = _locate_for(ids, offsets, params)
-        screened = {
+        screened: dict[str, Any] = {
             "policy": IdPolicy(policy.num_rows),
             "role": role if role == "rows" else "trained",
         }
@@ -138,8 +138,8 @@ class _Pool(RowPrimitive):
             places = jnp.where(rows < 0, NO_ROW, jax.lax.iota(np.int32, rows.size))
             taken = Entries(bags, places, values, weights_tangent, pooled.winners)
             terms.append(to_bags(taken, of_table=False, route=None))
-        tangent = functools.reduce(jax.lax.add, terms) if terms else None
-        return pooled, Pooled(tangent, None, None)  # type: ignore[arg-type]
+        total = functools.reduce(jax.lax.add, terms) if terms else None
+        return pooled, Pooled(total, None, None)  # type: ignore[arg-type]
 
     def transpose(self, cotangent: Array, operands: tuple, **params: Any) -> Array:
         """Only for jax.linear_transpose: differentiation never leaves a pool to transpose."""

@@ -42,8 +42,8 @@ def best_streamed_rows(
     width, table_name = cache.shape[1], location.policy.table_name
     if is_tracing((queries, exclude, cache)):
         raise TypeError(
-            f"{table_name} is {handle.description}, so its top_k runs on the host. Call it outside jit, or"
-            " search the copy that jembed.for_serving makes."
+            f"{table_name} is {handle.description}, so its top_k runs on the host. Call it outside"
+            " jit, or search the copy that jembed.for_serving makes."
         )
     queries = as_queries(queries, width, table_name)
     k, batch = as_k(k, handle.num_embeddings, table_name), queries.shape[:-1]

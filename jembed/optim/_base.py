@@ -287,7 +287,7 @@ class FormulaRule(Rule):
     def __repr__(self) -> str:
         return f"jembed.optim.{self.name}(...)"
 
-    def _first_slots(self, array: Array, window: Window) -> dict[str, Array]:
+    def _first_slots(self, array: Any, window: Window) -> dict[str, Array]:
         rows, dtype = window.num_rows, sum_dtype(array.dtype)
 
         def full(value: float, shape: tuple[int, ...]) -> Array:
