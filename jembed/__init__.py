@@ -1,5 +1,8 @@
 """Fast embedding tables for JAX on CPUs and GPUs."""
 
+import importlib
+from types import ModuleType
+
 from jembed import _legacy, linen, optim, sharding
 from jembed._autodiff._grad import grad, value_and_grad
 from jembed._autodiff._sparse_grad import SparseGrad
@@ -94,3 +97,9 @@ __all__ = [
     "unique",
     "value_and_grad",
 ]
+
+
+def __getattr__(name: str) -> ModuleType:
+    if name == "orbax":  # Orbax is optional, and takes a second to import.
+        return importlib.import_module("jembed.orbax")
+    raise AttributeError(f"module 'jembed' has no attribute {name!r}")

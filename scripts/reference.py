@@ -122,6 +122,7 @@ PAGES = {
         {
             **_plain("jembed", "save restore"),
             "jembed.Checkpoint": "extra batches tables wait",
+            **_plain("jembed.orbax", "Save Restore"),
             **_plain("jembed", "save_delta apply_delta for_serving quantize"),
             "jembed.QuantizedTable": "from_fbgemm dequantize bits shape ndim dtype size nbytes"
             " sharding",

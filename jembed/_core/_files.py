@@ -1,11 +1,15 @@
-"""Locks files, and makes them outlast a loss of power."""
+"""Lists, removes and locks files, and makes them outlast a loss of power."""
 
 import contextlib
 import os
+import shutil
 import sys
+from collections.abc import Iterator
 from pathlib import Path
+from typing import Any
 
 from jembed._core._forks import keep_from_children
+from jembed._core._paths import is_remote
 
 
 class FileLock:
@@ -42,9 +46,25 @@ class FileLock:
         self._file.close()
 
 
+def names_in(folder: Path) -> list[str]:
+    """An object store has no empty folders, though it may list a mark for one as a child."""
+    return [each.name for each in folder.iterdir() if each != folder] if folder.is_dir() else []
+
+
+def entries_under(folder: Path) -> Iterator[Path]:
+    """The files and the folders at any depth, in the order of their paths."""
+    for name in sorted(names_in(folder)):
+        yield folder / name
+        yield from entries_under(folder / name)
+
+
+def remove_folder(folder: Any) -> None:
+    folder.rmtree() if is_remote(folder) else shutil.rmtree(folder)
+
+
 def sync(path: Path) -> None:
     """Waits until the disk has a file's bytes, or a folder's names."""
-    if sys.platform == "win32":
+    if sys.platform == "win32" or is_remote(path):
         return
     descriptor = os.open(path, os.O_RDONLY)
     try:

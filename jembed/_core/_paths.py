@@ -2,13 +2,24 @@
 
 import os
 import re
-from pathlib import Path
+from pathlib import Path, PurePath
+from typing import cast
 
 PathLike = str | os.PathLike
 
 # pathlib has made one slash of a URL's two. A single letter is a drive on Windows.
 _URL = re.compile(r"[a-z][a-z0-9+.-]+:[/\\]|.*://", re.IGNORECASE)
 _SCHEMES = ("gs:", "s3:", "az:", "abfs:", "hdfs:", "http:", "https:")
+
+
+def is_remote(path: PathLike) -> bool:
+    """Whether it is an `etils.epath.Path` in an object store. pathlib drops one of the slashes."""
+    return isinstance(path, PurePath) and "://" in str(path)
+
+
+def as_folder(path: PathLike) -> Path:
+    """A checkpoint's, which may be remote. Such a path has most of pathlib's methods."""
+    return cast(Path, path) if is_remote(path) else as_path(path)
 
 
 def as_path(path: PathLike) -> Path:
@@ -21,7 +32,7 @@ def as_path(path: PathLike) -> Path:
     if _URL.match(text) or _has_url_within(Path(text)):
         raise ValueError(
             f"{text} is a URL, but jembed needs a local or a mounted folder. Mount the bucket, or"
-            " copy the files."
+            " copy the files. A checkpoint's path may also be an etils.epath.Path(url)."
         )
     return Path(text).expanduser().absolute()
 

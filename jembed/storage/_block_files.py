@@ -11,6 +11,7 @@ from pathlib import Path
 import numpy as np
 
 from jembed._core._files import start_writing
+from jembed._core._paths import is_remote
 from jembed.storage import _safetensors
 from jembed.storage._manifest import BlockFile, block_name, damaged
 from jembed.storage._tables import Block, Field
@@ -47,13 +48,14 @@ class BlockWriter:
         arrays = block.arrays if is_range else {IDS: ids, **block.arrays}
         head, starts = _safetensors.make_header(arrays)
         checksum = 0
-        with (self._folder / block_name(self._process, number)).open("xb") as file:
+        with (self._folder / block_name(self._process, number)).open("wb") as file:
             for part in (memoryview(head), *(_safetensors.bytes_of(arrays[n]) for n in starts)):
                 file.write(part)
                 checksum = zlib.crc32(part, checksum)
             size = file.tell()
-            file.flush()
-            start_writing(file.fileno())
+            if not is_remote(self._folder):
+                file.flush()
+                start_writing(file.fileno())
         return BlockFile(
             self._process, number, ids.size, first if is_range else None, size, checksum
         )
@@ -91,10 +93,11 @@ def _open(folder: Path, file: BlockFile) -> io.BufferedReader:
         opened = (folder / file.name).open("rb")
     except FileNotFoundError:
         raise damaged(folder.parent, f"{where} is missing") from None
-    if (size := os.fstat(opened.fileno()).st_size) != file.size:
+    if (size := opened.seek(0, os.SEEK_END)) != file.size:
         opened.close()
         state = "is cut short: it has" if size < file.size else "has"
         raise damaged(folder.parent, f"{where} {state} {size:,} bytes, not {file.size:,}")
+    opened.seek(0)
     return opened
 
 

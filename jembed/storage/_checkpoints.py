@@ -4,8 +4,10 @@ from collections.abc import Iterable, Mapping
 from pathlib import Path
 from typing import Any
 
-from jembed._core._paths import PathLike, as_path
-from jembed.storage import _dense, _manifest, _origins, _processes
+import jax
+
+from jembed._core._paths import PathLike, as_folder, is_remote
+from jembed.storage import _dense, _manifest, _origins, _processes, _progress
 from jembed.storage._inventory import Inventory, take_inventory
 from jembed.storage._manifest import CheckpointError, Kind, Manifest, SavedTable
 from jembed.storage._restoring import Restoring
@@ -38,7 +40,7 @@ class Checkpoint:
     """
 
     def __init__(self, path: PathLike) -> None:
-        self.path = as_path(path)
+        self.path = as_folder(path)
         self._saving: Saving | None = None
         self._manifest = read_manifest(self.path)
 
@@ -138,7 +140,8 @@ def save(
     complete. In a job of several processes, all of them call this, with a folder that they share.
 
     Args:
-        path: A local or mounted folder, which is made if need be.
+        path: A local or mounted folder, which is made if need be, or an `etils.epath.Path` in an
+            object store.
         model: An NNX module.
         optimizer: The model's `Optimizer`. Leave it out to save the model alone.
         extra: Anything that JSON takes, such as the epoch. It is returned when the save is read
@@ -153,7 +156,7 @@ def save(
     Raises:
         CheckpointError: If `path` holds something other than a checkpoint, or another job is saving
             there.
-        ValueError: If `path` is a URL.
+        ValueError: If `path` is a URL, but not an `etils.epath.Path`.
         TypeError: If `extra` is not JSON, or a table has no values, as under `jit` or from
             `nnx.eval_shape`.
         ImportError: If Orbax is missing. Install `jembed[checkpoint]`.
@@ -168,22 +171,40 @@ def save(
         {'item': 3}
         >>> folder.cleanup()
     """
-    path, inventory = as_path(path), take_inventory(model, optimizer)
+    return start_saving(path, model, optimizer, extra, background=background)
+
+
+def start_saving(
+    path: PathLike,
+    model: Any,
+    optimizer: Any,
+    extra: Any,
+    *,
+    background: bool,
+    is_nested: bool = False,
+) -> Checkpoint:
+    """`save`. It is nested if it runs within a save of Orbax's."""
+    path, inventory = as_folder(path), take_inventory(model, optimizer)
     origins = {name: each.origin() for name, each in _origins.standings_of(inventory).items()}
-    pieces = (
-        Piece(name, "blocks", block)
-        for name, table in inventory.tables.items()
-        for block in table.share()
-    )
     tables = {name: SavedTable(t.spec, t.notes()) for name, t in inventory.tables.items()}
     for name, origin in origins.items():
         if origin is not None:
             tables[name].saves, tables[name].digests = sorted(origin.saves), sorted(origin.digests)
-    return write(
-        path, "checkpoint", inventory, tables, pieces, has_optimizer=optimizer is not None,
-        extra=extra, follows=None, passed=sorted(_origins.passed_by(inventory, origins.values())),
-        background=background,
-    )  # fmt: skip
+    specs = [table.spec for table in tables.values()]
+    is_known = jax.process_count() == 1 and all(spec.is_complete for spec in specs)
+    total = sum(spec.num_rows or 0 for spec in specs) if is_known else None
+    with _progress.shown(f"Saving {path.name}", total) as counting:
+        pieces = (
+            Piece(name, "blocks", block)
+            for name, table in inventory.tables.items()
+            for block in counting(table.share())
+        )
+        passed = sorted(_origins.passed_by(inventory, origins.values()))
+        return write(
+            path, "checkpoint", inventory, tables, pieces, has_optimizer=optimizer is not None,
+            extra=extra, follows=None, passed=passed, background=background,
+            raw_arrays=is_nested,
+        )  # fmt: skip
 
 
 def restore(path: PathLike, model: Any, optimizer: Any = None) -> Any:
@@ -226,10 +247,13 @@ def restore(path: PathLike, model: Any, optimizer: Any = None) -> Any:
     restoring = checked(path, "checkpoint", model, optimizer)
     inventory, manifest = restoring.inventory, restoring.manifest
     put_arrays = restoring.load_arrays()
-    with _origins.changing(inventory, inventory.tables, manifest.identity):
+    with (
+        _origins.changing(inventory, inventory.tables, manifest.identity),
+        _progress.shown(f"Restoring {restoring.path.name}", restoring.counts.total()) as counting,
+    ):
         for name, table in inventory.tables.items():
             table.reserve(restoring.counts[name])
-            table.replace(restoring.blocks(name), manifest.tables[name].notes)
+            table.replace(counting(restoring.blocks(name)), manifest.tables[name].notes)
         put_arrays()
         _origins.record(inventory, {name: restoring.origin(name) for name in inventory.tables})
     return restoring.manifest.extra
@@ -252,19 +276,22 @@ def write(
     follows: str | None,
     passed: list[str],
     background: bool,
+    raw_arrays: bool = False,
 ) -> Checkpoint:
     _dense.orbax()
     Saving.wait_for_latest()
     for name, table in inventory.tables.items():
         if not table.has_values:
             raise TypeError(f"table {name!r} has no values. Save it outside jit and eval_shape.")
-    entries, tree = _dense.describe(inventory.arrays)
-    if tree:
+    raw_arrays = raw_arrays or is_remote(path)
+    entries, tree = _dense.describe(inventory.arrays, raw_arrays)
+    if tree and not raw_arrays:
         _dense.check_path(path)
     manifest = Manifest(
         kind, identity="", generation=1, tables=tables, arrays=entries, arrays_checksum=0,
         has_optimizer=has_optimizer, batches=inventory.batches,
         extra=_manifest.checked_extra(extra), follows=follows, passed=passed,
+        arrays_format="raw" if raw_arrays else "orbax",
     )  # fmt: skip
     checkpoint = object.__new__(Checkpoint)
     checkpoint.path, checkpoint._manifest = path, manifest
@@ -275,7 +302,7 @@ def write(
 
 def checked(path: PathLike, kind: Kind, model: Any, optimizer: Any) -> Restoring:
     _dense.orbax()
-    path = as_path(path)
+    path = as_folder(path)
     with _processes.all_or_none():
         manifest = read_manifest(path)
         if manifest.kind != kind:
@@ -283,5 +310,6 @@ def checked(path: PathLike, kind: Kind, model: Any, optimizer: Any) -> Restoring
             raise CheckpointError(f"{path} is a {manifest.kind}. Read it with jembed.{reader}.")
         inventory = take_inventory(model, optimizer)
         restoring = Restoring(path, manifest, inventory, optimizer is not None)
-        restoring.check()
+        with _progress.shown(f"Checking {path.name}", manifest.num_rows) as counting:
+            restoring.check(counting)
     return restoring

@@ -8,7 +8,7 @@ from typing import Any
 
 import numpy as np
 
-from jembed._core._paths import PathLike, as_path
+from jembed._core._paths import PathLike, as_folder
 from jembed.storage import _chain, _checkpoints, _origins, _processes
 from jembed.storage._changes import Save, changes
 from jembed.storage._checkpoints import Checkpoint
@@ -68,7 +68,7 @@ def save_delta(
         {'item': 1}
         >>> folder.cleanup()
     """
-    path, inventory = as_path(path), take_inventory(model)
+    path, inventory = as_folder(path), take_inventory(model)
     _origins.standings_of(inventory)
     with _processes.all_or_none():
         chain = _read_chain(since, path, inventory.tables)
@@ -173,7 +173,7 @@ def _update(delta: Restoring, name: str, removed: list[np.ndarray], before: Orig
 
 
 def _read_chain(since: Any, target: Path, tables: dict[str, TableRows]) -> list[Save]:
-    paths = [*map(as_path, since if isinstance(since, list | tuple) else [since])]
+    paths = [*map(as_folder, since if isinstance(since, list | tuple) else [since])]
     if not paths or target.resolve() in [path.resolve() for path in paths]:
         raise ValueError("since must name a checkpoint, and the delta needs a folder of its own.")
     chain = [Save(path, _checkpoints.read_manifest(path)) for path in paths]

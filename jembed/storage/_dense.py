@@ -1,9 +1,10 @@
-"""Saves and restores, with Orbax, all the arrays that are not a table's rows."""
+"""Saves and restores all the arrays that are not a table's rows."""
 
 import contextlib
 import dataclasses
+import tempfile
 import zlib
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Iterator, Mapping
 from pathlib import Path
 from typing import Any
 
@@ -12,6 +13,10 @@ import jax.numpy as jnp
 import numpy as np
 from jax import Array
 
+from jembed._core._files import entries_under
+from jembed._core._paths import is_remote
+from jembed.sharding._mapping import to_host
+from jembed.storage import _raw_arrays
 from jembed.storage._manifest import Manifest, SavedArray, damaged
 from jembed.storage._processes import PATIENCE_SECONDS
 
@@ -48,8 +53,10 @@ def type_of(value: Any, name: str) -> tuple[tuple[int, ...], str]:
     return tuple(value.shape), str(value.dtype)
 
 
-def describe(leaves: Mapping[str, Leaf]) -> tuple[dict[str, SavedArray], dict[str, Any]]:
-    """The manifest's entries, and the tree for Orbax."""
+def describe(
+    leaves: Mapping[str, Leaf], is_raw: bool = False
+) -> tuple[dict[str, SavedArray], dict[str, Any]]:
+    """The manifest's entries, and the tree to store. Raw arrays are gathered from a mesh."""
     entries = {}
     tree: dict[str, Any] = {}
     for name, leaf in leaves.items():
@@ -64,8 +71,11 @@ def describe(leaves: Mapping[str, Leaf]) -> tuple[dict[str, SavedArray], dict[st
             place = np.asarray(value).tobytes().hex()
         elif value.size:
             place = len(tree)
-            # Orbax refuses an array that each of several processes has for itself.
-            tree[str(place)] = value if _is_spread(value) else np.array(value)
+            if _is_spread(value):
+                with jax.set_mesh(None):
+                    tree[str(place)] = to_host(value) if is_raw else value
+            else:  # Orbax refuses an array that each of several processes has for itself.
+                tree[str(place)] = np.array(value)
         entries[name] = SavedArray(shape, dtype, place)
     return entries, tree
 
@@ -103,10 +113,12 @@ def check_path(path: Path) -> None:
         )
 
 
-def start_saving(folder: Path, tree: dict[str, Any]) -> Callable[[], None]:
+def start_saving(folder: Path, manifest: Manifest, tree: dict[str, Any]) -> Callable[[], None]:
     """Copies the arrays to the host. The function that it returns waits until they are written."""
     if not tree:
         return lambda: None
+    if manifest.arrays_format == "raw":
+        return _raw_arrays.start_saving(folder / FOLDER_NAME, tree)
     ocp = orbax()
     # Orbax finds the parts of an OCDBT database by a glob. Under "run[1]" it would lose them all.
     handler = ocp.PyTreeCheckpointHandler(use_ocdbt="[" not in str(folder))
@@ -117,9 +129,9 @@ def start_saving(folder: Path, tree: dict[str, Any]) -> Callable[[], None]:
 
 def checksum(folder: Path) -> int:
     """Orbax does not notice every change in its files."""
-    total, root = 0, folder / FOLDER_NAME
-    for path in sorted(root.rglob("[!.]*"), key=lambda path: path.parts):
-        if path.is_file():
+    total = 0
+    for path in entries_under(folder / FOLDER_NAME):
+        if not path.name.startswith(".") and path.is_file():
             with path.open("rb") as file:
                 while data := file.read(1 << 24):
                     total = zlib.crc32(data, total)
@@ -134,8 +146,26 @@ def verify(folder: Path, manifest: Manifest) -> None:
 
 def load(folder: Path, manifest: Manifest, leaves: Mapping[str, Leaf]) -> dict[str, Any]:
     """New values for the `leaves`, each placed as the old one is."""
-    ocp = orbax()
     olds = {name: leaf.get() for name, leaf in leaves.items()}
+    is_raw = manifest.arrays_format == "raw"
+    tree = {} if is_raw else _load_with_orbax(folder, manifest, olds)
+    values = {}
+    for name, old in olds.items():
+        shape, dtype, place = manifest.arrays[name]
+        stored = jax.eval_shape(jax.random.key_data, old) if _is_key(old) else None
+        kind = (shape, jnp.dtype(dtype)) if stored is None else (stored.shape, stored.dtype)
+        if not isinstance(place, int):
+            value = np.frombuffer(bytes.fromhex(place or ""), kind[1]).reshape(kind[0])
+        elif is_raw:
+            value = _raw_arrays.load(folder / FOLDER_NAME, place, *kind)
+        else:
+            value = tree[str(place)]
+        values[name] = _like(old, value)
+    return values
+
+
+def _load_with_orbax(folder: Path, manifest: Manifest, olds: Mapping[str, Any]) -> dict[str, Any]:
+    ocp = orbax()
     wanted = {}
     for name, old in olds.items():
         if isinstance(place := manifest.arrays[name].place, int):
@@ -144,22 +174,29 @@ def load(folder: Path, manifest: Manifest, leaves: Mapping[str, Leaf]) -> dict[s
                 if _is_spread(old) and not _is_key(old)
                 else ocp.RestoreArgs(restore_type=np.ndarray)
             )
-    tree = {}
-    if wanted:
-        check_path(folder.parent)
-        item = dict.fromkeys(wanted, 0)
-        with ocp.Checkpointer(ocp.PyTreeCheckpointHandler()) as checkpointer:
-            arguments = ocp.args.PyTreeRestore(item, restore_args=wanted, partial_restore=True)
-            tree = checkpointer.restore(folder / FOLDER_NAME, args=arguments)
-    values = {}
-    for name, old in olds.items():
-        shape, dtype, place = manifest.arrays[name]
-        if isinstance(place, int):
-            value = tree[str(place)]
-        else:
-            value = np.frombuffer(bytes.fromhex(place or ""), jnp.dtype(dtype)).reshape(shape)
-        values[name] = _like(old, value)
-    return values
+    if not wanted:
+        return {}
+    check_path(folder.parent)
+    item = dict.fromkeys(wanted, 0)
+    arguments = ocp.args.PyTreeRestore(item, restore_args=wanted, partial_restore=True)
+    with (
+        _on_disk(folder / FOLDER_NAME) as local,
+        ocp.Checkpointer(ocp.PyTreeCheckpointHandler()) as checkpointer,
+    ):
+        return checkpointer.restore(local, args=arguments)
+
+
+@contextlib.contextmanager
+def _on_disk(folder: Path) -> Iterator[Path]:
+    """A checkpoint may have been copied to an object store that Orbax's arrays do not reach."""
+    if not is_remote(folder):
+        yield folder
+        return
+    with tempfile.TemporaryDirectory() as temporary:
+        for path in entries_under(folder):
+            copy = Path(temporary, *path.parts[len(folder.parts) :])
+            copy.mkdir() if path.is_dir() else copy.write_bytes(path.read_bytes())
+        yield Path(temporary)
 
 
 def _like(old: Any, value: Any) -> Any:

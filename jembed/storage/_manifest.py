@@ -9,12 +9,13 @@ from typing import Any, Literal, NamedTuple
 import jax.numpy as jnp
 import numpy as np
 
+from jembed._core._files import names_in
 from jembed.storage._digests import Digest
 from jembed.storage._tables import Field, Spec
 
 FILE_NAME = "jembed.json"
 Kind = Literal["checkpoint", "delta"]
-VERSIONS: dict[Kind, int] = {"checkpoint": 2, "delta": 2}
+VERSIONS: dict[Kind, int] = {"checkpoint": 3, "delta": 3}
 
 
 class CheckpointError(ValueError):
@@ -82,7 +83,7 @@ class SavedArray(NamedTuple):
     shape: tuple[int, ...]
     dtype: str
     place: int | str | None
-    """Its key in Orbax's checkpoint, a scalar's bytes in hexadecimal, or None if it is empty."""
+    """Its number among the arrays, a scalar's bytes in hexadecimal, or None if it is empty."""
 
 
 @dataclasses.dataclass
@@ -101,10 +102,15 @@ class Manifest:
     """In a delta: the identity of the save before it."""
     passed: list[str] = dataclasses.field(default_factory=list)
     """The identities of all the saves that came before it in a chain."""
+    arrays_format: Literal["orbax", "raw"] = "orbax"
 
     @property
     def folder_name(self) -> str:
         return folder_name(self.generation)
+
+    @property
+    def num_rows(self) -> int:
+        return sum(file.num_rows for table in self.tables.values() for file in table.blocks)
 
 
 def folder_name(generation: int) -> str:
@@ -203,12 +209,15 @@ def _explain_absence(path: Path) -> Exception:
             f"{path} is a file, but a checkpoint is a folder. jembed.load_tables reads safetensors"
             " and NumPy files."
         )
-    names = [child.name for child in path.iterdir()] if path.is_dir() else []
+    names = names_in(path)
     if any(is_generation(name) and name != folder_name(1) for name in names):
         return damaged(path, f"{FILE_NAME} is missing")
     if all(is_ours(name) for name in names):
         unfinished = f" A first save there did not finish, or {FILE_NAME} is lost." * bool(names)
         return FileNotFoundError(f"there is no checkpoint at {path}.{unfinished}")
+    for name in sorted(names):
+        if (path / name / FILE_NAME).is_file():
+            return CheckpointError(f"{path} is not a checkpoint itself, but {path / name} is.")
     return CheckpointError(
         f"{path} was not written by jembed.save: it has no {FILE_NAME}, but has"
         f" {min(name for name in names if not is_ours(name))!r}."

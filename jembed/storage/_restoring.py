@@ -14,6 +14,7 @@ from jembed.storage._digests import Tally
 from jembed.storage._inventory import Inventory
 from jembed.storage._manifest import BlockFile, CheckpointError, Manifest, damaged
 from jembed.storage._origins import Origin
+from jembed.storage._progress import Counting
 from jembed.storage._tables import HAS_ROW, ROWS, Block, Spec, TableRows
 
 T = TypeVar("T")
@@ -37,7 +38,7 @@ class Restoring:
             if is_whole and (table := inventory.tables.get(name)) and table.is_frozen
         }
 
-    def check(self) -> None:
+    def check(self, counting: Counting = iter) -> None:
         """Reads all that this process will need once, and keeps none of it."""
         self._check_fits()
         if jax.process_index() == 0:
@@ -47,7 +48,7 @@ class Restoring:
             total = sum(file.num_rows for file in saved.blocks)
             if self.manifest.kind == "checkpoint" and saved.spec.is_complete and total != num_rows:
                 raise damaged(self.path, f"table {name!r} has {total:,} of its {num_rows:,} rows")
-            for block in self.blocks(name, tally=self._tallies.get(name)):
+            for block in counting(self.blocks(name, tally=self._tallies.get(name))):
                 self.counts[name] += block.ids.size
                 if num_rows is not None and ((block.ids < 0) | (block.ids >= num_rows)).any():
                     raise damaged(self.path, f"table {name!r} has a row that is out of range")

@@ -6,7 +6,6 @@ A save fills a new folder, and then replaces the manifest, which names the folde
 import contextlib
 import json
 import os
-import shutil
 import threading
 import uuid
 from collections.abc import Callable, Iterable
@@ -17,9 +16,10 @@ from typing import Any, NamedTuple
 import jax
 
 from jembed._core._compat import before_threads_end
-from jembed._core._files import FileLock, sync, write_synced
+from jembed._core._files import FileLock, entries_under, names_in, remove_folder, sync, write_synced
 from jembed._core._forks import keep_from_children
 from jembed._core._interrupts import uninterrupted
+from jembed._core._paths import is_remote
 from jembed.storage import _dense, _manifest, _processes
 from jembed.storage._block_files import BlockWriter
 from jembed.storage._manifest import FILE_NAME, BlockFile, CheckpointError, Manifest
@@ -70,7 +70,7 @@ class Saving:
             with uninterrupted(may_hang=True):  # Orbax cannot be stopped halfway.
                 self._barriers = _processes.new_barrier(), _processes.new_barrier()
                 self._writer = writer = BlockWriter(self._folder, jax.process_index())
-                self._wait_for_arrays = _dense.start_saving(self._folder, arrays)
+                self._wait_for_arrays = _dense.start_saving(self._folder, self.manifest, arrays)
             for table, list_name, block in pieces:
                 # After a failure the reading goes on if other processes may be waiting for it.
                 if writer.has_failed and jax.process_count() == 1:
@@ -110,12 +110,12 @@ class Saving:
         if self.path.exists() and not self.path.is_dir():
             raise CheckpointError(f"{self.path} is a file, but a checkpoint is a folder.")
         if not (self.path / FILE_NAME).exists():
-            for name in os.listdir(self.path) if self.path.exists() else ():
+            for name in names_in(self.path):
                 if not _manifest.is_ours(name):
                     raise CheckpointError(
                         f"{self.path} holds {name!r} and is not a checkpoint. Save to a new folder."
                     )
-        if self._is_first:
+        if self._is_first and not is_remote(self.path):
             self.path.mkdir(parents=True, exist_ok=True)
             self._lock.callback(_only_writer(self.path).release)
         if (self.path / FILE_NAME).exists():
@@ -193,7 +193,7 @@ class Saving:
             report.unlink()
         manifest.identity = uuid.uuid4().hex
         manifest.arrays_checksum = _dense.checksum(self._folder)
-        for path in self._folder.glob(f"{_dense.FOLDER_NAME}/**/*"):
+        for path in entries_under(self._folder / _dense.FOLDER_NAME):
             sync(path)
         write_synced(self._folder / FILE_NAME, _manifest.encode(manifest))
         for folder in (self._folder / _dense.FOLDER_NAME, self._folder, self.path):
@@ -209,9 +209,9 @@ class Saving:
         self._remove_all_but(_manifest.read(self.path).generation if has_any else 0)
 
     def _remove_all_but(self, generation: int) -> None:
-        for name in os.listdir(self.path):
+        for name in names_in(self.path):
             if _manifest.is_generation(name) and name != _manifest.folder_name(generation):
-                shutil.rmtree(self.path / name)
+                remove_folder(self.path / name)
 
     def _check_committed(self) -> None:
         has_any = (self.path / FILE_NAME).exists()

@@ -26,7 +26,7 @@ LAYERS = [
     ("_nn", "linen"),
     PLANNER,
     ("storage",),
-    ("_serving",),
+    ("_serving", "orbax", "__main__"),
     ("",),
 ]
 # `jembed.sharding.plan` is a public path, so that package exports it on first use.

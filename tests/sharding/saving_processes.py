@@ -6,6 +6,7 @@ from pathlib import Path
 import jax
 import numpy as np
 import optax
+import orbax.checkpoint as ocp
 from flax import nnx
 from jax.sharding import Mesh, NamedSharding, PartitionSpec
 
@@ -41,6 +42,10 @@ def main(port, index, folder):
     jembed.restore(folder / "one", model, optimizer)
     jembed.save(folder / "two", model, optimizer, background=True)
     jembed.restore(folder / "two", model, optimizer)
+    with ocp.CheckpointManager(folder / "steps") as manager:
+        manager.save(1, args=jembed.orbax.Save(model, optimizer))
+        manager.wait_until_finished()
+        manager.restore(1, args=jembed.orbax.Restore(model, optimizer))
     jembed.save_tables(folder / "two.npz", model)
     model.virtual.write([-5], np.ones((1, 4)))
     jembed.save_delta(folder / "delta", model, since=folder / "two")

@@ -139,7 +139,7 @@ def test_from_one_process_to_two_and_back(tmp_path):
     assert "no checkpoint at" in outputs[1] and "all the processes share" in outputs[1]
     assert {path.name[0] for path in tmp_path.glob("two/*/*.safetensors")} == {"0", "1"}
 
-    for name in ("one", "two"):
+    for name in ("one", "two", "steps/1/default"):
         jembed.restore(tmp_path / name, *(restored := nnx.eval_shape(saving_processes.build)))
         np.testing.assert_equal(contents(*restored), contents(model, optimizer))
     jembed.load_tables(tmp_path / "two.npz", restored[0])
