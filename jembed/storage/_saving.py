@@ -193,6 +193,9 @@ class Saving:
             report.unlink()
         manifest.identity = uuid.uuid4().hex
         manifest.arrays_checksum = _dense.checksum(self._folder)
+        if is_remote(self.path):  # An object appears whole, and is safe once it is written.
+            (self.path / FILE_NAME).write_bytes(_manifest.encode(manifest))
+            return
         for path in entries_under(self._folder / _dense.FOLDER_NAME):
             sync(path)
         write_synced(self._folder / FILE_NAME, _manifest.encode(manifest))

@@ -50,7 +50,7 @@ def test_the_last_steps_are_kept_beside_other_items(tmp_path, background):
 
     jembed.restore(tmp_path / "2" / "model", model, optimizer)
     assert bits(model, optimizer) == expected[2]
-    with pytest.raises(jembed.CheckpointError, match="not a checkpoint itself, but .*model is"):
+    with pytest.raises(jembed.CheckpointError, match=r"not a checkpoint itself, but .*model is"):
         jembed.restore(tmp_path / "2", model)
 
 
