@@ -92,7 +92,7 @@ def test_after_ctrl_c_a_model_is_the_old_one_or_the_new_one(saves, name):
 @pytest.mark.parametrize("name", READERS)
 def test_a_model_that_a_second_ctrl_c_left_half_changed_is_refused(saves, tmp_path, name):
     read, model = READERS[name], build(0)
-    with pytest.raises(KeyboardInterrupt) as caught, ctrl_c(0, 1, function="_put"):
+    with pytest.raises(KeyboardInterrupt) as caught, ctrl_c(0, 1, function="_put_local"):
         read(saves / name, model)
     assert bits(model) not in (bits(build(0)), bits(build(1)))
     assert "half changed" in caught.value.__notes__[0]
