@@ -3,14 +3,12 @@
 import atexit
 import ctypes
 import functools
-import importlib.metadata
-import sys
-from pathlib import Path
 from typing import Any
 
 import jax
 
 from jembed._core._kernel_types import IdPolicy
+from jembed._core._libraries import find
 from jembed._ids import _bad_ids
 
 _FILE_NAME = "libjembed_cpu.so"
@@ -39,16 +37,6 @@ def _on_fault(
         ctypes.memmove(message, text, len(text))
         return True
     return False
-
-
-def find(file_name: str) -> Path | None:
-    beside = [Path(folder, file_name) for folder in sys.modules[__package__].__path__]
-    # An editable install, or a run from a checkout's root, has the sources in another place.
-    installed = [
-        Path(str(distribution.locate_file(f"jembed/cpu_kernels/{file_name}")))
-        for distribution in importlib.metadata.distributions(name="jembed")
-    ]
-    return next((path for path in beside + installed if path.exists()), None)
 
 
 @functools.cache

@@ -37,6 +37,7 @@ from jembed.optim._tree_optimizer import TreeOptimizer
 from jembed.storage._checkpoints import Checkpoint, restore, save
 from jembed.storage._deltas import apply_delta, save_delta
 from jembed.storage._manifest import CheckpointError
+from jembed.storage._warm_start import WarmStartReport, warm_start
 from jembed.storage._weights import load_tables, read_table, save_tables
 
 __version__ = "0.1.0"
@@ -68,6 +69,7 @@ __all__ = [
     "Table",
     "TableParam",
     "TreeOptimizer",
+    "WarmStartReport",
     "apply_delta",
     "batch_index_select",
     "embedding",
@@ -96,6 +98,7 @@ __all__ = [
     "top_k",
     "unique",
     "value_and_grad",
+    "warm_start",
 ]
 
 

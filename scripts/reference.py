@@ -54,8 +54,8 @@ PAGES = {
             "jembed.Bags": "from_lists from_lengths from_padded from_arrow from_torch"
             " from_keyed_jagged num_bags capacity lengths with_capacity round_capacity",
             "jembed.hash_ids": "",
-            "jembed.Keys": "from_lists from_lengths from_padded from_arrow with_capacity"
-            " round_capacity",
+            "jembed.Keys": "from_lists from_lengths from_padded from_arrow from_strings"
+            " with_capacity round_capacity",
             "jembed.SplitKeys": "from_keys ids",
         },
     ),
@@ -122,6 +122,7 @@ PAGES = {
         {
             **_plain("jembed", "save restore"),
             "jembed.Checkpoint": "extra batches tables wait",
+            **_plain("jembed", "warm_start WarmStartReport"),
             **_plain("jembed.orbax", "Save Restore"),
             **_plain("jembed", "save_delta apply_delta for_serving quantize"),
             "jembed.QuantizedTable": "from_fbgemm dequantize bits shape ndim dtype size nbytes"
@@ -149,7 +150,7 @@ PAGES = {
 }
 
 NOT_CONSTRUCTED_BY_USERS = {
-    *_plain("jembed", "BackendType PackedFeatures Slots SparseGrad TableParam"),
+    *_plain("jembed", "BackendType PackedFeatures Slots SparseGrad TableParam WarmStartReport"),
     *_plain("jembed", "linen.TrainState optim.Rule sharding.ShardedTable"),
     *PAGES["errors"].names,
 }

@@ -7,11 +7,11 @@ import numpy as np
 
 def read_column(column: Any, weights: Any | None) -> tuple[np.ndarray, np.ndarray, Any]:
     """The flat ids, each bag's length and the flat weights, without null ids."""
-    values, lengths = _flatten(column, "the ids")
+    values, lengths = _flatten_numbers(column, "the ids")
     present = values.is_valid().to_numpy(zero_copy_only=False)
     flat_weights = None
     if weights is not None:
-        weight_values, weight_counts = _flatten(weights, "the weights")
+        weight_values, weight_counts = _flatten_numbers(weights, "the weights")
         if not np.array_equal(lengths, weight_counts):
             raise ValueError(
                 "the weights' lists are not as long as the ids'. Give one for each id."
@@ -25,7 +25,8 @@ def read_column(column: Any, weights: Any | None) -> tuple[np.ndarray, np.ndarra
     return values.drop_null().to_numpy(zero_copy_only=False), lengths, flat_weights
 
 
-def _flatten(column: Any, what: str) -> tuple[Any, np.ndarray]:
+def flatten(column: Any, what: str) -> tuple[Any, np.ndarray | None]:
+    """Its values, and each list's length if it is a column of lists."""
     try:
         import pyarrow as pa
         import pyarrow.compute as pc
@@ -38,12 +39,17 @@ def _flatten(column: Any, what: str) -> tuple[Any, np.ndarray]:
         ):
             raise TypeError(f"{what} must be one Arrow column, not a {type(column).__name__}.")
         column = pa.chunked_array(column)
-    if hasattr(column.type, "value_field"):
-        # Both follow a slice's offset, and pass over the values that a null list may hide.
-        lengths = pc.list_value_length(column).fill_null(0).to_numpy(zero_copy_only=False)
-        column = pc.list_flatten(column)
-    else:
-        lengths = np.ones(len(column), np.int64)
+    if not hasattr(column.type, "value_field"):
+        return column, None
+    # Both follow a slice's offset, and pass over the values that a null list may hide.
+    lengths = pc.list_value_length(column).fill_null(0).to_numpy(zero_copy_only=False)
+    return pc.list_flatten(column), lengths
+
+
+def _flatten_numbers(column: Any, what: str) -> tuple[Any, np.ndarray]:
+    column, lengths = flatten(column, what)
+    import pyarrow as pa
+
     if pa.types.is_dictionary(column.type):
         column = column.cast(column.type.value_type)
     if pa.types.is_null(column.type):
@@ -51,6 +57,6 @@ def _flatten(column: Any, what: str) -> tuple[Any, np.ndarray]:
     if not (pa.types.is_integer(column.type) or pa.types.is_floating(column.type)):
         raise TypeError(
             f"{what} must be numbers, but the column holds {column.type}."
-            " jembed.hash_ids maps strings to ids."
+            " jembed.hash_ids maps strings to ids, and Keys.from_strings to keys."
         )
-    return column, lengths
+    return column, np.ones(len(column), np.int64) if lengths is None else lengths

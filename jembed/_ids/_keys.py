@@ -9,6 +9,7 @@ import numpy as np
 from jembed._core._inputs import as_array, as_weights, is_traced
 from jembed._ids import _arrow
 from jembed._ids._bags import Bags, Numbers, are_equal, check_one_weight_each, join_lists
+from jembed._ids._strings import hash_strings
 
 
 @jax.tree_util.register_pytree_with_keys_class
@@ -220,6 +221,63 @@ class Keys:
         """
         return cls.from_lengths(*_arrow.read_column(list_array, weights), capacity, table=table)
 
+    @classmethod
+    def from_strings(
+        cls,
+        strings: Any,
+        capacity: int | None = None,
+        *,
+        weights: Numbers | None = None,
+        padding_id: int | None = None,
+        table: Any = None,
+    ) -> Self:
+        """Hashes strings to keys, and makes one bag of each list of them.
+
+        A key is the XXH64 of the string's UTF-8, with the seed 0, in every release. Flat strings
+        give bags of one key, and each row of a matrix is a bag. `None`, NaN and nulls are left out,
+        but the empty string is a key.
+
+        Args:
+            strings: Strings or bytes, or lists of them, as a list, a NumPy array, a pandas `Series`
+                or an Arrow column. Arrow, and pandas's columns that use it, are the fastest.
+            capacity: How many keys to make room for in all. `jit` compiles once for each capacity.
+                Defaults to the number of keys.
+            weights: A flat array with one weight for each string, even for those that are missing.
+            padding_id: The table's padding id, to get an array of keys in place of bags, as `Embed`
+                takes it. A missing string becomes this key, and shorter lists are padded with it.
+            table: The table that the keys are for: the name of a table or a feature, or the table
+                itself. By default, their place in the batch says which it is, as `prefetch`
+                describes.
+
+        Returns:
+            The `Keys`.
+
+        Raises:
+            TypeError: If a value is neither a string nor missing.
+            ValueError: If the weights do not match the strings, `capacity` is too small, or either
+                is given with `padding_id`.
+
+        Examples:
+            >>> import jembed
+            >>> keys = jembed.Keys.from_strings([["a", None, "b"], []])
+            >>> keys.keys.tolist(), keys.offsets.tolist()
+            ([-3292477735350538661, 8666379929374662555], [0, 2, 2])
+        """
+        keys, is_missing, lengths = hash_strings(strings)
+        if padding_id is not None:
+            if capacity is not None or weights is not None:
+                raise ValueError("with padding_id there are no bags, so no capacity or weights.")
+            return cls(_padded(keys, is_missing, lengths, as_keys(padding_id)), table=table)
+        weights = None if weights is None else np.asarray(as_weights(weights, keys.shape))
+        offsets = np.arange(keys.size + 1, dtype=np.int32 if keys.size < 2**31 else np.int64)
+        if is_missing is not None:
+            np.cumsum(is_present := ~is_missing, dtype=offsets.dtype, out=offsets[1:])
+            keys, weights = keys[is_present], None if weights is None else weights[is_present]
+        if lengths is not None:
+            offsets = offsets[np.append(0, np.cumsum(lengths))]
+        made = cls(keys, offsets, weights, table=table)
+        return made if capacity is None else made.with_capacity(capacity)
+
     def with_capacity(self, capacity: int) -> Self:
         """Returns the same bags with room for another number of keys. No key is ever dropped.
 
@@ -299,6 +357,17 @@ class Keys:
         return f"Keys({self.keys!r}{others})"
 
 
+def _padded(
+    keys: np.ndarray, is_missing: np.ndarray | None, lengths: np.ndarray | None, padding: np.ndarray
+) -> np.ndarray:
+    keys = keys if is_missing is None else np.where(is_missing, padding, keys)
+    if lengths is None:
+        return keys
+    matrix = np.full((lengths.size, lengths.max(initial=0)), padding)
+    matrix[np.arange(matrix.shape[1]) < lengths[:, None]] = keys
+    return matrix
+
+
 def _refuse() -> NoReturn:
     raise TypeError(
         "Keys stay on the host, and cannot go into jit or a lookup. Pass the batches through"
@@ -334,5 +403,5 @@ def as_keys(values: Any) -> np.ndarray:
             return bits.astype(np.int64).reshape(array.shape)
     raise TypeError(
         f"keys must be integers, but they are {array.dtype}. Floats cannot hold 64-bit keys, and"
-        " strings need hashing, as by jembed.hash_ids."
+        " strings need hashing, as by Keys.from_strings or jembed.hash_ids."
     )

@@ -7,7 +7,7 @@ from typing import Any
 
 import numpy as np
 
-from jembed.cpu_kernels._library import find
+from jembed._core._libraries import find
 from jembed.offload._store import Records
 
 NO_MEMORY = "the host has no memory left for an offloaded table's keys and rows."

@@ -1,0 +1,199 @@
+"""Loading a checkpoint into a model that has changed."""
+
+import shutil
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+import optax
+import pytest
+from flax import nnx
+from saved_models import RULES, TX, Model, bits, make, one_table, rows_of, train
+
+import jembed
+from jembed import CheckpointError, Keys, Table, optim
+from jembed.sharding import RowWise
+from jembed.storage import _tables
+
+from meshes import make_mesh, needs_8_devices, sharded
+from support import assert_close, assert_equal, normal
+
+pytestmark = pytest.mark.standard_promotion
+DRAM = jembed.Placement(memory=jembed.Offload("dram", cache_rows=4))
+ROWS, GRADIENT = normal(9, 2), normal(12, 2)
+
+
+@pytest.fixture(scope="module")
+def saved(tmp_path_factory):
+    model, optimizer = make()
+    train(model, optimizer, range(2))
+    path = tmp_path_factory.mktemp("saved")
+    jembed.save(path, model, optimizer, extra="Monday")
+    return path, model, optimizer
+
+
+def test_an_unchanged_model_is_restored(saved):
+    report = jembed.warm_start(saved[0], *(copy := nnx.eval_shape(make)))
+    assert bits(*copy) == bits(*saved[1:])
+    assert (report.differences, report.extra) == ({}, "Monday")
+
+
+def test_every_change_at_once(saved):
+    path, old, old_optimizer = saved
+    model, rngs = Model(1, num_users=40), nnx.Rngs(2)
+    tables = {"shops": Table(5, 8), "movies": Table(20, 8), "tags": Table(13, 8)}
+    model.items = jembed.EmbeddingCollection(tables, rngs=rngs)
+    model.top = nnx.Dict(out=model.head, more=nnx.Linear(1, 1, use_bias=False, rngs=rngs))
+    del model.head
+    optimizer = jembed.Optimizer(
+        model, TX, sparse=RULES | {"tags": optim.adagrad(1.0, initial_accumulator_value=0.5)}
+    )
+    first, first_kernel = rows_of(model), np.array(model.top.more.kernel[...])
+
+    rename = {"items.films": "items.movies", "head": "top.out"}
+    report = jembed.warm_start(path, model, optimizer, rename=rename)
+    assert str(report).splitlines() == [
+        "items.genres: the saved table of 3 × 8 float32 is left out",
+        "items.movies: it was saved as 'items.films'; it shrank from 29 to 20 rows, and the rest"
+        " are left out",
+        "items.shops: a new table of 5 × 8 float32 keeps its first values",
+        "items.tags: its rows are converted from bfloat16 to float32; its optimizer state starts"
+        " afresh (it was rule.0.mu, rule.0.nu, and is rule.accumulator)",
+        "top.more.kernel: a new float32[1, 1] array keeps its first values",
+        "top.out.bias: it was saved as 'head.bias'",
+        "top.out.kernel: it was saved as 'head.kernel'",
+        "users: it grew from 37 to 40 rows, and the new ones keep their first values",
+    ]
+    assert (report.added, report.dropped) == (("items.shops", "top.more.kernel"), ("items.genres",))
+
+    before, after = rows_of(old), rows_of(model)
+    assert_equal(after["users"], np.concatenate([before["users"], first["users"][37:]]))
+    assert_equal(after["movies"], before["films"][:20])
+    assert_equal(after["tags"], before["tags"].astype(np.float32))
+    assert_equal(after["shops"], first["shops"])
+    assert bits(model.top.out, model.words, model.dropout) == bits(old.head, old.words, old.dropout)
+    assert_equal(model.top.more.kernel[...], first_kernel)
+
+    def slot(optimizer, table, name):
+        return np.asarray(optimizer.table_states[table].slots[name][...])
+
+    for name in old_optimizer.table_states["users"].slots:
+        expected = np.pad(slot(old_optimizer, "users", name), ((0, 3), (0, 0)))
+        assert_equal(slot(optimizer, "users", name), expected)
+    expected = np.r_[np.zeros(5), slot(old_optimizer, "items.films", "accumulator")[:20]]
+    assert_equal(slot(optimizer, "items.shops", "accumulator"), expected)
+    assert (slot(optimizer, "items.tags", "accumulator") == 0.5).all()
+    counts = {name: int(state.count[...]) for name, state in optimizer.table_states.items()}
+    assert counts == {"users": 2, "items.shops": 2, "items.tags": 0}
+    adam, old_adam = optimizer.opt_state[0], old_optimizer.opt_state[0]
+    assert bits(adam.nu["top"]["out"], adam.mu["words"]) == bits(
+        old_adam.nu["head"], old_adam.mu["words"]
+    )
+    assert not adam.nu["top"]["more"]["kernel"][...].any()
+    assert int(adam.count[...]) == int(optimizer.step[...]) == 2
+
+
+def adagrad_step(embed, optimizer, count):
+    """Moves the first `count` rows along GRADIENT."""
+    ids = [Keys(np.arange(count)[start : start + 3]) for start in range(0, count, 3)]
+    for number, batch in enumerate(jembed.prefetch(ids, embed, optimizer)):
+        loss = lambda embed, batch=batch, at=3 * number: (
+            embed(batch) * GRADIENT[at : at + 3]
+        ).sum()
+        optimizer.update(embed, jembed.grad(loss)(embed))
+
+
+def table_of(num_rows, placement, seed, rule=None):
+    embed = jembed.Embed(num_rows, 2, placement=placement, rngs=nnx.Rngs(seed))
+    return embed, jembed.Optimizer(embed, TX, sparse=rule or optim.adagrad(1.0, eps=1e-12))
+
+
+@pytest.mark.parametrize(
+    ("source", "target", "num_rows"),
+    [
+        (None, DRAM, 12),
+        (DRAM, DRAM, 12),
+        (DRAM, None, 6),
+        (None, DRAM, None),
+        pytest.param(DRAM, sharded(RowWise("x")), 12, marks=needs_8_devices),
+    ],
+)
+def test_training_goes_on_in_another_place(tmp_path, monkeypatch, source, target, num_rows):
+    monkeypatch.setattr(_tables, "BLOCK_BYTES", 100)
+    old = table_of(9, source, 0)
+    old[0].write(np.arange(9), ROWS)
+    adagrad_step(*old, 9)
+    jembed.save(tmp_path, *old)
+    size = num_rows or 9
+    with jax.set_mesh(make_mesh(2) if target not in (None, DRAM) else None):
+        new = table_of(num_rows, target, 1)
+        jembed.warm_start(tmp_path, *new)
+        adagrad_step(*new, size)
+        found = new[0].read(np.arange(size))
+    # Adagrad's first step along a gradient has the size 1, and its second 1 / √2.
+    expected = np.array(table_of(max(size, 9), None, 1)[0].embedding[...])
+    expected[:9] = ROWS - np.sign(GRADIENT[:9]) / np.sqrt(2)
+    assert_close(found, (expected - np.sign(GRADIENT[: len(expected)]))[:size])
+
+
+def test_a_virtual_table_takes_another_rule_and_keeps_its_ages(tmp_path):
+    old = table_of(None, DRAM, 0, optim.adam(0.1))
+    adagrad_step(*old, 9)
+    jembed.save(tmp_path, *old)
+    new = table_of(None, DRAM, 1)
+    assert "starts afresh" in jembed.warm_start(tmp_path, *new).differences["embedding"]
+    adagrad_step(*new, 3)
+    assert_close(new[0].read([0, 1, 2]), old[0].read([0, 1, 2]) - np.sign(GRADIENT[:3]))
+    assert new[0].evict(unseen_for=2) == 3
+    with pytest.raises(CheckpointError, match=r"saved as virtual × 2 float32, but is 9 × 2"):
+        jembed.warm_start(tmp_path, one_table(ROWS))
+
+
+def test_another_tx_takes_none_of_the_old_state(saved):
+    model = Model(1)
+    optimizer = jembed.Optimizer(model, optax.rmsprop(0.1, bias_correction=True), sparse=RULES)
+    first = bits(optimizer.opt_state)
+    assert list(jembed.warm_start(saved[0], model, optimizer).differences) == [
+        "(optimizer)",
+        "words",
+    ]
+    assert bits(optimizer.opt_state) == first and bits(model) == bits(saved[1])
+
+
+def test_a_bare_table_may_become_a_frozen_part_of_a_model(tmp_path):
+    jembed.save(tmp_path, one_table(ROWS))
+    model = nnx.Dict(item=jembed.quantize(one_table(np.ones((10, 2), "f4"))))
+    report = jembed.warm_start(
+        tmp_path, model, jembed.Optimizer(model, TX), rename={"embedding": "item"}
+    )
+    np.testing.assert_allclose(model.item.read(np.arange(10)), [*ROWS, [1, 1]], atol=1e-5)
+    assert report.differences["(optimizer)"] == "none was saved, so it starts afresh"
+
+
+def test_what_cannot_be_meant_is_refused_before_any_change(saved, tmp_path):
+    path, model = saved[0], Model(1)
+
+    def assert_refused(message, error=CheckpointError, *, path=path, optimizer=None, **rename):
+        before = bits(model)
+        with pytest.raises(error, match=message):
+            jembed.warm_start(path, model, optimizer, rename=rename)
+        assert bits(model) == before
+
+    assert_refused("rename has 'user', but the checkpoint has only", user="users")
+    assert_refused("would make 'word' of 'words', but the model has only", words="word")
+    assert_refused("leaves both 'users' and 'words'", words="users")
+    assert_refused("must map saved paths", TypeError, words=1)
+    assert_refused("no path in common", **{"": None})
+    assert_refused("the optimizer is at step 2", ValueError, optimizer=saved[2])
+    block = max(shutil.copytree(path, tmp_path / "cut").glob("*/*.safetensors"))
+    block.write_bytes(block.read_bytes()[:-1])
+    assert_refused("cut short", path=tmp_path / "cut")
+    model.words = jembed.Embed(11, 9, rngs=nnx.Rngs(0))
+    assert_refused(r"is 11 × 9 float32. To start it afresh, pass rename={'words': None}")
+    model.head = nnx.Linear(9, 1, rngs=nnx.Rngs(0))
+    assert_refused(r"'head.kernel' was saved as a float32\[8, 1\] array, but is a", words=None)
+    model.head = nnx.Linear(8, 1, param_dtype=jnp.bfloat16, rngs=nnx.Rngs(0))
+    assert jembed.warm_start(path, model, rename={"words": None}).added == ("words",)
+    assert_equal(model.head.kernel[...], saved[1].head.kernel[...].astype(jnp.bfloat16))
+    with pytest.raises(TypeError, match="'users' has no values"):
+        jembed.warm_start(path, nnx.eval_shape(lambda: Model(num_users=38)))
