@@ -18,7 +18,7 @@ import dataclasses
 import secrets
 import weakref
 from collections.abc import Iterator, Sequence
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 
@@ -80,11 +80,54 @@ _ONLY_COUNT = ("HDEL", "")
 """A write that changes nothing but `writes`."""
 
 
+class Marks(NamedTuple):
+    text: bytes | None
+    """The manifest."""
+    is_emptied: bool
+    """Since the last flush."""
+    was_left_open: bool
+    writes: int
+
+
+def hashes_of(name: str) -> list[str]:
+    return [f"{name}:{number}" for number in range(_NUM_HASHES)]
+
+
+def read_marks(servers: Servers, hashes: Sequence[str]) -> Marks:
+    """Raises if the hashes do not agree."""
+    about = ("HMGET", hashes[0], _MANIFEST, _IS_OPEN, _IS_EMPTIED)
+    text, is_open, is_emptied = servers.run([about])[0]
+    marks = servers.run([("HMGET", name, "writer", "writes", "floor") for name in hashes])
+    writers, counts, floors = zip(*marks, strict=True)
+    writes, floor = [int(each or 0) for each in counts], max(int(each or 0) for each in floors)
+    if text is None:
+        sizes = servers.run([("HLEN", name) for name in hashes])
+        has_lost_some = floor > 0 or max(sizes) > 2
+    else:
+        has_lost_some = None in writers
+    if has_lost_some:
+        raise DamageError(
+            "it has lost some of its rows, as to a node that restarted empty or to eviction"
+        )
+    # Format 1 has no floor, but a writer that closed it has left its token in every hash.
+    is_mixed = text is not None and len(set(writers)) > 1
+    if min(writes) < floor or (is_mixed and not floor and not is_open):
+        raise DamageError("a node has gone back to an older copy than the others have")
+    return Marks(text, is_emptied is not None, is_open is not None or is_mixed, max(writes))
+
+
+def count_keys(servers: Servers, hashes: Sequence[str]) -> int:
+    fields = "writer", "writes", "floor", _MANIFEST, _IS_OPEN, _SERVER, _IS_EMPTIED
+    marks = servers.run([("HMGET", name, *fields) for name in hashes])
+    sizes = servers.run([("HLEN", name) for name in hashes])
+    return sum(sizes) - sum(value is not None for values in marks for value in values)
+
+
 class PsStore(Store):
     def __init__(self, url: str, name: str, timeout: float, check: CheckManifest) -> None:
         self._redis = redis = import_extra("redis", "ps")
         self._where = f"the store {name!r} at {without_secrets(url)}"
-        self._hashes = [f"{name}:{number}" for number in range(_NUM_HASHES)]
+        self._hashes = hashes_of(name)
         self._token = secrets.token_hex(16).encode()
         self._writes = 0
         self._acknowledged = [0] * _NUM_HASHES
@@ -99,7 +142,8 @@ class PsStore(Store):
                 connections.callback(self._lock.release)
                 if not self._lock.acquire():
                     raise self._has_a_writer()
-                text, is_emptied = self._read_checked()
+                marks = read_marks(self._servers, self._hashes)
+                text, is_emptied, self.was_left_open, self._writes = marks
                 # What an unfinished restore has left is no flush, so the store starts anew.
                 if text is not None and not is_emptied:
                     self.manifest = decode_manifest(text, self._where).table
@@ -117,32 +161,6 @@ class PsStore(Store):
             f"{self._where} already has a writer. Close that table first, or give this one another"
             " prefix or name."
         )
-
-    def _read_checked(self) -> tuple[bytes | None, bool]:
-        """The manifest, and whether the store has been emptied since the last flush."""
-        about = ("HMGET", self._hashes[0], _MANIFEST, _IS_OPEN, _IS_EMPTIED)
-        text, is_open, is_emptied = self._servers.run([about])[0]
-        marks = self._servers.run(
-            [("HMGET", name, "writer", "writes", "floor") for name in self._hashes]
-        )
-        writers, counts, floors = zip(*marks, strict=True)
-        writes, floor = [int(each or 0) for each in counts], max(int(each or 0) for each in floors)
-        if text is None:
-            sizes = self._servers.run([("HLEN", name) for name in self._hashes])
-            has_lost_some = floor > 0 or max(sizes) > 2
-        else:
-            has_lost_some = None in writers
-        if has_lost_some:
-            raise DamageError(
-                "it has lost some of its rows, as to a node that restarted empty or to eviction"
-            )
-        # Format 1 has no floor, but a writer that closed it has left its token in every hash.
-        is_mixed = text is not None and len(set(writers)) > 1
-        if min(writes) < floor or (is_mixed and not floor and not is_open):
-            raise DamageError("a node has gone back to an older copy than the others have")
-        self.was_left_open = is_open is not None or is_mixed
-        self._writes = max(writes)
-        return text, is_emptied is not None
 
     def _claim(self, drop_records: bool) -> None:
         self._writes += 1

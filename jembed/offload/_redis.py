@@ -96,6 +96,9 @@ class Servers:
     def close(self) -> None:
         self._client.close()
 
+    def hashes(self, pattern: str) -> list[bytes]:
+        return list(self._client.scan_iter(pattern, count=1000, _type="hash"))
+
     def node_of(self, key: str) -> Any:
         """A client of the one server that has this key, as far as is known."""
         if not self._is_cluster:

@@ -54,6 +54,7 @@ def use(bucket, local):
     from saved_models import bits
 
     import jembed
+    from jembed.__main__ import main
 
     jax.config.update("jax_disable_most_optimizations", True)
     bucket, mode = epath.Path(bucket), ocp.options.AtomicityMode.COMMIT_FILE
@@ -69,6 +70,9 @@ def use(bucket, local):
     jembed.save_delta(bucket / "delta", model, since=step)
     jembed.apply_delta(bucket / "delta", served)
     assert served.user.read([5]).tolist() == [[1] * 4]
+
+    assert main(["inspect", str(bucket), "--verify"]) == 0
+    assert not jembed.warm_start(step, *trainer.build()).differences
 
     for number in range(2):
         jembed.save(bucket / "latest", model, extra=number)

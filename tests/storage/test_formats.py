@@ -7,6 +7,7 @@ import numpy as np
 import optax
 import pytest
 from flax import nnx
+from saved_models import bits
 
 import jembed
 
@@ -42,6 +43,15 @@ def test_a_checkpoint_and_a_delta(version):
     assert jembed.apply_delta(FORMATS / f"delta_{version}", model) is None
     assert_equal(model.plain.embedding[...], [[0, 1], [-1, -1], [4, 5]])
     assert_equal(model.virtual.contains(KEYS), [False, True])
+
+
+def test_a_checkpoint_with_raw_arrays():
+    found, expected = build(), build()
+    assert jembed.restore(FORMATS / "managed_3", *found) == {"epoch": 2}
+    jembed.restore(FORMATS / "checkpoint_2", *expected)
+    assert_equal(found[0].bias[...], [7, 8])
+    assert_equal(found[0].virtual.read(KEYS), ROWS[1:])
+    assert bits(found[0].plain, found[1]) == bits(expected[0].plain, expected[1])
 
 
 def test_the_digests_in_a_delta_keep_their_meaning():
