@@ -79,6 +79,7 @@ DEFAULT_NAMES = {
     "cpu": ("jembed", "fbgemm", "torch", "sparse-jax", "nnx-optax"),
     "gpu": tuple(ENTRIES),
 }
+ENTRIES["jembed-jit"] = Entry("jax_contenders", "JembedUnderJit", (), {})
 ENTRIES |= (
     QUANTIZED_ENTRIES | DLRM_ENTRIES | OFFLOAD_ENTRIES | {LIMIT: Entry("limit", "Limit", (), {})}
 )

@@ -84,7 +84,7 @@ def main() -> None:
     add("--only", nargs="+", help='tables whose names start so, such as "64 float32" or MLPerf')
     add("--streams", nargs="+", help='those whose names hold one of these, such as "4096 × 20"')
     add("--operations", nargs="+", choices=(LOOKUP, *RULES), default=(LOOKUP, *RULES))
-    add("--contenders", nargs="+", choices=CONTENDERS, default=CONTENDERS)
+    add("--contenders", nargs="+", choices=(*CONTENDERS, "jembed-jit"), default=CONTENDERS)
     add("--cores", type=int, help="how many to use; all by default")
     add("--rounds", type=int, default=3)
     add("--data", type=Path, default=Path("../shared/data"), help="a folder of real data sets")

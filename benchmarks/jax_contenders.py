@@ -36,7 +36,8 @@ class _Jax:
         return jax.device_put(array)
 
     def wait(self, result: Array) -> None:
-        result.block_until_ready()
+        if type(result) is not np.ndarray:
+            result.block_until_ready()
 
     def to_numpy(self, result: Array) -> np.ndarray:
         return np.array(result, np.float32)
@@ -102,6 +103,7 @@ class _Flax(_Jax):
 class Jembed(_Flax):
     out_of_range: Any = "warn"
     implementation: Any = None
+    may_bind, is_bound = True, False
 
     def __init__(self, workload: Workload, device: str) -> None:
         super().__init__(workload, device)
@@ -127,9 +129,12 @@ class Jembed(_Flax):
             model = module(workload.rows, workload.width, **options, rngs=nnx.Rngs(0))
             tables = [model]
             self.compile_lookup(model, lambda model, bags: model(bags))
+            self.is_bound = device == "cpu" and self.may_bind
         for index, start, block in workload.table_blocks():
             tables[index].write(np.arange(start, start + len(block)), block)
             jax.block_until_ready(model)
+        if self.is_bound:
+            self.lookup = jembed.bind_lookup(model)
 
     def placement(self, implementation: Any) -> jembed.Placement:
         return jembed.Placement(implementation=implementation)
@@ -150,8 +155,17 @@ class Jembed(_Flax):
             return jax.device_put(self.model.pack(bags))
         return jax.device_put(jembed.Bags(*batch) if workload.bag_size else batch.ids)
 
+    def load_for_lookup(self, workload: Workload, batch: Batch) -> Any:
+        if not self.is_bound:
+            return self.load(workload, batch)
+        return jembed.Bags(*batch) if workload.bag_size else batch.ids
 
-class JembedUnchecked(Jembed):
+
+class JembedUnderJit(Jembed):
+    may_bind = False
+
+
+class JembedUnchecked(JembedUnderJit):
     out_of_range = "skip"
 
 
@@ -159,7 +173,7 @@ class JembedOnXla(JembedUnchecked):
     implementation = "xla"
 
 
-class JembedCached(Jembed):
+class JembedCached(JembedUnderJit):
     share = CACHED_SHARE
 
     def placement(self, implementation: Any) -> jembed.Placement:

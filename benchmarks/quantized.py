@@ -58,15 +58,17 @@ class Jembed(_Contender):
     """With its check of the ids."""
 
     def __init__(self, workload: QuantizedWorkload, device: str) -> None:
-        import jax
+        from flax import nnx
 
         import jembed
 
         packed = workload.fill_as_pytorch(np.empty((workload.rows, workload.row_bytes), np.uint8))
-        table = jembed.QuantizedTable(packed, workload.bits)
-        pool = jax.jit(lambda t, bags: jembed.embedding_bag(t, bags, implementation="native"))
-        self.lookup = lambda bags: pool(table, bags).block_until_ready()
-        self.load = lambda _, batch: jax.device_put(jembed.Bags(*batch))
+        shape = workload.rows, workload.width
+        unfilled = nnx.eval_shape(lambda: jembed.EmbeddingBag(*shape, rngs=nnx.Rngs(0)))
+        module = jembed.quantize(unfilled, "int8" if workload.bits == 8 else "int4")
+        module.embedding.set_value(jembed.QuantizedTable(packed, workload.bits))
+        self.lookup = jembed.bind_lookup(module)
+        self.load = lambda _, batch: jembed.Bags(*batch)
 
 
 class _Torch(_Contender):

@@ -29,15 +29,20 @@ class _Server:
         factory = getattr(importlib.import_module(f"benchmarks.{entry.module}"), entry.factory)
         self.contender: Contender = factory(workload, device)
         self.device = device
-        self.streams: dict[str, tuple[Iterator, Any]] = {}
-        self.firsts: dict[str, Any] = {}
+        self.streams: dict[tuple[str, str], tuple[Iterator, tuple]] = {}
+        """By kind of call and stream: the batches, and the call's other arguments."""
+        self.firsts: dict[tuple[str, str], Any] = {}
         self.tuned: tuple = ()
 
     def load(self, stream: str, workload: Workload, batches: list[Batch]) -> None:
-        loaded = [self.contender.load(workload, batch) for batch in batches]
-        cotangent = self.contender.to_device(workload.cotangent())
-        self.streams[stream] = itertools.cycle(loaded), cotangent
-        self.firsts[stream] = loaded[0]
+        contender = self.contender
+        loaded = {"step": [contender.load(workload, batch) for batch in batches]}
+        load = getattr(contender, "load_for_lookup", None)
+        loaded["lookup"] = [load(workload, batch) for batch in batches] if load else loaded["step"]
+        others = {"lookup": (), "step": (contender.to_device(workload.cotangent()),)}
+        for kind, own in loaded.items():
+            self.streams[kind, stream] = itertools.cycle(own), others[kind]
+            self.firsts[kind, stream] = own[0]
 
     def use_rule(self, name: str) -> bool:
         try:
@@ -48,18 +53,18 @@ class _Server:
 
     def result(self, kind: str, stream: str) -> np.ndarray:
         """A lookup, or what two steps on its rows add to it."""
-        contender, batch = self.contender, self.firsts[stream]
+        contender, batch = self.contender, self.firsts["lookup", stream]
         before = contender.to_numpy(contender.lookup(batch))
         if kind != "step":
             return before
         for _ in range(2):
-            contender.wait(contender.step(batch, self.streams[stream][1]))
+            arguments = self.firsts[kind, stream], *self.streams[kind, stream][1]
+            contender.wait(contender.step(*arguments))
         return contender.to_numpy(contender.lookup(batch)) - before
 
     def run(self, kind: str, stream: str, calls: int) -> float:
         """The mean seconds of so many calls."""
-        (batches, cotangent), call = self.streams[stream], getattr(self.contender, kind)
-        others = (cotangent,) if kind == "step" else ()
+        (batches, others), call = self.streams[kind, stream], getattr(self.contender, kind)
         start = time.perf_counter()
         for _ in range(calls):
             result = call(next(batches), *others)

@@ -11,8 +11,8 @@ execute_process(
   OUTPUT_VARIABLE jaxlib_dir OUTPUT_STRIP_TRAILING_WHITESPACE COMMAND_ERROR_IS_FATAL ANY)
 find_package(Threads REQUIRED)
 
-add_library(jembed_cpu MODULE exchange_handler.cc gradient_handlers.cc lookup_handlers.cc
-            machine.cc)
+add_library(jembed_cpu MODULE direct_lookup.cc exchange_handler.cc gradient_handlers.cc
+            lookup_handlers.cc machine.cc sort_handler.cc threads.cc)
 set_target_properties(jembed_cpu PROPERTIES PREFIX "lib" SUFFIX ".so")
 target_include_directories(jembed_cpu SYSTEM PRIVATE "${jaxlib_dir}/include")
 target_link_libraries(jembed_cpu PRIVATE Threads::Threads)

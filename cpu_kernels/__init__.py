@@ -2,19 +2,34 @@
 
 from jax import Array
 
+from jembed.cpu_kernels._direct import DirectLookup
 from jembed.cpu_kernels._exchange import exchange
-from jembed.cpu_kernels._kernels import coalesce, gather_each, locate, pool, scatter, update
+from jembed.cpu_kernels._kernels import (
+    coalesce,
+    dots,
+    gather_each,
+    join,
+    locate,
+    pool,
+    scatter,
+    sort,
+    update,
+)
 from jembed.cpu_kernels._library import load
 
 __all__ = [
+    "DirectLookup",
     "coalesce",
+    "dots",
     "exchange",
     "gather_each",
     "instruction_set",
+    "join",
     "locate",
     "move_to_huge_pages",
     "pool",
     "scatter",
+    "sort",
     "unavailable_reason",
     "update",
     "use_instruction_set",

@@ -9,7 +9,7 @@ import jax.numpy as jnp
 import numpy as np
 from jax import Array, ShapeDtypeStruct
 
-from jembed._core._entries import interleave_features
+from jembed._core._entries import interleave_features, joined_types
 from jembed._core._kernel_types import (
     AVERAGES,
     Codec,
@@ -35,6 +35,9 @@ _RULES = (
     "rowwise_adagrad",
     "adam",
     "partial_rowwise_adam",
+    "lamb",
+    "lars",
+    "ftrl",
 )
 _SETTINGS = (
     "learning_rate",
@@ -48,6 +51,11 @@ _SETTINGS = (
     "one_minus_b2",
     "correction1",
     "correction2",
+    "trust_coefficient",
+    "l1",
+    "beta",
+    "relative_gap",
+    "absolute_gap",
 )
 
 
@@ -63,6 +71,10 @@ def _policy_attributes(policy: IdPolicy) -> dict[str, Any]:
         "out_of_range": policy.out_of_range,
         "table_name": policy.table_name,
     }
+
+
+def _lines_of(policies: Sequence[IdPolicy]) -> str:
+    return "".join(f"{each.out_of_range}\n{each.table_name}\n" for each in policies)
 
 
 def _operands(entries: Entries) -> tuple[Array, ...]:
@@ -122,7 +134,7 @@ def gather_each(
         jax.ffi.ffi_call("jembed_gather_each", results)(
             *tables,
             *ids,
-            policies="".join(f"{each.out_of_range}\n{each.table_name}\n" for each in policies),
+            policies=_lines_of(policies),
         )
     )
 
@@ -135,6 +147,39 @@ def locate(
         ids, _or_empty(offsets, np.int32), policy=_policy_attributes(policy)
     )
     return rows, bags
+
+
+def join(
+    ids: Sequence[Array],
+    offsets: Sequence[Array | None],
+    *,
+    policies: Sequence[IdPolicy],
+    first_rows: Sequence[int],
+) -> tuple[Array, Array]:
+    numbers = [
+        (policy.num_rows, policy.padding_id is not None, policy.padding_id or 0, first_row)
+        for policy, first_row in zip(policies, first_rows, strict=True)
+    ]
+    none = jnp.zeros(0, np.int32)
+    rows, starts = jax.ffi.ffi_call("jembed_join", joined_types(ids, offsets))(
+        *ids,
+        *(none if own is None else own for own in offsets),
+        numbers=np.array(numbers, np.int64).ravel(),
+        policies=_lines_of(policies),
+    )
+    return rows, starts
+
+
+def sort(keys: Array) -> tuple[Array, Array]:
+    wide = keys.astype(np.int32) if keys.dtype.itemsize < 4 else keys
+    results = ShapeDtypeStruct(wide.shape, wide.dtype), ShapeDtypeStruct(wide.shape, np.int32)
+    ascending, order = jax.ffi.ffi_call("jembed_sort", results)(wide)
+    return ascending.astype(keys.dtype), order
+
+
+def dots(table: Array, rows: Array, by_bag: Array, bags: Array, winners: Array | None) -> Array:
+    call = jax.ffi.ffi_call("jembed_dots", ShapeDtypeStruct(rows.shape, np.float32))
+    return call(table, rows, by_bag, bags, _or_empty(winners, np.int32))
 
 
 def coalesce(entries: Entries, *, num_rows: int) -> tuple[Array, Array]:

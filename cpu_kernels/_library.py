@@ -3,6 +3,8 @@
 import atexit
 import ctypes
 import functools
+import os
+import sys
 from typing import Any
 
 import jax
@@ -12,7 +14,10 @@ from jembed._core._libraries import find
 from jembed._ids import _bad_ids
 
 _FILE_NAME = "libjembed_cpu.so"
-_HANDLERS = ("pool", "gather_each", "locate", "coalesce", "scatter", "update", "put", "exchange")
+_HANDLERS = (
+    *("pool", "gather_each", "locate", "join", "sort", "exchange"),
+    *("coalesce", "scatter", "update", "put", "dots"),
+)
 
 _FaultHook = ctypes.CFUNCTYPE(
     ctypes.c_bool,
@@ -39,6 +44,13 @@ def _on_fault(
     return False
 
 
+def _thread_count() -> int:
+    """As XLA counts its own."""
+    if count := os.environ.get("PJRT_NPROC") or os.environ.get("NPROC"):
+        return int(count)
+    return len(os.sched_getaffinity(0)) if sys.platform == "linux" else os.cpu_count() or 1
+
+
 @functools.cache
 def load() -> ctypes.CDLL | str:
     """The library, ready for use, or else the reason why there is none."""
@@ -56,6 +68,7 @@ def load() -> ctypes.CDLL | str:
     library.jembed_instruction_set.restype = ctypes.c_char_p
     library.jembed_use_instruction_set.restype = ctypes.c_bool
     library.jembed_move_to_huge_pages.argtypes = (ctypes.c_void_p, ctypes.c_int64)
+    library.jembed_set_thread_count(ctypes.c_int64(_thread_count()))
     library.jembed_set_fault_hook(_on_fault)
     # A step that is still running must not call into an interpreter that is shutting down.
     atexit.register(library.jembed_set_fault_hook, None)

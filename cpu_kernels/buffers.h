@@ -7,9 +7,8 @@
 #include <cstdint>
 #include <new>
 #include <stdexcept>
-#include <string>
 
-#include "row_loops.h"
+#include "matrices.h"
 #include "xla/ffi/api/ffi.h"
 
 namespace jembed {
@@ -18,10 +17,6 @@ namespace ffi = xla::ffi;
 
 using Int32s = ffi::Buffer<ffi::S32>;
 using Float32s = ffi::Buffer<ffi::F32>;
-
-inline void Require(bool holds, const char* what) {
-  if (!holds) throw std::invalid_argument(std::string("jembed's CPU kernels need ") + what);
-}
 
 template <class Buffer>
 int64_t SizeOf(const Buffer& buffer) {
@@ -51,12 +46,6 @@ inline Matrix AsMatrix(const ffi::AnyBuffer& buffer, int64_t width) {
 inline Matrix AsMatrix(const ffi::AnyBuffer& buffer) {
   Require(buffer.dimensions().size() == 2, "matrices");
   return AsMatrix(buffer, buffer.dimensions()[1]);
-}
-
-inline int64_t RowBytes(const Matrix& matrix) {
-  if (matrix.dtype == Dtype::kCode8) return matrix.width + 8;
-  if (matrix.dtype == Dtype::kCode4) return (matrix.width + 1) / 2 + 4;
-  return matrix.width * (matrix.dtype == Dtype::kFloat32 ? 4 : 2);
 }
 
 // As AsMatrix, but bytes are quantized rows. At any width, the two codecs' rows differ in size.

@@ -43,15 +43,15 @@ inline void Copy(void* to, const void* from, int64_t bytes) {
 
 // Calls move(cache, i) for each i that has a slot. Cache c has those from starts[c] on.
 template <typename Move>
-void ForEachSlot(Threads& threads, const std::vector<Cache>& caches, const Int32s& slots,
+void ForEachSlot(const std::vector<Cache>& caches, const Int32s& slots,
                  const int32_t* starts, int64_t width, const Move& move) {
   const int64_t size = starts[caches.size()];
   Require(starts[0] == 0 && std::is_sorted(starts, starts + caches.size() + 1) &&
               size <= SizeOf(slots),
           "the caches' slots one after the other");
-  const int64_t tasks = std::min(threads.TasksFor(size * width), 2 * threads.count());
+  const int64_t tasks = std::min(TasksFor(size * width), 2 * ThreadCount());
   const int32_t* slot = slots.typed_data();
-  threads.Run(tasks, [&](int64_t task) {
+  RunTasks(tasks, [&](int64_t task) {
     for (size_t c = 0; c < caches.size(); ++c) {
       const int64_t end = std::min<int64_t>(PartStart(size, task + 1, tasks), starts[c + 1]);
       for (int64_t i = std::max<int64_t>(PartStart(size, task, tasks), starts[c]); i < end; ++i) {
@@ -64,7 +64,7 @@ void ForEachSlot(Threads& threads, const std::vector<Cache>& caches, const Int32
 
 // Each cache's arrays are its columns, and then its tags if there are any. The results are the
 // records that leave, and those arrays.
-ffi::Error Exchange(ffi::ThreadPool pool, Int32s starts, Int32s leaving, Words headers,
+ffi::Error Exchange(Int32s starts, Int32s leaving, Words headers,
                     Int32s arriving, Words records, Words tags, ffi::RemainingArgs arrays,
                     ffi::Result<Words> taken, ffi::RemainingRets results) {
   return Guarded([&] {
@@ -100,11 +100,10 @@ ffi::Error Exchange(ffi::ThreadPool pool, Int32s starts, Int32s leaving, Words h
       Require(end == width, "records as wide as a cache's columns");
     }
 
-    Threads threads(pool);
     char* out = static_cast<char*>(taken->untyped_data());
     const char* in = static_cast<const char*>(records.untyped_data());
     const int32_t *from = leaving.typed_data(), *to = arriving.typed_data();
-    ForEachSlot(threads, caches, leaving, starts.typed_data(), width, [&](auto& cache, int64_t i) {
+    ForEachSlot(caches, leaving, starts.typed_data(), width, [&](auto& cache, int64_t i) {
       char* record = out + i * width;
       std::memcpy(record, headers.typed_data() + 2 * i, kHeaderBytes);
       for (const Column& column : cache.columns) {
@@ -113,7 +112,7 @@ ffi::Error Exchange(ffi::ThreadPool pool, Int32s starts, Int32s leaving, Words h
       }
     });
     const int32_t* arriving_starts = starts.typed_data() + count + 1;
-    ForEachSlot(threads, caches, arriving, arriving_starts, width, [&](auto& cache, int64_t i) {
+    ForEachSlot(caches, arriving, arriving_starts, width, [&](auto& cache, int64_t i) {
       for (const Column& column : cache.columns) {
         Copy(column.data + to[i] * column.bytes, in + i * width + column.start, column.bytes);
       }
@@ -128,7 +127,6 @@ ffi::Error Exchange(ffi::ThreadPool pool, Int32s starts, Int32s leaving, Words h
 
 XLA_FFI_DEFINE_HANDLER_SYMBOL(jembed_exchange, Exchange,
                               ffi::Ffi::Bind()
-                                  .Ctx<ffi::ThreadPool>()
                                   .Arg<Int32s>()
                                   .Arg<Int32s>()
                                   .Arg<Words>()

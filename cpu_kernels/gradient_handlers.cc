@@ -1,4 +1,4 @@
-// XLA's handlers for coalesce, scatter, update and put.
+// XLA's handlers for coalesce, scatter, update, put and dots.
 #include <cstring>
 
 #include "buffers.h"
@@ -17,44 +17,43 @@ Entries AsEntries(const Int32s& targets, const Int32s& sources, const ffi::AnyBu
           AsMatrix(values),     DataOrNull(weights, size), DataOrNull(winners, SizeOf(values))};
 }
 
-void Apply(const UpdateJob& job, const Entries& entries, Threads& threads) {
+void Apply(const UpdateJob& job, const Entries& entries) {
   Require(entries.values.width == job.table.width, "gradients as wide as the table");
   const RowLoops& loops = Loops();
-  const Runs runs(entries, job.table.rows, threads);
-  threads.Run(runs.num_parts(), [&](int64_t part) {
+  const Runs runs(entries, job.table.rows);
+  RunTasks(runs.num_parts(), [&](int64_t part) {
     runs.With(part, [&](const int32_t* rows, int64_t count, const PoolJob& sums, float* scratch) {
       loops.update(job, sums, rows, count, scratch);
     });
   });
 }
 
-void FillWithZeros(void* data, int64_t bytes, Threads& threads) {
+void FillWithZeros(void* data, int64_t bytes) {
   if (bytes == 0) return;
-  const int64_t tasks = threads.TasksFor(bytes);
-  threads.Run(tasks, [&](int64_t task) {
+  const int64_t tasks = TasksFor(bytes);
+  RunTasks(tasks, [&](int64_t task) {
     const int64_t start = PartStart(bytes, task, tasks);
     std::memset(static_cast<char*>(data) + start, 0, PartStart(bytes, task + 1, tasks) - start);
   });
 }
 
-ffi::Error Coalesce(ffi::ThreadPool pool, Int32s targets, Int32s sources, ffi::AnyBuffer values,
+ffi::Error Coalesce(Int32s targets, Int32s sources, ffi::AnyBuffer values,
                     Float32s weights, Int32s winners, int64_t num_rows,
                     ffi::Result<Int32s> rows_out, ffi::Result<Float32s> sums_out) {
   return Guarded([&] {
     const Entries entries = AsEntries(targets, sources, values, weights, winners);
     const int64_t size = SizeOf(*rows_out), width = entries.values.width;
-    Require(size == std::min(entries.size, num_rows) && SizeOf(*sums_out) == size * width,
+    Require(num_rows > 0 && size == std::min(entries.size, num_rows) && SizeOf(*sums_out) == size * width,
             "room for every distinct row");
     int32_t* all_rows = rows_out->typed_data();
     float* all_sums = sums_out->typed_data();
 
-    Threads threads(pool);
-    const Runs runs(entries, num_rows, threads);
+    const Runs runs(entries, num_rows);
     std::vector<int64_t> starts(runs.num_parts() + 1);
     for (int64_t part = 0; part < runs.num_parts(); ++part) {
       starts[part + 1] = starts[part] + runs.CountRuns(part);
     }
-    threads.Run(runs.num_parts(), [&](int64_t part) {
+    RunTasks(runs.num_parts(), [&](int64_t part) {
       runs.With(part, [&](const int32_t* rows, int64_t count, PoolJob sums, float* scratch) {
         std::copy_n(rows, count, all_rows + starts[part]);
         sums.out.data = all_sums + starts[part] * width;
@@ -63,25 +62,24 @@ ffi::Error Coalesce(ffi::ThreadPool pool, Int32s targets, Int32s sources, ffi::A
     });
     const int64_t used = starts.back();
     std::fill(all_rows + used, all_rows + size, kNoRow);
-    FillWithZeros(all_sums + used * width, (size - used) * width * sizeof(float), threads);
+    FillWithZeros(all_sums + used * width, (size - used) * width * sizeof(float));
   });
 }
 
-ffi::Error Scatter(ffi::ThreadPool pool, Int32s targets, Int32s sources, ffi::AnyBuffer values,
+ffi::Error Scatter(Int32s targets, Int32s sources, ffi::AnyBuffer values,
                    Float32s weights, Int32s winners, ffi::Result<ffi::AnyBuffer> out) {
   return Guarded([&] {
     UpdateJob job = {};
     job.rule = Rule::kAssign;
     job.table = AsMatrix(*out);
-    Threads threads(pool);
     PrepareToWrite(job.table.data, out->size_bytes());
-    FillWithZeros(job.table.data, out->size_bytes(), threads);
-    Apply(job, AsEntries(targets, sources, values, weights, winners), threads);
+    FillWithZeros(job.table.data, out->size_bytes());
+    Apply(job, AsEntries(targets, sources, values, weights, winners));
   });
 }
 
 // `arrays` are the table and the rule's slots, each of which shares its buffer with a result.
-ffi::Error Update(ffi::ThreadPool pool, Int32s targets, Int32s sources, ffi::AnyBuffer values,
+ffi::Error Update(Int32s targets, Int32s sources, ffi::AnyBuffer values,
                   Float32s weights, Int32s winners, Float32s settings, ffi::Buffer<ffi::U32> seed,
                   ffi::Buffer<ffi::U32> tags, ffi::RemainingArgs arrays, int32_t rule,
                   int64_t first_row, int64_t num_rows, ffi::RemainingRets results) {
@@ -114,13 +112,12 @@ ffi::Error Update(ffi::ThreadPool pool, Int32s targets, Int32s sources, ffi::Any
       Require(state.element_type() == ffi::F32 && SizeOf(state) == size, "float32 state for each row");
       job.slots[slot] = state.typed_data<float>();
     }
-    Threads threads(pool);
-    Apply(job, AsEntries(targets, sources, values, weights, winners), threads);
+    Apply(job, AsEntries(targets, sources, values, weights, winners));
   });
 }
 
 // Copies each row of `values` into the table, of any dtype. The `rows` are distinct.
-ffi::Error Put(ffi::ThreadPool pool, ffi::AnyBuffer table, Int32s rows, ffi::AnyBuffer values,
+ffi::Error Put(ffi::AnyBuffer table, Int32s rows, ffi::AnyBuffer values,
                ffi::Result<ffi::AnyBuffer> result) {
   return Guarded([&] {
     const int64_t size = SizeOf(rows), row_bytes = size ? values.size_bytes() / size : 0;
@@ -134,9 +131,8 @@ ffi::Error Put(ffi::ThreadPool pool, ffi::AnyBuffer table, Int32s rows, ffi::Any
     };
     constexpr int64_t kRowsAhead = 16, kMostPrefetchedBytes = 512;
     const int64_t prefetched = std::min(row_bytes, kMostPrefetchedBytes);
-    Threads threads(pool);
-    const int64_t tasks = threads.TasksFor(size * std::max<int64_t>(row_bytes, 64));
-    threads.Run(tasks, [&](int64_t task) {
+    const int64_t tasks = TasksFor(size * std::max<int64_t>(row_bytes, 64));
+    RunTasks(tasks, [&](int64_t task) {
       const char* from = static_cast<const char*>(values.untyped_data());
       for (int64_t i = PartStart(size, task, tasks), end = PartStart(size, task + 1, tasks); i < end; ++i) {
         if (const char* next = row_of(std::min(i + kRowsAhead, end - 1))) {
@@ -148,9 +144,30 @@ ffi::Error Put(ffi::ThreadPool pool, ffi::AnyBuffer table, Int32s rows, ffi::Any
   });
 }
 
+ffi::Error Dots(ffi::AnyBuffer table, Int32s rows, Float32s by_bag, Int32s bags, Int32s winners,
+                ffi::Result<Float32s> out) {
+  return Guarded([&] {
+    const int64_t size = SizeOf(rows);
+    DotJob job = {};
+    job.rows.table = AsMatrix(table);
+    job.rows.ids = rows.typed_data();
+    job.rows.num_ids = size;
+    job.rows.padding_id = kNoRow;
+    job.by_bag = by_bag.typed_data();
+    job.num_bags = SizeOf(by_bag) / job.rows.table.width;
+    job.bags = bags.typed_data();
+    job.winners = DataOrNull(winners, SizeOf(by_bag));
+    job.out = out->typed_data();
+    Require(SizeOf(bags) == size && SizeOf(*out) == size && size <= INT32_MAX, "a bag for each row");
+    const int64_t tasks = TasksFor(size * std::max(RowBytes(job.rows.table), kLeastRowBytes));
+    RunTasks(tasks, [&](int64_t task) {
+      Loops().dots(job, PartStart(size, task, tasks), PartStart(size, task + 1, tasks));
+    });
+  });
+}
+
 auto BindEntries() {
   return ffi::Ffi::Bind()
-      .Ctx<ffi::ThreadPool>()
       .Arg<Int32s>()
       .Arg<Int32s>()
       .Arg<ffi::AnyBuffer>()
@@ -180,11 +197,19 @@ XLA_FFI_DEFINE_HANDLER_SYMBOL(jembed_update, Update,
 
 XLA_FFI_DEFINE_HANDLER_SYMBOL(jembed_put, Put,
                               ffi::Ffi::Bind()
-                                  .Ctx<ffi::ThreadPool>()
                                   .Arg<ffi::AnyBuffer>()
                                   .Arg<Int32s>()
                                   .Arg<ffi::AnyBuffer>()
                                   .Ret<ffi::AnyBuffer>());
+
+XLA_FFI_DEFINE_HANDLER_SYMBOL(jembed_dots, Dots,
+                              ffi::Ffi::Bind()
+                                  .Arg<ffi::AnyBuffer>()
+                                  .Arg<Int32s>()
+                                  .Arg<Float32s>()
+                                  .Arg<Int32s>()
+                                  .Arg<Int32s>()
+                                  .Ret<Float32s>());
 
 #pragma GCC visibility pop
 

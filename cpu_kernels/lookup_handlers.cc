@@ -1,13 +1,11 @@
-// XLA's handlers for pool, gather_each and locate.
+// XLA's handlers for pool, gather_each, locate and join.
 #include <atomic>
 #include <deque>
 #include <string_view>
 #include <vector>
 
 #include "buffers.h"
-#include "ids.h"
-#include "machine.h"
-#include "threads.h"
+#include "pooling.h"
 
 namespace jembed {
 namespace {
@@ -49,60 +47,12 @@ void Report(const Lookup& lookup, bool met_stray_id, const IdPolicy& policy) {
   if (fails) throw std::out_of_range(message);
 }
 
-// The first bag of a task, such that all tasks read and write about as many rows.
-int64_t FirstBag(const Lookup& lookup, int64_t task, int64_t tasks) {
-  const int64_t rows_before = PartStart(lookup.num_ids_in_bags() + lookup.num_bags(), task, tasks);
-  int64_t low = 0, high = lookup.num_bags();
-  while (low < high) {
-    const int64_t middle = (low + high) / 2;
-    if (lookup.BagStart(middle) + middle < rows_before) {
-      low = middle + 1;
-    } else {
-      high = middle;
-    }
-  }
-  return low;
-}
-
-// One table's share of a call.
-struct Pooling {
-  Pooling(const ffi::AnyBuffer& table, Lookup screened, IdPolicy policy, const ffi::AnyBuffer& out)
-      : lookup(std::move(screened)), policy(policy) {
-    job.out = AsMatrix(out);
-    job.table = AsTable(table, job.out.width);
-    job.ids = lookup.ids();
-    job.num_ids = lookup.num_ids_in_bags();
-    job.padding_id = lookup.padding_id();
-    job.offsets = lookup.offsets();
-    Require(job.table.rows == policy.num_rows && job.out.rows == lookup.num_bags(),
-            "one output row for each bag");
-  }
-
-  // A row costs as much as this, however small it is.
-  static constexpr int64_t kLeastRowBytes = 64;
-
-  int64_t Bytes() const {
-    return (job.num_ids + job.out.rows) * std::max<int64_t>(RowBytes(job.table), kLeastRowBytes);
-  }
-
-  void Run(int64_t task, int64_t tasks) {
-    const auto scratch = Uninitialized<float>(job.table.width + kScratchStep);
-    const int64_t first = FirstBag(lookup, task, tasks), last = FirstBag(lookup, task + 1, tasks);
-    if (Loops().pool(job, first, last, scratch.get())) met_stray_id = true;
-  }
-
-  const Lookup lookup;
-  const IdPolicy policy;
-  PoolJob job = {};
-  std::atomic<bool> met_stray_id{false};
-};
-
-ffi::Error Pool(ffi::ThreadPool pool, ffi::AnyBuffer table, ffi::AnyBuffer ids,
-                ffi::AnyBuffer offsets, Float32s weights, IdPolicy policy, int64_t features,
-                ffi::Result<ffi::AnyBuffer> out, ffi::Result<Int32s> counts,
-                ffi::Result<Int32s> winners) {
+ffi::Error Pool(ffi::AnyBuffer table, ffi::AnyBuffer ids, ffi::AnyBuffer offsets, Float32s weights,
+                IdPolicy policy, int64_t features, ffi::Result<ffi::AnyBuffer> out,
+                ffi::Result<Int32s> counts, ffi::Result<Int32s> winners) {
   return Guarded([&] {
-    Pooling pooling(table, Screen(ids, AsIntegers(offsets), policy), policy, *out);
+    const Matrix result = AsMatrix(*out);
+    Pooling pooling(AsTable(table, result.width), Screen(ids, AsIntegers(offsets), policy), result);
     pooling.job.weights = DataOrNull(weights, SizeOf(ids));
     pooling.job.counts = DataOrNull(*counts, pooling.lookup.num_bags());
     pooling.job.winners = DataOrNull(*winners, SizeOf(*out));
@@ -110,10 +60,7 @@ ffi::Error Pool(ffi::ThreadPool pool, ffi::AnyBuffer table, ffi::AnyBuffer ids,
     Require(features == 1 || (features > 1 && pooling.job.out.rows % features == 0 &&
                               pooling.job.offsets && !pooling.job.winners),
             "sums of one batch for each feature");
-    PrepareToWrite(out->untyped_data(), out->size_bytes());
-    Threads threads(pool);
-    const int64_t tasks = threads.TasksFor(pooling.Bytes());
-    threads.Run(tasks, [&](int64_t task) { pooling.Run(task, tasks); });
+    pooling.Run();
     Report(pooling.lookup, pooling.met_stray_id, policy);
   });
 }
@@ -126,15 +73,15 @@ std::string_view TakeLine(std::string_view& text) {
 
 // `arrays` are all the tables and then all their ids. `policies` has two lines for each table: its
 // out_of_range and its name.
-ffi::Error GatherEach(ffi::ThreadPool pool, ffi::RemainingArgs arrays, std::string_view policies,
+ffi::Error GatherEach(ffi::RemainingArgs arrays, std::string_view policies,
                       ffi::RemainingRets results) {
   return Guarded([&] {
     struct Task {
       Pooling* pooling;
       int64_t part, parts;
     };
-    Threads threads(pool);
     std::deque<Pooling> poolings;
+    std::vector<IdPolicy> each_policy;
     std::vector<Task> tasks;
     int64_t bytes = 0;
     for (size_t i = 0; i < results.size(); ++i) {
@@ -142,18 +89,21 @@ ffi::Error GatherEach(ffi::ThreadPool pool, ffi::RemainingArgs arrays, std::stri
       auto out = results.get<ffi::AnyBuffer>(i);
       Require(table.has_value() && ids.has_value() && out.has_value(), "ids for each table");
       const IdPolicy policy = {AsMatrix(*table).rows, false, 0, TakeLine(policies), TakeLine(policies)};
-      Pooling& pooling = poolings.emplace_back(*table, Screen(*ids, {}, policy), policy, **out);
-      const int64_t parts = threads.TasksFor(pooling.Bytes());
+      each_policy.push_back(policy);
+      Pooling& pooling = poolings.emplace_back(AsMatrix(*table), Screen(*ids, {}, policy), AsMatrix(**out));
+      const int64_t parts = TasksFor(pooling.Bytes());
       for (int64_t part = 0; part < parts; ++part) tasks.push_back({&pooling, part, parts});
       bytes += pooling.Bytes();
     }
-    const int64_t batches = threads.TasksFor(bytes), size = tasks.size();
-    threads.Run(batches, [&](int64_t batch) {
+    const int64_t batches = TasksFor(bytes), size = tasks.size();
+    RunTasks(batches, [&](int64_t batch) {
       for (int64_t i = PartStart(size, batch, batches); i < PartStart(size, batch + 1, batches); ++i) {
-        tasks[i].pooling->Run(tasks[i].part, tasks[i].parts);
+        tasks[i].pooling->RunTask(tasks[i].part, tasks[i].parts);
       }
     });
-    for (const Pooling& each : poolings) Report(each.lookup, each.met_stray_id, each.policy);
+    for (size_t i = 0; i < poolings.size(); ++i) {
+      Report(poolings[i].lookup, poolings[i].met_stray_id, each_policy[i]);
+    }
   });
 }
 
@@ -164,29 +114,44 @@ ffi::Error Locate(ffi::AnyBuffer ids, ffi::AnyBuffer offsets, IdPolicy policy,
     const int64_t size = SizeOf(ids), in_bags = lookup.num_ids_in_bags();
     Require(SizeOf(*rows_out) == size && SizeOf(*bags_out) == size, "one result for each id");
     int32_t *rows = rows_out->typed_data(), *bags = bags_out->typed_data();
-
-    const int32_t* narrow_ids = lookup.ids();
-    const uint32_t num_rows = policy.num_rows;
-    const int32_t padding_id = lookup.padding_id();
-    const bool has_padding = padding_id == lookup.padding_id();
-    int32_t met_stray_id = 0;
-    for (int64_t i = 0; i < in_bags; ++i) {
-      const bool padding = has_padding & (narrow_ids[i] == padding_id);
-      const bool in_range = static_cast<uint32_t>(narrow_ids[i]) < num_rows;
-      rows[i] = in_range & !padding ? narrow_ids[i] : kNoRow;
-      met_stray_id |= !in_range & !padding;
-    }
-    for (int32_t bag = 0; bag < lookup.num_bags(); ++bag) {
-      // Most bags are short, and a fill of a fixed length has no branch to mispredict.
-      constexpr int64_t kFill = 8;
-      int64_t at = lookup.BagStart(bag);
-      const int64_t end = lookup.BagStart(bag + 1);
-      if (end + kFill > size) std::fill(bags + at, bags + end, bag);
-      else do std::fill_n(bags + at, kFill, bag); while ((at += kFill) < end);
-    }
-    std::fill(rows + in_bags, rows + size, kNoRow);
-    std::fill(bags + in_bags, bags + size, lookup.num_bags());
+    const int64_t tasks = std::min(TasksFor(8 * size), ThreadCount()), num_bags = lookup.num_bags();
+    std::atomic<bool> met_stray_id{false};
+    RunTasks(tasks, [&](int64_t task) {
+      const int64_t first = PartStart(size, task, tasks), last = PartStart(size, task + 1, tasks);
+      if (lookup.WriteRows(first, last, 0, rows)) met_stray_id = true;
+      lookup.WriteBags(PartStart(num_bags, task, tasks), PartStart(num_bags, task + 1, tasks), bags);
+    });
+    std::fill(bags + in_bags, bags + size, num_bags);
     Report(lookup, met_stray_id, policy);
+  });
+}
+
+// `arrays` are all the features' ids and then all their offsets. `numbers` has each one's num_rows,
+// has_padding, padding_id and first row, and `policies` is as for GatherEach.
+ffi::Error Join(ffi::RemainingArgs arrays, ffi::Span<const int64_t> numbers,
+                std::string_view policies, ffi::Result<Int32s> rows, ffi::Result<Int32s> offsets) {
+  return Guarded([&] {
+    const size_t count = arrays.size() / 2;
+    Require(numbers.size() == 4 * count, "a policy for each feature");
+    int64_t num_ids = 0, num_bags = 0;
+    for (size_t i = 0; i < count; ++i) {
+      auto ids = arrays.get<ffi::AnyBuffer>(i), given = arrays.get<ffi::AnyBuffer>(count + i);
+      Require(ids.has_value() && given.has_value(), "ids and offsets for each feature");
+      const int64_t* own = &numbers[4 * i];
+      const IdPolicy policy = {own[0], own[1] != 0, own[2], TakeLine(policies), TakeLine(policies)};
+      const Lookup lookup = Screen(*ids, AsIntegers(*given), policy);
+      const bool is_even = ids->dimensions().size() == 2;
+      const int64_t size = SizeOf(*ids), bags = is_even ? ids->dimensions()[0] : lookup.num_bags();
+      Require(num_ids + size <= SizeOf(*rows) && num_bags + bags < SizeOf(*offsets), "room for all");
+      Report(lookup, lookup.WriteRows(0, size, own[3], rows->typed_data() + num_ids), policy);
+      int32_t* starts = offsets->typed_data() + num_bags;
+      for (int64_t bag = 0; bag < bags; ++bag) {
+        starts[bag] = num_ids + (is_even ? bag * ids->dimensions()[1] : lookup.BagStart(bag));
+      }
+      num_ids += size, num_bags += bags;
+    }
+    Require(num_ids == SizeOf(*rows) && num_bags + 1 == SizeOf(*offsets), "no room to spare");
+    offsets->typed_data()[num_bags] = num_ids;
   });
 }
 
@@ -210,7 +175,6 @@ XLA_FFI_REGISTER_STRUCT_ATTR_DECODING(jembed::IdPolicy, ffi::StructMember<int64_
 
 XLA_FFI_DEFINE_HANDLER_SYMBOL(jembed_pool, jembed::Pool,
                               ffi::Ffi::Bind()
-                                  .Ctx<ffi::ThreadPool>()
                                   .Arg<ffi::AnyBuffer>()
                                   .Arg<ffi::AnyBuffer>()
                                   .Arg<ffi::AnyBuffer>()
@@ -223,7 +187,6 @@ XLA_FFI_DEFINE_HANDLER_SYMBOL(jembed_pool, jembed::Pool,
 
 XLA_FFI_DEFINE_HANDLER_SYMBOL(jembed_gather_each, jembed::GatherEach,
                               ffi::Ffi::Bind()
-                                  .Ctx<ffi::ThreadPool>()
                                   .RemainingArgs()
                                   .Attr<std::string_view>("policies")
                                   .RemainingRets());
@@ -233,6 +196,14 @@ XLA_FFI_DEFINE_HANDLER_SYMBOL(jembed_locate, jembed::Locate,
                                   .Arg<ffi::AnyBuffer>()
                                   .Arg<ffi::AnyBuffer>()
                                   .Attr<jembed::IdPolicy>("policy")
+                                  .Ret<Int32s>()
+                                  .Ret<Int32s>());
+
+XLA_FFI_DEFINE_HANDLER_SYMBOL(jembed_join, jembed::Join,
+                              ffi::Ffi::Bind()
+                                  .RemainingArgs()
+                                  .Attr<ffi::Span<const int64_t>>("numbers")
+                                  .Attr<std::string_view>("policies")
                                   .Ret<Int32s>()
                                   .Ret<Int32s>());
 

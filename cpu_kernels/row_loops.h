@@ -44,14 +44,26 @@ struct PoolJob {
   const int32_t* positions;
 };
 
+// out[p] is the product of the row rows.ids[p] with the row bags[p] of `by_bag`, or 0 without both.
+struct DotJob {
+  PoolJob rows;  // only its table and its ids
+  const float* by_bag;
+  int64_t num_bags;
+  const int32_t* bags;
+  const int32_t* winners;  // if not null, only the columns in which it has p count
+  float* out;
+};
+
 // As in cpu_kernels/_kernels.py.
 enum class Rule : int32_t {
-  kAssign, kSgd, kMomentum, kNesterov, kAdagrad, kRowwiseAdagrad, kAdam, kPartialRowwiseAdam, kCount
+  kAssign, kSgd, kMomentum, kNesterov, kAdagrad, kRowwiseAdagrad, kAdam, kPartialRowwiseAdam,
+  kLamb, kLars, kFtrl, kCount
 };
 
 struct Settings {
   float learning_rate, l2, weight_decay, eps, momentum;
   float b1, b2, one_minus_b1, one_minus_b2, correction1, correction2;
+  float trust_coefficient, l1, beta, relative_gap, absolute_gap;
 };
 
 struct UpdateJob {
@@ -75,6 +87,8 @@ struct RowLoops {
   // ids that are rows. `scratch` holds three float32 rows, each with kScratchStep to spare.
   void (*update)(const UpdateJob& job, const PoolJob& runs, const int32_t* rows, int64_t count,
                  float* scratch);
+
+  void (*dots)(const DotJob& job, int64_t first, int64_t last);
 
   // How many floats of state a row has in one of the rule's two slots.
   int64_t (*slot_width)(Rule rule, int slot, int64_t width);

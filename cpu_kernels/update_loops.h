@@ -12,8 +12,11 @@ JEMBED_INLINE int64_t SlotWidth(Rule rule, int slot, int64_t width) {
   switch (rule) {
     case Rule::kMomentum:
     case Rule::kNesterov:
+    case Rule::kLars:
     case Rule::kAdagrad: return slot == 0 ? width : 0;
     case Rule::kRowwiseAdagrad: return slot == 0 ? 1 : 0;
+    case Rule::kLamb:
+    case Rule::kFtrl:
     case Rule::kAdam: return width;
     case Rule::kPartialRowwiseAdam: return slot == 0 ? width : 1;
     default: return 0;
@@ -21,7 +24,8 @@ JEMBED_INLINE int64_t SlotWidth(Rule rule, int slot, int64_t width) {
 }
 
 // Two sums, since one would wait for each of its additions.
-JEMBED_INLINE float MeanSquare(const float* grad, int64_t width) {
+template <class T>
+JEMBED_INLINE float MeanSquare(const T* grad, int64_t width) {
   Floats squares = {}, others = {};
   ForEachVector(width, [&](int64_t column, int lanes) JEMBED_LAMBDA {
     const Floats g = Load(grad + column, lanes), sum = squares + g * g;
@@ -31,17 +35,69 @@ JEMBED_INLINE float MeanSquare(const float* grad, int64_t width) {
   return SumOfLanes(squares + others) / static_cast<float>(width);
 }
 
-// Before the rest, so that its square root and division are under way while another row is updated.
-template <Rule kRule>
-JEMBED_INLINE float RateOfRow(const UpdateJob& job, int32_t id, const float* grad) {
+JEMBED_INLINE float RatioOrOne(float above, float below) {
+  return above == 0 || below == 0 ? 1 : above / below;
+}
+
+// Moves Adam's two moments, from `at` on, and returns the direction of its step.
+JEMBED_INLINE Floats StepMoments(const UpdateJob& job, int64_t at, Floats g, int lanes) {
   const Settings& s = job.settings;
+  const Floats mean = s.b1 * Load(job.slots[0] + at, lanes) + s.one_minus_b1 * g;
+  const Floats squares = s.b2 * Load(job.slots[1] + at, lanes) + s.one_minus_b2 * (g * g);
+  Store(job.slots[0] + at, mean, lanes);
+  Store(job.slots[1] + at, squares, lanes);
+  return mean * s.correction1 / (Sqrt(squares * s.correction2) + s.eps);
+}
+
+// Moves FTRL's two sums, from `at` on, and returns the row's new values.
+JEMBED_INLINE Floats StepFtrl(const UpdateJob& job, int64_t at, Floats row, Floats g, int lanes) {
+  const Settings& s = job.settings;
+  const auto solve = [&](Floats linear, Floats root) JEMBED_LAMBDA {
+    const Floats shrunk = Select(linear < 0.0f, -linear - s.l1, s.l1 - linear);
+    return Select(Abs(linear) <= s.l1, Floats{}, shrunk / ((s.beta + root) / s.learning_rate + s.l2));
+  };
+  const Floats before = Load(job.slots[0] + at, lanes), linear = Load(job.slots[1] + at, lanes);
+  const Floats squares = before + g * g, old_root = Sqrt(before), root = Sqrt(squares);
+  const Floats implied = solve(linear, old_root);
+  const Ints was_set = Abs(row - implied) > s.relative_gap * Abs(implied) + s.absolute_gap;
+  const Floats start = Select(was_set, -row * ((s.beta + old_root) / s.learning_rate), linear);
+  const Floats growth = Select(root + old_root == 0.0f, Floats{}, g * g / (root + old_root));
+  const Floats moved = start + g - growth / s.learning_rate * row;
+  const Ints paused = (Splat(s.learning_rate) == 0.0f) | (s.beta + squares == 0.0f);
+  Store(job.slots[0] + at, squares, lanes);
+  Store(job.slots[1] + at, Select(paused, linear, moved), lanes);
+  return Select(paused, row, solve(moved, root));
+}
+
+// Before the rest, so that its square root and division are under way while another row is updated.
+// A rule that changes the gradient first writes it to `room`, and points `grad` there.
+template <class T, Rule kRule>
+JEMBED_INLINE float RateOfRow(const UpdateJob& job, int32_t id, const float*& grad, float* room) {
+  const Settings& s = job.settings;
+  const int64_t width = job.table.width;
+  const T* row = static_cast<const T*>(job.table.data) + id * width;
+  if (kRule == Rule::kLamb || (kRule != Rule::kFtrl && s.l2 != 0)) {
+    ForEachVector(width, [&](int64_t column, int lanes) JEMBED_LAMBDA {
+      Floats g = Load(grad + column, lanes);
+      if constexpr (kRule == Rule::kLamb) g = StepMoments(job, id * width + column, g, lanes);
+      const float decay = kRule == Rule::kLamb ? s.weight_decay : s.l2;
+      Store(room + column, g + decay * Load(row + column, lanes), kLanes);
+    });
+    grad = room;
+  }
+  if constexpr (kRule == Rule::kLamb || kRule == Rule::kLars) {
+    const float size = __builtin_sqrtf(MeanSquare(row, width));
+    const float change = __builtin_sqrtf(MeanSquare(grad, width));
+    if (kRule == Rule::kLamb) return s.learning_rate * RatioOrOne(size, change);
+    return s.learning_rate * RatioOrOne(s.trust_coefficient * size, change + s.weight_decay * size);
+  }
   if constexpr (kRule == Rule::kRowwiseAdagrad) {
     float& squares = job.slots[0][id];
-    squares += MeanSquare(grad, job.table.width);
+    squares += MeanSquare(grad, width);
     return s.learning_rate / (__builtin_sqrtf(squares) + s.eps);
   } else if constexpr (kRule == Rule::kPartialRowwiseAdam) {
     float& squares = job.slots[1][id];
-    squares = s.b2 * squares + s.one_minus_b2 * MeanSquare(grad, job.table.width);
+    squares = s.b2 * squares + s.one_minus_b2 * MeanSquare(grad, width);
     return s.learning_rate / (__builtin_sqrtf(squares * s.correction2) + s.eps);
   }
   return s.learning_rate;
@@ -53,8 +109,7 @@ JEMBED_INLINE void UpdateRow(const UpdateJob& job, int32_t id, const float* grad
   const Settings& s = job.settings;
   T* row = static_cast<T*>(job.table.data) + id * width;
   float* first = job.slots[0] + id * SlotWidth(kRule, 0, width);
-  float* second = job.slots[1] + id * SlotWidth(kRule, 1, width);
-  const float kept = 1 - s.learning_rate * s.weight_decay;
+  const float kept = kRule == Rule::kLamb ? 1 : 1 - s.learning_rate * s.weight_decay;
   const uint32_t row_seed = Mix(job.seed ^ (sizeof(T) == 2 && job.tags ? job.tags[id] : id));
   ForEachVector(width, [&](int64_t column, int lanes) JEMBED_LAMBDA {
     const Floats g = Load(grad + column, lanes);
@@ -69,18 +124,23 @@ JEMBED_INLINE void UpdateRow(const UpdateJob& job, int32_t id, const float* grad
       Store(first + column, squares, lanes);
       direction = g / (Sqrt(squares) + s.eps);
     }
-    if constexpr (kRule == Rule::kAdam || kRule == Rule::kPartialRowwiseAdam) {
+    if constexpr (kRule == Rule::kPartialRowwiseAdam) {
       const Floats mean = s.b1 * Load(first + column, lanes) + s.one_minus_b1 * g;
       Store(first + column, mean, lanes);
       direction = mean * s.correction1;
     }
-    if constexpr (kRule == Rule::kAdam) {
-      const Floats squares = s.b2 * Load(second + column, lanes) + s.one_minus_b2 * (g * g);
-      Store(second + column, squares, lanes);
-      direction /= Sqrt(squares * s.correction2) + s.eps;
+    if constexpr (kRule == Rule::kAdam) direction = StepMoments(job, id * width + column, g, lanes);
+    Floats value = kRule == Rule::kAssign ? g : Load(row + column, lanes);
+    if constexpr (kRule == Rule::kLars) {
+      const Floats change = rate * (g + s.weight_decay * value);
+      const Floats velocity = s.momentum * Load(first + column, lanes) + change;
+      Store(first + column, velocity, lanes);
+      value -= velocity;
+    } else if constexpr (kRule == Rule::kFtrl) {
+      value = StepFtrl(job, id * width + column, value, g, lanes);
+    } else if constexpr (kRule != Rule::kAssign) {
+      value = kept * value - rate * direction;
     }
-    Floats value = g;
-    if constexpr (kRule != Rule::kAssign) value = kept * Load(row + column, lanes) - rate * direction;
     if (sizeof(T) == 2 && job.stochastic) {
       value = RoundStochastically(row, value, Noise(row_seed, column));
     }
@@ -111,6 +171,7 @@ JEMBED_INLINE void ScoutRow(const UpdateJob& job, int64_t id) {
 }
 
 // Hands out each run's float32 sum. Most runs are one entry, whose row can be used where it lies.
+template <int kWidth>
 class RunSums {
  public:
   JEMBED_INLINE explicit RunSums(const PoolJob& runs)
@@ -120,16 +181,21 @@ class RunSums {
 
   JEMBED_INLINE const float* Get(int64_t run, int64_t width, float* room, float* scratch) {
     const int64_t start = runs_.offsets[run];
-    if (runs_.offsets[run + 1] > start + 1 || runs_.mask) {
+    const int64_t end = runs_.offsets[run + 1];
+    if (end > start + 1 || runs_.mask) {
+      if (kWidth && !runs_.weights && !runs_.mask && end - start <= kLongBag) {
+        WithType(runs_.table.dtype, [&](auto* type) JEMBED_LAMBDA { AddUp(type, start, end, room); });
+        return room;
+      }
       runs_.offsets += run;
       runs_.out.data = room;
-      if (__builtin_expect(runs_.offsets[1] - start > kLongBag, 0)) SumLongBag(runs_, 0, scratch);
+      if (__builtin_expect(end - start > kLongBag, 0)) SumLongBag(runs_, 0, scratch);
       else sum_(runs_, 0, 1, scratch);
       runs_.offsets -= run;
       return room;
     }
     const int64_t id = runs_.ids[start];
-    const int64_t later = runs_.ids[start + kEntriesAhead < runs_.num_ids ? start + kEntriesAhead : start];
+    const int64_t later = IdAhead(start);
     if (is_plain_) {
       Prefetch<kIntoL1>(static_cast<const float*>(runs_.table.data) + later * width, 4 * width);
       return static_cast<const float*>(runs_.table.data) + id * width;
@@ -146,7 +212,27 @@ class RunSums {
   }
 
  private:
-  static constexpr int64_t kEntriesAhead = 6;
+  static constexpr int64_t kEntriesAhead = 16;
+
+  JEMBED_INLINE int64_t IdAhead(int64_t position) const {
+    return runs_.ids[position + kEntriesAhead < runs_.num_ids ? position + kEntriesAhead : position];
+  }
+
+  // Most runs of several entries are so short that a call of `sum_` would take longer than they do.
+  template <class T>
+  JEMBED_INLINE void AddUp(const T*, int64_t position, int64_t end, float* room) const {
+    constexpr int kVectors = kWidth ? kWidth / kLanes : 1;
+    const T* values = static_cast<const T*>(runs_.table.data);
+    Floats sums[kVectors] = {};
+    for (; position < end; ++position) {
+      Prefetch<kIntoL1>(values + IdAhead(position) * kWidth, sizeof(T) * kWidth);
+      const T* row = values + int64_t{runs_.ids[position]} * kWidth;
+#pragma GCC unroll 16
+      for (int v = 0; v < kVectors; ++v) sums[v] += Load(row + v * kLanes, kLanes);
+    }
+#pragma GCC unroll 16
+    for (int v = 0; v < kVectors; ++v) Store(room + v * kLanes, sums[v], kLanes);
+  }
 
   PoolJob runs_;
   const PoolFunction sum_;
@@ -163,7 +249,7 @@ void UpdateRows(const T*, const UpdateJob& shared_job, const PoolJob& runs, cons
   const int64_t state_bytes = 4 * (SlotWidth(kRule, 0, width) + SlotWidth(kRule, 1, width));
   const int64_t ahead = RowsAhead(2 * (width * sizeof(T) + state_bytes));
   for (int64_t i = 0; i < ahead && i < count; ++i) PrefetchRow<kIntoL2, T, kRule>(job, rows[i]);
-  RunSums sums(runs);
+  RunSums<kWidth> sums(runs);
   const float* last_grad = nullptr;
   float last_rate = 0;
   for (int64_t i = 0; i < count; ++i) {
@@ -175,14 +261,7 @@ void UpdateRows(const T*, const UpdateJob& shared_job, const PoolJob& runs, cons
     if (i + ahead < count) PrefetchRow<kIntoL2, T, kRule>(job, rows[i + ahead]);
     float* room = scratch + (1 + i % 2) * step;
     const float* grad = sums.Get(i, width, room, scratch);
-    if (job.settings.l2 != 0) {
-      const T* row = static_cast<const T*>(job.table.data) + rows[i] * width;
-      ForEachVector(width, [&](int64_t column, int lanes) JEMBED_LAMBDA {
-        Store(room + column, Load(grad + column, lanes) + job.settings.l2 * Load(row + column, lanes), kLanes);
-      });
-      grad = room;
-    }
-    const float rate = RateOfRow<kRule>(job, rows[i], grad);
+    const float rate = RateOfRow<T, kRule>(job, rows[i], grad, room);
     if (i > 0) UpdateRow<T, kRule>(job, rows[i - 1], last_grad, last_rate);
     last_grad = grad;
     last_rate = rate;

@@ -27,6 +27,7 @@ from jembed._scoring._sampled_softmax import sampled_softmax_cross_entropy
 from jembed._scoring._sampler import NegativeSampler
 from jembed._scoring._softmax import softmax_cross_entropy
 from jembed._scoring._top_k import top_k
+from jembed._serving._binding import bind_lookup
 from jembed._serving._freezing import for_serving, quantize
 from jembed._tables._placement import Placement
 from jembed._tables._table import Table
@@ -72,6 +73,7 @@ __all__ = [
     "WarmStartReport",
     "apply_delta",
     "batch_index_select",
+    "bind_lookup",
     "embedding",
     "embedding_bag",
     "flush_warnings",

@@ -27,6 +27,7 @@ from jembed._kernels import _xla_kernels
 from jembed.pallas_kernels._batch import Batch
 from jembed.pallas_kernels._cache import put_rows
 from jembed.pallas_kernels._copy import copy_crew
+from jembed.pallas_kernels._dots import row_dots
 from jembed.pallas_kernels._jax_compat import unsupported_reason
 from jembed.pallas_kernels._launch import Interpret, launch
 from jembed.pallas_kernels._locate import locate_ids
@@ -109,6 +110,14 @@ class PallasKernels:
             rows, positions = _xla_kernels.locate(batch.ids, None, policy=batch.policy)
             return rows, positions // (bag_size or 1)
         return locate_ids(batch, self.interpret)
+
+    join = staticmethod(_xla_kernels.join)
+    sort = staticmethod(_xla_kernels.sort)
+
+    def dots(
+        self, table: Array, rows: Array, by_bag: Array, bags: Array, winners: Array | None
+    ) -> Array:
+        return row_dots((table, rows, by_bag, bags, winners), self.interpret)
 
     def _batch(
         self, ids: Array, offsets: Array | None, policy: IdPolicy, bag_size: int | None

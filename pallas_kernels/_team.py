@@ -85,6 +85,14 @@ def item_and_tile(team: Team, index: Array) -> tuple[Array, Scalar]:
     return lax.div(index, num_tiles), lax.rem(index, num_tiles)
 
 
+def in_row(team: Team, tile: Scalar, values: Array) -> Array:
+    """A tile with zeros past the end of the row."""
+    values = team.broadcast(values).astype(np.float32)
+    if team.tiling.width % team.tiling.tile_width == 0:
+        return values
+    return jnp.where(team.columns(tile) < team.tiling.width, values, np.float32(0))
+
+
 def over_tiles(team: Team, body: Callable[[Array, Any], Any], initial: Any) -> Any:
     """A `fori_loop` whose index stays int32 under x64."""
     if team.tiling.num_tiles == 1:

@@ -17,7 +17,7 @@ from jembed.pallas_kernels._cache import admit
 from jembed.pallas_kernels._launch import Crew, Interpret, launch
 from jembed.pallas_kernels._runs import Runs, find_runs, for_each_run, sum_run, windows_of
 from jembed.pallas_kernels._table_rows import find_row, load_rows, store_row
-from jembed.pallas_kernels._team import FIRST_TILE, Ref, Scalar, Team, over_tiles
+from jembed.pallas_kernels._team import FIRST_TILE, Ref, Scalar, Team, in_row, over_tiles
 from jembed.pallas_kernels._tiling import choose_tiling
 
 TileStep = Callable[[Scalar, RowMean], tuple[Array, Slots]]
@@ -109,20 +109,12 @@ def _update_row(
         return {i: jnp.asarray(state[i], slots[i].dtype) for i in row_slots}
 
     if team.tiling.num_tiles == 1:
-        stepped = update_tile(FIRST_TILE, lambda x: _mean(team, _in_row(team, FIRST_TILE, x)))
+        stepped = update_tile(FIRST_TILE, lambda x: _mean(team, in_row(team, FIRST_TILE, x)))
     else:
         means = _means_over_tiles(team, step, _count_means(rule, slots, scalars))
         stepped = over_tiles(team, lambda tile, _: update_tile(tile, _replay(means, [])), row_slots)
     for i, value in stepped.items():
         team.write(slots[i], row, value)
-
-
-def _in_row(team: Team, tile: Scalar, values: Array) -> Array:
-    """A tile with zeros past the end of the row."""
-    values = team.broadcast(values).astype(np.float32)
-    if team.tiling.width % team.tiling.tile_width == 0:
-        return values
-    return jnp.where(team.columns(tile) < team.tiling.width, values, np.float32(0))
 
 
 def _mean(team: Team, values: Array) -> Array:
@@ -160,7 +152,7 @@ def _means_over_tiles(team: Team, step: TileStep, count: int) -> list[Array]:
     def add_tile(tile: Array, total: Array) -> Array:
         arguments: list[Array] = []
         step(tile, _replay(means, arguments))
-        return total + _in_row(team, tile, arguments[len(means)])
+        return total + in_row(team, tile, arguments[len(means)])
 
     for _ in range(count):
         total = over_tiles(team, add_tile, team.broadcast(np.float32(0)))

@@ -20,7 +20,7 @@ from jembed._core import _jaxprs
 from jembed._core._jaxprs import within
 from jembed._core._varying import vary_along
 from jembed._core._warnings import LARGE_TABLE_BYTES, warn_slow
-from jembed._primitives._lookup_primitives import gather_each, pool, scatter
+from jembed._primitives._lookup_primitives import dots, gather_each, pool, scatter
 from jembed.sharding._gradients import to_dense
 from jembed.sharding._mapping import dependency_token, retyped
 
@@ -48,7 +48,7 @@ def gradient_shapes(eqn: JaxprEqn) -> set[tuple[int, ...]]:
 
 def looks_up(eqn: JaxprEqn) -> bool:
     return any(
-        inner.primitive in (pool.primitive, gather_each.primitive)
+        inner.primitive in (pool.primitive, gather_each.primitive, dots.primitive)
         and inner.params.get("role") != "rows"
         for inner in within(eqn)
     )

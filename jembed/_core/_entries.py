@@ -85,3 +85,11 @@ def concatenate(parts: Sequence[Entries]) -> Entries:
         jnp.concatenate(weights) if any(part.weights is not None for part in parts) else None,
         jnp.concatenate(winners) if winners else None,
     )
+
+
+def joined_types(ids: Sequence[Any], offsets: Sequence[Any]) -> tuple[Any, Any]:
+    """The results of `Kernels.join`."""
+    pairs = zip(ids, offsets, strict=True)
+    num_bags = sum(own.shape[0] if own.ndim == 2 else ends.shape[0] - 1 for own, ends in pairs)
+    sizes = sum(own.size for own in ids), num_bags + 1
+    return tuple(jax.ShapeDtypeStruct((size,), np.int32) for size in sizes)  # type: ignore[return-value]

@@ -164,6 +164,31 @@ class Kernels(Protocol):
     ) -> tuple[Array, Array]:
         """Each id's row, or NO_ROW, and its bag, which is only meaningful beside a row."""
 
+    def join(
+        self,
+        ids: Sequence[Array],
+        offsets: Sequence[Array | None],
+        *,
+        policies: Sequence[IdPolicy],
+        first_rows: Sequence[int],
+    ) -> tuple[Array, Array]:
+        """Several features as one batch: rows of their stack or NO_ROW, and safe offsets.
+
+        Ids of two axes have a bag in each row, and any offsets only say which ids are spare. A
+        feature's spare ids become part of its last bag. A feature may be empty.
+        """
+
+    def sort(self, keys: Array) -> tuple[Array, Array]:
+        """Integers in ascending order, and where each one was. Equal ones keep their order."""
+
+    def dots(
+        self, table: Array, rows: Array, by_bag: Array, bags: Array, winners: Array | None
+    ) -> Array:
+        """Each `table[rows[p]] @ by_bag[bags[p]]`, in `by_bag`'s dtype, which is that of sums.
+
+        It is 0 where either is out of range. With `winners`, only the columns that p won count.
+        """
+
     def coalesce(self, entries: Entries, *, num_rows: int) -> tuple[Array, Array]:
         """The distinct targets in ascending order and their sums, padded with NO_ROW and zeros.
 

@@ -250,6 +250,33 @@ def sanitize_ids(ids: Array, offsets: Array | None, policy: IdPolicy) -> tuple[A
     return rows, safe_offsets
 
 
+def sanitize_each(
+    ids: Sequence[Array], offsets: Sequence[Array | None], policies: Sequence[IdPolicy]
+) -> list[tuple[Array, Any]]:
+    """`sanitize_ids` for several batches, with one report for them all."""
+    masked = [mask_invalid_ids(jnp, *own) for own in zip(ids, offsets, policies, strict=True)]
+    reported = [i for i, policy in enumerate(policies) if policy.out_of_range != "skip"]
+    if not reported:
+        return [(rows, safe) for rows, safe, _ in masked]
+
+    def report_each(arrays: list) -> None:
+        for i, own in zip(reported, arrays, strict=True):
+            report_first_fault(policies[i], *own)
+
+    def letters(arrays: list) -> list[Letter]:
+        each = zip(reported, arrays, strict=True)
+        return [letter for i, own in each for letter in fault_letters(policies[i], *own)]
+
+    zero = report_if(
+        functools.reduce(jnp.logical_or, (masked[i][2] for i in reported)),
+        report_each,
+        [(ids[i], offsets[i]) for i in reported],
+        fails=any(policy.out_of_range == "error" for policy in policies),
+        letters=letters,
+    )
+    return [(rows + zero, safe) for rows, safe, _ in masked]
+
+
 def report_first_fault(policy: IdPolicy, ids: np.ndarray, offsets: np.ndarray | None) -> None:
     if fault := find_fault(ids, offsets, policy):
         report(fault, policy)

@@ -9,7 +9,7 @@ from jax import Array
 
 from jembed import cpu_kernels
 from jembed._core import _host_reports
-from jembed._core._kernel_types import KERNEL_DTYPES, Kernels
+from jembed._core._kernel_types import KERNEL_DTYPES, Codec, IdPolicy, Kernels, Reduction
 from jembed._core._mapped_table import is_mapped, refuse
 from jembed._core._warnings import warn_slow
 from jembed._kernels import _xla_kernels
@@ -84,6 +84,23 @@ def pick(
         " Pass implementation='xla' to accept that silently."
     )
     return cast(Kernels, _xla_kernels)
+
+
+def direct_lookup(
+    array: Array,
+    codec: Codec | None,
+    policy: IdPolicy,
+    reduction: Reduction | None,
+    dtype: Any,
+    asked: Implementation | None,
+) -> cpu_kernels.DirectLookup | None:
+    """The lookup that needs no `jit`, if the native kernels serve this array of rows."""
+    dtypes = [np.dtype(dtype), *([] if codec else [array.dtype])]
+    platform, *others = map(platform_of, array.devices())
+    if others or asked not in (None, "native") or _why_not("native", platform, dtypes):
+        return None
+    width = codec.width if codec else array.shape[1]
+    return cpu_kernels.DirectLookup(codec or array.dtype, width, policy, reduction, dtypes[0])
 
 
 def check_can_reach(kernels: Kernels, table: Any) -> None:

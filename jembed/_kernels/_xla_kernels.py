@@ -27,7 +27,7 @@ from jembed._core._kernel_types import (
     sum_dtype,
 )
 from jembed._core._rounding import round_stochastically
-from jembed._ids._bad_ids import sanitize_ids
+from jembed._ids._bad_ids import sanitize_each, sanitize_ids
 from jembed._kernels._averages import average
 from jembed._kernels._segment_sums import sum_segments
 
@@ -138,6 +138,46 @@ def gather_each(
         pool(table, own, None, None, policy=policy, reduction="sum", dtype=table.dtype).values
         for table, own, policy in zip(tables, ids, policies, strict=True)
     ]
+
+
+def join(
+    ids: Sequence[Array],
+    offsets: Sequence[Array | None],
+    *,
+    policies: Sequence[IdPolicy],
+    first_rows: Sequence[int],
+) -> tuple[Array, Array]:
+    screened = sanitize_each([own.reshape(-1) for own in ids], offsets, policies)
+    rows, starts, size = [], [], jnp.zeros((), np.int32)
+    for own, (own_rows, safe), first_row in zip(ids, screened, first_rows, strict=True):
+        rows.append(jnp.where(own_rows == NO_ROW, own_rows, own_rows + first_row))
+        starts.append(
+            size + (lax.iota(np.int32, own.shape[0]) * own.shape[1] if own.ndim == 2 else safe[:-1])
+        )
+        size += jnp.asarray(own.size, np.int32)
+    return jnp.concatenate(rows), jnp.concatenate([*starts, size[None]])
+
+
+def sort(keys: Array) -> tuple[Array, Array]:
+    ascending, order = lax.sort((keys, lax.iota(np.int32, keys.size)), num_keys=1)
+    return ascending, order
+
+
+def dots(table: Array, rows: Array, by_bag: Array, bags: Array, winners: Array | None) -> Array:
+    return dots_of_rows(
+        take(table, rows), (rows >= 0) & (rows < table.shape[0]), by_bag, bags, winners
+    )
+
+
+def dots_of_rows(
+    values: Array, is_row: Array, by_bag: Array, bags: Array, winners: Array | None
+) -> Array:
+    """`dots`, from the rows themselves."""
+    products = values.astype(by_bag.dtype) * take(by_bag, bags)
+    if winners is not None:
+        positions = jnp.arange(bags.size, dtype=np.int32)[:, None]
+        products = jnp.where(take(winners, bags) == positions, products, 0)
+    return jnp.where(is_row & (bags >= 0) & (bags < by_bag.shape[0]), products.sum(axis=1), 0)
 
 
 def sort_entries(entries: Entries, num_rows: int) -> tuple[Array, Array]:

@@ -1,8 +1,6 @@
 """Joins a batch's features into a few `Bags` of stack rows."""
 
 import dataclasses
-import functools
-import itertools
 import math
 from collections.abc import Mapping, Sequence
 from typing import Any, NamedTuple
@@ -12,7 +10,6 @@ import jax.numpy as jnp
 import numpy as np
 from jax import Array
 
-from jembed._core._host_reports import Letter, report_if
 from jembed._core._inputs import is_traced, namespace
 from jembed._core._kernel_types import MAX_ROWS, NO_ROW, IdPolicy
 from jembed._core._sizes import rounded_up
@@ -22,7 +19,9 @@ from jembed._ids._checking import check_batch
 from jembed._ids._packed import Group, PackedFeatures
 from jembed._ids._parts import has_parts
 from jembed._ops import _lookups
+from jembed._primitives._id_primitives import join_features
 from jembed._tables._layout import Feature, Layout, check_known
+from jembed._tables._placement import Placement, implementation_for
 
 
 class _Input(NamedTuple):
@@ -34,8 +33,14 @@ class _Input(NamedTuple):
     shape: tuple[int, ...]
     policy: IdPolicy
     feature: Feature
-    is_on_host: bool = False
-    """Then the ids are still the table's own, and become rows as they are copied."""
+
+    @property
+    def is_on_host(self) -> bool:
+        return not is_traced(self.ids) and not is_traced(self.offsets)
+
+    @property
+    def has_even_bags(self) -> bool:
+        return self.offsets is None or self.feature.mode is None
 
     def write_rows(self, out: np.ndarray) -> np.ndarray:
         table = self.feature.table
@@ -96,15 +101,16 @@ def pack_checked(
         for name, feature in layout.features.items()
         if name in features
     }
-    screened = dict(zip(inputs, _screen(list(inputs.values())), strict=True))
-
     members: dict[tuple, list[str]] = {}
     for name, given in inputs.items():
         table, mode = given.feature
         kind = table.stack, mode or "sum", table.result_dtype, table.home
         members.setdefault(kind, []).append(name)
     return PackedFeatures(
-        tuple(_join([screened[n] for n in names], round_capacity) for names in members.values()),
+        tuple(
+            _join([inputs[n] for n in names], round_capacity, layout.stacks[kind[0]].placement)
+            for kind, names in members.items()
+        ),
         tuple(
             Group._make((*kind, tuple((name, inputs[name].shape) for name in names)))
             for kind, names in members.items()
@@ -126,66 +132,40 @@ def _read(value: Any, policy: IdPolicy, feature: Feature) -> _Input:
     return _Input(value.reshape(-1), None, None, shape, policy, feature)
 
 
-def _screen(inputs: Sequence[_Input]) -> list[_Input]:
-    """The same features with safe offsets, and traced ids that are rows of a stack or NO_ROW.
+def _on_host(given: _Input) -> _Input:
+    """In NumPy, with safe offsets."""
+    ids, offsets = np.asarray(given.ids), given.offsets
+    if offsets is not None:
+        offsets = np.asarray(offsets)
+        if not given.was_checked:
+            offsets = _bad_ids.sanitize_offsets(offsets, ids.size, np)
+        offsets = offsets.astype(np.int32, copy=False)
+    return given._replace(ids=ids, offsets=offsets)
 
-    All of a stack's rows are valid for the kernels, so each table's own range is enforced here.
+
+def _join(inputs: Sequence[_Input], round_capacity: bool, placement: Placement | None) -> Bags:
+    """All of a stack's rows are valid for the kernels, so each table's own range is enforced here.
+
+    A feature's spare ids become NO_ROW, so they can be part of its last bag.
     """
-    screened, faults, reported = [], [], []
-    for given in inputs:
-        xp = namespace(given.ids, given.offsets)
-        offsets = None if given.offsets is None else xp.asarray(given.offsets)
-        ids, first_row = xp.asarray(given.ids), given.feature.table.window.first_row
-        if xp is np:
-            if offsets is not None and not given.was_checked:
-                offsets = _bad_ids.sanitize_offsets(offsets, ids.size, np)
-            offsets = None if offsets is None else offsets.astype(np.int32, copy=False)
-            screened.append(given._replace(ids=ids, offsets=offsets, is_on_host=True))
-            continue
-        rows, offsets, faulty = _bad_ids.mask_invalid_ids(xp, ids, offsets, given.policy)
-        rows = xp.where(rows == NO_ROW, rows, rows + first_row)
-        if given.policy.out_of_range != "skip":
-            faults.append(faulty)
-            reported.append(given)
-        screened.append(given._replace(ids=rows, offsets=offsets))
-    if not reported:
-        return screened
-
-    policies = [given.policy for given in reported]
-
-    def report(arrays: list) -> None:
-        for policy, (ids, offsets) in zip(policies, arrays, strict=True):
-            _bad_ids.report_first_fault(policy, ids, offsets)
-
-    def letters(arrays: list) -> list[Letter]:
-        each = zip(policies, arrays, strict=True)
-        return [letter for policy, own in each for letter in _bad_ids.fault_letters(policy, *own)]
-
-    zero = report_if(
-        functools.reduce(jnp.logical_or, faults),
-        report,
-        [(given.ids, given.offsets) for given in reported],
-        fails=any(policy.out_of_range == "error" for policy in policies),
-        letters=letters,
-    )
-    return [s._replace(ids=s.ids + zero) if is_traced(s.ids) else s for s in screened]
-
-
-def _join(inputs: Sequence[_Input], round_capacity: bool) -> Bags:
-    """A feature's spare ids are NO_ROW by now, so they can be part of its last bag."""
-    sizes, starts, size = [], [], 0
-    for given in inputs:
-        num_bags, used = math.prod(given.shape), given.ids.size
-        if given.offsets is None or given.feature.mode is None:
-            starts.append(_multiples(num_bags, used // max(num_bags, 1), size))
-        else:
-            starts.append(given.offsets[:-1] + _maker_of(size).asarray(size, np.int32))
-            if round_capacity and not is_traced(given.offsets):
-                used = int(given.offsets[-1])
-        sizes.append(used)
-        size += used
-        if isinstance(size, int) and size > MAX_ROWS:
-            raise ValueError(f"the features have over {MAX_ROWS:,} ids. Use a smaller batch.")
+    inputs = [_on_host(given) if given.is_on_host else given for given in inputs]
+    sizes = [
+        int(given.offsets[-1])
+        if round_capacity and given.is_on_host and not given.has_even_bags else given.ids.size
+        for given in inputs
+    ]  # fmt: skip
+    if isinstance(size := sum(sizes), int) and size > MAX_ROWS:
+        raise ValueError(f"the features have over {MAX_ROWS:,} ids. Use a smaller batch.")
+    if all(given.is_on_host for given in inputs):
+        rows, offsets = _join_on_host(inputs, sizes)
+    else:
+        rows, offsets = join_features(
+            [_laid_out(given, used) for given, used in zip(inputs, sizes, strict=True)],
+            [given.offsets for given in inputs],
+            [given.policy for given in inputs],
+            [given.feature.table.window.first_row for given in inputs],
+            implementation_for(placement),
+        )
 
     weights = None
     if dtypes := [given.weights.dtype for given in inputs if given.weights is not None]:
@@ -195,29 +175,34 @@ def _join(inputs: Sequence[_Input], round_capacity: bool) -> Bags:
             else given.weights[:used].astype(dtype, copy=False)
             for given, used in zip(inputs, sizes, strict=True)
         ])  # fmt: skip
-    offsets = _concatenate([*starts, _maker_of(size).full(1, size, np.int32)])
-    bags = Bags(_joined_rows(inputs, sizes), offsets, weights)
+    bags = Bags(rows, offsets, weights)
     return bags.with_capacity(rounded_up(size)) if round_capacity else bags
 
 
-def _joined_rows(inputs: Sequence[_Input], sizes: Sequence[int]) -> Any:
-    if not all(given.is_on_host for given in inputs):
-        return jnp.concatenate([
-            given.write_rows(np.empty(size, np.int32)) if given.is_on_host else given.ids[:size]
-            for given, size in zip(inputs, sizes, strict=True)
-        ])  # fmt: skip
-    rows = np.empty(sum(sizes), np.int32)
-    for given, size, end in zip(inputs, sizes, itertools.accumulate(sizes), strict=True):
-        given.write_rows(rows[end - size : end])
-    return rows
+def _bag_shape(given: _Input) -> tuple[int, int]:
+    num_bags = math.prod(given.shape)
+    return num_bags, given.ids.size // jax.core.max_dim(num_bags, 1)
 
 
-def _multiples(count: Any, step: Any, first: Any) -> Any:
-    if all(isinstance(each, int) for each in (count, step, first)) and step:
-        return np.arange(first, first + count * step, step, dtype=np.int32)
-    return _maker_of(count).arange(count, dtype=np.int32) * step + _maker_of(first).asarray(
-        first, np.int32
-    )
+def _laid_out(given: _Input, used: int) -> Any:
+    """As `Kernels.join` takes a feature's ids."""
+    if given.has_even_bags:
+        return given.ids.reshape(_bag_shape(given))
+    return given.ids[:used] if given.is_on_host else given.ids
+
+
+def _join_on_host(inputs: Sequence[_Input], sizes: Sequence[int]) -> tuple[Any, Any]:
+    rows, starts, first = np.empty(sum(sizes), np.int32), [], 0
+    for given, size in zip(inputs, sizes, strict=True):
+        given.write_rows(rows[first : first + size])
+        if given.has_even_bags:
+            count, step = _bag_shape(given)
+            end = first + count * step
+            starts.append(np.arange(first, end, step, np.int32) if step else np.full(count, first))
+        else:
+            starts.append(given.offsets[:-1] + np.int32(first))
+        first += size
+    return rows, np.concatenate([*starts, [first]], dtype=np.int32)
 
 
 def _maker_of(size: Any) -> Any:

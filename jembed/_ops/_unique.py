@@ -18,6 +18,7 @@ from jembed._core._arguments import check_choice
 from jembed._core._host_reports import report_if
 from jembed._core._inputs import as_array, check_fits, is_traced, is_tracing
 from jembed._core._kernel_types import OutOfRange
+from jembed._primitives._id_primitives import sort
 from jembed.sharding._mapping import open_mesh_of, per_shard, to_host
 
 
@@ -160,7 +161,7 @@ def _find_integers(items: Array) -> tuple[Array, ...]:
     """As `jnp.unique`, in half the launches. Spare places hold anything but a count."""
     length = items.size
     positions = lax.iota(np.int32, length)
-    ascending, order = lax.sort((items, positions), num_keys=1)
+    ascending, order = sort(items, implementation=None)
     is_first = (ascending != jnp.concatenate([ascending[:1], ascending[:-1]])) | (positions == 0)
     numbers = jnp.cumsum(is_first, dtype=np.int32) - 1
     inverse = jnp.zeros_like(order).at[order].set(numbers, unique_indices=True)

@@ -41,7 +41,7 @@ from jembed._primitives import _donation
 from jembed._primitives._row_primitive import RowPrimitive, int32s, jvp_of, with_batch_axis
 
 
-def _possible_policy(context: mlir.LoweringRuleContext, policy: IdPolicy) -> IdPolicy:
+def possible_policy(context: mlir.LoweringRuleContext, policy: IdPolicy) -> IdPolicy:
     if can_report(context, fails=policy.out_of_range == "error"):
         return policy
     return dataclasses.replace(policy, out_of_range="skip")
@@ -57,7 +57,7 @@ class _Locate(RowPrimitive):
         return kernels.locate(*operands, **params)
 
     def before_lowering(self, context: Any, operands: tuple, params: dict[str, Any]) -> Any:
-        return {**params, "policy": _possible_policy(context, params["policy"])}
+        return {**params, "policy": possible_policy(context, params["policy"])}
 
     def batch(self, size: int, operands: tuple, batched: tuple, **params: Any) -> Any:
         ids, offsets = with_batch_axis(size, operands, batched)
@@ -99,7 +99,7 @@ class _Pool(RowPrimitive):
     def before_lowering(self, context: Any, operands: tuple, params: dict[str, Any]) -> Any:
         if params["role"] == "table":
             _donation.check_lookup(context, physical(operands[0]))
-        return {**params, "policy": _possible_policy(context, params["policy"])}
+        return {**params, "policy": possible_policy(context, params["policy"])}
 
     def jvp(self, operands: tuple, tangents: tuple, **params: Any) -> tuple[Any, Any]:
         if params["reduction"] in AVERAGES:
@@ -222,7 +222,7 @@ class _GatherEach(RowPrimitive):
     def before_lowering(self, context: Any, operands: tuple, params: dict[str, Any]) -> Any:
         return {
             **params,
-            "policies": [_possible_policy(context, each) for each in params["policies"]],
+            "policies": [possible_policy(context, each) for each in params["policies"]],
         }
 
     def jvp(self, operands: tuple, tangents: tuple, **params: Any) -> tuple[Any, Any]:
@@ -302,17 +302,11 @@ class _Scatter(RowPrimitive):
 
         rows, bags = (sources, targets) if into == "bags" else (targets, sources)
         by_row, by_bag = (values, cotangent) if into == "bags" else (cotangent, values)
-        dtype = weights.aval.dtype
-        looked_up = pool(
-            by_row, rows, None, None,
-            policy=_any_row_of(by_row, route), reduction="sum", dtype=dtype, route=route,
-            implementation=implementation, role="trained" if params["of_table"] else "rows",
-        )  # fmt: skip
-        products = looked_up.values * _xla_kernels.take(by_bag, bags).astype(dtype)
-        if winners is not None:
-            positions = jnp.arange(rows.size, dtype=np.int32)[:, None]
-            products = jnp.where(_xla_kernels.take(winners, bags) == positions, products, 0)
-        return jnp.where(looked_up.counts > 0, products.sum(axis=1), 0)
+        operands = by_row, rows, by_bag.astype(weights.aval.dtype), bags, winners
+        role = "trained" if params["of_table"] else "rows"
+        if route is None:
+            return dots(*operands, role=role, implementation=implementation)
+        return _dots_of_lookup(*operands, role=role, implementation=implementation, route=route)
 
     def batch(self, size: int, operands: tuple, batched: tuple, **params: Any) -> Any:
         if "route" in params:
@@ -334,6 +328,41 @@ class _Scatter(RowPrimitive):
             None if winners is None else merge_first_axes(stack_indices(winners, targets.shape[1])),
         )
         return self(flat, **{**params, "num_rows": size * num_rows}).reshape(size, num_rows, -1)
+
+
+class _Dots(RowPrimitive):
+    """(table, rows, by_bag, bags, winners) -> the gradient of per-id weights, as Kernels.dots.
+
+    Its own derivatives are those of a lookup, which holds a row for each id.
+    """
+
+    exports_as_xla = True
+
+    def results(self, *operands: Any, **params: Any) -> Any:
+        return ShapeDtypeStruct(operands[1].shape, operands[2].dtype)
+
+    def run(self, kernels: Kernels, *operands: Any, **params: Any) -> Any:
+        return kernels.dots(*operands)
+
+    def jvp(self, operands: tuple, tangents: tuple, **params: Any) -> tuple[Any, Any]:
+        return jvp_of(functools.partial(_dots_of_lookup, **params), operands, tangents)
+
+    def transpose(self, cotangent: Array, operands: tuple, **params: Any) -> Array:
+        at = next(i for i, operand in enumerate(operands) if ad.is_undefined_primal(operand))
+
+        def of_one(value: Array) -> Array:
+            return _dots_of_lookup(*operands[:at], value, *operands[at + 1 :], **params)
+
+        return jax.linear_transpose(of_one, operands[at].aval)(cotangent)[0]
+
+    def batch(self, size: int, operands: tuple, batched: tuple, **params: Any) -> Any:
+        return _one_by_one(self, operands, batched, params)
+
+
+def _dots_of_lookup(table: Array, rows: Array, *others: Any, **params: Any) -> Array:
+    policy, dtype = _any_row_of(table, params.get("route")), others[0].dtype
+    found = pool(table, rows, None, None, policy=policy, reduction="sum", dtype=dtype, **params)
+    return _xla_kernels.dots_of_rows(found.values, found.counts > 0, *others)
 
 
 def average_of_sums(
@@ -364,7 +393,7 @@ def _locate_for(ids: Array, offsets: Any, params: dict) -> tuple[Array, Array]:
 
 
 def _one_by_one(primitive: RowPrimitive, operands: tuple, batched: tuple, params: dict) -> Any:
-    """Shards of several tables cannot be stacked, since rows count through all the shards."""
+    """For what cannot be stacked, such as shards, whose rows count through all the shards."""
 
     def one(taken: Any) -> Any:
         leaves, tree = jax.tree.flatten(operands)
@@ -423,3 +452,4 @@ locate = _Locate("jembed_locate")
 pool = _Pool("jembed_pool")
 gather_each = _GatherEach("jembed_gather_each")
 scatter = _Scatter("jembed_scatter")
+dots = _Dots("jembed_dots")

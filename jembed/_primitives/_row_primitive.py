@@ -23,6 +23,8 @@ class RowPrimitive:
 
     exchange: Callable
     """Takes a route and the operands. The primitives know nothing of meshes; `sharding` sets it."""
+    exports_as_xla = False
+    """Users list the custom calls that an export may have, so no new one may appear there."""
 
     def __init__(self, name: str) -> None:
         self.primitive = primitive = Primitive(name)
@@ -130,6 +132,7 @@ class RowPrimitive:
         dtypes = [aval.dtype for aval in avals if jnp.issubdtype(aval.dtype, jnp.inexact)]
         asked = params.pop("implementation")
         exporting = context.module_context.lowering_parameters.for_export
+        asked = "xla" if exporting and self.exports_as_xla else asked
         kernels = _implementations.pick(asked, platform, dtypes, exporting)
 
         def flat(*leaves: Array) -> list[Array]:

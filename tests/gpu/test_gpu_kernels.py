@@ -220,6 +220,20 @@ def test_coalesce_stays_in_bounds(checked, small_blocks):
     check_coalesce(checked, 3, F32, size=8, with_winners=True)
 
 
+def test_dots_stay_in_bounds(checked):
+    rng, rows, bags = (
+        np.random.default_rng(0),
+        np.int32([2, -1, 3, 0, 1]),
+        np.int32([1, 0, 0, 2, 0]),
+    )
+    table, by_bag = random_rows(rng, 3, 300, BF16), random_rows(rng, 2, 300, F32)
+    winners = rng.integers(0, 5, by_bag.shape, np.int32)
+    won = lambda at: (exact(table[rows[at]]) * by_bag[bags[at]]) @ (winners[bags[at]] == at)
+    assert_close(
+        jax.jit(checked.dots)(table, rows, by_bag, bags, winners), [won(0), 0, 0, 0, won(4)], F32
+    )
+
+
 def test_scatter_stays_in_bounds(checked):
     check_scatter(checked, 300, F16, BF16, size=10)
 

@@ -32,6 +32,7 @@ MOST_LAUNCHES = {
     "the largest of quantized rows": 2,
     "26 packed tables": 2,
     "batch_index_select": 1,
+    "the gradient of weights": 6,
     "index_add": 7,
     "unique": 20,
     "a step": 14,
@@ -91,6 +92,14 @@ def compile_all():
         "26 packed tables": compile(concatenated, collection, packed),
         "batch_index_select": compile(
             jembed.batch_index_select, [TABLE, halves, Spec((9, 3), np.float32)], [BAGS.ids] * 3
+        ),
+        "the gradient of weights": compile(
+            jax.grad(
+                lambda weights, table, ids: jembed.embedding_bag(table, ids, weights=weights).sum()
+            ),
+            Spec(IDS.shape, np.float32),
+            halves,
+            IDS,
         ),
         "index_add": compile(
             jembed.index_add, TABLE, BAGS.ids, Spec((IDS.size, WIDTH), np.float32), donate_argnums=0

@@ -1,7 +1,6 @@
 """Each build of the C++ loops, at sizes that reach every path and the threads."""
 
 import functools
-import os
 import subprocess
 import sys
 
@@ -18,6 +17,11 @@ from support import DTYPES, assert_close, assert_equal, f64, normal, on_cpu_only
 
 pytestmark = on_cpu_only
 pool = functools.partial(jembed.embedding_bag, implementation="native")
+OWN_SETTINGS = {
+    "lamb": {"weight_decay": 0.2},
+    "lars": {"weight_decay": 0.2, "trust_coefficient": 0.5},
+    "ftrl": {"l1": 0.3, "l2": 0.1},
+}
 
 
 def test_the_library_was_built_and_is_the_default():
@@ -105,10 +109,16 @@ def test_conversions_of_every_16_bit_value_and_of_every_tie(instruction_set, dty
 
 @pytest.mark.parametrize("dtype", DTYPES)
 @pytest.mark.parametrize(
-    "name", ["sgd", "momentum", "adagrad", "rowwise_adagrad", "adam", "partial_rowwise_adam"]
+    "name",
+    [
+        *("sgd", "momentum", "adagrad", "rowwise_adagrad", "adam"),
+        "partial_rowwise_adam",
+        *OWN_SETTINGS,
+    ],
 )
 def test_fused_rules(instruction_set, name, dtype):
-    table, settings = normal(9, 37, dtype=dtype), {"l2": 0.1, "weight_decay": 0.2}
+    table = normal(9, 37, dtype=dtype)
+    settings = OWN_SETTINGS.get(name, {"l2": 0.1, "weight_decay": 0.2})
     batches = [(random_bags(9, weighted=True), normal(6, 37, dtype=dtype))]
     trained, _ = train(getattr(optim, name)(0.1, **settings), table, batches, "native")
     assert_close(
@@ -148,6 +158,33 @@ def test_stochastic_rounding_draws_xla_s_bits(instruction_set, dtype):
     assert not np.isfinite(f64(ours[0, :3])).any()
 
 
+@pytest.mark.parametrize("dtype", DTYPES)
+def test_the_gradient_of_weights_holds_no_row_for_each_id(instruction_set, dtype):
+    rng = np.random.default_rng(0)
+    table, ids = normal(9, 100, dtype=dtype), rng.integers(-1, 9, (300, 20), np.int32)
+    cotangent = normal(300, 100)
+    loss = lambda w: jnp.vdot(
+        pool(table, ids, weights=w, padding_id=-1, dtype=np.float32), cotangent
+    )
+    gradient = jax.jit(jax.grad(loss)).lower(normal(300, 20)).compile()
+    expected = np.einsum("bld,bd->bl", f64(table)[ids], f64(cotangent)) * (ids >= 0)
+    np.testing.assert_allclose(gradient(normal(300, 20)), expected, 1e-5, 1e-4)
+    assert gradient.memory_analysis().temp_size_in_bytes < ids.size * 100 / 2
+
+
+@pytest.mark.parametrize("dtype", [np.int8, np.int32, np.uint32, np.int64, np.uint64])
+def test_unique_sorts_natively_over_the_whole_range(dtype, x64):
+    limits, rng = np.iinfo(dtype), np.random.default_rng(0)
+    find = jax.jit(
+        functools.partial(jembed.unique, size=30_000, return_index=True, return_inverse=True)
+    )
+    for low, high in ((limits.min, limits.max), (limits.max - 99, limits.max), (5, 5)):
+        keys = rng.choice(rng.integers(low, high, 20_000, dtype, endpoint=True), 30_000)
+        for actual, expected in zip(find(keys), np.unique(keys, True, True), strict=True):
+            np.testing.assert_array_equal(actual[: expected.size], expected)
+    assert "jembed_sort" in find.lower(keys).as_text()
+
+
 @pytest.mark.parametrize("num_rows", [1, 300, 70_000, 5_000_000])
 @pytest.mark.parametrize("order", ["uniform", "skewed", "sorted"])
 def test_large_batches(num_rows, order):
@@ -174,14 +211,11 @@ def test_large_batches(num_rows, order):
     assert not grad.rows[distinct.size :].any()
 
 
-@pytest.mark.skipif(not hasattr(os, "sched_setaffinity"), reason="sets the number of cores")
 def test_the_number_of_threads_changes_no_bit():
     program = """
 import hashlib, os, sys
-if sys.argv[1] == "1":
-    os.sched_setaffinity(0, [min(os.sched_getaffinity(0))])
+os.environ["NPROC"] = sys.argv[1]
 import jax, jax.numpy as jnp, numpy as np, jembed
-jax.config.update("jax_num_cpu_devices", int(sys.argv[1]))  # XLA has a thread for each at least.
 rng = np.random.default_rng(0)
 table, cotangent = (rng.normal(size=(n, 24)).astype(np.float32) for n in (5000, 8000))
 ids, rule = rng.zipf(1.1, (8000, 20)) % 5000, jembed.optim.rowwise_adagrad(0.1)

@@ -1,3 +1,5 @@
+import contextlib
+
 import jax
 import jax.numpy as jnp
 import numpy as np
@@ -253,7 +255,7 @@ def test_kernel_calls_do_not_grow_with_the_tables(packed):
         return nnx.jit(step).lower(model, optimizer, model.pack(batch) if packed else batch)
 
     few, many = lower(10), lower(200)
-    assert kernel_calls(few) == kernel_calls(many) == 5
+    assert kernel_calls(few) == kernel_calls(many) == (5 if packed else 7)  # A join for each mode.
     if packed:
         assert len(few.as_text().splitlines()) == len(many.as_text().splitlines())
 
@@ -327,3 +329,44 @@ def test_packing_on_the_host_leaves_out_what_packing_under_jit_does():
         (found,), (expected,) = model.pack(features).bags, under_jit(features).bags
         assert_equal(found.ids, expected.ids)
         assert_equal(found.offsets, expected.offsets)
+
+
+@pytest.mark.parametrize("policy", ["warn", "skip"])
+def test_traced_features_of_every_form_are_like_packed_ones(placement, policy):
+    options = {"placement": placement, "out_of_range": policy}
+    tables = {
+        "ragged": Table(7, 4, padding_id=2, **options),
+        "even": Table(5, 4, **options),
+        "empty": Table(6, 4, **options),
+        "each": Table(9, 4, mode=None, padding_id=-1, **options),
+        "on_host": Table(4, 4, **options),
+    }
+    model = jembed.EmbeddingCollection(tables, rngs=nnx.Rngs(0))
+    traced = {
+        "ragged": Bags([6, 2, 0, 99, -5], [0, 0, 3], [1, 2, 3, np.nan, np.nan]),
+        "even": np.array([[4, 0], [1, 1]]),
+        "empty": np.zeros((2, 0), np.int32),
+        "each": Bags([8, -1, 3, 77], [0, 1, 3]),
+    }
+    on_host = {"on_host": Bags([3, 1, 50], [0, 1, 2])}
+    look_up = jax.jit(lambda model, batch: model(batch | on_host))
+    expected = model(model.pack(traced | on_host))
+    jax.tree.map(assert_equal, dict(look_up(model, traced)), dict(expected))
+
+    # The row after a table's last is its neighbour's, and must not be read.
+    traced["even"] = np.array([[4, 5], [1, 1]])
+    warns = pytest.warns(jembed.BadIdWarning, match="table 'even'")
+    with warns if policy == "warn" else contextlib.nullcontext():
+        rows = jax.block_until_ready(look_up(model, traced))
+    assert_equal(rows["even"][0], model.tables["even"].read(4))
+
+
+@on_cpu_only
+def test_an_export_of_the_native_kernels_needs_only_the_documented_calls():
+    tables = {"a": Table(7, 4, placement=jembed.Placement(implementation="native"))}
+    model, ids = jembed.EmbeddingCollection(tables, rngs=nnx.Rngs(0)), np.int32([[1, 2]])
+    allowed = map(jax.export.DisabledSafetyCheck.custom_call, ("jembed_pool", "jembed_locate"))
+    look_up = jax.jit(lambda ids: model({"a": ids})["a"])
+    assert_equal(
+        jax.export.export(look_up, disabled_checks=[*allowed])(ids).call(ids), look_up(ids)
+    )

@@ -1,0 +1,66 @@
+"""The primitives that work on ids alone, and so have no derivatives."""
+
+from collections.abc import Sequence
+from typing import Any
+
+import jax
+from jax import Array, ShapeDtypeStruct, lax
+
+from jembed._core._entries import joined_types
+from jembed._core._kernel_types import IdPolicy, Kernels
+from jembed._core._varying import varying_axes
+from jembed._kernels import _xla_kernels
+from jembed._primitives._lookup_primitives import possible_policy
+from jembed._primitives._row_primitive import RowPrimitive, int32s, with_batch_axis
+
+
+class _Join(RowPrimitive):
+    """(ids, offsets) -> (rows, offsets), as Kernels.join."""
+
+    exports_as_xla = True
+
+    def results(self, *operands: Any, **params: Any) -> Any:
+        return joined_types(*operands)
+
+    def run(self, kernels: Kernels, *operands: Any, **params: Any) -> Any:
+        return kernels.join(*operands, **params)
+
+    def before_lowering(self, context: Any, operands: tuple, params: dict[str, Any]) -> Any:
+        policies = [possible_policy(context, each) for each in params["policies"]]
+        return {**params, "policies": policies}
+
+    def batch(self, size: int, operands: tuple, batched: tuple, **params: Any) -> Any:
+        return lax.map(lambda one: self(*one, **params), with_batch_axis(size, operands, batched))
+
+
+class _Sort(RowPrimitive):
+    """(keys,) -> (ascending, order), as Kernels.sort."""
+
+    def results(self, *operands: Any, **params: Any) -> Any:
+        (keys,) = operands
+        return ShapeDtypeStruct(keys.shape, keys.dtype), int32s(*keys.shape)
+
+    def run(self, kernels: Kernels, *operands: Any, **params: Any) -> Any:
+        return kernels.sort(*operands)
+
+    def batch(self, size: int, operands: tuple, batched: tuple, **params: Any) -> Any:
+        return jax.vmap(_xla_kernels.sort)(*operands)
+
+
+def join_features(
+    ids: Sequence[Any],
+    offsets: Sequence[Any],
+    policies: Sequence[IdPolicy],
+    first_rows: Sequence[int],
+    implementation: Any,
+) -> tuple[Array, Array]:
+    """Inside a shard_map, an error stops all the devices."""
+    params: Any = {"policies": tuple(policies), "first_rows": tuple(first_rows)}
+    varies = any(map(varying_axes, jax.tree.leaves((ids, offsets))))
+    if varies and any(policy.out_of_range == "error" for policy in policies):
+        return _xla_kernels.join(ids, offsets, **params)
+    return _join(list(ids), list(offsets), implementation=implementation, **params)
+
+
+_join = _Join("jembed_join")
+sort = _Sort("jembed_sort")
