@@ -89,5 +89,5 @@ class DirectLookup:
 def _aligned(shape: tuple[int, ...], dtype: np.dtype) -> np.ndarray:
     """NumPy's own arrays start amid a cache line, so that every wide store would touch two."""
     room = np.empty(math.prod(shape) * dtype.itemsize + _LINE_BYTES, np.uint8)
-    start = -ctypes.addressof(ctypes.c_char.from_buffer(room)) % _LINE_BYTES
+    start = -ctypes.addressof(ctypes.c_char.from_buffer(room.data)) % _LINE_BYTES
     return np.ndarray(shape, dtype, room, start)

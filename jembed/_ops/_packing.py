@@ -197,8 +197,7 @@ def _join_on_host(inputs: Sequence[_Input], sizes: Sequence[int]) -> tuple[Any, 
         given.write_rows(rows[first : first + size])
         if given.has_even_bags:
             count, step = _bag_shape(given)
-            end = first + count * step
-            starts.append(np.arange(first, end, step, np.int32) if step else np.full(count, first))
+            starts.append(np.arange(count, dtype=np.int32) * step + first)
         else:
             starts.append(given.offsets[:-1] + np.int32(first))
         first += size

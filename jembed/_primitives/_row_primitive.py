@@ -130,7 +130,7 @@ class RowPrimitive:
         params = dict(self.before_lowering(context, tree.unflatten(context.avals_in), params))
         avals: list[Any] = [*context.avals_in, *context.avals_out]
         dtypes = [aval.dtype for aval in avals if jnp.issubdtype(aval.dtype, jnp.inexact)]
-        asked = params.pop("implementation")
+        asked: Any = params.pop("implementation")
         exporting = context.module_context.lowering_parameters.for_export
         asked = "xla" if exporting and self.exports_as_xla else asked
         kernels = _implementations.pick(asked, platform, dtypes, exporting)

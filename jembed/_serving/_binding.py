@@ -113,6 +113,8 @@ class _BoundLookup:
         seen, lookup, policy, needs_view = self._bound
         if seen() is not array:
             _, lookup, policy, needs_view = self._bind(table, array)
+        offsets: Any
+        layout: tuple[int, ...]
         is_ragged, mode = type(inputs) is Bags, self._mode
         ids, offsets, factors = (
             (inputs.ids, inputs.offsets, inputs.weights) if is_ragged else (inputs, None, weights)
