@@ -33,7 +33,7 @@ if(CMAKE_SYSTEM_PROCESSOR MATCHES "x86_64|AMD64")
 endif()
 
 # The stores of offloaded tables have nothing to do with XLA, and serve tables on any device.
-add_library(jembed_host MODULE host_tables.cc record_files.cc string_keys.cc)
+add_library(jembed_host MODULE fingerprints.cc host_tables.cc record_files.cc string_keys.cc)
 target_link_libraries(jembed_host PRIVATE Threads::Threads)
 set_target_properties(jembed_host PROPERTIES PREFIX "lib" SUFFIX ".so")
 

@@ -36,7 +36,7 @@ from jembed.offload._prefetch import prefetch
 from jembed.offload._store import StoreError
 from jembed.optim._tree_optimizer import TreeOptimizer
 from jembed.storage._checkpoints import Checkpoint, restore, save
-from jembed.storage._deltas import apply_delta, save_delta
+from jembed.storage._deltas import apply_delta, fold_deltas, save_delta
 from jembed.storage._manifest import CheckpointError
 from jembed.storage._warm_start import WarmStartReport, warm_start
 from jembed.storage._weights import load_tables, read_table, save_tables
@@ -77,6 +77,7 @@ __all__ = [
     "embedding",
     "embedding_bag",
     "flush_warnings",
+    "fold_deltas",
     "for_serving",
     "grad",
     "hash_ids",

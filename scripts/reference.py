@@ -124,7 +124,8 @@ PAGES = {
             "jembed.Checkpoint": "extra batches tables wait",
             **_plain("jembed", "warm_start WarmStartReport"),
             **_plain("jembed.orbax", "Save Restore"),
-            **_plain("jembed", "save_delta apply_delta for_serving bind_lookup quantize"),
+            **_plain("jembed", "save_delta apply_delta fold_deltas"),
+            **_plain("jembed", "for_serving bind_lookup quantize"),
             "jembed.QuantizedTable": "from_fbgemm dequantize bits shape ndim dtype size nbytes"
             " sharding",
             **_plain("jembed", "save_tables load_tables read_table"),

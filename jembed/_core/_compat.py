@@ -1,4 +1,4 @@
-"""All that jembed takes from the insides of Python: stack frames, and the end of threads."""
+"""All that jembed takes from the insides of Python: frames, references and the end of threads."""
 
 import sys
 import threading
@@ -21,6 +21,12 @@ def frames_from(frame: FrameType | None) -> Iterator[FrameType]:
 
 def module_of(frame: FrameType) -> str:
     return frame.f_globals.get("__name__") or ""
+
+
+def references_beside(objects: list[Any]) -> list[int]:
+    """How many references there are to each, other than that of this list."""
+    *counts, alone = map(sys.getrefcount, [*objects, object()])
+    return [count - alone - 1 for count in counts]
 
 
 def before_threads_end(function: Callable[[], Any]) -> None:

@@ -32,6 +32,7 @@ from jembed._tables._layout import (
 )
 from jembed._tables._owners import TableOwner, dotted, owners_in, path_names
 from jembed._tables._placement import Placement, implementation_for, offload_of
+from jembed._tables._readers import looking_up
 from jembed._tables._table import Table
 from jembed._tables._table_param import (
     TableParam,
@@ -141,12 +142,13 @@ class EmbeddingCollection(nnx.Module):
             >>> collection(features, concat=True).tolist()
             [[1.0, 2.0, 40.0, 60.0]]
         """
-        ids, read_only = self._with_ids(features), self._read_only(features)
-        stacks = [
-            stop_gradient_if(s.get_value(), index in read_only)
-            for index, s in enumerate(self.stacks)
-        ]
-        layout, rows = self._with_carried_rows(features)
+        with looking_up(*self.stacks, *self._key_indices.values()):
+            ids, read_only = self._with_ids(features), self._read_only(features)
+            stacks = [
+                stop_gradient_if(s.get_value(), index in read_only)
+                for index, s in enumerate(self.stacks)
+            ]
+            layout, rows = self._with_carried_rows(features)
         stacks += [stop_gradient_if(rows[name], is_read_only=True) for name in sorted(rows)]
         return look_up_features(layout, stacks, ids, concat)
 
@@ -200,7 +202,19 @@ class EmbeddingCollection(nnx.Module):
         sizes = tuple((name, len(rows[name])) for name in sorted(rows))
         for name, _ in sizes:
             check_known("feature", name, self._layout.features, "the batch")
-        return with_own_rows(self._layout, sizes) if sizes else self._layout, rows
+        layout = self._current_layout()
+        return with_own_rows(layout, sizes) if sizes else layout, rows
+
+    def _current_layout(self) -> Layout:
+        """`jit` may have taken the layout just before a delta made a table grow."""
+        layout = self._layout
+        for index in self._key_indices:
+            stack, size = layout.stacks[index], self.stacks[index].get_raw_value().shape[0]
+            ((name, before),) = stack.tables
+            if size != before:
+                policy = dataclasses.replace(layout.tables[name].policy, num_rows=size)
+                layout = with_stack(layout, index, [policy], stack.placement)
+        return layout
 
     def _read_only(self, features: Any) -> frozenset[int]:
         """The stacks whose features are slots for evaluation."""
@@ -340,7 +354,7 @@ class CollectionTable(ScoredRows):
         return table[first_row : first_row + num_rows]
 
     def _handle(self) -> TableHandle:
-        layout = self._collection._layout
+        layout = self._collection._current_layout()
         stack, window, policy, *_ = layout.tables[self.name]
         stored = layout.stacks[stack]
         location = Location(window, policy, implementation_for(stored.placement), stored.max_norm)

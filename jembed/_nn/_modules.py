@@ -200,7 +200,8 @@ class Embed(_TableModule):
             >>> embed([2, 0]).tolist()
             [[5.0, 6.0], [1.0, 2.0]]
         """
-        rows = _single_table.embed(self, *self._table_and_ids(inputs), self.promote_dtype)
+        with self._looking_up():
+            rows = _single_table.embed(self, *self._table_and_ids(inputs), self.promote_dtype)
         return rows if out_sharding is None else jax.sharding.reshard(rows, out_sharding)
 
     def attend(self, query: Array, out_sharding: Any = None) -> Array:
@@ -335,4 +336,5 @@ class EmbeddingBag(_TableModule):
             >>> history(jembed.Bags.from_lists([[0, 1], [], [2]])).tolist()
             [[4.0, 6.0], [0.0, 0.0], [5.0, 6.0]]
         """
-        return _single_table.embed_bags(self, *self._table_and_ids(bags), weights, self.mode)
+        with self._looking_up():
+            return _single_table.embed_bags(self, *self._table_and_ids(bags), weights, self.mode)

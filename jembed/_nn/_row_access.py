@@ -1,6 +1,7 @@
 """Reads and writes a table's rows by id, wherever they are stored."""
 
 from collections.abc import Iterator
+from contextlib import AbstractContextManager
 
 import numpy as np
 from jax import Array
@@ -8,6 +9,7 @@ from jax.typing import ArrayLike
 
 from jembed._ids._bags import Numbers
 from jembed._tables._handle import TableHandle
+from jembed._tables._readers import looking_up
 from jembed.offload._store import TierStats
 from jembed.offload._table_store import Flush
 
@@ -21,6 +23,11 @@ class RowAccess:
 
     def _handle(self) -> TableHandle:
         raise NotImplementedError
+
+    def _looking_up(self) -> AbstractContextManager[None]:
+        """Within it, no other thread applies a delta to the table."""
+        handle = self._handle()
+        return looking_up(handle.variable, handle.key_index)
 
     def read(self, ids: Numbers) -> Array:
         """Reads rows by id, wherever the table is stored.
@@ -46,7 +53,8 @@ class RowAccess:
             >>> embed.read([2, 0]).tolist()
             [[5.0, 6.0], [1.0, 2.0]]
         """
-        return self._handle().read(ids)
+        with self._looking_up():
+            return self._handle().read(ids)
 
     def write(self, ids: Numbers, rows: ArrayLike) -> None:
         """Sets rows by id, wherever the table is stored. The optimizer's state is not changed.

@@ -56,7 +56,8 @@ class ScoredRows(RowAccess):
             >>> scores.tolist(), ids.tolist()
             ([[11.0, 7.0]], [[2, 1]])
         """
-        return self._handle().top_k(queries, k, exclude)
+        with self._looking_up():
+            return self._handle().top_k(queries, k, exclude)
 
     def softmax_cross_entropy(
         self, queries: ArrayLike, labels: Numbers, *, where: ArrayLike | None = None

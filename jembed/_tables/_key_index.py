@@ -5,7 +5,6 @@ from typing import Any, NamedTuple
 import jax
 import jax.numpy as jnp
 import numpy as np
-from flax import nnx
 from jax import Array, lax
 
 from jembed._core._inputs import namespace
@@ -14,10 +13,11 @@ from jembed._core._rounding import mix
 from jembed._core._varying import vary_alike
 from jembed._ids._keys import Keys, as_keys
 from jembed._ids._split_keys import SplitKeys, halves_of, laid_out_as
+from jembed._tables._readers import Guarded
 from jembed.sharding._mapping import replicate
 
 
-class KeyIndex(nnx.Variable):
+class KeyIndex(Guarded):
     """Finds a key's row. It has as many buckets as its table has rows, and a `padding_id`.
 
     Its value is (entries, starts). An entry is a key's two halves and its row, as uint32. Bucket b
@@ -33,6 +33,53 @@ def index_of(keys: np.ndarray, rows: np.ndarray, capacity: int) -> tuple[np.ndar
     entries[: keys.size, :2], entries[: keys.size, 2] = halves[order], rows[order]
     starts = np.pad(np.cumsum(np.bincount(buckets, minlength=capacity)), (1, 0))
     return entries, starts.astype(np.int32)
+
+
+def changed_index(
+    index: KeyIndex, gone: np.ndarray, keys: np.ndarray, rows: np.ndarray, capacity: int
+) -> tuple[np.ndarray, np.ndarray]:
+    """Without some keys that it has, and with some that it lacks. Entries only move up or down."""
+    entries, starts = map(np.asarray, index.get_value())
+    if len(entries) != capacity:
+        old_keys, old_rows = contents_of(index)
+        kept = ~np.isin(old_keys, gone)
+        return index_of(np.append(old_keys[kept], keys), np.append(old_rows[kept], rows), capacity)
+    (left, leaving), (joined, coming) = (_position(entries, starts, each) for each in (gone, keys))
+    order, leaving = np.lexsort((keys.view(np.uint64), joined)), np.sort(leaving)
+    coming = coming[order] - np.searchsorted(leaving, coming[order]) + np.arange(keys.size)
+    stays, is_old = np.ones(capacity, bool), np.ones(starts[-1] - gone.size + keys.size, bool)
+    stays[leaving], stays[starts[-1] :], is_old[coming] = False, False, False
+    new = np.zeros_like(entries)
+    # As one item each, runs of entries are copied at once.
+    new.view("V12")[: is_old.size, 0][is_old] = entries.view("V12")[:, 0][stays]
+    new[coming, :2], new[coming, 2] = halves_of(keys)[order], rows[order]
+    buckets, steps = np.append(left, joined), np.repeat([-1, 1], [gone.size, keys.size])
+    order = np.argsort(buckets)
+    shifts = np.append(0, np.cumsum(steps[order])).astype(np.int32)
+    return new, starts + np.repeat(shifts, np.diff(buckets[order], prepend=-1, append=capacity))
+
+
+def _position(
+    entries: np.ndarray, starts: np.ndarray, keys: np.ndarray
+) -> tuple[np.ndarray, np.ndarray]:
+    """Each key's bucket, and where its entry is or would go."""
+    low, high = halves_of(keys).T
+    buckets = _buckets(low, high, len(entries))
+    first, end = starts[buckets], starts[buckets + 1]
+    while (is_open := first < end).any():
+        middle = first + (end - first) // 2
+        own_low, own_high, _ = entries.take(middle, axis=0, mode="clip").T
+        is_before = (own_high < high) | ((own_high == high) & (own_low < low))
+        first = np.where(is_open & is_before, middle + 1, first)
+        end = np.where(is_open & ~is_before, middle, end)
+    return buckets, first
+
+
+def free_rows(index: KeyIndex, capacity: int) -> np.ndarray:
+    entries, starts = map(np.asarray, index.get_value())
+    is_free = np.ones(capacity, bool)
+    is_free[entries[: starts[-1], 2]] = False
+    return np.flatnonzero(is_free)
 
 
 def unfilled_index(capacity: int) -> tuple[Any, Any]:

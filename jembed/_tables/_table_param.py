@@ -8,6 +8,7 @@ from jax import Array
 
 from jembed._core._kernel_types import Window
 from jembed._core._values import value_of
+from jembed._tables._readers import Guarded
 
 Windows = dict[str | None, Window]
 
@@ -100,7 +101,7 @@ def refuse_offloaded(param: nnx.Variable, action: str) -> NoReturn:
     )
 
 
-class FrozenTable(nnx.Variable):
+class FrozenTable(Guarded):
     """A table of `quantize` or `for_serving`. It is no `Param`, so nothing trains it."""
 
     __slots__ = _WEAK_SLOT

@@ -195,6 +195,10 @@ class Cache:
             training = self.leases.in_training()
             self.map.is_changed[training] = self.map.is_taken[training]
 
+    def note_save(self, identity: str, num_keys: int) -> None:
+        self.write_all_back()
+        self.store.queue.changes.note_save(identity, num_keys)
+
     def stored(self, width: int, block_rows: int) -> Iterator[Records]:
         """What this process's store has, whether or not the cache has newer records."""
         scan = self.store.call(lambda store: store.scan(width, block_rows))

@@ -12,6 +12,7 @@ from jembed.offload._store import Records
 
 NO_MEMORY = "the host has no memory left for an offloaded table's keys and rows."
 
+_FILE_NAME = "libjembed_host.so"
 _TYPES: dict[str, Any] = {
     "p": ctypes.c_void_p,
     "i": ctypes.c_int64,
@@ -50,12 +51,18 @@ _SIGNATURES = {
     "files_get": ("ppppipipp", None),
     "files_read": ("ppppipipp", None),
     "files_append": ("ippippip", None),
+    "fingerprints": ("piiippp", None),
 }
 
 
 @functools.cache
+def is_built() -> bool:
+    return find(_FILE_NAME) is not None
+
+
+@functools.cache
 def _functions() -> dict[str, Any]:
-    path = find("libjembed_host.so")
+    path = find(_FILE_NAME)
     if path is None:
         raise ImportError(
             "offloaded tables need jembed's key index, but jembed was installed without a C++"

@@ -10,6 +10,7 @@ from typing import Any, NamedTuple, TypeVar
 
 import numpy as np
 
+from jembed.offload._change_log import ChangeLog
 from jembed.offload._native import ABSENT, KeyIndex
 from jembed.offload._padding import room_for
 from jembed.offload._store import Records, Store, StoreError
@@ -62,7 +63,7 @@ class StoreQueue:
     """A write that fails stays in the queue, and nothing is read until it has succeeded."""
 
     def __init__(self, store: Store) -> None:
-        self.store = store
+        self.store, self.changes = store, ChangeLog()
         self._thread = ThreadPoolExecutor(1, thread_name_prefix="jembed-store")
         self._unwritten: collections.deque[Callable[[], None]] = collections.deque()
         self._reads: weakref.WeakSet[ReadAhead] = weakref.WeakSet()
@@ -114,6 +115,7 @@ class StoreQueue:
         """
         for read in self._reads:
             read.note_written(keys if cached_after is None else keys[cached_after > read.number])
+        self.changes.add(keys)
         put = self.store.put_bulk if is_bulk else self.store.put
         self._unwritten.append(lambda: put(records()))
         self._submit(self._attempt, _nothing)

@@ -216,6 +216,16 @@ class OffloadedTable(OpenTable):
 
     # The whole table
 
+    @locked
+    def note_save(self, identity: str) -> None:
+        """From now on, it keeps track of the keys that change."""
+        self.cache.note_save(identity, self.count_keys())
+
+    @locked
+    def written_since(self, identity: str) -> np.ndarray | None:
+        """In order, the keys that may have changed from that save to the latest, if it knows."""
+        return self.cache.store.queue.changes.since(identity)
+
     def blocks(self, block_rows: int | None = None) -> Iterator[Block]:
         """What this process stores."""
         stored = self.cache.format
@@ -264,6 +274,7 @@ class OffloadedTable(OpenTable):
         """
         cache, trainer = self.cache, self.trainer
         store, cache.num_keys = cache.store, None
+        store.queue.changes.clear()
         self.note_edit()
         keeps_state = not has_state and self.state_owner.exists and bool(cache.format.state)
         if keeps_state:

@@ -51,6 +51,8 @@ class IdentityMap(SlotMap):
 
 class WholeCache(Cache):
     is_whole = True
+    _saved_at = 0
+    """How many batches there had been at the latest save."""
 
     def _new_map(self) -> SlotMap:
         return IdentityMap(self.num_slots)
@@ -92,8 +94,20 @@ class WholeCache(Cache):
             return super().put(records, is_shared)
         stored = records.keys[~self.map.is_taken[records.keys]]
         with uninterrupted():
+            self.store.queue.changes.add(records.keys)
             exchange([self._adopt(records, padded(records.data), stored)])
         return self.store.call(lambda _: None)
+
+    def note_save(self, identity: str, num_keys: int) -> None:
+        """Trained rows never pass through the queue, but their headers say when that was."""
+        changes, batches = self.store.queue.changes, self.store.batches
+        with uninterrupted():
+            if changes.is_kept and batches != self._saved_at:
+                later = self.map.headers[:, 1] - np.uint32(self._saved_at % 2**32)
+                changes.add(np.flatnonzero(later.view(np.int32) > 0))
+            changes.note_save(identity, num_keys)
+            changes.add(self.leases.in_training())
+            self._saved_at = batches
 
     def _cached(self, block_rows: int) -> Iterator[Records]:
         for start in range(0, self.num_slots, block_rows):

@@ -13,10 +13,13 @@ import numpy as np
 from jembed._core._files import start_writing
 from jembed._core._paths import is_remote
 from jembed.storage import _safetensors
+from jembed.storage._digests import Digest, fingerprints
 from jembed.storage._manifest import BlockFile, block_name, damaged
-from jembed.storage._tables import Block, Field
+from jembed.storage._tables import HAS_ROW, ROWS, Block, Field, Spec, is_range
 
-IDS = "ids"
+IDS, FINGERPRINTS = "ids", "fingerprints"
+_INDEX = IDS, FINGERPRINTS, HAS_ROW
+"""The arrays that tell which rows a file has. They have a checksum of their own."""
 _THREADS = 4
 _BLOCKS_IN_FLIGHT = 8
 
@@ -43,9 +46,13 @@ class BlockWriter:
 
     def _write(self, number: int, block: Block) -> BlockFile:
         ids = block.ids.astype(np.int64, copy=False)
-        first = int(ids[0])
-        is_range = int(ids[-1]) - first == ids.size - 1 and bool((ids[1:] > ids[:-1]).all())
-        arrays = block.arrays if is_range else {IDS: ids, **block.arrays}
+        first = int(ids[0]) if is_range(ids) else None
+        arrays, summary = {IDS: ids, **block.arrays} if first is None else {**block.arrays}, None
+        if ROWS in arrays:
+            arrays[FINGERPRINTS] = prints = fingerprints(arrays[ROWS])
+            has_row = arrays.get(HAS_ROW, slice(None))
+            _, *digest = Digest("").plus_fingerprints(ids[has_row], prints[has_row])
+            summary = [_index_checksum(arrays), *digest]
         head, starts = _safetensors.make_header(arrays)
         checksum = 0
         with (self._folder / block_name(self._process, number)).open("wb") as file:
@@ -56,9 +63,57 @@ class BlockWriter:
             if not is_remote(self._folder):
                 file.flush()
                 start_writing(file.fileno())
-        return BlockFile(
-            self._process, number, ids.size, first if is_range else None, size, checksum
-        )
+        return BlockFile(self._process, number, ids.size, first, size, checksum, summary)
+
+
+def _index_checksum(arrays: Mapping[str, np.ndarray]) -> int:
+    checksum = 0
+    for name in filter(arrays.__contains__, _INDEX):
+        checksum = zlib.crc32(_safetensors.bytes_of(arrays[name]), checksum)
+    return checksum
+
+
+def read_index(
+    folder: Path, file: BlockFile, spec: Spec
+) -> tuple[np.ndarray, np.ndarray, np.ndarray | None]:
+    """The ids, their rows' fingerprints and HAS_ROW. Only an older file's rows have to be read."""
+    fields = {name: field for name, field in spec.fields.items() if name == HAS_ROW}
+    if file.summary is None:
+        ids, arrays = read_block(folder, file, {ROWS: spec.fields[ROWS], **fields})
+        # A view would keep the whole block in memory.
+        return ids.copy(), fingerprints(arrays[ROWS]), arrays.get(HAS_ROW)
+    fields[FINGERPRINTS], arrays = Field((), np.dtype(np.uint64)), {}
+    with _open(folder, file) as opened:
+        for name, entry in _entries(folder, file, opened, fields).items():
+            arrays[name] = np.empty(entry.shape, entry.dtype)
+            opened.seek(entry.start)
+            opened.readinto(_safetensors.bytes_of(arrays[name]))
+    if _index_checksum(arrays) != file.summary[0]:
+        raise _wrong_checksum(folder, file)
+    ids = arrays[IDS] if file.first_row is None else read_ids(folder, file)
+    return ids, arrays[FINGERPRINTS], arrays.get(HAS_ROW)
+
+
+def read_rows(
+    folder: Path, file: BlockFile, field: Field, at: np.ndarray, prints: np.ndarray
+) -> np.ndarray:
+    """Some of its rows, which are checked against their fingerprints."""
+    with _open(folder, file) as opened:
+        start = _entries(folder, file, opened, {ROWS: field})[ROWS].start
+        first, shape = int(at.min()), (int(np.ptp(at)) + 1, field.nbytes)
+        opened.seek(start := start + first * field.nbytes)
+        if is_remote(folder):
+            span = np.frombuffer(opened.read(shape[0] * shape[1]), np.uint8).reshape(shape)
+        else:
+            span = np.asarray(np.memmap(opened, np.uint8, "r", start, shape))
+        rows = span.take(at - first, axis=0).view(field.dtype)
+    if not np.array_equal(fingerprints(rows), prints):
+        raise _wrong_checksum(folder, file)
+    return rows
+
+
+def _wrong_checksum(folder: Path, file: BlockFile) -> Exception:
+    return damaged(folder.parent, f"the checksum of {folder.name}/{file.name} is wrong")
 
 
 def read_ids(folder: Path, file: BlockFile) -> np.ndarray:
@@ -78,7 +133,7 @@ def read_block(folder: Path, file: BlockFile, fields: Mapping[str, Field]) -> Bl
         data = np.empty(file.size, np.uint8)
         opened.readinto(data.data)
     if zlib.crc32(data.data) != file.checksum:
-        raise damaged(folder.parent, f"the checksum of {folder.name}/{file.name} is wrong")
+        raise _wrong_checksum(folder, file)
     arrays = {
         name: np.ndarray(entry.shape, entry.dtype, data.data, entry.start)
         for name, entry in entries.items()

@@ -4,12 +4,17 @@ import numpy as np
 
 from jembed.storage import _origins, _precision, _processes
 from jembed.storage._digests import Digest
-from jembed.storage._manifest import CheckpointError
+from jembed.storage._manifest import CheckpointError, Manifest
 from jembed.storage._origins import Origin, Standing
 from jembed.storage._restoring import Restoring
 from jembed.storage._tables import ROWS, Block, Spec
 
 _ADVICE = "Apply the deltas in order, or restore the checkpoint first."
+
+
+def name_of(delta: Manifest) -> str:
+    """A folded checkpoint has its identity too, but a delta cannot finish restoring that."""
+    return f"delta {delta.identity}"
 
 
 def check_follows(delta: Restoring) -> tuple[dict[str, Origin | None], frozenset[str]]:
@@ -18,7 +23,7 @@ def check_follows(delta: Restoring) -> tuple[dict[str, Origin | None], frozenset
     A table that has the delta's result already passes too, so a delta may be applied twice.
     """
     manifest = delta.manifest
-    standings = _origins.standings_of(delta.inventory, finishes=manifest.identity)
+    standings = _origins.standings_of(delta.inventory, finishes=name_of(manifest))
     origins = {name: standing.origin(trusts_store=True) for name, standing in standings.items()}
     passed = _origins.passed_by(delta.inventory, origins.values())
     if manifest.identity in passed:

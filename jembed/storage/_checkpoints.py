@@ -1,5 +1,6 @@
 """`save` and `restore`."""
 
+import uuid
 from collections.abc import Iterable, Mapping
 from pathlib import Path
 from typing import Any
@@ -254,6 +255,7 @@ def restore(path: PathLike, model: Any, optimizer: Any = None) -> Any:
         for name, table in inventory.tables.items():
             table.reserve(restoring.counts[name])
             table.replace(counting(restoring.blocks(name)), manifest.tables[name].notes)
+            table.note_save(manifest.identity)
         put_arrays()
         _origins.record(inventory, {name: restoring.origin(name) for name in inventory.tables})
     return restoring.manifest.extra
@@ -288,11 +290,13 @@ def write(
     if tree and not raw_arrays:
         _dense.check_path(path)
     manifest = Manifest(
-        kind, identity="", generation=1, tables=tables, arrays=entries, arrays_checksum=0,
-        has_optimizer=has_optimizer, batches=inventory.batches,
+        kind, identity=uuid.uuid4().hex, generation=1, tables=tables, arrays=entries,
+        arrays_checksum=0, has_optimizer=has_optimizer, batches=inventory.batches,
         extra=_manifest.checked_extra(extra), follows=follows, passed=passed,
         arrays_format="raw" if raw_arrays else "orbax",
     )  # fmt: skip
+    for table in inventory.tables.values():
+        table.note_save(manifest.identity)
     checkpoint = object.__new__(Checkpoint)
     checkpoint.path, checkpoint._manifest = path, manifest
     checkpoint._saving = Saving(checkpoint.path, manifest)

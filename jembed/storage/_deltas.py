@@ -1,4 +1,4 @@
-"""`save_delta` and `apply_delta`."""
+"""`save_delta`, `apply_delta` and `fold_deltas`."""
 
 import dataclasses
 import itertools
@@ -6,18 +6,24 @@ from collections.abc import Iterator, Sequence
 from pathlib import Path
 from typing import Any
 
+import jax
 import numpy as np
 
 from jembed._core._paths import PathLike, as_folder
-from jembed.storage import _chain, _checkpoints, _origins, _processes
-from jembed.storage._changes import Save, changes
+from jembed.storage import _chain, _checkpoints, _dense, _origins, _processes
+from jembed.storage._changes import changes
 from jembed.storage._checkpoints import Checkpoint
 from jembed.storage._digests import Digest, digest_of
+from jembed.storage._history import History, Save
 from jembed.storage._inventory import take_inventory
 from jembed.storage._manifest import CheckpointError, SavedTable
 from jembed.storage._origins import Origin
 from jembed.storage._restoring import Restoring
+from jembed.storage._saving import Piece, Saving
 from jembed.storage._tables import ROWS, Block, TableRows
+
+_MOST_INHERITED = 1024
+"""How many of the saves that its checkpoint has left behind a delta names."""
 
 
 def save_delta(
@@ -30,9 +36,9 @@ def save_delta(
 ) -> Checkpoint:
     """Saves the rows that have changed, the keys that have gone, and the model's other arrays.
 
-    A delta has no optimizer state: it is for keeping a serving copy up to date. To find the
-    changes, this reads the tables and `since` once, and keeps about 19 bytes for each row of one
-    table at a time.
+    A delta has no optimizer state: it is for keeping a serving copy up to date. The changes
+    are found from the fingerprints of the rows in `since`. An offloaded table reads only the keys
+    that it has written since, and a resident one works out its fingerprints where its rows are.
 
     Args:
         path: A local or mounted folder for the delta alone, which is made if need be.
@@ -71,7 +77,9 @@ def save_delta(
     path, inventory = as_folder(path), take_inventory(model)
     _origins.standings_of(inventory)
     with _processes.all_or_none():
-        chain = _read_chain(since, path, inventory.tables)
+        chain = _read_chain(since, path)
+        _check_has_tables(chain[0], inventory.tables)
+    passed = [*chain[0].manifest.passed[-_MOST_INHERITED:], *(s.manifest.identity for s in chain)]
     tables = {
         name: SavedTable(dataclasses.replace(table.spec, state={}))
         for name, table in inventory.tables.items()
@@ -81,15 +89,17 @@ def save_delta(
     )
     return _checkpoints.write(
         path, "delta", inventory, tables, pieces, has_optimizer=False, extra=extra,
-        follows=chain[-1].manifest.identity, passed=[save.manifest.identity for save in chain],
-        background=background,
+        follows=chain[-1].manifest.identity, passed=passed, background=background,
+        raw_arrays=True,  # Orbax takes longer to start than a small delta does in all.
     )  # fmt: skip
 
 
 def apply_delta(path: PathLike, model: Any) -> Any:
     """Brings a copy of a model up to date with a delta, in place.
 
-    Once the copy has begun to change, Ctrl-C waits until it is whole.
+    Other threads may go on looking up in a frozen or an offloaded table, and each lookup sees the
+    table as it is before the delta or after it. Once the copy has begun to change, Ctrl-C waits
+    until it is whole.
 
     Args:
         path: The delta's folder.
@@ -132,7 +142,7 @@ def apply_delta(path: PathLike, model: Any) -> Any:
         removed = {name: restoring.removed_keys(name) for name in tables}
     before, passed = _chain.check_follows(restoring)
     put_arrays, manifest = restoring.load_arrays(), restoring.manifest
-    with _origins.changing(restoring.inventory, tables, manifest.identity):
+    with _origins.changing(restoring.inventory, tables, _chain.name_of(manifest)):
         origins = {
             name: Origin(
                 saves=frozenset({manifest.identity}),
@@ -146,6 +156,71 @@ def apply_delta(path: PathLike, model: Any) -> Any:
         _origins.record(restoring.inventory, origins)
         _origins.record_dense(restoring.inventory, passed)
     return manifest.extra
+
+
+def fold_deltas(path: PathLike, *, since: Sequence[PathLike]) -> Checkpoint:
+    """Writes the checkpoint that a checkpoint and its deltas add up to, without needing a model.
+
+    The result stands in for the whole chain: it can be restored, the next delta applies to it, and
+    it can be the start of `since`. As a delta does, it lacks optimizer state and the keys' counts.
+
+    Args:
+        path: A local or mounted folder for the new checkpoint, which is made if need be.
+        since: The folders of a checkpoint and of the deltas that followed it, in order. They are
+            not changed.
+
+    Returns:
+        The new `Checkpoint`, which has the last delta's `extra`.
+
+    Raises:
+        FileNotFoundError: If there is no finished save at a path of `since`.
+        CheckpointError: If `since` is damaged or out of order, or `path` holds something other than
+            a checkpoint.
+        ValueError: If `since` is empty or includes `path`, or a path is a URL.
+
+    Examples:
+        >>> import tempfile
+        >>> import jembed
+        >>> from flax import nnx
+        >>> folder = tempfile.TemporaryDirectory()
+        >>> base, delta, both = (f"{folder.name}/{name}" for name in ("base", "delta", "both"))
+        >>> model = nnx.Dict(item=jembed.Embed(3, 2, rngs=nnx.Rngs(0)))
+        >>> checkpoint = jembed.save(base, model)
+        >>> model.item.write([0], [[9.0, 9.0]])
+        >>> saved = jembed.save_delta(delta, model, since=base)
+        >>> jembed.fold_deltas(both, since=[base, delta]).tables
+        {'item': 3}
+        >>> folder.cleanup()
+    """
+    path = as_folder(path)
+    with _processes.all_or_none():
+        chain = _read_chain(since, path)
+        first, last = chain[0].manifest, chain[-1].manifest
+        _dense.verify(chain[-1].folder, last)
+    tables = {
+        name: SavedTable(
+            dataclasses.replace(table.spec, state={}),
+            # The seed stays, but no key is said to have been seen in any batch.
+            notes=table.notes and {**table.notes, "batches": 0},
+            digests=last.tables[name].digests,
+            saves=last.tables[name].saves,
+        )
+        for name, table in first.tables.items()
+    }
+    histories = {name: History(name, chain) for name in tables if jax.process_index() == 0}
+    pieces = (
+        Piece(name, "blocks", history.rows(entries))
+        for name, history in histories.items()
+        for entries in history.entries()
+    )
+    # It keeps the last save's identity, since it has the same rows.
+    arrays = {name: array for name, array in last.arrays.items() if name.startswith("model.")}
+    manifest = dataclasses.replace(
+        last, kind="checkpoint", generation=1, tables=tables, arrays=arrays, has_optimizer=False,
+        follows=None,
+    )  # fmt: skip
+    Saving(path, manifest).run(chain[-1].folder, pieces, background=False)
+    return Checkpoint(path)
 
 
 def _update(delta: Restoring, name: str, removed: list[np.ndarray], before: Origin) -> int | None:
@@ -172,10 +247,12 @@ def _update(delta: Restoring, name: str, removed: list[np.ndarray], before: Orig
     return (before.stored + gained.rows - lost.rows) % 2**64
 
 
-def _read_chain(since: Any, target: Path, tables: dict[str, TableRows]) -> list[Save]:
+def _read_chain(since: Any, target: Path) -> list[Save]:
     paths = [*map(as_folder, since if isinstance(since, list | tuple) else [since])]
     if not paths or target.resolve() in [path.resolve() for path in paths]:
-        raise ValueError("since must name a checkpoint, and the delta needs a folder of its own.")
+        raise ValueError(
+            "since must name a checkpoint, and the new save needs a folder of its own."
+        )
     chain = [Save(path, _checkpoints.read_manifest(path)) for path in paths]
     if chain[0].manifest.kind != "checkpoint":
         raise CheckpointError(
@@ -184,12 +261,15 @@ def _read_chain(since: Any, target: Path, tables: dict[str, TableRows]) -> list[
     for before, after in itertools.pairwise(chain):
         if after.manifest.follows != before.manifest.identity:
             raise CheckpointError(f"{after.path} is not a delta that follows {before.path}.")
-    saved = {name: str(table.spec) for name, table in chain[0].manifest.tables.items()}
+    return chain
+
+
+def _check_has_tables(checkpoint: Save, tables: dict[str, TableRows]) -> None:
+    saved = {name: str(table.spec) for name, table in checkpoint.manifest.tables.items()}
     found = {name: str(table.spec) for name, table in tables.items()}
     for name in sorted(saved.keys() | found.keys()):
         if saved.get(name) != found.get(name):
             raise CheckpointError(
-                f"table {name!r} is {found.get(name, 'absent')}, but in {paths[0]} it is"
+                f"table {name!r} is {found.get(name, 'absent')}, but in {checkpoint.path} it is"
                 f" {saved.get(name, 'absent')}. Save a whole checkpoint."
             )
-    return chain

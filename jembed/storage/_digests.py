@@ -6,8 +6,13 @@ Deltas store digests, so the arithmetic never changes. docs/formats.md describes
 import functools
 from typing import Any, NamedTuple
 
+import jax
+import jax.numpy as jnp
 import numpy as np
+from jax import Array, lax
 
+from jembed._core._sizes import padded_to_power_of_two
+from jembed.offload import _host_library
 from jembed.storage import _processes
 from jembed.storage._tables import ROWS, Block, TableRows
 
@@ -35,6 +40,10 @@ class Digest(NamedTuple):
             rows += int((_mix(names ^ prints[part]) - _mix(names)).sum())
         return Digest(self.precision, keys % 2**64, rows % 2**64)
 
+    def plus_digest(self, other: "Digest", sign: int = 1) -> "Digest":
+        keys, rows = self.keys + sign * other.keys, self.rows + sign * other.rows
+        return Digest(self.precision, keys % 2**64, rows % 2**64)
+
     def over_processes(self) -> "Digest":
         """The digest of all the rows, of which each process has counted its own."""
         keys, rows = _processes.sum_words(np.array([self.keys, self.rows], np.uint64)).tolist()
@@ -52,7 +61,27 @@ def digest_of(table: TableRows) -> Digest:
 def fingerprints(rows: np.ndarray) -> np.ndarray:
     """Rows that differ get the same one with a chance of about 2⁻⁴⁸ at most."""
     words: Any = np.ascontiguousarray(rows).view(np.uint8 if rows.itemsize == 1 else np.uint16)
-    return np.einsum("ij,j->i", words, _multipliers(words.shape[1]), dtype=np.uint64)
+    multipliers = _multipliers(words.shape[1])
+    if not _host_library.is_built():
+        return np.einsum("ij,j->i", words, multipliers, dtype=np.uint64)
+    low, high = multipliers.view("<u4").reshape(-1, 2).T.copy()
+    prints = np.empty(len(words), np.uint64)
+    _host_library.call("fingerprints", words, *words.shape, words.itemsize, low, high, prints)
+    return prints
+
+
+def fingerprints_on_device(array: Array, rows: np.ndarray) -> np.ndarray:
+    """Those of some rows of an array, which then need not come to the host."""
+    with jax.set_mesh(None), jax.enable_x64(True):
+        prints = _of_rows(array, padded_to_power_of_two(rows.astype(np.int32)))
+        return np.asarray(prints)[: rows.size]
+
+
+@jax.jit
+def _of_rows(array: Array, rows: Array) -> Array:
+    word = np.uint8 if array.dtype.itemsize == 1 else np.uint16
+    words = lax.bitcast_convert_type(array[rows], word).reshape(rows.size, -1)
+    return jnp.sum(words.astype(np.uint64) * _multipliers(words.shape[1])[None], axis=1)
 
 
 @functools.cache

@@ -49,6 +49,7 @@ class Home(NamedTuple):
     """Those that hold all its rows now. The last is replaced by every change."""
     version: Callable[[], Any] = lambda: None
     """For a table without such arrays: something that changes when it is trained."""
+    key_index: KeyIndex | None = None
 
 
 class Inventory(NamedTuple):
@@ -156,7 +157,9 @@ class _Holder:
         def arrays() -> list[Any]:
             return jax.tree.leaves((variable, index))
 
-        return {name: Home(variable, part, arrays) for part, name in enumerate(names)}
+        return {
+            name: Home(variable, part, arrays, key_index=index) for part, name in enumerate(names)
+        }
 
     def within(self, outer: Window) -> dict[Window, _Table]:
         inside = range(outer.first_row, sum(outer))

@@ -8,7 +8,14 @@ import numpy as np
 from jax.sharding import NamedSharding, PartitionSpec
 
 from jembed._core._sizes import padded_to_power_of_two
-from jembed._tables._key_index import KeyIndex, contents_of, find_keys, index_of
+from jembed._tables._key_index import (
+    KeyIndex,
+    changed_index,
+    contents_of,
+    find_keys,
+    free_rows,
+    index_of,
+)
 from jembed.storage._resident import ResidentRows
 from jembed.storage._tables import ROWS, Block, TableRows
 
@@ -70,23 +77,37 @@ class KeyedRows(TableRows):
 
         self._rows.replace(in_order())
         all_keys = np.concatenate(keys)
-        self._set_index(all_keys, np.arange(all_keys.size))
+        self._set_index(index_of(all_keys, np.arange(all_keys.size), self._capacity))
 
     def update(self, blocks: Iterable[Block], removed: Iterable[np.ndarray] = ()) -> None:
-        keys, places = contents_of(self._index)
-        kept = ~np.isin(keys, np.concatenate([keys[:0], *removed]))
-        all_keys, all_places = [keys[kept]], [places[kept]]
-        free = np.setdiff1d(np.arange(self._capacity), all_places[0], assume_unique=True)
+        nothing = np.zeros(0, np.int64)
+        gone = np.concatenate([nothing, *removed])
+        freed = self._find(gone) if gone.size else nothing
+        gone, freed = gone[freed >= 0], freed[freed >= 0]
+        self._erase(freed)
+        keys, places, free = [nothing], [nothing], None
         for block in blocks:
             own = self._find(block.ids)
-            is_new = own < 0
-            if (count := int(is_new.sum())) > free.size:
-                free = np.concatenate([free, self._grow(count - free.size)])
-            own[is_new], free = free[:count], free[count:]
-            all_keys.append(block.ids[is_new])
-            all_places.append(own[is_new])
+            if count := int((is_new := own < 0).sum()):
+                if free is None:
+                    free = np.concatenate([freed, free_rows(self._index, self._capacity)])
+                if count > free.size:
+                    free = np.concatenate([free, self._grow(count - free.size)])
+                own[is_new], free = free[:count], free[count:]
+                keys.append(block.ids[is_new])
+                places.append(own[is_new])
             self._rows.update([Block(own, block.arrays)])
-        self._set_index(np.concatenate(all_keys), np.concatenate(all_places))
+        if gone.size or free is not None:
+            new = np.concatenate(keys), np.concatenate(places)
+            self._set_index(changed_index(self._index, gone, *new, self._capacity))
+
+    def _erase(self, places: np.ndarray) -> None:
+        """A deleted key's row must not linger in the copy, or in what is exported from it."""
+        field, step = self.spec.fields[ROWS], self.spec.rows_per_block
+        parts = (places[start : start + step] for start in range(0, places.size, step))
+        self._rows.update(
+            Block(part, {ROWS: np.zeros((part.size, *field.shape), field.dtype)}) for part in parts
+        )
 
     @property
     def _capacity(self) -> int:
@@ -104,8 +125,8 @@ class KeyedRows(TableRows):
         self._rows.replace(old.everything())
         return np.arange(before, self._capacity)
 
-    def _set_index(self, keys: np.ndarray, places: np.ndarray) -> None:
+    def _set_index(self, arrays: tuple[np.ndarray, np.ndarray]) -> None:
         where = self._rows.place()
         if isinstance(where, NamedSharding):
             where = NamedSharding(where.mesh, PartitionSpec())
-        self._index.set_value(jax.device_put(index_of(keys, places, self._capacity), where))
+        self._index.set_value(jax.device_put(arrays, where))

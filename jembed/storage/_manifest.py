@@ -3,6 +3,7 @@
 import dataclasses
 import json
 import zlib
+from collections.abc import Sequence
 from pathlib import Path
 from typing import Any, Literal, NamedTuple
 
@@ -49,6 +50,8 @@ class BlockFile(NamedTuple):
     """If the rows are consecutive. Otherwise the file has their ids."""
     size: int
     checksum: int
+    summary: Sequence[int] | None = None
+    """Since version 3: the checksum of its ids and fingerprints, and its digest's two numbers."""
 
     @property
     def name(self) -> str:

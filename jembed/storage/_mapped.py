@@ -14,6 +14,7 @@ from jembed._core._warnings import LARGE_TABLE_BYTES
 from jembed._primitives._lookup_primitives import take_rows
 from jembed._primitives._update_primitives import set_rows
 from jembed.storage._dense import check_concrete
+from jembed.storage._digests import fingerprints
 from jembed.storage._resident import Column, ResidentRows, lacks_values
 from jembed.storage._tables import ROWS, Block
 
@@ -30,6 +31,9 @@ class MappedRows(ResidentRows):
         if jax.process_index() == 0:  # Every process has such a table.
             for ids in self.spec.ranges():
                 yield Block(ids, {name: self._take(name, ids, False) for name in self._columns})
+
+    def fingerprints(self, ids: np.ndarray) -> np.ndarray:
+        return fingerprints(self.read(ids))
 
     def wants(self, ids: np.ndarray) -> bool:
         return True

@@ -65,6 +65,18 @@ class OffloadedRows(TableRows):
     def read(self, ids: np.ndarray) -> np.ndarray:
         return self._table.read_block(ids).rows
 
+    def read_present(self, ids: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
+        block = self._table.read_block(ids)
+        assert block.has_row is not None
+        return block.rows, block.has_row
+
+    def note_save(self, identity: str) -> None:
+        if jax.process_count() == 1:  # Several processes compare all their rows.
+            self._table.note_save(identity)
+
+    def written_since(self, identity: str) -> np.ndarray | None:
+        return self._table.written_since(identity)
+
     def check(self) -> None:
         self._table.cache  # noqa: B018 It raises if the table is closed, or its cache is lost.
 

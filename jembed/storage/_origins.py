@@ -17,6 +17,7 @@ import numpy as np
 from jax import Array
 
 from jembed._core._interrupts import uninterrupted
+from jembed._tables._readers import without_readers
 from jembed.storage._digests import Digest, digest_of
 from jembed.storage._inventory import Home, Inventory
 from jembed.storage._manifest import CheckpointError
@@ -147,9 +148,10 @@ def record_dense(inventory: Inventory, passed: frozenset[str]) -> None:
 
 @contextlib.contextmanager
 def changing(inventory: Inventory, names: Iterable[str], identity: str) -> Iterator[None]:
-    """Ctrl-C waits for the body. If that fails, the tables count as half changed."""
+    """Ctrl-C and lookups wait for the body. If that fails, the tables count as half changed."""
     homes = [inventory.homes[name] for name in names]
-    with uninterrupted(may_hang=True):
+    variables = (each for home in homes for each in (home.holder, home.key_index))
+    with without_readers(variables), uninterrupted(may_hang=True):
         for home in homes:
             _notes.get(id(home.holder), {}).pop(home.part, None)
         try:

@@ -17,9 +17,9 @@ from jembed._core._sizes import padded_to_power_of_two
 from jembed._core._warnings import LARGE_TABLE_BYTES
 from jembed._kernels import _implementations, _xla_kernels
 from jembed._primitives._update_primitives import set_rows
-from jembed.storage import _processes
+from jembed.storage import _digests, _processes
 from jembed.storage._dense import Leaf, check_concrete, sharding_of
-from jembed.storage._tables import ROWS, Block, Spec, TableRows
+from jembed.storage._tables import ROWS, Block, Spec, TableRows, is_range
 
 
 def _unchanged(rows: np.ndarray) -> np.ndarray:
@@ -41,6 +41,8 @@ class Column:
 
 class ResidentRows(TableRows):
     """Each device's part is read and written by itself, so nothing passes between devices."""
+
+    has_fingerprints = True
 
     def __init__(
         self, name: str, spec: Spec, columns: Mapping[str, Column], is_frozen: bool
@@ -77,6 +79,19 @@ class ResidentRows(TableRows):
 
     def read(self, ids: np.ndarray) -> np.ndarray:
         return self._take(ROWS, ids, True)
+
+    def fingerprints(self, ids: np.ndarray) -> np.ndarray:
+        column = self._columns[ROWS]
+        array = self._array(column)
+        if len(array.sharding.device_set) > 1 or not ids.size:
+            return _digests.fingerprints(self.read(ids))
+        rows = column.locate(ids)
+        if not _implementations.is_in_host_memory(array):
+            return _digests.fingerprints_on_device(array, rows)
+        whole = np.asarray(array)
+        return _digests.fingerprints(
+            whole[rows[0] : rows[-1] + 1] if is_range(rows) else whole.take(rows, axis=0)
+        )
 
     def check(self) -> None:
         for column in self._columns.values():

@@ -157,7 +157,7 @@ def _some(names: list[str]) -> str:
     return ", ".join(map(repr, names[:5])) + f" and {len(names) - 5:,} more" * (len(names) > 5)
 
 
-def read_ahead(read: Callable[[BlockFile], T], files: Iterable[BlockFile]) -> Iterator[T]:
+def read_ahead(read: Callable[[Any], T], files: Iterable[Any]) -> Iterator[T]:
     with ThreadPoolExecutor(_BLOCKS_AHEAD, "jembed-restore") as threads:
         waiting: collections.deque[Future[T]] = collections.deque()
         for file in files:

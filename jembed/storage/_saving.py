@@ -7,7 +7,6 @@ import contextlib
 import json
 import os
 import threading
-import uuid
 from collections.abc import Callable, Iterable
 from concurrent.futures import Future
 from pathlib import Path
@@ -60,8 +59,8 @@ class Saving:
         if cls._latest is not None:
             cls._latest.wait()
 
-    def run(self, arrays: dict[str, Any], pieces: Iterable[Piece], background: bool) -> None:
-        """When it returns, the model may change again."""
+    def run(self, arrays: dict[str, Any] | Path, pieces: Iterable[Piece], background: bool) -> None:
+        """When it returns, the model may change again. `arrays` may be another save's folder."""
         try:
             with _processes.all_or_none():
                 self._prepare()
@@ -70,7 +69,10 @@ class Saving:
             with uninterrupted(may_hang=True):  # Orbax cannot be stopped halfway.
                 self._barriers = _processes.new_barrier(), _processes.new_barrier()
                 self._writer = writer = BlockWriter(self._folder, jax.process_index())
-                self._wait_for_arrays = _dense.start_saving(self._folder, self.manifest, arrays)
+                if not isinstance(arrays, dict):
+                    self._copy_arrays(arrays)
+                else:
+                    self._wait_for_arrays = _dense.start_saving(self._folder, self.manifest, arrays)
             for table, list_name, block in pieces:
                 # After a failure the reading goes on if other processes may be waiting for it.
                 if writer.has_failed and jax.process_count() == 1:
@@ -129,6 +131,12 @@ class Saving:
         if self._is_first:
             self._remove_all_but(self.manifest.generation - 1)
             self._folder.mkdir()
+
+    def _copy_arrays(self, other: Path) -> None:
+        source = other / _dense.FOLDER_NAME
+        for path in [source, *entries_under(source)] if self._is_first and source.exists() else ():
+            copy = self._folder.joinpath(*path.parts[len(other.parts) :])
+            copy.mkdir(exist_ok=True) if path.is_dir() else copy.write_bytes(path.read_bytes())
 
     def _check_shared(self) -> None:
         probe = self._report_of(jax.process_index())
@@ -191,7 +199,6 @@ class Saving:
             for table, list_name, file in json.loads(report.read_bytes()):
                 getattr(manifest.tables[table], list_name).append(BlockFile(*file))
             report.unlink()
-        manifest.identity = uuid.uuid4().hex
         manifest.arrays_checksum = _dense.checksum(self._folder)
         if is_remote(self.path):  # An object appears whole, and is safe once it is written.
             (self.path / FILE_NAME).write_bytes(_manifest.encode(manifest))

@@ -43,6 +43,11 @@ class Block(NamedTuple):
         return rows if has_row is None or has_row.all() else rows.select(has_row)
 
 
+def is_range(ids: np.ndarray) -> bool:
+    """Whether some ids count up one by one."""
+    return int(ids[-1]) - int(ids[0]) == ids.size - 1 and bool((ids[1:] > ids[:-1]).all())
+
+
 @dataclasses.dataclass(frozen=True)
 class Spec:
     num_rows: int | None
@@ -95,6 +100,8 @@ class TableRows:
     spec: Spec
     is_frozen: bool = False
     """Whether it is only served, and so may take rows of another precision."""
+    has_fingerprints: bool = False
+    """Whether `fingerprints` is much quicker than reading the rows."""
 
     @property
     def has_values(self) -> bool:
@@ -112,6 +119,21 @@ class TableRows:
     def read(self, ids: np.ndarray) -> np.ndarray:
         """The stored form of a few rows that exist."""
         raise NotImplementedError
+
+    def read_present(self, ids: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
+        """As `read`, and which of the ids have a row."""
+        return self.read(ids), np.ones(ids.size, bool)
+
+    def fingerprints(self, ids: np.ndarray) -> np.ndarray:
+        """Those of some rows, in a job of one process."""
+        raise NotImplementedError
+
+    def note_save(self, identity: str) -> None:
+        """Comes just before its rows are read for a save, and just after they are set from one."""
+
+    def written_since(self, identity: str) -> np.ndarray | None:
+        """In order, the ids that may have changed from that save to the latest, if it knows."""
+        return None
 
     def check(self) -> None:
         """Raises now what `replace` would raise about the table itself."""

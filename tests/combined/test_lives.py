@@ -102,7 +102,8 @@ class Life(RuleBasedStateMachine):
         }
         backend = tier if tier in places else "dram"
         cache_rows = ROWS if tier == "whole" else CACHE_ROWS
-        return jembed.Offload(backend, cache_rows=cache_rows, **places.get(tier, {}))
+        options = {"max_keys": self.max_keys, **places.get(tier, {})}
+        return jembed.Offload(backend, cache_rows=cache_rows, **options)
 
     def make_model(self):
         first = nnx.initializers.constant(FIRST_VALUE) if self.is_virtual else FIRST_ROWS
@@ -125,9 +126,11 @@ class Life(RuleBasedStateMachine):
     def is_lasting(self):
         return self.memory is not None and self.memory.backend.name.lower() in LASTING
 
-    @initialize(is_virtual=st.booleans(), tier=tiers, name=rules)
-    def make(self, is_virtual, tier, name):
-        self.is_virtual = is_virtual
+    @initialize(
+        is_virtual=st.booleans(), tier=tiers, name=rules, max_keys=st.sampled_from([None, 4])
+    )
+    def make(self, is_virtual, tier, name, max_keys):
+        self.is_virtual, self.max_keys = is_virtual, max_keys if is_virtual else None
         self.memory = self.new_memory(tier)
         self.start(Expected({} if is_virtual else dict(enumerate(f64(FIRST_ROWS))), name))
         self.flushed = self.stored()
@@ -143,6 +146,7 @@ class Life(RuleBasedStateMachine):
     def assert_has_rows(self, table, rows, tolerance=1e-4):
         keys, zero = self.keys_of(range(ROWS)), np.zeros(WIDTH)
         assert table.contains(keys).tolist() == [i in rows for i in range(ROWS)]
+        assert table.num_keys == len(rows)
         expected = [rows.get(i, zero) for i in range(ROWS)]
         np.testing.assert_allclose(f64(table.read(keys)), expected, tolerance, tolerance)
 
@@ -151,6 +155,7 @@ class Life(RuleBasedStateMachine):
         cotangent, expected = normal(2, WIDTH, seed=seed), self.expected
         fed = jembed.prefetch(map(self.batch_of, batches), self.model, self.optimizer)
         for bags, batch in zip(batches, fed, strict=True):
+            self.make_room_for(set(itertools.chain(*bags)))
             for i in itertools.chain(*bags):
                 expected.rows.setdefault(i, np.full(WIDTH, FIRST_VALUE))
             loss = lambda model, batch=batch: (model(batch) * cotangent).sum()
@@ -172,6 +177,7 @@ class Life(RuleBasedStateMachine):
     def write(self, ids, seed):
         rows = 2 + normal(2, WIDTH, seed=seed)
         self.model.write(self.keys_of(ids), rows)
+        self.make_room_for(set(ids))
         for i, row in zip(ids, f64(rows), strict=True):
             self.expected.rows[i] = row
             self.expected.last_seen.setdefault(i, self.expected.batches)
@@ -187,10 +193,25 @@ class Life(RuleBasedStateMachine):
         }
         gone = list(filter(goes[limit], expected.rows))
         assert self.model.evict(**{limit: 2}) == len(gone)
-        for i in gone:
-            expected.forget(i)
+        self.forget(gone)
+
+    def forget(self, ids):
+        for i in ids:
+            self.expected.forget(i)
             if self.former:
                 self.former[1].pop(i, None)
+
+    def make_room_for(self, ids):
+        expected = self.expected
+        if self.max_keys and (excess := len(expected.rows.keys() | ids) - self.max_keys) > 0:
+            staleness = lambda i: (expected.last_seen[i], expected.counts.get(i, 0), i)
+            self.forget(sorted(expected.rows.keys() - ids, key=staleness)[:excess])
+
+    @precondition(lambda self: self.is_virtual)
+    @rule(ids=st.lists(st.integers(0, ROWS - 1), max_size=4))
+    def delete(self, ids):
+        assert self.model.delete(self.keys_of(ids)) == len(self.expected.rows.keys() & ids)
+        self.forget(ids)
 
     @precondition(lambda self: self.memory is not None)
     @rule()
@@ -268,8 +289,21 @@ class Life(RuleBasedStateMachine):
                 jembed.apply_delta(path, self.served)
             self.serves_the_expected_rows()
         for path, self.served_rows, _ in self.unapplied:  # noqa: B020
+            meanwhile = self.threads.submit(self.served.read, keys := self.keys_of(range(ROWS)))
+            before = self.served.read(keys)
             jembed.apply_delta(path, self.served)
+            after = self.served.read(keys)
+            assert any(np.array_equal(meanwhile.result(), rows) for rows in (before, after))
         self.unapplied = []
+
+    @precondition(lambda self: self.served is not None)
+    @rule(starts_a_server=st.booleans())
+    def fold(self, starts_a_server):
+        self.chain = [jembed.fold_deltas(self.new_path(), since=self.chain).path]
+        if starts_a_server:
+            jembed.restore(self.chain[0], self.served)
+            self.served_rows = self.unapplied[-1][1] if self.unapplied else self.served_rows
+            self.unapplied = []
 
     @precondition(lambda self: self.served is not None)
     @invariant()

@@ -1,5 +1,6 @@
 """The benchmark works, and would notice a contender that is wrong. Nothing here is timed."""
 
+import argparse
 import json
 import subprocess
 import sys
@@ -8,7 +9,7 @@ from pathlib import Path
 import numpy as np
 import pytest
 
-from benchmarks import gpu_grid, gpu_offload, grid
+from benchmarks import deltas, gpu_grid, gpu_offload, grid
 from benchmarks.race import check_agreement
 from benchmarks.workload import Workload, ids_of
 
@@ -29,6 +30,11 @@ def test_all_installed_contenders_agree():
 def test_a_contender_that_differs_is_noticed(change):
     with pytest.raises(RuntimeError, match="the step of b differs"):
         check_agreement("step", {"a": normal(4, 2), "b": normal(4, 2) + change}, 1e-3)
+
+
+def test_the_benchmark_of_deltas_runs(tmp_path):
+    options = argparse.Namespace(keys=2000, share=0.02, rounds=2)
+    assert deltas.measure("virtual DRAM_SSD", options, tmp_path).count("%") == 2
 
 
 def test_zipf_ids_follow_their_law():

@@ -136,7 +136,8 @@ def test_a_large_table_is_streamed_and_restored_in_place(tmp_path, monkeypatch, 
     monkeypatch.setattr(_tables, "BLOCK_BYTES", 1 << 20)
     rows = normal(33_000, 64, dtype=dtype)
     jembed.save(tmp_path, one_table(rows))
-    assert max(path.stat().st_size for path in tmp_path.rglob("*.safetensors")) < 1.01 * 2**20
+    largest = max(path.stat().st_size for path in tmp_path.rglob("*.safetensors"))
+    assert largest < 1.01 * 2**20 + 8 * 4096  # Each row has its fingerprint.
     model = one_table(np.zeros_like(rows))
     address = model.embedding[...].unsafe_buffer_pointer()
     jembed.restore(tmp_path, model)

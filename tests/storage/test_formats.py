@@ -29,7 +29,7 @@ def build():
     return model, jembed.Optimizer(model, optax.sgd(1), sparse=jembed.optim.rowwise_adagrad(1))
 
 
-@pytest.mark.parametrize("version", [1, 2])
+@pytest.mark.parametrize("version", [1, 2, 3])
 def test_a_checkpoint_and_a_delta(version):
     model, optimizer = build()
     assert jembed.restore(FORMATS / f"checkpoint_{version}", model, optimizer) == {"epoch": 2}
@@ -63,6 +63,21 @@ def test_the_digests_in_a_delta_keep_their_meaning():
     jembed.restore(FORMATS / "checkpoint_1", model)
     jembed.apply_delta(FORMATS / "delta_2", model)
     assert_equal(model.virtual.contains(KEYS), [False, True])
+
+
+@pytest.mark.parametrize("version", [1, 2, 3])
+def test_a_chain_goes_on_and_is_folded(tmp_path, version):
+    chain = [FORMATS / f"{kind}_{version}" for kind in ("checkpoint", "delta")]
+    (model, _), (copy, _) = build(), build()
+    for each in (model, copy):
+        jembed.restore(jembed.fold_deltas(tmp_path / "folded", since=chain).path, each)
+    assert_equal(model.bias[...], [7, 8])
+    model.virtual.write([6], ROWS[:1])
+    delta = jembed.save_delta(tmp_path / "delta", model, since=chain)
+    assert delta.tables == {"packed": 0, "plain": 0, "virtual": 1}
+    jembed.apply_delta(delta.path, copy)
+    assert_equal(copy.plain.embedding[...], [[0, 1], [-1, -1], [4, 5]])
+    assert_equal(copy.virtual.read([*KEYS, 6]), [[0, 0], [4, 5], [0, 1]])
 
 
 def test_a_file_of_tables():

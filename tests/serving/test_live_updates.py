@@ -1,0 +1,135 @@
+"""A served copy takes deltas in place while other threads look up."""
+
+import contextlib
+import threading
+from concurrent.futures import ThreadPoolExecutor
+
+import jax
+import numpy as np
+import pytest
+from flax import nnx
+
+import jembed
+from jembed import Keys, Placement, SplitKeys, Table
+from jembed._tables import _readers
+
+WIDTH, ROWS, DELTAS, FRESH = 512, 2100, 6, 60
+"""Such a table is large enough to be donated, and the virtual one has to grow on the way."""
+DRAM = Placement(memory=jembed.Offload("dram", cache_rows=8))
+IDS = np.arange(0, ROWS, 100)
+KEYS = np.arange(ROWS - 3 * FRESH, ROWS + 2 * FRESH * DELTAS, FRESH // 2) << 33
+
+
+def build():
+    rngs, tables = nnx.Rngs(0), {"keyed": Table(None, WIDTH, mode=None, placement=DRAM)}
+    return nnx.Dict(
+        plain=jembed.Embed(ROWS, WIDTH, rngs=rngs),
+        keyed=jembed.Embed(None, WIDTH, placement=DRAM, rngs=rngs),
+        many=jembed.EmbeddingCollection(tables, rngs=rngs),
+    )
+
+
+def keys_at(version):
+    """Each delta deletes keys, whose rows new keys take, and changes all the others in `KEYS`."""
+    numbers = np.arange(ROWS + 2 * FRESH * version)
+    return numbers[(numbers < ROWS - FRESH) | (numbers >= ROWS + FRESH * (version - 1))] << 33
+
+
+def version_in(rows, is_keyed):
+    version = int(np.max(rows)) - 1
+    is_present = np.isin(KEYS, keys_at(version)) if is_keyed else np.ones(IDS.size, bool)
+    assert np.array_equal(rows, np.broadcast_to((version + 1.0) * is_present[:, None], rows.shape))
+    return version
+
+
+@pytest.fixture(scope="module")
+def chain(tmp_path_factory):
+    folder, model, paths = tmp_path_factory.mktemp("live"), build(), []
+    for version in range(DELTAS + 1):
+        keys, before = keys_at(version), keys_at(version - 1) if version else KEYS[:0]
+        written = np.union1d(np.setdiff1d(keys, before), np.intersect1d(keys, KEYS))
+        model.plain.write(IDS, np.full((IDS.size, WIDTH), version + 1.0))
+        for table in (model.keyed, model.many.tables["keyed"]):
+            table.delete(np.setdiff1d(before, keys))
+            table.write(written, np.full((written.size, WIDTH), version + 1.0))
+        path = folder / str(version)
+        jembed.save_delta(path, model, since=paths) if paths else jembed.save(path, model)
+        paths.append(path)
+    return paths
+
+
+def restored(chain):
+    served = jembed.for_serving(nnx.eval_shape(build))
+    jembed.restore(chain[0], served)
+    return served
+
+
+@jax.jit
+def all_at_once(model, ids, keys):
+    return model.plain(ids), model.keyed(keys), model.many({"keyed": keys})["keyed"]
+
+
+def compiled(served):
+    plain, *keyed = all_at_once(served, IDS, SplitKeys.from_keys(Keys(KEYS)))
+    (version,) = {version_in(plain, False), *(version_in(rows, True) for rows in keyed)}
+    return version
+
+
+def eager(served):
+    version_in(served.plain(IDS), False)
+    version_in(served.many({"keyed": Keys(KEYS)})["keyed"], True)
+    version_in(served.many.tables["keyed"].read(KEYS), True)
+    return version_in(served.keyed(Keys(KEYS)), True)
+
+
+@pytest.mark.filterwarnings("error::jembed.PerformanceWarning")
+def test_each_lookup_sees_the_tables_before_a_delta_or_after_it(chain, monkeypatch):
+    monkeypatch.setattr(_readers, "PATIENCE_SECONDS", 20)  # A compilation may take long.
+    served, is_over, seen = restored(chain), threading.Event(), threading.Condition()
+    address, capacity = served.plain.embedding.unsafe_buffer_pointer(), len(served.keyed.embedding)
+    versions = {}
+
+    def serve(look_up):
+        try:
+            while not is_over.is_set():
+                version = look_up(served)
+                with seen:
+                    assert version >= versions.get(threading.get_ident(), 0)
+                    versions[threading.get_ident()] = version
+                    seen.notify()
+        finally:
+            with seen:
+                is_over.set()
+                seen.notify()
+
+    with ThreadPoolExecutor(3) as threads, contextlib.ExitStack() as stack:
+        stack.callback(is_over.set)
+        readers = [threads.submit(serve, each) for each in (compiled, compiled, eager)]
+        for version, path in enumerate(chain):
+            if version:
+                jembed.apply_delta(path, served)
+            with seen:
+                seen.wait_for(lambda v=version: is_over.is_set() or [*versions.values()] == [v] * 3)
+    for reader in readers:
+        reader.result()
+    assert served.plain.embedding.unsafe_buffer_pointer() == address
+    assert len(served.keyed.embedding) > capacity
+
+
+def test_an_array_that_something_keeps_is_copied_and_stays_valid(chain, monkeypatch):
+    monkeypatch.setattr(_readers, "PATIENCE_SECONDS", 0.01)
+    served = restored(chain)
+    kept = served.plain.embedding[...]
+    with ThreadPoolExecutor(1) as thread:
+        assert thread.submit(lambda: version_in(served.plain(IDS), False)).result() == 0
+        with pytest.warns(jembed.PerformanceWarning, match="something keeps its array"):
+            jembed.apply_delta(chain[1], served)
+    assert (version_in(kept[IDS], False), version_in(served.plain(IDS), False)) == (0, 1)
+
+
+def test_a_call_that_began_before_a_table_grew_finds_the_new_keys(chain):
+    served = restored(chain)
+    structure = jax.tree.structure(served)
+    for path in chain[1:]:
+        jembed.apply_delta(path, served)
+    assert compiled(structure.unflatten(jax.tree.leaves(served))) == DELTAS
