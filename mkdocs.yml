@@ -30,6 +30,8 @@ nav:
       - how-to/virtual-tables.md
       - how-to/recovery.md
       - how-to/saving.md
+      - how-to/checkpoint-manager.md
+      - how-to/warm-start.md
       - how-to/serving.md
       - how-to/deltas.md
       - how-to/migrating.md
