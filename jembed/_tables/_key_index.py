@@ -1,5 +1,6 @@
 """The hash index in which a frozen virtual table finds its keys."""
 
+from collections.abc import Iterator
 from typing import Any, NamedTuple
 
 import jax
@@ -75,11 +76,24 @@ def _position(
     return buckets, first
 
 
-def free_rows(index: KeyIndex, capacity: int) -> np.ndarray:
+def rows_on_host(index: KeyIndex, keys: np.ndarray) -> np.ndarray:
+    """As `find_keys`, with nothing to compile."""
     entries, starts = map(np.asarray, index.get_value())
-    is_free = np.ones(capacity, bool)
-    is_free[entries[: starts[-1], 2]] = False
-    return np.flatnonzero(is_free)
+    buckets, at = _position(entries, starts, keys)
+    found = entries.take(at, axis=0, mode="clip")
+    is_found = (at < starts[buckets + 1]) & (found[:, :2] == halves_of(keys)).all(axis=1)
+    return np.where(is_found, found[:, 2].astype(np.int64), NO_ROW)
+
+
+def free_rows(index: KeyIndex, capacity: int) -> Iterator[np.ndarray]:
+    """Those after the last that is used, and then the gaps, which take longer to find."""
+    entries, starts = map(np.asarray, index.get_value())
+    used = entries[: starts[-1], 2]
+    end = int(used.max()) + 1 if used.size else 0
+    yield np.arange(end, capacity)
+    is_free = np.ones(end, bool)
+    is_free[used] = False
+    yield np.flatnonzero(is_free)
 
 
 def unfilled_index(capacity: int) -> tuple[Any, Any]:

@@ -100,14 +100,16 @@ def _compare_some(table: TableRows, suspects: Iterable[Entries]) -> Iterator[_Co
 
 
 def _in_blocks(parts: Iterable[Entries], size: int) -> Iterator[Entries]:
-    left = Entries.joined([])
+    waiting, count = [], 0
     for part in parts:
-        left = Entries.joined([left, part])
-        while left.ids.size >= size:
-            yield left.select(slice(size))
-            left = left.select(slice(size, None))
-    if left.ids.size:
-        yield left
+        waiting.append(part)
+        if (count := count + part.ids.size) >= size:
+            joined, count = Entries.joined(waiting), count % size
+            for start in range(0, joined.ids.size - count, size):
+                yield joined.select(slice(start, start + size))
+            waiting = [joined.select(slice(joined.ids.size - count, None))]
+    if count:
+        yield Entries.joined(waiting)
 
 
 def _compare_all(table: TableRows, history: History) -> Iterator[_Comparison]:

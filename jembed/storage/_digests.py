@@ -64,10 +64,19 @@ def fingerprints(rows: np.ndarray) -> np.ndarray:
     multipliers = _multipliers(words.shape[1])
     if not _host_library.is_built():
         return np.einsum("ij,j->i", words, multipliers, dtype=np.uint64)
-    low, high = multipliers.view("<u4").reshape(-1, 2).T.copy()
-    prints = np.empty(len(words), np.uint64)
-    _host_library.call("fingerprints", words, *words.shape, words.itemsize, low, high, prints)
+    prints, size = np.empty(len(words), np.uint64), words.itemsize
+    of_shifts = _of_shifts(multipliers.size, size)
+    _host_library.call("fingerprints", words, *words.shape, size, multipliers, of_shifts, prints)
     return prints
+
+
+@functools.cache
+def _of_shifts(count: int, word_bytes: int) -> np.ndarray:
+    """See cpu_kernels/fingerprints.cc."""
+    each = 8 // word_bytes
+    by_shift = _multipliers(count)[: count // each * each].reshape(-1, each).T.copy()
+    by_shift[1:] -= by_shift[:-1] << np.uint64(8 * word_bytes)
+    return by_shift
 
 
 def fingerprints_on_device(array: Array, rows: np.ndarray) -> np.ndarray:

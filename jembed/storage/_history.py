@@ -11,7 +11,7 @@ from jembed.storage import _block_files
 from jembed.storage._digests import Digest
 from jembed.storage._manifest import Manifest
 from jembed.storage._restoring import read_ahead
-from jembed.storage._tables import ROWS, Block
+from jembed.storage._tables import ROWS, Block, is_range
 
 NOWHERE = -1
 _SAMPLED_FILES = 4
@@ -62,8 +62,12 @@ class IdSet:
 
     def find(self, ids: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
         """Where those that it has are, in `ids` and in itself."""
-        ids = ids if self.ids.size else ids[:0]
-        at = np.flatnonzero(self._may_have.take(self._hashes(ids)))
+        if not (ids.size and self.ids.size):
+            return np.zeros(0, int), np.zeros(0, int)
+        if is_range(ids):
+            own = np.arange(self.ids.searchsorted(ids[0]), self.ids.searchsorted(ids[-1], "right"))
+            return self.ids[own] - ids[0], own
+        at = np.flatnonzero(self._may_have.take(self._hashes(ids), mode="clip"))
         own = np.searchsorted(self.ids, ids[at])
         is_found = self.ids.take(own, mode="clip") == ids[at]
         return at[is_found], own[is_found]
@@ -85,10 +89,9 @@ class History:
         later_ids, is_left = IdSet(later.ids), later.places != NOWHERE
         for entries in read_ahead(lambda n: self._of_file(n, among), self._numbers[0]):
             at, own = later_ids.find(entries.ids)
-            if at.size:
-                entries.prints[at], entries.places[at] = later.prints[own], later.places[own]
-                entries, is_left[own] = entries.select(entries.places != NOWHERE), False
-            yield entries
+            entries.prints[at], entries.places[at] = later.prints[own], later.places[own]
+            has_lost_none, is_left[own] = is_left[own].all(), False
+            yield entries if has_lost_none else entries.select(entries.places != NOWHERE)
         left, step = later.select(is_left), self._spec.rows_per_block
         for start in range(0, left.ids.size, step):
             yield left.select(slice(start, start + step))

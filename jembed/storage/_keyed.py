@@ -7,14 +7,13 @@ import jax
 import numpy as np
 from jax.sharding import NamedSharding, PartitionSpec
 
-from jembed._core._sizes import padded_to_power_of_two
 from jembed._tables._key_index import (
     KeyIndex,
     changed_index,
     contents_of,
-    find_keys,
     free_rows,
     index_of,
+    rows_on_host,
 )
 from jembed.storage._resident import ResidentRows
 from jembed.storage._tables import ROWS, Block, TableRows
@@ -53,7 +52,7 @@ class KeyedRows(TableRows):
             yield Block(keys[part], {ROWS: self._rows.read(places[part])})
 
     def read(self, ids: np.ndarray) -> np.ndarray:
-        places = self._find(ids)
+        places = rows_on_host(self._index, ids)
         rows = self._rows.read(np.maximum(places, 0))
         rows[places < 0] = 0
         return rows
@@ -82,22 +81,24 @@ class KeyedRows(TableRows):
     def update(self, blocks: Iterable[Block], removed: Iterable[np.ndarray] = ()) -> None:
         nothing = np.zeros(0, np.int64)
         gone = np.concatenate([nothing, *removed])
-        freed = self._find(gone) if gone.size else nothing
+        freed = rows_on_host(self._index, gone)
         gone, freed = gone[freed >= 0], freed[freed >= 0]
         self._erase(freed)
-        keys, places, free = [nothing], [nothing], None
+        keys, places, free = [nothing], [nothing], freed
+        more = free_rows(self._index, self._capacity)
         for block in blocks:
-            own = self._find(block.ids)
+            own = rows_on_host(self._index, block.ids)
             if count := int((is_new := own < 0).sum()):
-                if free is None:
-                    free = np.concatenate([freed, free_rows(self._index, self._capacity)])
-                if count > free.size:
-                    free = np.concatenate([free, self._grow(count - free.size)])
+                while count > free.size:
+                    found = next(more, None)
+                    free = np.append(
+                        free, self._grow(count - free.size) if found is None else found
+                    )
                 own[is_new], free = free[:count], free[count:]
                 keys.append(block.ids[is_new])
                 places.append(own[is_new])
             self._rows.update([Block(own, block.arrays)])
-        if gone.size or free is not None:
+        if gone.size or len(keys) > 1:
             new = np.concatenate(keys), np.concatenate(places)
             self._set_index(changed_index(self._index, gone, *new, self._capacity))
 
@@ -113,10 +114,6 @@ class KeyedRows(TableRows):
     def _capacity(self) -> int:
         assert self._rows.spec.num_rows is not None
         return self._rows.spec.num_rows
-
-    def _find(self, keys: np.ndarray) -> np.ndarray:
-        padded = padded_to_power_of_two(keys)
-        return np.asarray(find_keys(self._index, padded))[: keys.size].astype(np.int64)
 
     def _grow(self, more: int) -> np.ndarray:
         """Returns the new places."""

@@ -15,7 +15,7 @@ from typing import Any, NamedTuple
 import jax
 
 from jembed._core._compat import before_threads_end
-from jembed._core._files import FileLock, entries_under, names_in, remove_folder, sync, write_synced
+from jembed._core._files import FileLock, entries_under, names_in, remove_folder, sync
 from jembed._core._forks import keep_from_children
 from jembed._core._interrupts import uninterrupted
 from jembed._core._paths import is_remote
@@ -185,7 +185,7 @@ class Saving:
         files = [(table, list_name, file.result()) for table, list_name, file in self._written]
         for *_, file in files:
             sync(self._folder / file.name)
-        write_synced(self._report_of(jax.process_index()), json.dumps(files).encode())
+        self._report_of(jax.process_index()).write_bytes(json.dumps(files).encode())
 
     def _report_of(self, process: int) -> Path:
         return self._folder / f"{process}.json"
@@ -203,15 +203,14 @@ class Saving:
         if is_remote(self.path):  # An object appears whole, and is safe once it is written.
             (self.path / FILE_NAME).write_bytes(_manifest.encode(manifest))
             return
-        for path in entries_under(self._folder / _dense.FOLDER_NAME):
-            sync(path)
-        write_synced(self._folder / FILE_NAME, _manifest.encode(manifest))
-        for folder in (self._folder / _dense.FOLDER_NAME, self._folder, self.path):
-            if folder.exists():
-                sync(folder)
+        (self._folder / FILE_NAME).write_bytes(_manifest.encode(manifest))
+        arrays = self._folder / _dense.FOLDER_NAME
+        paths = [*entries_under(arrays), arrays, self._folder / FILE_NAME, self._folder, self.path]
+        for path in [*paths, self.path.parent]:
+            if path.exists():
+                sync(path)
         (self._folder / FILE_NAME).replace(self.path / FILE_NAME)
         sync(self.path)
-        sync(self.path.parent)
 
     def _clean_up(self) -> None:
         """Removes the save before this one, or this one if it failed."""
