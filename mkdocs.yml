@@ -34,6 +34,7 @@ nav:
       - how-to/warm-start.md
       - how-to/serving.md
       - how-to/deltas.md
+      - how-to/production.md
       - how-to/migrating.md
       - how-to/examples.md
       - how-to/troubleshooting.md

@@ -57,9 +57,8 @@ class Recommender(nnx.Module):
         self, watched: jembed.Bags, films: np.ndarray, genres: jembed.Bags
     ) -> tuple[Array, Array]:
         """A vector for each user and for each film. Their dot product is the film's score."""
-        return self.dropout(self.norm(self.watched(watched))), self.film(films) + self.genres(
-            genres
-        )
+        users = self.dropout(self.norm(self.watched(watched)))
+        return users, self.film(films) + self.genres(genres)
 
 
 def loss_fn(model: Recommender, batch: Batch) -> Array:
@@ -155,7 +154,8 @@ def main() -> None:
         size = sum(
             array.nbytes for array in jax.tree.leaves(nnx.state(served, nnx.Not(nnx.RngState)))
         )
-        quality = measure_ranking(*vectors_of(served, *everything), histories, held_out)
+        served_users, served_films = vectors_of(served, *everything)
+        quality = measure_ranking(served_users, served_films, histories, held_out)
         precisions[precision] = {"bytes": size, **quality._asdict()}
         print(f"as {precision:10} {quality}  {size / 1e6:.2f} MB")
 

@@ -46,7 +46,7 @@ def pytest_addoption(parser):
 
 def pytest_runtest_setup(item):
     if item.get_closest_marker("large") and not item.config.getoption("large"):
-        pytest.skip("needs gigabytes, and so --large")
+        pytest.skip("needs much memory or time, and so --large")
 
 
 def pytest_collection_finish():

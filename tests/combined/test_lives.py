@@ -10,6 +10,7 @@ import warnings
 import hypothesis
 import numpy as np
 import optax
+import orbax.checkpoint as ocp
 import pytest
 from flax import nnx
 from hypothesis import strategies as st
@@ -24,6 +25,7 @@ from hypothesis.stateful import (
 from offload_support import server  # noqa: F401
 
 import jembed
+from jembed.storage._inspection import inspect
 
 import reference
 from support import f64, normal
@@ -32,6 +34,9 @@ ROWS, WIDTH, CACHE_ROWS, RATE, FIRST_VALUE = 12, 4, 5, 0.25, 0.5
 FIRST_ROWS = 2 + normal(ROWS, WIDTH)
 SETTINGS = {"sgd": {}, "momentum": {}, "adagrad": {"eps": 1.0}, "adam": {"eps": 1.0}}
 RULES = {name: getattr(jembed.optim, name)(RATE, **own) for name, own in SETTINGS.items()}
+# A virtual table's keys are strings, in the order of their hashes.
+STRINGS = sorted(map(str, range(ROWS)), key=lambda each: jembed.Keys.from_strings([each]).keys[0])
+KEYS = jembed.Keys.from_strings(STRINGS).keys
 TX = optax.sgd(RATE)
 LASTING = ("ssd", "dram_ssd", "ps")
 MAPPED = jembed.Placement(memory="pinned_host", cache_rows=3, implementation="pallas")
@@ -86,9 +91,11 @@ class Life(RuleBasedStateMachine):
 
     def keys_of(self, ids):
         ids = np.asarray(ids, np.int64)
-        return ids * (2**59 + 1) - 2**62 if self.is_virtual else ids
+        return KEYS[ids] if self.is_virtual else ids
 
     def batch_of(self, bags):
+        if self.is_virtual:
+            return jembed.Keys.from_strings([[STRINGS[i] for i in bag] for bag in bags], 4)
         return jembed.Keys.from_lists([self.keys_of(bag) for bag in bags], capacity=4)
 
     def new_memory(self, tier):
@@ -239,10 +246,40 @@ class Life(RuleBasedStateMachine):
             expected.rule, expected.states = name, {}
         self.optimizer, expected.steps = jembed.Optimizer(self.model, TX, sparse=RULES[name]), 0
 
-    @rule(background=st.booleans())
-    def save(self, background):
-        self.saved = self.new_path(), copy.deepcopy(self.expected)
-        jembed.save(self.saved[0], self.model, self.optimizer, background=background).wait()
+    @rule(background=st.booleans(), is_managed=st.booleans())
+    def save(self, background, is_managed):
+        path = self.new_path()
+        if is_managed:
+            options = ocp.CheckpointManagerOptions(enable_async_checkpointing=background)
+            with ocp.CheckpointManager(path, options=options) as manager:
+                manager.save(1, args=jembed.orbax.Save(self.model, self.optimizer))
+            path /= "1/default"
+        else:
+            jembed.save(path, self.model, self.optimizer, background=background).wait()
+        self.saved = path, copy.deepcopy(self.expected)
+        (facts,) = inspect(str(path), verify=True)
+        assert facts["verified"] and facts["tables"]["embedding"]["rows"] == len(self.expected.rows)
+
+    def restore_into(self, path, *objects):
+        if path.name != "default":
+            return jembed.restore(path, *objects)
+        with ocp.CheckpointManager(path.parents[1]) as manager:
+            manager.restore(1, args=jembed.orbax.Restore(*objects))
+
+    @precondition(lambda self: self.saved)
+    @rule(tier=tiers, name=rules)
+    def warm_start(self, tier, name):
+        path, saved = self.saved[0], copy.deepcopy(self.saved[1])
+        is_same = saved.rule == name
+        self.model.close(flush=False)
+        self.memory = self.new_memory(tier)
+        self.start(saved if is_same else dataclasses.replace(saved, rule=name, states={}, steps=0))
+        report = jembed.warm_start(path, self.model, self.optimizer)
+        assert ("starts afresh" in str(report)) != is_same
+        self.has_trained = is_same
+        if self.memory is not None:
+            self.expected.batches = self.model.last_flush.batches
+        self.flushed = self.stored()
 
     @precondition(lambda self: self.saved)
     @rule(tier=st.none() | tiers, with_optimizer=st.booleans())
@@ -255,7 +292,7 @@ class Life(RuleBasedStateMachine):
             self.start(Expected({}, saved.rule))
         now = self.expected
         if with_optimizer and now.rule == saved.rule:
-            jembed.restore(path, self.model, self.optimizer)
+            self.restore_into(path, self.model, self.optimizer)
             self.has_trained, self.former = True, None
         else:
             jembed.restore(path, self.model)
@@ -273,7 +310,7 @@ class Life(RuleBasedStateMachine):
     def serve(self, dtype):
         (path, saved), self.tolerance = self.saved, 0.03 if dtype else 1e-4
         self.served = jembed.for_serving(nnx.eval_shape(self.make_model), dtype=dtype)
-        jembed.restore(path, self.served)
+        self.restore_into(path, self.served)
         self.chain, self.unapplied, self.served_rows = [path], [], saved.rows
 
     @precondition(lambda self: self.served is not None)
@@ -309,6 +346,18 @@ class Life(RuleBasedStateMachine):
     @invariant()
     def serves_the_expected_rows(self):
         self.assert_has_rows(self.served, self.served_rows, self.tolerance)
+
+    @rule(seed=seeds)
+    def search(self, seed):
+        """It must find no row that was deleted, or that a delta has removed."""
+        queries = normal(1, WIDTH, seed=seed)
+        for table in filter(lambda table: table is not None, (self.model, self.served)):
+            keys = self.keys_of(range(ROWS))
+            keys = keys[np.asarray(table.contains(keys))]
+            expected = reference.top_k(queries, table.read(keys), ROWS, ids=keys)
+            scores, found = table.top_k(queries, ROWS)
+            np.testing.assert_allclose(scores, expected[0], 1e-5, 1e-5)
+            assert sorted(found[0].tolist()) == sorted(expected[1][0])
 
     @rule(bags=two_bags)
     def quantize(self, bags):

@@ -80,6 +80,17 @@ def test_dlrm_on_criteo():
     assert figures["auc"] > 0.65
 
 
+@pytest.mark.large
+@pytest.mark.host_only
+def test_a_server_follows_a_trainer_through_its_crash(tmp_path):
+    data = write_movielens(tmp_path / "data", made_up_ratings())
+    result = run("production.py", "--data", data, "--days", 3, "--kill-day", 2)
+    assert result.returncode == 0, result.stderr
+    assert "Warning" not in result.stderr and "trainer: resumed after day" in result.stdout
+    figures = json.loads(result.stdout.splitlines()[-1])
+    assert figures["equal"] == 3 and figures["queries"] > 0
+
+
 def test_bad_data_stops_with_one_line(tmp_path):
     result = run("dlrm.py", "--data", tmp_path / "absent.tsv")
     assert result.returncode == 1
