@@ -228,8 +228,8 @@ def _explain_absence(path: Path) -> Exception:
 
 
 def is_ours(name: str) -> bool:
-    """Whether a save may have made this entry of a checkpoint's folder. Hidden ones do no harm."""
-    return name == FILE_NAME or name.startswith(".") or is_generation(name)
+    """Whether a save, or Orbax around it, may have made this entry. Hidden ones do no harm."""
+    return name in (FILE_NAME, "_CHECKPOINT_METADATA") or name.startswith(".") or is_generation(name)
 
 
 def is_generation(name: str) -> bool:

@@ -54,6 +54,15 @@ def test_the_last_steps_are_kept_beside_other_items(tmp_path, background):
         jembed.restore(tmp_path / "2", model)
 
 
+@pytest.mark.parametrize("kind", [ocp.Checkpointer, ocp.AsyncCheckpointer])
+def test_a_checkpointer_needs_no_manager(tmp_path, kind):
+    model, copy = one_table(normal(3, 2)), one_table(-normal(3, 2))
+    with kind(jembed.orbax.Handler()) as checkpointer:
+        checkpointer.save(tmp_path / "saved", args=Save(model))
+    kind(jembed.orbax.Handler()).restore(tmp_path / "saved", args=Restore(copy))
+    assert bits(copy) == bits(model)
+
+
 def test_a_save_that_fails_in_the_background_is_no_step(tmp_path, monkeypatch):
     def fail(array):
         raise OSError(errno.ENOSPC, "No space left on device")
