@@ -9,6 +9,9 @@
 #if defined(__linux__)
 #include <sys/mman.h>
 #endif
+#if defined(__x86_64__)
+#include <cpuid.h>
+#endif
 
 namespace jembed {
 namespace {
@@ -27,6 +30,20 @@ std::vector<const RowLoops*> SupportedLoops() {
   }
 #endif
   return supported;
+}
+
+// Mostly L2 can wait for far more lines at once than L1, which doubles the rate of random reads.
+// From Zen 5 on, L1 can wait for as many, and the rows are then nearer when they are used.
+Prefetching BestPrefetching() {
+#if defined(__x86_64__)
+  constexpr unsigned kZen5 = 0x1A;
+  unsigned signature = 0, unused;
+  __builtin_cpu_init();
+  __get_cpuid(1, &signature, &unused, &unused, &unused);
+  const unsigned family = (signature >> 8 & 0xF) + (signature >> 20 & 0xFF);
+  if (__builtin_cpu_is("amd") && family >= kZen5) return {true, 16 << 10};
+#endif
+  return {false, 8 << 10};
 }
 
 std::atomic<const RowLoops*> loops_in_use{SupportedLoops().back()};
@@ -51,6 +68,8 @@ void Advise(void* data, int64_t bytes, int advice) {
 #endif
 
 }  // namespace
+
+const Prefetching prefetching = BestPrefetching();
 
 const RowLoops& Loops() { return *loops_in_use; }
 

@@ -29,7 +29,7 @@ class RowReader {
         ids_(job.ids),
         last_(job.num_ids - 1),
         stride_(Stride<T>(job.table.width)),
-        ahead_(RowsAhead(kAboutBytes ? kAboutBytes : stride_ * sizeof(T))),
+        ahead_(RowsAhead(kAboutBytes ? kAboutBytes : stride_ * sizeof(T), job.table.rows)),
         num_rows_(static_cast<uint32_t>(job.table.rows)),
         padding_id_(job.padding_id) {}
 
@@ -109,7 +109,7 @@ __attribute__((noinline)) void WriteSums(const Matrix& out, int64_t index, const
 // keeps reads and writes under way together, which asking for all of it before a memcpy does not.
 JEMBED_INLINE void CopyAndPrefetch(void* to, const void* from, const void* later, int64_t bytes) {
   const auto copy_line = [&](int64_t at, int64_t wanted) JEMBED_LAMBDA {
-    __builtin_prefetch(static_cast<const char*>(later) + wanted, 0, kIntoL2);
+    PrefetchLine(static_cast<const char*>(later) + wanted);
     for (int64_t part = 0; part < kCacheLine; part += sizeof(Bits)) {
       const Bits bits = LoadLanes<Bits>(static_cast<const char*>(from) + at + part, kLanes);
       StoreLanes(static_cast<char*>(to) + at + part, bits, kLanes);
@@ -118,7 +118,7 @@ JEMBED_INLINE void CopyAndPrefetch(void* to, const void* from, const void* later
   int64_t at = 0;
   for (; at + kCacheLine <= bytes; at += kCacheLine) copy_line(at, at);
   if (at == bytes) return;
-  __builtin_prefetch(static_cast<const char*>(later) + at, 0, kIntoL2);
+  PrefetchLine(static_cast<const char*>(later) + at);
   copy_line(bytes - kCacheLine, bytes - 1);
 }
 
@@ -151,7 +151,7 @@ constexpr int kVectorsInAPass = 8;
 // bag joins the two this often, before either has grown.
 constexpr int kRowsBetweenBiases = 32;
 
-constexpr int64_t kBagsAhead = 8;
+constexpr int64_t kBagsAhead = 24;
 
 JEMBED_INLINE int64_t ElementBytes(Dtype dtype) { return dtype == Dtype::kFloat32 ? 4 : 2; }
 
@@ -255,23 +255,30 @@ bool SumInRegisters(const PoolJob& shared_job, int64_t first, int64_t last, floa
   return reader.met_stray_id();
 }
 
+JEMBED_INLINE bool HaveOneIdEach(const int32_t* offsets, int64_t first, int64_t last) {
+  if (offsets[last] - offsets[first] != last - first) return false;
+  int32_t others = 0;
+  for (int64_t bag = first; bag < last; ++bag) others |= (offsets[bag + 1] - offsets[bag]) ^ 1;
+  return others == 0;
+}
+
 // The usual case of SumInRegisters, in as few instructions as can be: the fewer there are, the more
-// rows are under way at once. It leaves the last bags, past which it may not look, to the other.
-template <class T, int kVectors>
-bool SumPlainBags(const PoolJob& job, int64_t bag, int64_t last, float* scratch) {
+// rows are under way at once.
+template <class T, class Out, int kVectors>
+bool SumPlainBags(const PoolJob& job, int64_t bag, int64_t last, float*) {
   constexpr int64_t kBytes = kVectors * kLanes * sizeof(T);
-  const int64_t ahead = RowsAhead(kBytes), width = job.table.width, last_column = width - kLanes;
-  const int64_t row_bytes = width * sizeof(T), last_end = job.num_ids - ahead;
+  const int64_t ahead = RowsAhead(kBytes, job.table.rows), last_ahead = job.num_ids - ahead;
+  const int64_t width = job.table.width, last_column = width - kLanes, row_bytes = width * sizeof(T);
   const T* const table = static_cast<const T*>(job.table.data);
-  const bool straddles = (reinterpret_cast<uintptr_t>(table) | row_bytes) % kCacheLine != 0;
-  const bool as_stored = sizeof(T) == 2 && job.out.dtype == job.table.dtype;
+  const uintptr_t misfit = (reinterpret_cast<uintptr_t>(table) | row_bytes) % kCacheLine;
+  const bool straddles = misfit != 0 && (misfit & -misfit) != static_cast<uintptr_t>(row_bytes);
   const uint32_t num_rows = job.table.rows;
   const int32_t *const ids = job.ids, *const offsets = job.offsets;
   int32_t* const counts = job.counts;
-  void* const out = job.out.data;
+  Out* const out = static_cast<Out*>(job.out.data);
   Places places(job, bag);
   bool met_stray_id = false;
-  for (int64_t position = offsets[bag], end; bag < last && (end = offsets[bag + 1]) <= last_end; ++bag) {
+  const auto sum_bag = [&](int64_t position, int64_t end) JEMBED_LAMBDA {
     Floats sums[kVectors] = {};
     const auto for_each_sum = [&](auto visit) JEMBED_LAMBDA {
 #pragma GCC unroll 16
@@ -280,9 +287,11 @@ bool SumPlainBags(const PoolJob& job, int64_t bag, int64_t last, float* scratch)
     };
     int32_t count = end - position;
     for (; position < end; ++position) {
-      const char* later = AddressToPrefetch<char>(table, ids[position + ahead], row_bytes);
-      for (int64_t at = 0; at < kBytes; at += kCacheLine) __builtin_prefetch(later + at, 0, kIntoL2);
-      if (straddles) __builtin_prefetch(later + row_bytes - 1, 0, kIntoL2);
+      if (__builtin_expect(position < last_ahead, 1)) {
+        const char* later = AddressToPrefetch<char>(table, ids[position + ahead], row_bytes);
+        Prefetch(later, kCacheLine, kBytes);
+        if (straddles) PrefetchLine(later + row_bytes - 1);
+      }
       const uint32_t id = ids[position];
       if (__builtin_expect(id >= num_rows, 0)) {
         met_stray_id |= ids[position] != job.padding_id;
@@ -293,14 +302,16 @@ bool SumPlainBags(const PoolJob& job, int64_t bag, int64_t last, float* scratch)
       for_each_sum([&](Floats& sum, int64_t column) JEMBED_LAMBDA { sum += Load(row + column, kLanes); });
     }
     const int64_t place = places.Next();
-    const auto store = [&](auto* to) JEMBED_LAMBDA {
-      for_each_sum([&](Floats& sum, int64_t column) JEMBED_LAMBDA { Store(to + column, sum, kLanes); });
-    };
-    if (as_stored) store(static_cast<T*>(out) + place * width);
-    else store(static_cast<float*>(out) + place * width);
+    Out* to = out + place * width;
+    for_each_sum([&](Floats& sum, int64_t column) JEMBED_LAMBDA { Store(to + column, sum, kLanes); });
     if (counts) counts[place] = count;
+  };
+  if (HaveOneIdEach(offsets, bag, last)) {
+    for (int64_t at = offsets[bag], end = offsets[last]; at < end; ++at) sum_bag(at, at + 1);
+  } else {
+    for (; bag < last; ++bag) sum_bag(offsets[bag], offsets[bag + 1]);
   }
-  return (bag < last && SumInRegisters<T, kVectors>(job, bag, last, scratch)) || met_stray_id;
+  return met_stray_id;
 }
 
 bool IsPlain(const PoolJob& job) {
@@ -364,7 +375,8 @@ PoolFunction SumFor(const PoolJob& job) {
     }
     if (job.table.width > kVectors * kLanes) return SumFor<T, kVectors + 1>(job);
     if constexpr (!kIsCode<T>) {
-      if (IsPlain(job)) return SumPlainBags<T, kVectors>;
+      const bool as_stored = job.out.dtype == job.table.dtype;
+      if (IsPlain(job)) return as_stored ? SumPlainBags<T, T, kVectors> : SumPlainBags<T, float, kVectors>;
     }
     return SumInRegisters<T, kVectors>;
   }

@@ -96,6 +96,13 @@ struct RowLoops {
 
 constexpr int64_t kScratchStep = 16;
 
+// How this processor is best asked for rows that are far ahead.
+struct Prefetching {
+  bool into_l1;
+  int64_t bytes_ahead;
+};
+extern const Prefetching prefetching;
+
 extern const RowLoops generic_loops;
 extern const RowLoops avx2_loops;
 extern const RowLoops avx512_loops;

@@ -148,25 +148,25 @@ JEMBED_INLINE void UpdateRow(const UpdateJob& job, int32_t id, const float* grad
   });
 }
 
-template <int kInto, class T, Rule kRule>
+template <class T, Rule kRule>
 JEMBED_INLINE void PrefetchRow(const UpdateJob& job, int64_t id) {
   const int64_t width = job.table.width;
-  Prefetch<kInto>(static_cast<const T*>(job.table.data) + id * width, width * sizeof(T));
-  if (sizeof(T) == 2 && job.tags) __builtin_prefetch(job.tags + id, 0, kInto);
+  Prefetch(static_cast<const T*>(job.table.data) + id * width, width * sizeof(T));
+  if (sizeof(T) == 2 && job.tags) PrefetchLine(job.tags + id);
   for (int slot = 0; slot < 2; ++slot) {
     const int64_t floats = SlotWidth(kRule, slot, width);
-    if (floats == 1) __builtin_prefetch(job.slots[slot] + id, 0, kInto);
-    if (floats > 1) Prefetch<kInto>(job.slots[slot] + id * floats, floats * sizeof(float));
+    if (floats == 1) PrefetchLine(job.slots[slot] + id);
+    if (floats > 1) Prefetch(job.slots[slot] + id * floats, floats * sizeof(float));
   }
 }
 
 // One line of each array's row is enough to have its page found. See kRowsInABurst.
 template <class T, Rule kRule>
 JEMBED_INLINE void ScoutRow(const UpdateJob& job, int64_t id) {
-  __builtin_prefetch(static_cast<const T*>(job.table.data) + id * job.table.width, 0, kIntoL2);
+  PrefetchLine(static_cast<const T*>(job.table.data) + id * job.table.width);
   for (int slot = 0; slot < 2; ++slot) {
     const int64_t floats = SlotWidth(kRule, slot, job.table.width);
-    if (floats > 0) __builtin_prefetch(job.slots[slot] + id * floats, 0, kIntoL2);
+    if (floats > 0) PrefetchLine(job.slots[slot] + id * floats);
   }
 }
 
@@ -247,8 +247,8 @@ void UpdateRows(const T*, const UpdateJob& shared_job, const PoolJob& runs, cons
   if (kWidth) job.table.width = kWidth;
   const int64_t width = job.table.width, step = (width / kScratchStep + 1) * kScratchStep;
   const int64_t state_bytes = 4 * (SlotWidth(kRule, 0, width) + SlotWidth(kRule, 1, width));
-  const int64_t ahead = RowsAhead(2 * (width * sizeof(T) + state_bytes));
-  for (int64_t i = 0; i < ahead && i < count; ++i) PrefetchRow<kIntoL2, T, kRule>(job, rows[i]);
+  const int64_t ahead = RowsAhead(2 * (width * sizeof(T) + state_bytes), job.table.rows);
+  for (int64_t i = 0; i < ahead && i < count; ++i) PrefetchRow<T, kRule>(job, rows[i]);
   RunSums<kWidth> sums(runs);
   const float* last_grad = nullptr;
   float last_rate = 0;
@@ -258,7 +258,7 @@ void UpdateRows(const T*, const UpdateJob& shared_job, const PoolJob& runs, cons
         ScoutRow<T, kRule>(job, rows[at]);
       }
     }
-    if (i + ahead < count) PrefetchRow<kIntoL2, T, kRule>(job, rows[i + ahead]);
+    if (i + ahead < count) PrefetchRow<T, kRule>(job, rows[i + ahead]);
     float* room = scratch + (1 + i % 2) * step;
     const float* grad = sums.Get(i, width, room, scratch);
     const float rate = RateOfRow<T, kRule>(job, rows[i], grad, room);

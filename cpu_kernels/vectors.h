@@ -219,13 +219,26 @@ constexpr int64_t kCacheLine = 64;
 // Beyond this much of a row, the hardware's own prefetcher has caught on.
 constexpr int64_t kMostPrefetchedBytes = 1024;
 
-// L2 can wait for far more lines at once than L1, which doubles the rate of random reads.
+// A row that is far ahead goes where `prefetching` says.
 constexpr int kIntoL2 = 2;
 constexpr int kIntoL1 = 3;
+
+// GCC takes a function that does nothing but prefetch for one without effects, and drops its calls.
+JEMBED_INLINE void KeepPrefetches() { asm volatile(""); }
+
+JEMBED_INLINE void PrefetchLine(const void* at) {
+  KeepPrefetches();
+  if (prefetching.into_l1) __builtin_prefetch(at, 0, kIntoL1);
+  else __builtin_prefetch(at, 0, kIntoL2);
+}
 
 // `about_bytes` is less than a line more than `bytes`, and may be a constant where that is not.
 template <int kInto = kIntoL2>
 JEMBED_INLINE void Prefetch(const void* row, int64_t bytes, int64_t about_bytes) {
+  if constexpr (kInto == kIntoL2) {
+    if (prefetching.into_l1) return Prefetch<kIntoL1>(row, bytes, about_bytes);
+  }
+  KeepPrefetches();
   const char* start = static_cast<const char*>(row);
   if (about_bytes > kMostPrefetchedBytes) bytes = about_bytes = kMostPrefetchedBytes;
   for (int64_t at = 0; at < about_bytes; at += kCacheLine) __builtin_prefetch(start + at, 0, kInto);
@@ -242,13 +255,15 @@ JEMBED_INLINE void Prefetch(const void* row, int64_t bytes) {
 template <int64_t kBytes>
 JEMBED_INLINE void PrefetchSpan(const void* start) {
   Prefetch(start, kBytes);
-  if (kBytes % kCacheLine == 0) __builtin_prefetch(static_cast<const char*>(start) + kBytes - 1, 0, kIntoL2);
+  if (kBytes % kCacheLine == 0) PrefetchLine(static_cast<const char*>(start) + kBytes - 1);
 }
 
 // How many rows ahead to prefetch, so that about the same number of lines is always in flight.
-JEMBED_INLINE int64_t RowsAhead(int64_t row_bytes) {
-  const int64_t rows = 8192 / row_bytes;
-  return rows < 4 ? 4 : rows > 128 ? 128 : rows;
+// A small table is mostly in the cache, from where its rows come soon.
+JEMBED_INLINE int64_t RowsAhead(int64_t row_bytes, int64_t num_rows) {
+  const int64_t bytes = row_bytes * num_rows <= (4 << 20) ? 4096 : prefetching.bytes_ahead;
+  const int64_t rows = bytes / (row_bytes < kCacheLine ? kCacheLine : row_bytes);
+  return rows < 4 ? 4 : rows;
 }
 
 // Calls visit with a null pointer of the C++ type that stands for `dtype`.
