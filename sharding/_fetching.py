@@ -92,7 +92,10 @@ def _first_largest(values: Array, positions: Array) -> tuple[Array, Array]:
 def owner_starts(route: Route, sorted_rows: Array, rows_each: int) -> tuple[Array, Array]:
     """Each owner's first stored row, and where its `sorted_rows` start; both with an end."""
     firsts = rows_each * jnp.arange(route.num_owners + 1, dtype=np.int32)
-    return firsts, jnp.searchsorted(sorted_rows, firsts).astype(np.int32)
+    # On a GPU, each turn of a binary search is several launches.
+    at_once = functools.partial(jnp.searchsorted, method="compare_all")
+    starts = lax.platform_dependent(sorted_rows, firsts, cuda=at_once, default=jnp.searchsorted)
+    return firsts, starts.astype(np.int32)
 
 
 def _fetch_distinct(
