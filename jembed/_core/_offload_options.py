@@ -119,10 +119,12 @@ class Offload:
         max_keys: For a virtual table, the most keys that may have a row. When a batch or a `write`
             would pass it, the keys that were seen longest ago are evicted, until a tenth of it is
             free. By default there is no limit.
+        index: Where a batch's cached keys are found. "device" is for a GPU: a hash index there
+            finds them, and the host looks up only the misses. It has not run on a GPU yet.
 
     Raises:
-        ValueError: If the backend or the policy is unknown, a setting is for another backend, a
-            number is not positive, `path` is a URL, or PS has no valid `url`.
+        ValueError: If the backend, the policy or the index is unknown, a setting is for another
+            backend, a number is not positive, `path` is a URL, or PS has no valid `url`.
 
     Examples:
         >>> import jembed
@@ -145,6 +147,7 @@ class Offload:
     policy: Literal["lru", "lfu"] = "lru"
     admit_after: int = 1
     max_keys: int | None = None
+    index: Literal["host", "device"] = "host"
 
     def __post_init__(self) -> None:
         name = self.backend.name if isinstance(self.backend, enum.Enum) else self.backend
@@ -165,6 +168,8 @@ class Offload:
             object.__setattr__(self, "path", os.path.abspath(as_path(self.path)))
         if self.policy not in ("lru", "lfu"):
             raise ValueError(f"policy is {self.policy!r}. Use one of 'lru', 'lfu'.")
+        if self.index not in ("host", "device"):
+            raise ValueError(f"index is {self.index!r}. Use one of 'host', 'device'.")
         if self.timeout is not None and not 0 < self.timeout < math.inf:
             raise ValueError(f"timeout is {self.timeout!r}, but must be a positive number.")
         if self.backend is BackendType.PS and not (

@@ -72,6 +72,8 @@ class Placement:
                 f"sharding={self.sharding} needs a mesh, but device={self.device!r} is one device."
                 " Give a mesh, or leave device out for the current one."
             )
+        if getattr(self.memory, "index", None) == "device" and scheme_of(self) is not None:
+            raise ValueError('index="device" is for a table on one device. Leave it out.')
         if self.cache_rows is not None:
             self._check_cache_rows(self.cache_rows)
 

@@ -1,5 +1,6 @@
 """Keeps the map of a cache's slots, the arrays on the device and the store in step."""
 
+import functools
 from collections.abc import Callable, Iterator, Sequence
 from typing import Any, NamedTuple
 
@@ -11,6 +12,7 @@ from jembed._core._offload_options import Offload
 from jembed._ids._slots import Lease
 from jembed.offload._arrivals import Arrivals
 from jembed.offload._device_cache import Data, DeviceCache, Move, exchange
+from jembed.offload._device_index import DeviceIndex
 from jembed.offload._first_values import FirstValues
 from jembed.offload._format import HEADER_BYTES, RecordFormat, header_of
 from jembed.offload._leases import Leases
@@ -30,6 +32,8 @@ class Demand(NamedTuple):
     counts: np.ndarray | None
     wanted: Wanted
     ahead: ReadAhead | None
+    likely: np.ndarray | None = None
+    """The slots, if they ascend, so that checking them is quicker than finding them again."""
 
 
 class Swap(NamedTuple):
@@ -72,14 +76,21 @@ class Cache:
     def _new_map(self) -> SlotMap:
         return SlotMap(self.num_slots, self._options.policy, self.store.identity.num_embeddings)
 
-    def read_ahead(self, keys: np.ndarray, counts: np.ndarray | None, trains: bool) -> Demand:
-        wanted = self.map.want(keys)
+    @functools.cached_property
+    def device_index(self) -> DeviceIndex:
+        (device,) = self.device.arrays[0].devices()
+        return DeviceIndex(self.num_slots, device)
+
+    def read_ahead(
+        self, keys: np.ndarray, counts: np.ndarray | None, trains: bool, likely: Any = None
+    ) -> Demand:
+        wanted = self.map.want(keys, likely)
         own = wanted.missing_keys[self.store.peers.own(wanted.missing_keys)]
         ahead = self.store.queue.read_ahead(own, self.format.width, trains)
-        return Demand(keys, counts, wanted, ahead)
+        return Demand(keys, counts, wanted, ahead, None if likely is None else wanted.slots)
 
     def prepare(self, demand: Demand, later: Sequence[Wanted], step: Any) -> Swap:
-        slots = self.map.find(demand.keys)
+        slots = self.map.find(demand.keys, demand.likely)
         is_missing = slots == ABSENT
         num_missing = int(np.count_nonzero(is_missing))
         self._check_peers_agree(self.leases.protect(slots, num_missing, self.map))

@@ -18,6 +18,7 @@ from jax.tree_util import PyTreeDef
 from jembed._core._interrupts import finish_steps, uninterrupted
 from jembed._ids._keys import Keys, checked_keys
 from jembed._ids._slots import Lease
+from jembed.offload._device_requests import request_for
 from jembed.offload._models import TableNames, offloaded_tables, use_optimizer
 from jembed.offload._peers import Peers
 from jembed.offload._requests import Request, as_resident_ids
@@ -98,6 +99,12 @@ class _Waiting:
     places: dict[OffloadedTable, list[int]]
 
 
+def _finish_reading_ahead(batch: _Waiting | Exception) -> None:
+    for request in batch.requests.values() if isinstance(batch, _Waiting) else ():
+        if request.demand is None:
+            request.read_ahead()
+
+
 class Prefetcher(Iterator[Any]):
     """The iterator that `prefetch` returns. As a context manager, it calls `close` on exit.
 
@@ -171,6 +178,9 @@ class Prefetcher(Iterator[Any]):
         self._abandon_held(False)
         for table, param in self._params.items():  # Another call may have had other variables.
             table.use(param)
+        # The device got these probes before the last step, so that step is not waited for.
+        for earlier in self._waiting:
+            _finish_reading_ahead(earlier)
         # An error waits for its turn, so that the batches before it are not lost.
         while (
             self._source is not None and len(self._waiting) <= self._depth and not self._has_error()
@@ -179,6 +189,7 @@ class Prefetcher(Iterator[Any]):
         if not self._waiting:
             self.close()
             raise StopIteration
+        _finish_reading_ahead(self._waiting[0])
         if isinstance(batch := self._waiting.popleft(), Exception):
             raise batch
         while len(self._held) >= self._hold:
@@ -202,7 +213,8 @@ class Prefetcher(Iterator[Any]):
             self._source = None
             return
         for request in batch.requests.values():
-            request.read_ahead()
+            if not request.waits_for_the_device:
+                request.read_ahead()
         self._waiting.append(batch)
 
     def _read_source(self) -> _Waiting | None:
@@ -222,7 +234,7 @@ class Prefetcher(Iterator[Any]):
                 else:
                     places[table].append(place)
         requests = {
-            table: Request(table, [leaves[p] for p in own], table in self._trained)
+            table: request_for(table, [leaves[p] for p in own], table in self._trained)
             for table, own in places.items()
         }
         return _Waiting(leaves, structure, requests, places)
@@ -249,7 +261,8 @@ class Prefetcher(Iterator[Any]):
                     answers[table] = request.answer_with_rows()
                 else:
                     step = self._optimizer.step if table in self._trained else None
-                    wanted = [each[table].demand.wanted for each in later if table in each]
+                    demands = [each[table].demand for each in later if table in each]
+                    wanted = [demand.wanted for demand in demands if demand is not None]
                     swapped[table] = table.cache.prepare(request.demand, wanted, step)
                     table.make_room_for(swapped[table])
             swaps = Swaps({table.opened(): swap for table, swap in swapped.items()})

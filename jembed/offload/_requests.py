@@ -22,6 +22,10 @@ class Request:
     A table that is held whole is trained on the keys as they come, and then there are no `counts`.
     """
 
+    waits_for_the_device = False
+    demand: Any = None
+    """Set by `read_ahead`."""
+
     def __init__(self, table: OffloadedTable, features: Sequence[Keys], trains: bool) -> None:
         self._table, self._features, self._trains = table, [], trains
         usable = []
@@ -72,16 +76,16 @@ class Request:
             if count < feature.keys.size:
                 found, ids = ids, np.full(feature.keys.size, NO_ROW, np.int32)
                 ids[places] = found
-            ids = _laid_out(feature, ids.reshape(feature.keys.shape))
+            ids = laid_out(feature, ids.reshape(feature.keys.shape))
             answers.append(Slots(ids, self._table, trains, lease, rows))
             start += count
         return answers
 
 
-def _laid_out(keys: Keys, ids: Any) -> Any:
+def laid_out(keys: Keys, ids: Any) -> Any:
     return ids if keys.offsets is None else Bags(ids, keys.offsets, keys.weights)
 
 
 def as_resident_ids(keys: Keys) -> Any:
     """So that one input pipeline serves a table wherever it is placed."""
-    return _laid_out(keys, as_integers(keys.keys, "ids"))
+    return laid_out(keys, as_integers(keys.keys, "ids"))

@@ -58,12 +58,19 @@ class SlotMap:
     def __len__(self) -> int:
         return len(self._index)
 
-    def find(self, keys: np.ndarray) -> np.ndarray:
-        """Each key's slot, or ABSENT."""
-        return self._index.find(keys)
+    def find(self, keys: np.ndarray, likely: np.ndarray | None = None) -> np.ndarray:
+        """Each key's slot, or ABSENT. A key that is in its `likely` slot is not looked up."""
+        if likely is None:
+            return self._index.find(keys)
+        slots = likely.copy()
+        others = np.flatnonzero(
+            (self.keys.take(likely) != keys) | ~self.is_taken.take(likely) | (likely == ABSENT)
+        )
+        slots[others] = self._index.find(keys[others])
+        return slots
 
-    def want(self, keys: np.ndarray) -> Wanted:
-        slots = self.find(keys)
+    def want(self, keys: np.ndarray, likely: np.ndarray | None = None) -> Wanted:
+        slots = self.find(keys, likely)
         missing = np.flatnonzero(slots == ABSENT)
         return Wanted(slots, missing, keys[missing])
 

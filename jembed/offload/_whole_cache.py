@@ -32,7 +32,7 @@ class IdentityMap(SlotMap):
     def __len__(self) -> int:
         return self._count
 
-    def find(self, keys: np.ndarray) -> np.ndarray:
+    def find(self, keys: np.ndarray, likely: Any = None) -> np.ndarray:
         is_id = (keys >= 0) & (keys < self.is_taken.size)
         return np.where(is_id & self.is_taken.take(keys, mode="clip"), keys, ABSENT)
 
@@ -57,7 +57,9 @@ class WholeCache(Cache):
     def _new_map(self) -> SlotMap:
         return IdentityMap(self.num_slots)
 
-    def read_ahead(self, keys: np.ndarray, counts: np.ndarray | None, trains: bool) -> Demand:
+    def read_ahead(
+        self, keys: np.ndarray, counts: np.ndarray | None, trains: bool, likely: Any = None
+    ) -> Demand:
         """Without `counts`, the keys may repeat."""
         return Demand(keys, counts, Wanted(*[keys[:0]] * 3), None)
 

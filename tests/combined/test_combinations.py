@@ -324,9 +324,10 @@ def test_lookups_and_steps_agree_with_float64(case, offload):
     rows = rng.choice([-1, 1], (ROWS, WIDTH)) * rng.uniform(0.5, 2, (ROWS, WIDTH))
     rows, keys = f64(rows.astype(jnp.dtype(case.dtype))), case.keys_of(np.arange(ROWS))
     is_offloaded = case.tier in combinations.OFFLOADED
+    index = "device" if case.device_index else "host"
     cache_rows = 32 if case.has_softmax else 20
     trained = case.make_model(
-        rows, offload(case.tier, cache_rows=cache_rows) if is_offloaded else case.tier
+        rows, offload(case.tier, cache_rows=cache_rows, index=index) if is_offloaded else case.tier
     )
     has_row = np.arange(ROWS) < (30 if case.virtual and case.rule != "frozen" else ROWS)
     if case.virtual:  # Training makes the other keys' rows.

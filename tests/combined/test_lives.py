@@ -41,7 +41,7 @@ TX = optax.sgd(RATE)
 LASTING = ("ssd", "dram_ssd", "ps")
 MAPPED = jembed.Placement(memory="pinned_host", cache_rows=3, implementation="pallas")
 
-tiers = st.sampled_from(["device", "dram", "whole", *LASTING, "mapped"])
+tiers = st.sampled_from(["device", "dram", "whole", *LASTING, "mapped", "indexed"])
 rules = st.sampled_from(list(RULES))
 two_bags = st.lists(st.lists(st.integers(0, ROWS - 1), max_size=2), min_size=2, max_size=2)
 seeds = st.integers(0, 99)
@@ -109,7 +109,8 @@ class Life(RuleBasedStateMachine):
         }
         backend = tier if tier in places else "dram"
         cache_rows = ROWS if tier == "whole" else CACHE_ROWS
-        options = {"max_keys": self.max_keys, **places.get(tier, {})}
+        index = "device" if tier == "indexed" else "host"
+        options = {"max_keys": self.max_keys, "index": index, **places.get(tier, {})}
         return jembed.Offload(backend, cache_rows=cache_rows, **options)
 
     def make_model(self):

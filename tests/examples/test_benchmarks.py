@@ -57,5 +57,7 @@ def test_the_gpus_grid_can_be_rehearsed_on_a_cpu(capsys):
 @pytest.mark.host_only
 @pytest.mark.large
 def test_the_gpus_cache_can_be_rehearsed_on_a_cpu():
-    times = gpu_offload.measure(Workload(300, 8, 16, 3), ["jembed", "jembed-cached"], "cpu", 1)
-    assert list(times) == ["jembed", "jembed-cached"]
+    workload, names = Workload(300, 8, 16, 3), ["jembed", "jembed-cached"]
+    batches = gpu_offload.draw_batches(workload)[:20]
+    assert list(gpu_offload.measure(workload, batches, names, "cpu", rounds=1)) == names
+    assert gpu_offload.measure_virtual(workload, batches, "device") > 0

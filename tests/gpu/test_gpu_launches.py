@@ -17,12 +17,15 @@ from jax import ShapeDtypeStruct as Spec
 import jembed
 from benchmarks import mlperf
 from jembed import optim
+from jembed.offload import _device_index
 
 ROWS, WIDTH, BATCH = 4_000_000, 128, 8192
 TABLE = Spec((ROWS, WIDTH), np.float32)
 IDS = np.zeros((BATCH, 20), np.int32)
 BAGS = jembed.Bags(IDS.ravel(), np.arange(BATCH + 1, dtype=np.int32) * 20)
 WEIGHTED = jembed.Bags(BAGS.ids, BAGS.offsets, np.ones(IDS.size, np.float32))
+KEYS = Spec((IDS.size, 2), np.uint32)
+INDEX = _device_index._Arrays(Spec((ROWS * 5, 8), np.int32), Spec((ROWS * 10, 2), np.uint32))
 
 MOST_LAUNCHES = {
     "rows": 1,
@@ -111,6 +114,10 @@ def compile_all():
         ),
         "a step on 26 packed tables": compile_step(make_collection, adagrad, packed, concat=True),
         "unique": compile(functools.partial(jembed.unique, size=99, return_inverse=True), BAGS.ids),
+        "a probe of the index": compile(_device_index._probe, INDEX, KEYS, Spec((IDS.size,), bool)),
+        "an insertion in it": compile(
+            _device_index._insert, INDEX, KEYS, BAGS.ids, BAGS.ids, donate_argnums=0
+        ),
         "pad_sequences": compile(
             functools.partial(jembed.pad_sequences, max_length=9),
             Spec((IDS.size, WIDTH), np.float32),
@@ -131,6 +138,8 @@ def test_few_launches_and_no_wait_for_the_host():
         waits = [each for each in program.launches if each == "conditional" or "callback" in each]
         assert not waits, name
         assert not any(kernel.spilled_bytes for kernel in program.kernels), name
+    for name in ("a probe of the index", "an insertion in it"):
+        assert programs[name].temporary_bytes < 200 * IDS.size, name
     # The warning is one 16-byte store to the mailbox's address.
     for name in ("rows", "bags", "unique"):
         assert any(POSTS.search(kernel.ptx) for kernel in programs[name].kernels), name
