@@ -242,6 +242,9 @@ def memory(options: argparse.Namespace, folder: Path) -> None:
         )
     run.model.table.close()
     print(f"peak {resource.getrusage(resource.RUSAGE_SELF).ru_maxrss * 1024 / 1e9:.2f} GB")
+    start, table = time.perf_counter(), DLRM(None, tiered).table
+    print(f"opening its {table.num_keys:,} keys again takes {time.perf_counter() - start:.1f} s")
+    table.close()
 
 
 def main() -> None:

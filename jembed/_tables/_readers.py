@@ -117,8 +117,8 @@ def without_readers(variables: Iterable[Any]) -> Iterator[None]:
     try:
         _gates.close(ids)
         with _gates.lock:
-            others = [each for each in _gates.users if each is not threading.current_thread()]
-        if any(thread.is_alive() for thread in others) or _gates.has_lookups(ids):
+            others = (set(_gates.users) & set(threading.enumerate())) - {threading.current_thread()}
+        if others or _gates.has_lookups(ids):
             _wait_for_readers(guarded, ids)
         yield
     finally:

@@ -69,6 +69,8 @@ def test_two_processes_with_skewed_timing_match_one(tmp_path):
     parts = [each.pop("stored") for each in two]
     assert all(parts) and sorted(parts[0] + parts[1]) == one.pop("stored")
     assert two[0] == two[1] == one and one["evicted"] > 0
+    before, deleted, after = one["counts"]
+    assert 24 >= before > before - deleted == after == len(parts[0] + parts[1])
     with pytest.raises(ValueError, match="processes=1, but its store was made with processes=2"):
         make(Offload("ssd", path=tmp_path / "two"), rows=None)
 

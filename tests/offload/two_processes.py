@@ -29,7 +29,8 @@ def run(devices, folder, index=0, count=1):
             yield {"item": own, "label": batch["label"][first:end]}
 
     mesh, keys = jax.sharding.Mesh(devices, ("x",)), (np.arange(400) - 9) * (2**40 + 1)
-    memory = jembed.Offload("dram_ssd", cache_rows=64, dram_bytes=6000, path=folder, admit_after=2)
+    limits = {"cache_rows": 64, "dram_bytes": 6000, "admit_after": 2, "max_keys": 24}
+    memory = jembed.Offload("dram_ssd", path=folder, **limits)
     placed = {"sharding": RowWise("x")}
     with jax.set_mesh(mesh):
         model, optimizer = make(memory, rows=None, placed=placed)
@@ -46,6 +47,7 @@ def run(devices, folder, index=0, count=1):
                     losses.append(
                         float(predict(model, shard_batch(other, mesh, capacity=16)).sum())
                     )
+        counts = [model.item.num_keys, model.item.delete(keys[:9]), model.item.num_keys]
         rows = np.asarray(model.item.read(keys)).tolist()
         if count > 1:
             uneven = itertools.islice(own_part(batches(2, keys=keys)), index + 1)
@@ -63,7 +65,7 @@ def run(devices, folder, index=0, count=1):
             for _ in range(2):  # The first attempt must not make the part anew.
                 with pytest.raises(jembed.StoreError, match="part of process 1 is gone"):
                     make(memory, rows=None, placed=placed)
-    return {"losses": losses, "evicted": evicted, "rows": rows, "stored": stored}
+    return {"losses": losses, "evicted": evicted, "rows": rows, "stored": stored, "counts": counts}
 
 
 if __name__ == "__main__":

@@ -77,6 +77,7 @@ def compiled(served):
 
 def eager(served):
     version_in(served.plain(IDS), False)
+    version_in(jembed.bind_lookup(served.plain)(IDS), False)
     version_in(served.many({"keyed": Keys(KEYS)})["keyed"], True)
     version_in(served.many.tables["keyed"].read(KEYS), True)
     return version_in(served.keyed(Keys(KEYS)), True)
