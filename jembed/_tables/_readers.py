@@ -64,7 +64,8 @@ class _Gates:
         with self.lock:
             me = threading.get_ident()
             self.closed = {v: t for v, t in self.closed.items() if t != me or v not in ids}
-            self.opened.notify_all()
+            if ids:
+                self.opened.notify_all()
 
     def has_lookups(self, ids: frozenset[int]) -> bool:
         with self.lock:
@@ -126,20 +127,24 @@ def without_readers(variables: Iterable[Any]) -> Iterator[None]:
 
 
 def _wait_for_readers(variables: Sequence[Guarded], ids: frozenset[int]) -> None:
+    """In turns, between which all threads go on, so that none waits for long or for ever."""
     start = time.monotonic()
     for turn in itertools.count():
         end = time.monotonic() + min(_FIRST_TURN_SECONDS * 1.5**turn, _LONGEST_TURN_SECONDS)
         while (now := time.monotonic()) < end:
+            ahead: frozenset[int] = frozenset()
             if not _gates.has_lookups(ids):
-                counts = [_other_references(variable) for variable in variables]
-                different = set(itertools.chain(*counts))
-                if different <= {0}:
+                counts = {id(variable): _other_references(variable) for variable in variables}
+                if not (most := max(counts.values(), default=0)):
                     return
-                # A call that has flattened half of the model refers to only some of its arrays.
-                if now - start > PATIENCE_SECONDS * min(len(different), 2):
-                    return _copy_those_kept(variables, counts)
+                # A call that has flattened half of the model refers to only some of its arrays. It
+                # may have the others, while new calls wait at the first.
+                ahead = frozenset(each for each, count in counts.items() if count < most)
+                if now - start > PATIENCE_SECONDS * (2 if ahead else 1):
+                    return _copy([each for each in variables if counts[id(each)]])
+            _gates.open(ahead)
             time.sleep(_POLL_SECONDS)
-        # Such a call may be waiting for the other half.
+            _gates.close(ahead)
         _gates.open(ids)
         gc.collect(2 if turn == _TURNS_BEFORE_COLLECTING else 1)  # JAX leaves arrays in cycles.
         end = time.monotonic() + _FIRST_TURN_SECONDS
@@ -148,20 +153,19 @@ def _wait_for_readers(variables: Sequence[Guarded], ids: frozenset[int]) -> None
         _gates.close(ids)
 
 
-def _other_references(variable: Guarded) -> list[int]:
-    """To each of its arrays."""
+def _other_references(variable: Guarded) -> int:
+    """The most that any of its arrays has."""
     leaves, structure = jax.tree.flatten(variable.get_raw_value())
     if not all(isinstance(leaf, Array) and not leaf.is_deleted() for leaf in leaves):
-        return []
+        return 0
     try:
         variable.set_raw_value(None)
-        return references_beside(leaves)
+        return max(references_beside(leaves))
     finally:
         variable.set_raw_value(structure.unflatten(leaves))
 
 
-def _copy_those_kept(variables: Sequence[Guarded], counts: Sequence[list[int]]) -> None:
-    kept = [variable for variable, own in zip(variables, counts, strict=True) if any(own)]
+def _copy(kept: Sequence[Guarded]) -> None:
     if any(leaf.nbytes >= LARGE_TABLE_BYTES for leaf in jax.tree.leaves(kept)):
         warn_slow(
             "a frozen table is copied to be changed, since other threads use it and something keeps"
