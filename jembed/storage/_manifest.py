@@ -229,7 +229,9 @@ def _explain_absence(path: Path) -> Exception:
 
 def is_ours(name: str) -> bool:
     """Whether a save, or Orbax around it, may have made this entry. Hidden ones do no harm."""
-    return name in (FILE_NAME, "_CHECKPOINT_METADATA") or name.startswith(".") or is_generation(name)
+    return (
+        name in (FILE_NAME, "_CHECKPOINT_METADATA") or name.startswith(".") or is_generation(name)
+    )
 
 
 def is_generation(name: str) -> bool:
