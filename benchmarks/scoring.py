@@ -17,6 +17,8 @@ from benchmarks.machine import find_device
 
 _PAUSE_SECONDS = 0.2
 """Faiss's threads spin for a while after their work, and would slow the next contender."""
+_PAUSE_SECONDS_PER_MEGABYTE = 0.001
+"""A run that starts just after gigabytes were freed is slower by half."""
 
 
 class Contender(NamedTuple):
@@ -78,12 +80,14 @@ def race(title: str, contenders: Mapping[str, Contender], check: Callable, round
     for theirs in others:
         check(ours, theirs)
     seconds: dict[str, list] = {name: [] for name in contenders}
+    freed = sum(contender.megabytes or 0 for contender in contenders.values())
     for _ in range(rounds):
         for name, contender in contenders.items():
+            time.sleep(_PAUSE_SECONDS + freed * _PAUSE_SECONDS_PER_MEGABYTE)
+            freed = contender.megabytes or 0
             wall, cpu = time.perf_counter(), time.process_time()
             contender.run()
             seconds[name].append((time.perf_counter() - wall, time.process_time() - cpu))
-            time.sleep(_PAUSE_SECONDS)
     medians = {name: np.median(each, axis=0) for name, each in seconds.items()}
     for name, (wall, cpu) in medians.items():
         size = "" if (size := contenders[name].megabytes) is None else f"{size:,.0f}"

@@ -36,7 +36,7 @@ def search(rows: LocalRows, queries: Array, k: int, excluded: Pairs | None) -> t
         positions = jnp.where(positions < 0, MAX_ROWS, positions)
         excluded = Pairs(*rows.like_scores((excluded.queries, positions)))
     # This balances the groups that are ranked against the rows that are scored again.
-    group_size = min(_LARGEST_GROUP, 1 << max(rows.count // (4 * k), 1).bit_length() // 2)
+    group_size = min(_LARGEST_GROUP, 1 << max(rows.count // (8 * k), 1).bit_length() // 2)
     groups = jnp.sort(_best_groups(rows, queries, k, group_size, excluded), axis=1)
     positions = groups[:, :, None] * group_size + lax.iota(np.int32, group_size)[None, None]
     positions = positions.reshape(len(queries), -1)
