@@ -1,5 +1,7 @@
 // XLA's handlers for coalesce, scatter, update, put and dots.
 #include <cstring>
+#include <numeric>
+#include <optional>
 
 #include "buffers.h"
 #include "machine.h"
@@ -20,9 +22,10 @@ Entries AsEntries(const Int32s& targets, const Int32s& sources, const ffi::AnyBu
 void Apply(const UpdateJob& job, const Entries& entries) {
   Require(entries.values.width == job.table.width, "gradients as wide as the table");
   const RowLoops& loops = Loops();
-  const Runs runs(entries, job.table.rows);
-  RunTasks(runs.num_parts(), [&](int64_t part) {
-    runs.With(part, [&](const int32_t* rows, int64_t count, const PoolJob& sums, float* scratch) {
+  const std::vector<int64_t> firsts = CutRows(entries, job.table.rows);
+  RunTasks(firsts.size() - 1, [&](int64_t part) {
+    const Runs runs(entries, firsts[part], firsts[part + 1]);
+    runs.With([&](const int32_t* rows, int64_t count, const PoolJob& sums, float* scratch) {
       loops.update(job, sums, rows, count, scratch);
     });
   });
@@ -43,18 +46,20 @@ ffi::Error Coalesce(Int32s targets, Int32s sources, ffi::AnyBuffer values,
   return Guarded([&] {
     const Entries entries = AsEntries(targets, sources, values, weights, winners);
     const int64_t size = SizeOf(*rows_out), width = entries.values.width;
-    Require(num_rows > 0 && size == std::min(entries.size, num_rows) && SizeOf(*sums_out) == size * width,
+    Require(num_rows > 0 && num_rows <= INT32_MAX && size == std::min(entries.size, num_rows) && SizeOf(*sums_out) == size * width,
             "room for every distinct row");
     int32_t* all_rows = rows_out->typed_data();
     float* all_sums = sums_out->typed_data();
 
-    const Runs runs(entries, num_rows);
-    std::vector<int64_t> starts(runs.num_parts() + 1);
-    for (int64_t part = 0; part < runs.num_parts(); ++part) {
-      starts[part + 1] = starts[part] + runs.CountRuns(part);
-    }
-    RunTasks(runs.num_parts(), [&](int64_t part) {
-      runs.With(part, [&](const int32_t* rows, int64_t count, PoolJob sums, float* scratch) {
+    const std::vector<int64_t> firsts = CutRows(entries, num_rows);
+    std::vector<std::optional<Runs>> runs(firsts.size() - 1);
+    std::vector<int64_t> starts(firsts.size());
+    RunTasks(runs.size(), [&](int64_t part) {
+      starts[part + 1] = runs[part].emplace(entries, firsts[part], firsts[part + 1]).Count();
+    });
+    std::partial_sum(starts.begin(), starts.end(), starts.begin());
+    RunTasks(runs.size(), [&](int64_t part) {
+      runs[part]->With([&](const int32_t* rows, int64_t count, PoolJob sums, float* scratch) {
         std::copy_n(rows, count, all_rows + starts[part]);
         sums.out.data = all_sums + starts[part] * width;
         Loops().pool(sums, 0, count, scratch);

@@ -1,8 +1,13 @@
 // Sorts a gradient's entries by row, and sums each run of one row in the entries' own order.
+//
+// Each task has a range of rows, and picks its entries from all of them. That costs a little more
+// than one shared sort, but no cache line then passes between cores and no thread waits for another.
+// Neither atomics nor the number of threads touch a result.
 #pragma once
 
 #include <algorithm>
 #include <cstdint>
+#include <memory>
 #include <vector>
 
 #include "matrices.h"
@@ -21,39 +26,66 @@ struct Entries {
   const int32_t* winners;  // may be null
 };
 
+// The first row of each task's range, and the end. The ranges have about as many entries each.
+inline std::vector<int64_t> CutRows(const Entries& entries, int64_t num_rows) {
+  constexpr int64_t kMostForEachThread = 4, kEntriesForEachSample = 32, kMostSamplesEach = 64;
+  // Wide rows take long enough to make up for more looks at all the entries.
+  const int64_t row_bytes = std::max(4 * entries.values.width, kLeastRowBytes);
+  const int64_t most = ThreadCount() * std::min(row_bytes / kLeastRowBytes, kMostForEachThread);
+  const int64_t parts = std::min(TasksFor(entries.size * row_bytes), most);
+  const int64_t count = std::min(entries.size / kEntriesForEachSample, parts * kMostSamplesEach);
+  std::vector<int64_t> samples, firsts = {0};
+  for (int64_t i = 0; parts > 1 && i < count; ++i) {
+    // Even steps could meet the same feature every time.
+    const int64_t jitter = (i * 0x9E3779B9 >> 16) % kEntriesForEachSample;
+    const int64_t row = entries.targets[PartStart(entries.size, i, count) + jitter];
+    if (row >= 0 && row < num_rows) samples.push_back(row);
+  }
+  std::sort(samples.begin(), samples.end());
+  for (int64_t part = 1; part < parts && !samples.empty(); ++part) {
+    const int64_t row = samples[PartStart(samples.size(), part, parts)];
+    if (row > firsts.back()) firsts.push_back(row);
+  }
+  firsts.push_back(num_rows);
+  return firsts;
+}
+
+// The runs of the rows from `first_row` up to `end_row`.
 class Runs {
  public:
-  Runs(const Entries& entries, int64_t num_rows)
-      : entries_(entries), sorted_(Sort(num_rows)), items_(sorted_.items()) {
-    const int64_t size = sorted_.size(), row_bytes = std::max(4 * entries.values.width, kLeastRowBytes);
-    const int64_t parts = TasksFor(size * row_bytes);
-    // Each part has whole runs, so that neither atomics nor the number of threads touch a result.
-    starts_.push_back(0);
-    for (int64_t part = 1; part < parts; ++part) {
-      const Item *at = items_ + std::max(PartStart(size, part, parts), starts_.back()), *end = items_ + size;
-      if (at < end) at = std::partition_point(at, end, [&](Item i) { return i.key == at->key; });
-      starts_.push_back(at - items_);
+  Runs(const Entries& entries, int64_t first_row, int64_t end_row)
+      : entries_(entries), first_row_(first_row) {
+    const int32_t *const targets = entries.targets, *const sources = entries.sources;
+    const uint32_t first = first_row, num_rows = end_row - first_row, num_values = entries.values.rows;
+    const int32_t count = entries.size;
+    int32_t most = 0, size = 0;
+    for (int32_t i = 0; i < count; ++i) most += targets[i] - first < num_rows;
+    items_ = Uninitialized<Item>(int64_t{most} + 1);
+    Item* const items = items_.get();
+    const bool needs_positions = NeedsPositions();
+    // Whether an entry is in the range cannot be predicted, so each is written and few are kept.
+    for (int32_t i = 0; i < count; ++i) {
+      const uint32_t key = targets[i] - first;
+      const int32_t source = sources[i];
+      items[size] = {key, needs_positions ? i : source};
+      size += (key < num_rows) & (static_cast<uint32_t>(source) < num_values);
     }
-    starts_.push_back(size);
+    RadixSort(items_, size_ = size, num_rows - 1);
   }
 
-  int64_t num_parts() const { return starts_.size() - 1; }
-
-  int64_t CountRuns(int64_t part) const {
-    int64_t count = starts_[part] < starts_[part + 1];
-    for (int64_t i = starts_[part] + 1; i < starts_[part + 1]; ++i) {
-      count += items_[i].key != items_[i - 1].key;
-    }
+  int64_t Count() const {
+    int64_t count = size_ > 0;
+    for (int64_t i = 1; i < size_; ++i) count += items_[i].key != items_[i - 1].key;
     return count;
   }
 
-  // Calls visit(rows, count, runs, scratch) with the part's distinct rows. The bags of the job
+  // Calls visit(rows, count, runs, scratch) with the distinct rows. The bags of the job
   // `runs` are their gradients, and `scratch` is as RowLoops::update needs it.
   template <class Visit>
-  void With(int64_t part, Visit visit) const {
-    const Item* items = items_ + starts_[part];
-    const int64_t size = starts_[part + 1] - starts_[part];
-    const int64_t width = entries_.values.width;
+  void With(Visit visit) const {
+    const Item* items = items_.get();
+    const int64_t size = size_, width = entries_.values.width;
+    const int32_t first_row = first_row_;
     if (size == 0) return;
 
     const auto integers = Uninitialized<int32_t>(4 * size + 1);
@@ -62,7 +94,7 @@ class Runs {
     int64_t num_runs = 0;
     uint32_t previous = kNoRow;
     for (int64_t i = 0; i < size; ++i) {
-      rows[num_runs] = items[i].key;
+      rows[num_runs] = first_row + items[i].key;
       offsets[num_runs] = i;
       num_runs += items[i].key != previous;
       previous = items[i].key;
@@ -95,7 +127,7 @@ class Runs {
   }
 
  private:
-  // A row, and the entry's position if that is needed, or else its source.
+  // A row of the range, and the entry's position if that is needed, or else its source.
   using Item = Keyed<uint32_t>;
 
   static float* AlignToCacheLine(float* at) {
@@ -104,22 +136,10 @@ class Runs {
 
   bool NeedsPositions() const { return entries_.weights || entries_.winners; }
 
-  // The sort's first pass reads the entries themselves, and drops those that take no part.
-  RadixSort<uint32_t> Sort(int64_t num_rows) const {
-    const auto read = [entries = entries_, num_rows, positions = NeedsPositions()](int64_t position,
-                                                                                   Item& item) {
-      const int32_t source = entries.sources[position];
-      item.key = entries.targets[position];
-      item.payload = positions ? static_cast<int32_t>(position) : source;
-      return item.key < num_rows && static_cast<uint32_t>(source) < entries.values.rows;
-    };
-    return RadixSort<uint32_t>(read, entries_.size, num_rows - 1);
-  }
-
   const Entries entries_;
-  const RadixSort<uint32_t> sorted_;
-  const Item* const items_;
-  std::vector<int64_t> starts_;
+  const int64_t first_row_;
+  std::unique_ptr<Item[]> items_;
+  int64_t size_;
 };
 
 }  // namespace jembed

@@ -13,14 +13,12 @@ void SortIntegers(const Integer* keys, int64_t size, Integer* ascending, int32_t
   Integer low = keys[0], high = keys[0];
   for (int64_t i = 1; i < size; ++i) low = std::min(low, keys[i]), high = std::max(high, keys[i]);
   const Key least = low;
-  const auto read = [keys, least](int64_t position, Keyed<Key>& item) {
-    item = {static_cast<Key>(keys[position]) - least, static_cast<int32_t>(position)};
-    return true;
-  };
-  const RadixSort<Key> sorted(read, size, static_cast<Key>(high) - least);
+  auto items = Uninitialized<Keyed<Key>>(size);
+  for (int32_t i = 0; i < size; ++i) items[i] = {static_cast<Key>(keys[i]) - least, i};
+  RadixSort(items, size, static_cast<Key>(high) - least);
   for (int64_t i = 0; i < size; ++i) {
-    ascending[i] = sorted.items()[i].key + least;
-    order[i] = sorted.items()[i].payload;
+    ascending[i] = items[i].key + least;
+    order[i] = items[i].payload;
   }
 }
 
