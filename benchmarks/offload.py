@@ -136,7 +136,7 @@ def drop_page_cache(folder: Path) -> None:
 def speed(options: argparse.Namespace, folder: Path) -> None:
     size, steps, rounds = options.keys, options.steps, options.rounds
     # A step of the DLRM takes 40 times as long.
-    steps_of = {"table alone": steps, "DLRM": max(steps // 10, 1)}
+    steps_of = {"table alone": steps, "DLRM": max(steps // 3, 1)}
     count = WARM_UP + (rounds + 1) * sum(steps_of.values()) + 8
     ids = zipf_ids(size, count, options.batch)
     cache_rows, budget = size // 10, size // 4 * RECORD_BYTES
