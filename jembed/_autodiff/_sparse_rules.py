@@ -2,8 +2,9 @@
 
 import dataclasses
 import math
-from typing import Any
+from typing import Any, cast
 
+import jax
 import jax.numpy as jnp
 import numpy as np
 from jax import lax
@@ -84,6 +85,17 @@ def _unchanged(evaluator: Evaluator, eqn: JaxprEqn, inputs: list[Any]) -> list |
     return inputs if all(is_factored(each) and each.terms for each in inputs) else None
 
 
+def _move(evaluator: Evaluator, eqn: JaxprEqn, inputs: list[Any]) -> list | None:
+    """JAX names the sharding in a pinned table's gradient, and vmap would shard its own axis so."""
+    before, after = cast(Any, eqn.invars[0].aval), cast(Any, eqn.outvars[0].aval)
+    is_plain_move = (
+        before.memory_space != after.memory_space and before.sharding.spec == after.sharding.spec
+    )
+    if is_plain_move and len(inputs) == 1 and not is_factored(inputs[0]):
+        return [jax.device_put(inputs[0], after.memory_space)]
+    return _unchanged(evaluator, eqn, inputs)
+
+
 def _call(evaluator: Evaluator, eqn: JaxprEqn, inputs: list[Any]) -> list | None:
     if not concerns_tables(eqn, inputs):
         return None
@@ -107,7 +119,7 @@ RULES: Rules = {
     "squeeze": _reshape,
     "reduce_sum": _reshape,
     "copy": _unchanged,
-    "device_put": _unchanged,
+    "device_put": _move,
     "name": _unchanged,
     "sharding_constraint": _unchanged,
     "reshard": _unchanged,

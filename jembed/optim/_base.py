@@ -287,6 +287,12 @@ class FormulaRule(Rule):
     def __repr__(self) -> str:
         return f"jembed.optim.{self.name}(...)"
 
+    def __setstate__(self, state: dict[str, Any]) -> None:
+        """The first release's pickles lack the fused names of LAMB, LARS and FTRL."""
+        vars(self).update(state)
+        if self.name in ("lamb", "lars", "ftrl"):
+            vars(self)["formula"] = dataclasses.replace(self.formula, fused_name=self.name)
+
     def _first_slots(self, array: Any, window: Window) -> dict[str, Array]:
         rows, dtype = window.num_rows, sum_dtype(array.dtype)
 

@@ -112,6 +112,17 @@ def _size(first, second):
     return len(CHOICES[first]) * len(CHOICES[second])
 
 
+def _is_very_slow(chosen):
+    """Each of these multiplies the time to compile, and no pair needs three of them."""
+    slow = [
+        chosen.get("mesh") is not None,
+        chosen.get("transform") == "eager",
+        chosen.get("implementation") == "pallas" or chosen.get("tier") == "mapped",
+        chosen.get("scoring") is not None,
+    ]
+    return sum(slow) >= 3
+
+
 def covering_all_pairs():
     """Few combinations, among which every possible pair of choices occurs."""
     covered, found = set(), []
@@ -120,7 +131,8 @@ def covering_all_pairs():
         def known(value):
             return sum(frozenset([(name, value), other]) in covered for other in chosen.items())
 
-        return sorted(CHOICES[name], key=known)  # Of equals the first, which is the quickest.
+        # Of equals the first, which is the quickest.
+        return sorted(CHOICES[name], key=lambda v: (_is_very_slow(chosen | {name: v}), known(v)))
 
     for pair in all_pairs():
         if frozenset(pair.items()) not in covered and (new := complete(pair, most_new_pairs_first)):
@@ -141,5 +153,12 @@ def _with(**choices):
 # These have failed, and no pair of their choices would show it.
 ONCE_WRONG = [
     _with(tier="pinned_host", mesh="explicit 3", scheme=None, rule="rowwise_adagrad"),
+    _with(
+        tier="pinned_host",
+        mesh="explicit 2x2",
+        scheme="blocks",
+        transform="vmap",
+        scoring="softmax",
+    ),
     _with(holder="collection", pack=True, shard_batch=True, scheme="table", form="vector"),
 ]

@@ -208,7 +208,8 @@ def test_a_bad_id_never_reaches_the_next_table(placement):
             eager(batch)
     with pytest.warns(jembed.BadIdWarning) as caught:
         results = jax.block_until_ready(call(collection, batch))
-    assert ["ids[0] is 9" in str(warning.message) for warning in caught] == [True, False]
+    # Features of different widths are looked up apart, and so warn in any order.
+    assert sorted("ids[0] is 9" in str(warning.message) for warning in caught) == [False, True]
     assert_equal(results["a"], collection.tables["movie"].read([1]))
     assert not results["word"].any()
 
