@@ -7,6 +7,7 @@
 
 #include <algorithm>
 #include <cstdint>
+#include <cstring>
 #include <memory>
 #include <vector>
 
@@ -26,12 +27,31 @@ struct Entries {
   const int32_t* winners;  // may be null
 };
 
+// Calls visit(i) for each i below `count` that passes the test, which cannot be predicted. The tests
+// are made a block at a time, so that they take no branch and no address waits for them.
+template <class Test, class Visit>
+inline void ForEachThatPasses(int64_t count, Test test, Visit visit) {
+  for (int64_t first = 0; first < count; first += 64) {
+    uint8_t passes[64] = {};
+    const int64_t size = std::min<int64_t>(64, count - first);
+    for (int64_t i = 0; i < size; ++i) passes[i] = test(first + i);
+    uint64_t bits = 0, bytes;
+    for (int at = 0; at < 64; at += 8) {
+      std::memcpy(&bytes, passes + at, 8);
+      bits |= (bytes * 0x0102040810204080 >> 56) << at;  // It gathers the lowest bit of each byte.
+    }
+    for (; bits; bits &= bits - 1) visit(first + __builtin_ctzll(bits));
+  }
+}
+
 // The first row of each task's range, and the end. The ranges have about as many entries each.
 inline std::vector<int64_t> CutRows(const Entries& entries, int64_t num_rows) {
   constexpr int64_t kMostForEachThread = 4, kEntriesForEachSample = 32, kMostSamplesEach = 64;
-  // Wide rows take long enough to make up for more looks at all the entries.
+  constexpr int64_t kCachedBytes = 16 << 20;
+  // Wide rows that are not in the cache take long enough to make up for more looks at the entries.
   const int64_t row_bytes = std::max(4 * entries.values.width, kLeastRowBytes);
-  const int64_t most = ThreadCount() * std::min(row_bytes / kLeastRowBytes, kMostForEachThread);
+  const int64_t each = num_rows * row_bytes < kCachedBytes ? 1 : row_bytes / kLeastRowBytes;
+  const int64_t most = ThreadCount() * std::min(each, kMostForEachThread);
   const int64_t parts = std::min(TasksFor(entries.size * row_bytes), most);
   const int64_t count = std::min(entries.size / kEntriesForEachSample, parts * kMostSamplesEach);
   std::vector<int64_t> samples, firsts = {0};
@@ -60,16 +80,15 @@ class Runs {
     const int32_t count = entries.size;
     int32_t most = 0, size = 0;
     for (int32_t i = 0; i < count; ++i) most += targets[i] - first < num_rows;
-    items_ = Uninitialized<Item>(int64_t{most} + 1);
+    items_ = Uninitialized<Item>(most);
     Item* const items = items_.get();
     const bool needs_positions = NeedsPositions();
-    // Whether an entry is in the range cannot be predicted, so each is written and few are kept.
-    for (int32_t i = 0; i < count; ++i) {
-      const uint32_t key = targets[i] - first;
-      const int32_t source = sources[i];
-      items[size] = {key, needs_positions ? i : source};
-      size += (key < num_rows) & (static_cast<uint32_t>(source) < num_values);
-    }
+    const auto takes_part = [=](int64_t i) {
+      return (targets[i] - first < num_rows) & (static_cast<uint32_t>(sources[i]) < num_values);
+    };
+    ForEachThatPasses(count, takes_part, [&](int32_t i) {
+      items[size++] = {targets[i] - first, needs_positions ? i : sources[i]};
+    });
     RadixSort(items_, size_ = size, num_rows - 1);
   }
 
@@ -92,14 +111,14 @@ class Runs {
     int32_t *rows = integers.get(), *sources = rows + size, *positions = sources + size;
     int32_t* offsets = positions + size;
     int64_t num_runs = 0;
-    uint32_t previous = kNoRow;
-    for (int64_t i = 0; i < size; ++i) {
+    const auto start_run = [&](int64_t i) {
       rows[num_runs] = first_row + items[i].key;
-      offsets[num_runs] = i;
-      num_runs += items[i].key != previous;
-      previous = items[i].key;
-      sources[i] = items[i].payload;
-    }
+      offsets[num_runs++] = i;
+    };
+    start_run(0);
+    const auto ends_run = [=](int64_t i) { return items[i].key != items[i + 1].key; };
+    ForEachThatPasses(size - 1, ends_run, [&](int64_t i) { start_run(i + 1); });
+    for (int64_t i = 0; i < size; ++i) sources[i] = items[i].payload;
     offsets[num_runs] = size;
 
     const int64_t scratch_size = 3 * (width + kScratchStep);

@@ -22,7 +22,7 @@ namespace {
 using Clock = std::chrono::steady_clock;
 
 // Long enough to reach a step's next kernel, and short enough to cost an idle process nothing.
-constexpr auto kAwakeFor = std::chrono::microseconds(100);
+constexpr auto kAwakeFor = std::chrono::microseconds(400);
 
 // XLA flushes subnormals on some of its threads only. Flushing them on all keeps a result from
 // depending on the thread that computed it.
@@ -43,7 +43,7 @@ class FlushSubnormals {
   uint64_t saved_ = 0;
 };
 
-// Looks at `is_over` for about a microsecond, and then lets any other thread have the core.
+// Looks at `is_over` for about a microsecond.
 template <class Condition>
 bool Spin(Condition is_over) {
   for (int turn = 0; turn < 64; ++turn) {
@@ -54,7 +54,6 @@ bool Spin(Condition is_over) {
     asm volatile("isb");
 #endif
   }
-  std::this_thread::yield();
   return false;
 }
 
@@ -101,7 +100,8 @@ class Workers {
     Wake(std::min(job.num_tasks, ThreadCount()) - 1);
     job.Work();
     board->job = nullptr;
-    while (!Spin([&] { return board->visitors == 0; })) {}
+    // A visitor may be waiting for this very core.
+    while (!Spin([&] { return board->visitors == 0; })) std::this_thread::yield();
     board->is_taken = false;
   }
 
@@ -131,6 +131,7 @@ class Workers {
       const uint64_t seen = jobs_shown_;
       if (Visit()) last_work = Clock::now();
       const auto is_rested = [&] { return Clock::now() - last_work > kAwakeFor; };
+      // A thread that yielded its core would often not have it back in time for the next job.
       while (!Spin([&] { return jobs_shown_ != seen; }) && !is_rested()) {}
       if (jobs_shown_ != seen && !is_rested()) continue;
       std::unique_lock lock(mutex_);
