@@ -9,6 +9,7 @@
 #include <stdexcept>
 
 #include "matrices.h"
+#include "threads.h"
 #include "xla/ffi/api/ffi.h"
 
 namespace jembed {
@@ -59,10 +60,13 @@ inline Matrix AsTable(const ffi::AnyBuffer& buffer, int64_t width) {
   return table;
 }
 
-// No exception may cross XLA's C interface.
+inline auto BindThreads() { return ffi::Ffi::Bind().Ctx<ffi::ThreadPool>(); }
+
+// Runs a handler's body with XLA's threads to help. No exception may cross XLA's C interface.
 template <class Body>
-ffi::Error Guarded(Body body) {
+ffi::Error Guarded(ffi::ThreadPool pool, Body body) {
   try {
+    const BorrowedThreads threads([&](auto work) { pool.Schedule(std::move(work)); });
     body();
     return ffi::Error::Success();
   } catch (const std::bad_alloc&) {

@@ -64,10 +64,10 @@ void ForEachSlot(const std::vector<Cache>& caches, const Int32s& slots,
 
 // Each cache's arrays are its columns, and then its tags if there are any. The results are the
 // records that leave, and those arrays.
-ffi::Error Exchange(Int32s starts, Int32s leaving, Words headers,
+ffi::Error Exchange(ffi::ThreadPool pool, Int32s starts, Int32s leaving, Words headers,
                     Int32s arriving, Words records, Words tags, ffi::RemainingArgs arrays,
                     ffi::Result<Words> taken, ffi::RemainingRets results) {
-  return Guarded([&] {
+  return Guarded(pool, [&] {
     const int64_t count = SizeOf(starts) / 2 - 1;
     Require(count > 0 && arrays.size() == results.size() && arrays.size() % count == 0,
             "as many arrays for each cache");
@@ -126,7 +126,7 @@ ffi::Error Exchange(Int32s starts, Int32s leaving, Words headers,
 #pragma GCC visibility push(default)
 
 XLA_FFI_DEFINE_HANDLER_SYMBOL(jembed_exchange, Exchange,
-                              ffi::Ffi::Bind()
+                              BindThreads()
                                   .Arg<Int32s>()
                                   .Arg<Int32s>()
                                   .Arg<Words>()

@@ -40,10 +40,10 @@ void FillWithZeros(void* data, int64_t bytes) {
   });
 }
 
-ffi::Error Coalesce(Int32s targets, Int32s sources, ffi::AnyBuffer values,
+ffi::Error Coalesce(ffi::ThreadPool pool, Int32s targets, Int32s sources, ffi::AnyBuffer values,
                     Float32s weights, Int32s winners, int64_t num_rows,
                     ffi::Result<Int32s> rows_out, ffi::Result<Float32s> sums_out) {
-  return Guarded([&] {
+  return Guarded(pool, [&] {
     const Entries entries = AsEntries(targets, sources, values, weights, winners);
     const int64_t size = SizeOf(*rows_out), width = entries.values.width;
     Require(num_rows > 0 && num_rows <= INT32_MAX && size == std::min(entries.size, num_rows) && SizeOf(*sums_out) == size * width,
@@ -71,9 +71,9 @@ ffi::Error Coalesce(Int32s targets, Int32s sources, ffi::AnyBuffer values,
   });
 }
 
-ffi::Error Scatter(Int32s targets, Int32s sources, ffi::AnyBuffer values,
+ffi::Error Scatter(ffi::ThreadPool pool, Int32s targets, Int32s sources, ffi::AnyBuffer values,
                    Float32s weights, Int32s winners, ffi::Result<ffi::AnyBuffer> out) {
-  return Guarded([&] {
+  return Guarded(pool, [&] {
     UpdateJob job = {};
     job.rule = Rule::kAssign;
     job.table = AsMatrix(*out);
@@ -84,11 +84,11 @@ ffi::Error Scatter(Int32s targets, Int32s sources, ffi::AnyBuffer values,
 }
 
 // `arrays` are the table and the rule's slots, each of which shares its buffer with a result.
-ffi::Error Update(Int32s targets, Int32s sources, ffi::AnyBuffer values,
+ffi::Error Update(ffi::ThreadPool pool, Int32s targets, Int32s sources, ffi::AnyBuffer values,
                   Float32s weights, Int32s winners, Float32s settings, ffi::Buffer<ffi::U32> seed,
                   ffi::Buffer<ffi::U32> tags, ffi::RemainingArgs arrays, int32_t rule,
                   int64_t first_row, int64_t num_rows, ffi::RemainingRets results) {
-  return Guarded([&] {
+  return Guarded(pool, [&] {
     auto in_place = [&](size_t index) {
       auto array = arrays.get<ffi::AnyBuffer>(index);
       auto result = results.get<ffi::AnyBuffer>(index);
@@ -122,9 +122,9 @@ ffi::Error Update(Int32s targets, Int32s sources, ffi::AnyBuffer values,
 }
 
 // Copies each row of `values` into the table, of any dtype. The `rows` are distinct.
-ffi::Error Put(ffi::AnyBuffer table, Int32s rows, ffi::AnyBuffer values,
+ffi::Error Put(ffi::ThreadPool pool, ffi::AnyBuffer table, Int32s rows, ffi::AnyBuffer values,
                ffi::Result<ffi::AnyBuffer> result) {
-  return Guarded([&] {
+  return Guarded(pool, [&] {
     const int64_t size = SizeOf(rows), row_bytes = size ? values.size_bytes() / size : 0;
     Require(table.untyped_data() == result->untyped_data(), "the table to be written in place");
     Require(row_bytes > 0 && table.size_bytes() % row_bytes == 0, "values as wide as the table");
@@ -149,9 +149,9 @@ ffi::Error Put(ffi::AnyBuffer table, Int32s rows, ffi::AnyBuffer values,
   });
 }
 
-ffi::Error Dots(ffi::AnyBuffer table, Int32s rows, Float32s by_bag, Int32s bags, Int32s winners,
-                ffi::Result<Float32s> out) {
-  return Guarded([&] {
+ffi::Error Dots(ffi::ThreadPool pool, ffi::AnyBuffer table, Int32s rows, Float32s by_bag,
+                Int32s bags, Int32s winners, ffi::Result<Float32s> out) {
+  return Guarded(pool, [&] {
     const int64_t size = SizeOf(rows);
     DotJob job = {};
     job.rows.table = AsMatrix(table);
@@ -172,7 +172,7 @@ ffi::Error Dots(ffi::AnyBuffer table, Int32s rows, Float32s by_bag, Int32s bags,
 }
 
 auto BindEntries() {
-  return ffi::Ffi::Bind()
+  return BindThreads()
       .Arg<Int32s>()
       .Arg<Int32s>()
       .Arg<ffi::AnyBuffer>()
@@ -201,14 +201,14 @@ XLA_FFI_DEFINE_HANDLER_SYMBOL(jembed_update, Update,
                                   .RemainingRets());
 
 XLA_FFI_DEFINE_HANDLER_SYMBOL(jembed_put, Put,
-                              ffi::Ffi::Bind()
+                              BindThreads()
                                   .Arg<ffi::AnyBuffer>()
                                   .Arg<Int32s>()
                                   .Arg<ffi::AnyBuffer>()
                                   .Ret<ffi::AnyBuffer>());
 
 XLA_FFI_DEFINE_HANDLER_SYMBOL(jembed_dots, Dots,
-                              ffi::Ffi::Bind()
+                              BindThreads()
                                   .Arg<ffi::AnyBuffer>()
                                   .Arg<Int32s>()
                                   .Arg<Float32s>()

@@ -47,10 +47,11 @@ void Report(const Lookup& lookup, bool met_stray_id, const IdPolicy& policy) {
   if (fails) throw std::out_of_range(message);
 }
 
-ffi::Error Pool(ffi::AnyBuffer table, ffi::AnyBuffer ids, ffi::AnyBuffer offsets, Float32s weights,
-                IdPolicy policy, int64_t features, ffi::Result<ffi::AnyBuffer> out,
-                ffi::Result<Int32s> counts, ffi::Result<Int32s> winners) {
-  return Guarded([&] {
+ffi::Error Pool(ffi::ThreadPool pool, ffi::AnyBuffer table, ffi::AnyBuffer ids,
+                ffi::AnyBuffer offsets, Float32s weights, IdPolicy policy, int64_t features,
+                ffi::Result<ffi::AnyBuffer> out, ffi::Result<Int32s> counts,
+                ffi::Result<Int32s> winners) {
+  return Guarded(pool, [&] {
     const Matrix result = AsMatrix(*out);
     Pooling pooling(AsTable(table, result.width), Screen(ids, AsIntegers(offsets), policy), result);
     pooling.job.weights = DataOrNull(weights, SizeOf(ids));
@@ -73,9 +74,9 @@ std::string_view TakeLine(std::string_view& text) {
 
 // `arrays` are all the tables and then all their ids. `policies` has two lines for each table: its
 // out_of_range and its name.
-ffi::Error GatherEach(ffi::RemainingArgs arrays, std::string_view policies,
+ffi::Error GatherEach(ffi::ThreadPool pool, ffi::RemainingArgs arrays, std::string_view policies,
                       ffi::RemainingRets results) {
-  return Guarded([&] {
+  return Guarded(pool, [&] {
     struct Task {
       Pooling* pooling;
       int64_t part, parts;
@@ -107,9 +108,9 @@ ffi::Error GatherEach(ffi::RemainingArgs arrays, std::string_view policies,
   });
 }
 
-ffi::Error Locate(ffi::AnyBuffer ids, ffi::AnyBuffer offsets, IdPolicy policy,
+ffi::Error Locate(ffi::ThreadPool pool, ffi::AnyBuffer ids, ffi::AnyBuffer offsets, IdPolicy policy,
                   ffi::Result<Int32s> rows_out, ffi::Result<Int32s> bags_out) {
-  return Guarded([&] {
+  return Guarded(pool, [&] {
     const Lookup lookup = Screen(ids, AsIntegers(offsets), policy);
     const int64_t size = SizeOf(ids), in_bags = lookup.num_ids_in_bags();
     Require(SizeOf(*rows_out) == size && SizeOf(*bags_out) == size, "one result for each id");
@@ -128,9 +129,9 @@ ffi::Error Locate(ffi::AnyBuffer ids, ffi::AnyBuffer offsets, IdPolicy policy,
 
 // `arrays` are all the features' ids and then all their offsets. `numbers` has each one's num_rows,
 // has_padding, padding_id and first row, and `policies` is as for GatherEach.
-ffi::Error Join(ffi::RemainingArgs arrays, ffi::Span<const int64_t> numbers,
+ffi::Error Join(ffi::ThreadPool pool, ffi::RemainingArgs arrays, ffi::Span<const int64_t> numbers,
                 std::string_view policies, ffi::Result<Int32s> rows, ffi::Result<Int32s> offsets) {
-  return Guarded([&] {
+  return Guarded(pool, [&] {
     const size_t count = arrays.size() / 2;
     Require(numbers.size() == 4 * count, "a policy for each feature");
     int64_t num_ids = 0, num_bags = 0;
@@ -174,7 +175,7 @@ XLA_FFI_REGISTER_STRUCT_ATTR_DECODING(jembed::IdPolicy, ffi::StructMember<int64_
 #pragma GCC visibility push(default)
 
 XLA_FFI_DEFINE_HANDLER_SYMBOL(jembed_pool, jembed::Pool,
-                              ffi::Ffi::Bind()
+                              jembed::BindThreads()
                                   .Arg<ffi::AnyBuffer>()
                                   .Arg<ffi::AnyBuffer>()
                                   .Arg<ffi::AnyBuffer>()
@@ -186,13 +187,13 @@ XLA_FFI_DEFINE_HANDLER_SYMBOL(jembed_pool, jembed::Pool,
                                   .Ret<Int32s>());
 
 XLA_FFI_DEFINE_HANDLER_SYMBOL(jembed_gather_each, jembed::GatherEach,
-                              ffi::Ffi::Bind()
+                              jembed::BindThreads()
                                   .RemainingArgs()
                                   .Attr<std::string_view>("policies")
                                   .RemainingRets());
 
 XLA_FFI_DEFINE_HANDLER_SYMBOL(jembed_locate, jembed::Locate,
-                              ffi::Ffi::Bind()
+                              jembed::BindThreads()
                                   .Arg<ffi::AnyBuffer>()
                                   .Arg<ffi::AnyBuffer>()
                                   .Attr<jembed::IdPolicy>("policy")
@@ -200,7 +201,7 @@ XLA_FFI_DEFINE_HANDLER_SYMBOL(jembed_locate, jembed::Locate,
                                   .Ret<Int32s>());
 
 XLA_FFI_DEFINE_HANDLER_SYMBOL(jembed_join, jembed::Join,
-                              ffi::Ffi::Bind()
+                              jembed::BindThreads()
                                   .RemainingArgs()
                                   .Attr<ffi::Span<const int64_t>>("numbers")
                                   .Attr<std::string_view>("policies")

@@ -22,8 +22,9 @@ void SortIntegers(const Integer* keys, int64_t size, Integer* ascending, int32_t
   }
 }
 
-ffi::Error Sort(ffi::AnyBuffer keys, ffi::Result<ffi::AnyBuffer> ascending, ffi::Result<Int32s> order) {
-  return Guarded([&] {
+ffi::Error Sort(ffi::ThreadPool pool, ffi::AnyBuffer keys, ffi::Result<ffi::AnyBuffer> ascending,
+                ffi::Result<Int32s> order) {
+  return Guarded(pool, [&] {
     const int64_t size = SizeOf(keys);
     Require(size > 0 && size <= INT32_MAX && SizeOf(*order) == size &&
                 ascending->size_bytes() == keys.size_bytes(),
@@ -48,7 +49,7 @@ ffi::Error Sort(ffi::AnyBuffer keys, ffi::Result<ffi::AnyBuffer> ascending, ffi:
 #pragma GCC visibility push(default)
 
 XLA_FFI_DEFINE_HANDLER_SYMBOL(jembed_sort, Sort,
-                              ffi::Ffi::Bind().Arg<ffi::AnyBuffer>().Ret<ffi::AnyBuffer>().Ret<Int32s>());
+                              BindThreads().Arg<ffi::AnyBuffer>().Ret<ffi::AnyBuffer>().Ret<Int32s>());
 
 #pragma GCC visibility pop
 

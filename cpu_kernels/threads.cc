@@ -21,7 +21,7 @@ namespace {
 
 using Clock = std::chrono::steady_clock;
 
-// Long enough to reach a step's next kernel, and short enough to cost an idle process nothing.
+// Long enough to reach the next lookup of a loop, and short enough to cost an idle process nothing.
 constexpr auto kAwakeFor = std::chrono::microseconds(400);
 
 // XLA flushes subnormals on some of its threads only. Flushing them on all keeps a result from
@@ -167,15 +167,51 @@ Workers* workers = new Workers;
 
 std::atomic<int64_t> thread_count{1};
 
+thread_local const BorrowedThreads* borrowed = nullptr;
+
+// A borrowed thread may start after the call has returned, so it shares the ownership of the board.
+void RunOnBorrowed(Job& job) {
+  const auto board = std::make_shared<Board>();
+  board->job = &job;
+  for (int64_t i = 1; i < std::min(job.num_tasks, ThreadCount()); ++i) {
+    borrowed->schedule([board] {
+      const FlushSubnormals flush;
+      ++board->visitors;
+      if (Job* job = board->job) job->Work();
+      --board->visitors;
+    });
+  }
+  job.Work();
+  board->job = nullptr;
+  while (!Spin([&] { return board->visitors == 0; })) std::this_thread::yield();
+}
+
 }  // namespace
 
+BorrowedThreads::BorrowedThreads(Schedule given) : schedule(std::move(given)), outer(borrowed) {
+  borrowed = this;
+}
+
+BorrowedThreads::~BorrowedThreads() { borrowed = outer; }
+
 int64_t ThreadCount() { return thread_count.load(std::memory_order_relaxed); }
+
+int64_t TasksFor(int64_t bytes) {
+  constexpr int64_t kUsualBytes = 512 << 10, kMostForEachThread = 8;
+  // A borrowed thread has to be woken first.
+  const int64_t smallest_bytes = borrowed ? 256 << 10 : 48 << 10, count = ThreadCount();
+  if (count == 1 || bytes < count * kUsualBytes) {
+    return std::clamp<int64_t>(bytes / smallest_bytes, 1, count);
+  }
+  return count * std::min(bytes / (count * kUsualBytes), kMostForEachThread);
+}
 
 void RunTasks(int64_t num_tasks, void (*run)(const void*, int64_t), const void* task) {
   const FlushSubnormals flush;
   if (num_tasks == 1) return run(task, 0);
   Job job = {num_tasks, run, task};
-  workers->Run(job);
+  if (borrowed) RunOnBorrowed(job);
+  else workers->Run(job);
   if (job.out_of_memory) throw std::bad_alloc();
 }
 

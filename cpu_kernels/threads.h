@@ -1,28 +1,35 @@
-// Spreads work over threads that stay awake for a moment after it.
+// Spreads work over threads.
 //
-// XLA's own threads go to sleep between the kernels of a step, and waking one takes as long as a
-// small kernel does. A lookup that does not go through XLA has none of them anyway.
+// A kernel that XLA calls borrows XLA's threads, since others would compete with them for the cores.
+// A lookup that does not go through XLA gets threads that stay awake for a moment after it, since
+// waking one takes as long as a small lookup does.
 #pragma once
 
 #include <algorithm>
 #include <cstdint>
+#include <functional>
 #include <memory>
 
 namespace jembed {
+
+// While one of these lives, the calls of its thread get their help from another pool.
+struct BorrowedThreads {
+  using Schedule = std::function<void(std::function<void()>)>;
+
+  explicit BorrowedThreads(Schedule schedule);
+  BorrowedThreads(const BorrowedThreads&) = delete;
+  ~BorrowedThreads();
+
+  const Schedule schedule;
+  const BorrowedThreads* const outer;
+};
 
 // How many threads a call may use, with its own.
 int64_t ThreadCount();
 
 // How many tasks to cut `bytes` of row traffic into. Each thread gets one as soon as that pays, and
 // then several, which even out a late start or a skewed batch.
-inline int64_t TasksFor(int64_t bytes) {
-  constexpr int64_t kSmallestBytes = 48 << 10, kUsualBytes = 512 << 10, kMostForEachThread = 8;
-  const int64_t count = ThreadCount();
-  if (count == 1 || bytes < count * kUsualBytes) {
-    return std::clamp<int64_t>(bytes / kSmallestBytes, 1, count);
-  }
-  return count * std::min(bytes / (count * kUsualBytes), kMostForEachThread);
-}
+int64_t TasksFor(int64_t bytes);
 
 void RunTasks(int64_t num_tasks, void (*run)(const void* task, int64_t index), const void* task);
 
