@@ -89,7 +89,7 @@ class _Flax(_Jax):
 
     def compile_lookup(self, model: Any, pool: Callable) -> None:
         self.model, self.pool = model, pool
-        self.lookup = nnx.jit_partial(pool, model, graph=False)
+        self.lookup: Callable[..., Any] = nnx.jit_partial(pool, model, graph=False)
 
     def compile_step(self, optimizer: Any, value_and_grad: Callable) -> None:
         def step(model: Any, optimizer: Any, batch: Any, cotangent: Array) -> Array:
