@@ -1,4 +1,5 @@
 import contextlib
+import warnings
 
 import jax
 import jax.numpy as jnp
@@ -208,14 +209,15 @@ def test_a_bad_id_never_reaches_the_next_table(placement):
             eager(batch)
     with pytest.warns(jembed.BadIdWarning) as caught:
         results = jax.block_until_ready(call(collection, batch))
-    # Features of different widths are looked up apart, and so warn in any order.
+    # Pooled and unpooled features are looked up apart, and so report in any order.
     assert sorted("ids[0] is 9" in str(warning.message) for warning in caught) == [False, True]
     assert_equal(results["a"], collection.tables["movie"].read([1]))
     assert not results["word"].any()
 
     skipping = make(placement, out_of_range="skip")
     assert_equal(call(skipping, skipping.pack({"a": batch["a"]}))["a"], results["a"])
-    with pytest.raises(jax.errors.JaxRuntimeError, match=message):
+    with warnings.catch_warnings(), pytest.raises(jax.errors.JaxRuntimeError, match=message):
+        warnings.filterwarnings("ignore", "table 'word'")  # The suite would make it an error too.
         jax.block_until_ready(call(make(placement, out_of_range="error"), batch))
 
 
