@@ -12,6 +12,11 @@ namespace {
 constexpr int64_t kRowsInABurst = 32;
 constexpr int64_t kShortBag = 6;
 
+// A row that must be converted fills the processor's window, which then cannot reach the next rows'
+// loads. So they are brought from L2 into L1 this many rows ahead.
+constexpr int64_t kRowsAheadInL1 = 4;
+static_assert(kRowsAheadInL1 <= kLeastRowsAhead, "one check keeps both within the ids");
+
 // The id is not checked, since a prefetch may be of any address.
 template <class T>
 JEMBED_INLINE const T* AddressToPrefetch(const void* table, int32_t id, int64_t row_bytes) {
@@ -266,12 +271,15 @@ JEMBED_INLINE bool HaveOneIdEach(const int32_t* offsets, int64_t first, int64_t 
 // rows are under way at once.
 template <class T, class Out, int kVectors>
 bool SumPlainBags(const PoolJob& job, int64_t bag, int64_t last, float*) {
-  constexpr int64_t kBytes = kVectors * kLanes * sizeof(T);
+  constexpr int64_t kBytes = Stride<T>(kVectors * kLanes) * sizeof(T);
   const int64_t ahead = RowsAhead(kBytes, job.table.rows), last_ahead = job.num_ids - ahead;
-  const int64_t width = job.table.width, last_column = width - kLanes, row_bytes = width * sizeof(T);
+  const int64_t width = kIsCode<T> ? kVectors * kLanes : job.table.width, last_column = width - kLanes;
+  const int64_t stride = Stride<T>(width), row_bytes = stride * sizeof(T);
   const T* const table = static_cast<const T*>(job.table.data);
-  const uintptr_t misfit = (reinterpret_cast<uintptr_t>(table) | row_bytes) % kCacheLine;
-  const bool straddles = misfit != 0 && (misfit & -misfit) != static_cast<uintptr_t>(row_bytes);
+  const uintptr_t starts = reinterpret_cast<uintptr_t>(table) | row_bytes | kCacheLine;
+  const int64_t latest_start = kCacheLine - (starts & -starts);  // of a row, in its first line
+  const bool straddles = latest_start + row_bytes > (kBytes + kCacheLine - 1) / kCacheLine * kCacheLine;
+  const bool in_two_stages = sizeof(T) < 4 && kBytes >= kCacheLine && !prefetching.into_l1;
   const uint32_t num_rows = job.table.rows;
   const int32_t *const ids = job.ids, *const offsets = job.offsets;
   int32_t* const counts = job.counts;
@@ -285,12 +293,18 @@ bool SumPlainBags(const PoolJob& job, int64_t bag, int64_t last, float*) {
       for (int v = 0; v < kVectors - 1; ++v) visit(sums[v], v * kLanes);
       visit(sums[kVectors - 1], last_column);
     };
-    int32_t count = end - position;
+    float bias = 0;
+    const auto add_bias = [&](Floats& sum, int64_t) JEMBED_LAMBDA { sum += bias; };
+    int32_t count = end - position, until_bias = kRowsBetweenBiases;
     for (; position < end; ++position) {
       if (__builtin_expect(position < last_ahead, 1)) {
         const char* later = AddressToPrefetch<char>(table, ids[position + ahead], row_bytes);
         Prefetch(later, kCacheLine, kBytes);
         if (straddles) PrefetchLine(later + row_bytes - 1);
+        if (in_two_stages) {
+          const int32_t soon = ids[position + kRowsAheadInL1];
+          Prefetch<kIntoL1>(AddressToPrefetch<char>(table, soon, row_bytes), kCacheLine, kBytes);
+        }
       }
       const uint32_t id = ids[position];
       if (__builtin_expect(id >= num_rows, 0)) {
@@ -298,9 +312,20 @@ bool SumPlainBags(const PoolJob& job, int64_t bag, int64_t last, float*) {
         --count;
         continue;
       }
-      const T* row = table + id * width;
-      for_each_sum([&](Floats& sum, int64_t column) JEMBED_LAMBDA { sum += Load(row + column, kLanes); });
+      const T* row = table + id * stride;
+      const Affine affine = AffineOf(row, width);
+      for_each_sum([&](Floats& sum, int64_t column) JEMBED_LAMBDA {
+        sum += affine.scale * LoadStored(row, column, kLanes);
+      });
+      if constexpr (kIsCode<T>) {
+        bias += affine.bias;
+        if (__builtin_expect(--until_bias == 0, 0)) {
+          for_each_sum(add_bias);
+          bias = 0, until_bias = kRowsBetweenBiases;
+        }
+      }
     }
+    if constexpr (kIsCode<T>) for_each_sum(add_bias);
     const int64_t place = places.Next();
     Out* to = out + place * width;
     for_each_sum([&](Floats& sum, int64_t column) JEMBED_LAMBDA { Store(to + column, sum, kLanes); });
@@ -377,6 +402,8 @@ PoolFunction SumFor(const PoolJob& job) {
     if constexpr (!kIsCode<T>) {
       const bool as_stored = job.out.dtype == job.table.dtype;
       if (IsPlain(job)) return as_stored ? SumPlainBags<T, T, kVectors> : SumPlainBags<T, float, kVectors>;
+    } else if constexpr ((kVectors & (kVectors - 1)) == 0) {  // More widths would slow the build.
+      if (IsPlain(job) && job.table.width == kVectors * kLanes) return SumPlainBags<T, float, kVectors>;
     }
     return SumInRegisters<T, kVectors>;
   }

@@ -103,6 +103,23 @@ def test_native_widths_up_to_the_last_byte(bits):
 
 
 @on_cpu_only
+@pytest.mark.usefixtures("instruction_set")
+@pytest.mark.parametrize("bits", [8, 4])
+@pytest.mark.parametrize("sizes", [(3, 0, 1, 70, 4, 200), (1,) * 200], ids=["ragged", "single"])
+def test_native_widths_up_to_256_sum_alike_without_weights(bits, sizes):
+    bags = random_bags(64, sizes, spare=0)
+    bags.ids[:3], bags.ids[9] = (63, -1, 64), 2**31 - 1
+    for width in [4, 8, 16, 32, 64, 128, 256]:
+        packed, table = random_quantized_rows(64, width, bits)
+        pool = jax.jit(pooling("native", Codec(bits, width), 64))
+        arrays = before_a_forbidden_page(packed), bags.ids, bags.offsets
+        plain, weighted = pool(*arrays, None), pool(*arrays, np.ones(bags.ids.size, np.float32))
+        assert_close(plain.values, reference.embedding_bag(table, bags))
+        assert_equal(plain.values, weighted.values)
+        assert_equal(plain.counts, [len(each) for each in reference.members(bags, 64)])
+
+
+@on_cpu_only
 def test_a_long_bag_s_biases_do_not_swamp_its_sum():
     codec, ids = Codec(8, 16), np.random.default_rng(0).integers(0, 999, 100_000, np.int32)
     packed = jax.jit(encode, static_argnums=1)(normal(999, 16), codec)
