@@ -14,8 +14,7 @@ constexpr int64_t kShortBag = 6;
 
 // A row that must be converted fills the processor's window, which then cannot reach the next rows'
 // loads. So they are brought from L2 into L1 this many rows ahead.
-constexpr int64_t kRowsAheadInL1 = 4;
-static_assert(kRowsAheadInL1 <= kLeastRowsAhead, "one check keeps both within the ids");
+constexpr int64_t kRowsAheadInL1 = 8;
 
 // The id is not checked, since a prefetch may be of any address.
 template <class T>
@@ -279,7 +278,8 @@ bool SumPlainBags(const PoolJob& job, int64_t bag, int64_t last, float*) {
   const uintptr_t starts = reinterpret_cast<uintptr_t>(table) | row_bytes | kCacheLine;
   const int64_t latest_start = kCacheLine - (starts & -starts);  // of a row, in its first line
   const bool straddles = latest_start + row_bytes > (kBytes + kCacheLine - 1) / kCacheLine * kCacheLine;
-  const bool in_two_stages = sizeof(T) < 4 && kBytes >= kCacheLine && !prefetching.into_l1;
+  const bool in_two_stages =
+      sizeof(T) < 4 && kBytes >= kCacheLine && !prefetching.into_l1 && ahead > kRowsAheadInL1;
   const uint32_t num_rows = job.table.rows;
   const int32_t *const ids = job.ids, *const offsets = job.offsets;
   int32_t* const counts = job.counts;

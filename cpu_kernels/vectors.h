@@ -258,14 +258,12 @@ JEMBED_INLINE void PrefetchSpan(const void* start) {
   if (kBytes % kCacheLine == 0) PrefetchLine(static_cast<const char*>(start) + kBytes - 1);
 }
 
-constexpr int64_t kLeastRowsAhead = 4;
-
 // How many rows ahead to prefetch, so that about the same number of lines is always in flight.
 // A small table is mostly in the cache, from where its rows come soon.
 JEMBED_INLINE int64_t RowsAhead(int64_t row_bytes, int64_t num_rows) {
   const int64_t bytes = row_bytes * num_rows <= (4 << 20) ? 4096 : prefetching.bytes_ahead;
   const int64_t rows = bytes / (row_bytes < kCacheLine ? kCacheLine : row_bytes);
-  return rows < kLeastRowsAhead ? kLeastRowsAhead : rows;
+  return rows < 4 ? 4 : rows;
 }
 
 // Calls visit with a null pointer of the C++ type that stands for `dtype`.
