@@ -3,6 +3,7 @@
 import argparse
 import functools
 import timeit
+from typing import Any
 
 import numpy as np
 from flax import nnx
@@ -22,7 +23,7 @@ def main() -> None:
         tables[name] = jembed.Table(rows, 1)  # Packing reads no row.
         ids[name] = rng.integers(0, rows, (size, bag_size), np.int32)
     collection = jembed.EmbeddingCollection(tables, rngs=nnx.Rngs(0))
-    batches = {
+    batches: dict[str, dict[str, Any]] = {
         "int32 arrays": ids,
         "int32 Bags": {
             name: jembed.Bags(own.ravel(), np.arange(size + 1, dtype=np.int32) * own.shape[1])
