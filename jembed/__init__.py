@@ -6,6 +6,7 @@ from types import ModuleType
 from jembed import _legacy, linen, optim, sharding
 from jembed._autodiff._grad import grad, value_and_grad
 from jembed._autodiff._sparse_grad import SparseGrad
+from jembed._core._interrupts import uninterrupted
 from jembed._core._mailbox import flush_warnings
 from jembed._core._offload_options import BackendType, Offload
 from jembed._core._warnings import BadIdWarning, PerformanceWarning, RecoveryWarning
@@ -41,7 +42,7 @@ from jembed.storage._manifest import CheckpointError
 from jembed.storage._warm_start import WarmStartReport, warm_start
 from jembed.storage._weights import load_tables, read_table, save_tables
 
-__version__ = "0.1.0"
+__version__ = "0.2.0"
 
 _legacy.install()
 
@@ -99,6 +100,7 @@ __all__ = [
     "sharding",
     "softmax_cross_entropy",
     "top_k",
+    "uninterrupted",
     "unique",
     "value_and_grad",
     "warm_start",

@@ -2,38 +2,40 @@
 
 import contextlib
 import signal
-import sys
 import threading
-import time
-import weakref
 from collections.abc import Iterator
-from types import FrameType
-from typing import Any, Protocol
-
-from jembed._core._compat import current_frame, frames_from, module_of
+from typing import Any
 
 PATIENCE_SECONDS = 2.0
 """How long Ctrl-C waits for the user's own code to take the step of a batch that it was given."""
 
-# Between a donated step and the end of these, a model has no arrays.
-_WRITING_BACK = ("flax.nnx.transforms", "flax.nnx.graph", "jembed._nn._optimizer")
-# In these a step has not begun yet, and may not for minutes.
-_COMPILING = ("jax._src.interpreters.partial_eval", "jax._src.compiler")
-# Python drops an exception in a finalizer or a callback of its collector, one in `__exit__` leaves
-# a `with` block unfinished, and JAX's caches turn one in a comparison into a ValueError.
-_CALLED_IMPLICITLY = ("__del__", "gc_callback", "__exit__", "__eq__", "__hash__")
-
-
-class Loop(Protocol):
-    def is_mid_step(self) -> bool: ...
-
-
-_loops: "weakref.WeakSet[Loop]" = weakref.WeakSet()
-
 
 @contextlib.contextmanager
 def uninterrupted(*, may_hang: bool = False) -> Iterator[None]:
-    """Puts Ctrl-C off until the block ends. If a disk `may_hang`, a second one gets through."""
+    """Puts Ctrl-C off until the end of a `with` block.
+
+    A model has no arrays between a donated step and the moment at which the results are put back.
+    Take the step in this block, and a `KeyboardInterrupt` leaves a whole model to save. The
+    program's own handler of SIGINT is called when the block ends, and is in place again from then
+    on. On any thread but the main one, which alone gets Ctrl-C, this does nothing.
+
+    Args:
+        may_hang: Whether a second Ctrl-C gets through at once, for a block that may never end.
+
+    Yields:
+        Nothing.
+
+    Examples:
+        >>> import signal
+        >>> import jembed
+        >>> before = signal.signal(signal.SIGINT, lambda *_: print("Ctrl-C"))
+        >>> with jembed.uninterrupted():
+        ...     signal.raise_signal(signal.SIGINT)
+        ...     print("the step has ended")
+        the step has ended
+        Ctrl-C
+        >>> _ = signal.signal(signal.SIGINT, before)
+    """
     handler = signal.getsignal(signal.SIGINT)
     if not callable(handler) or not _is_main_thread():
         yield
@@ -41,10 +43,12 @@ def uninterrupted(*, may_hang: bool = False) -> Iterator[None]:
     waiting: list[Any] = []
 
     def put_off(*arguments: Any) -> None:
-        if waiting and may_hang:
-            handler(*waiting.pop())
-        else:
+        if not (waiting and may_hang):
             waiting[:] = [arguments]
+            return
+        if isinstance(handler, Grace):
+            handler.cut_short()
+        handler(*waiting.pop())
 
     signal.signal(signal.SIGINT, put_off)
     try:
@@ -52,61 +56,60 @@ def uninterrupted(*, may_hang: bool = False) -> Iterator[None]:
     finally:
         signal.signal(signal.SIGINT, handler)
         if waiting:
-            handler(signal.SIGINT, _caller_of_with())
+            handler(*waiting.pop())
 
 
-def _caller_of_with() -> FrameType | None:
-    outside = (each for each in frames_from(current_frame()) if module_of(each) != __name__)
-    return next((each for each in outside if module_of(each) != "contextlib"), None)
+class Grace:
+    """Handles Ctrl-C from `begin` to `end`, between which the user's code takes a step.
 
+    The first Ctrl-C waits for the end, but no longer than `PATIENCE_SECONDS`.
+    """
 
-def finish_steps(loop: Loop | None = None) -> None:
-    """From now on the first Ctrl-C lets a step end, unless the program handles Ctrl-C itself."""
-    if _is_main_thread():
-        if loop is not None:
-            _loops.add(loop)
-        if signal.getsignal(signal.SIGINT) is signal.default_int_handler:
-            signal.signal(signal.SIGINT, _interrupt_after_step)
+    def __init__(self) -> None:
+        self._is_active = False
+        self._timers: list[threading.Timer] = []
+        """Whoever takes the timer out delivers the Ctrl-C that waits."""
+
+    def begin(self) -> None:
+        """It leaves a program that handles Ctrl-C itself alone."""
+        handler = signal.getsignal(signal.SIGINT)
+        is_spent = isinstance(handler, Grace) and not handler._is_active
+        if (handler is signal.default_int_handler or is_spent) and _is_main_thread():
+            self._is_active = True
+            signal.signal(signal.SIGINT, self)
+
+    def end(self, *, may_raise: bool) -> None:
+        """Unless it `may_raise`, a Ctrl-C that waits comes when its time is up."""
+        self.cut_short()
+        if signal.getsignal(signal.SIGINT) is self and _is_main_thread():
+            signal.signal(signal.SIGINT, signal.default_int_handler)
+        if may_raise and self._take_waiting():
+            raise KeyboardInterrupt
+
+    def cut_short(self) -> None:
+        self._is_active = False
+
+    def __call__(self, *_: Any) -> None:
+        if self._take_waiting() or not self._is_active:
+            self.end(may_raise=False)
+            raise KeyboardInterrupt
+        self._timers.append(timer := threading.Timer(PATIENCE_SECONDS, self._lose_patience))
+        timer.daemon = True
+        timer.start()
+
+    def _take_waiting(self) -> bool:
+        try:
+            self._timers.pop().cancel()
+        except IndexError:
+            return False
+        return True
+
+    def _lose_patience(self) -> None:
+        if self._take_waiting():
+            self.cut_short()
+            # Only a signal to the main thread itself wakes it from a sleep.
+            signal.pthread_kill(threading.main_thread().ident or 0, signal.SIGINT)
 
 
 def _is_main_thread() -> bool:
     return threading.current_thread() is threading.main_thread()
-
-
-def _interrupt_after_step(_: int, frame: FrameType | None) -> None:
-    deadline = time.monotonic() + PATIENCE_SECONDS
-    if isinstance(profiler := sys.getprofile(), _Watcher):  # This is the second Ctrl-C.
-        sys.setprofile(None)
-    if profiler is not None or not (_would_go_astray(frame) or _must_wait(frame, deadline)):
-        raise KeyboardInterrupt
-    sys.setprofile(_Watcher(deadline))
-
-
-class _Watcher:
-    """Is told of every call and return, and raises at the first one after the step."""
-
-    def __init__(self, deadline: float) -> None:
-        self._deadline = deadline
-
-    def __call__(self, frame: FrameType, event: str, _: Any) -> None:
-        # At a return, the caller has yet to store the step's results.
-        if event in ("call", "c_call"):
-            caller = frame.f_back if event == "call" else frame
-            if not _would_go_astray(frame) and not _must_wait(caller, self._deadline):
-                raise KeyboardInterrupt  # Python then removes the profiler.
-
-
-def _would_go_astray(frame: FrameType | None) -> bool:
-    return any(
-        each.f_code.co_name.endswith(_CALLED_IMPLICITLY) or "weakref" in module_of(each)
-        for each in frames_from(frame)
-    )
-
-
-def _must_wait(frame: FrameType | None, deadline: float) -> bool:
-    modules = list(map(module_of, frames_from(frame)))
-    if any(module.startswith(_COMPILING) for module in modules):
-        return False
-    if any(module.startswith(_WRITING_BACK) for module in modules):
-        return True
-    return time.monotonic() < deadline and any(loop.is_mid_step() for loop in _loops)

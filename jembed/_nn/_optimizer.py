@@ -11,7 +11,6 @@ import optax
 from flax import nnx
 
 from jembed._autodiff._sparse_grad import is_sparse
-from jembed._core._interrupts import finish_steps
 from jembed._nn._collection import CollectionTable, rows_of
 from jembed._nn._pinned import to_device_memory
 from jembed._tables._handle import handle_of
@@ -92,7 +91,6 @@ class Optimizer(nnx.Pytree):
         skip_nonfinite: bool = False,
     ) -> None:
         _step.check_settings(tx, clip_norm)
-        finish_steps()
         trained = dict(nnx.to_flat_state(nnx.state(model, wrt)))
         if isinstance(sparse, Mapping):
             sparse = {_key_of(table): rule for table, rule in sparse.items()}

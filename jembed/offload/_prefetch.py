@@ -8,20 +8,23 @@ import collections
 import contextlib
 import dataclasses
 import operator
+import sys
 import warnings
-from collections.abc import Iterable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from typing import Any, Self
 
 import jax
 from jax.tree_util import PyTreeDef
 
-from jembed._core._interrupts import finish_steps, uninterrupted
+from jembed._core._interrupts import Grace, uninterrupted
+from jembed._core._warnings import warn_slow
 from jembed._ids._keys import Keys, checked_keys
 from jembed._ids._slots import Lease
 from jembed.offload._device_requests import request_for
 from jembed.offload._models import TableNames, offloaded_tables, use_optimizer
 from jembed.offload._peers import Peers
 from jembed.offload._requests import Request, as_resident_ids
+from jembed.offload._source import Source
 from jembed.offload._store import StoreError
 from jembed.offload._swaps import Swaps
 from jembed.offload._table import OffloadedTable
@@ -47,15 +50,19 @@ def prefetch(
     cache is sharded over several processes, each feeds its own part, and all need equally many
     batches.
 
+    While a training batch of an offloaded table is out, Ctrl-C waits until the loop asks for the
+    next one, for two seconds at most. So it leaves the last whole step.
+
     Args:
-        batches: An iterable of pytrees that hold `Keys`.
+        batches: An iterable of pytrees that hold `Keys`. If its iterator has `get_state` and
+            `set_state`, as grain's do, its state is always that after the last batch yielded.
         model: The NNX module whose variables the step updates.
         optimizer: The model's `jembed.Optimizer`, whose state travels with the rows. Only training
             needs it.
         train: Whether the batches are for training. With `False`, the tables stay as they are: no
             row is made or gets a gradient, and no key is counted.
-        depth: How many batches to read ahead. They are taken from `batches` even if the loop ends
-            early.
+        depth: How many batches to read ahead. If the loop ends early, an iterator with a state gets
+            them back. Those of any other come only from the same `Prefetcher`.
         hold: How many of the latest batches are valid at once. Raise it to accumulate gradients.
 
     Returns:
@@ -88,7 +95,7 @@ def prefetch(
     for name, value, least in (("depth", depth, 0), ("hold", hold, 1)):
         if operator.index(value) < least:
             raise ValueError(f"{name} is {value}, but must be at least {least}.")
-    return Prefetcher(iter(batches), model, optimizer, train, depth, hold)
+    return Prefetcher(Source(batches), model, optimizer, train, depth, hold)
 
 
 @dataclasses.dataclass
@@ -97,6 +104,8 @@ class _Waiting:
     structure: PyTreeDef
     requests: dict[OffloadedTable, Request]
     places: dict[OffloadedTable, list[int]]
+    state: Any
+    """The source's, after this batch."""
 
 
 def _finish_reading_ahead(batch: _Waiting | Exception) -> None:
@@ -119,16 +128,25 @@ class Prefetcher(Iterator[Any]):
     """
 
     def __init__(
-        self, source: Iterator, model: Any, optimizer: Any, train: bool, depth: int, hold: int
+        self, source: Source, model: Any, optimizer: Any, train: bool, depth: int, hold: int
     ) -> None:
         self._held: collections.deque[list[Lease]] = collections.deque()
         self._waiting: collections.deque[_Waiting | Exception] = collections.deque()
-        self._ready: list[Any] = []
+        self._ready: list[tuple[Any, Any]] = []
         """The batch whose rows are in place, in case Ctrl-C comes before it is returned."""
-        self._source: Iterator | None = source
+        self._source, self._epoch, self._has_ended = source, source.epoch, False
+        self._grace = Grace()
         self._optimizer, self._train = optimizer, train
         self._depth, self._hold, self._yielded = depth, hold, 0
         self._names, self._tables = TableNames(model), offloaded_tables(model)
+        if not self._tables:
+            self._depth = 0
+        elif depth and not source.can_read_ahead:
+            self._depth = 0
+            warn_slow(
+                "prefetch reads nothing ahead, since this iterator's state would skip those"
+                " batches. Pass the dataset, and take the state from what prefetch returns."
+            )
         if train and self._tables and optimizer is None:
             raise ValueError(
                 "prefetch needs the optimizer, since its state travels with the rows. To evaluate,"
@@ -140,16 +158,18 @@ class Prefetcher(Iterator[Any]):
         peers = (table.cache.store.peers for table in self._params)
         self._peers = max(peers, key=lambda each: each.count, default=Peers())
         self._first_step = optimizer.step.get_value() if self._trained else None
-        self._step_at_last_batch: Any = None
         for table in self._params:
             table.note_thread()
         for table in self._trained:
             table.batches_yielded = 0
 
     def __next__(self) -> Any:
+        self._grace.end(may_raise=True)
+        if self._epoch != self._source.epoch:
+            self._epoch, self._has_ended = self._source.epoch, False
+            self._waiting.clear()
+            self._ready.clear()
         if not self._ready:
-            if self._trained:
-                finish_steps(self)
             try:
                 self._advance()
             except Exception:
@@ -159,22 +179,73 @@ class Prefetcher(Iterator[Any]):
         self._yielded += 1
         for table in self._trained:
             table.batches_yielded = self._yielded
-        return self._ready.pop()
+        self._source.note_yielded(self._ready[-1][1])
+        return self._ready.pop()[0]
 
-    def is_mid_step(self) -> bool:
-        """Whether the latest batch awaits its step, or the results of that are not back yet."""
-        if self._step_at_last_batch is None:
-            return False
-        is_donated = any(table.is_donated() for table in self._trained)
-        return is_donated or self._optimizer.step.get_raw_value() is self._step_at_last_batch
+    def get_state(self) -> Any:
+        """Gives the loader's own state as of the last batch yielded, to save with a checkpoint.
+
+        Returns:
+            What the `get_state` of the loader's iterator returned after that batch.
+
+        Raises:
+            TypeError: If that iterator has no `get_state` and `set_state`.
+
+        Examples:
+            >>> import grain, jembed
+            >>> from flax import nnx
+            >>> placement = jembed.Placement(memory=jembed.Offload("dram", cache_rows=8))
+            >>> embed = jembed.Embed(None, 2, placement=placement, rngs=nnx.Rngs(0))
+            >>> loader = grain.MapDataset.range(9).map(lambda key: jembed.Keys([key]))
+            >>> batches = jembed.prefetch(loader, embed, train=False)
+            >>> first = next(batches)
+            >>> batches.get_state()
+            {'next_index': 1}
+        """
+        return self._source.get_state()
+
+    def set_state(self, state: Any) -> None:
+        """Moves the loader to a state, and drops the batches that were read ahead.
+
+        Args:
+            state: What `get_state` returned.
+
+        Raises:
+            TypeError: If the loader's iterator has no `get_state` and `set_state`.
+
+        Examples:
+            >>> import grain, jembed
+            >>> from flax import nnx
+            >>> placement = jembed.Placement(memory=jembed.Offload("dram", cache_rows=8))
+            >>> embed = jembed.Embed(None, 2, placement=placement, rngs=nnx.Rngs(0))
+            >>> loader = grain.MapDataset.range(9).map(lambda key: jembed.Keys([key]))
+            >>> batches = jembed.prefetch(loader, embed, train=False)
+            >>> batches.set_state({"next_index": 7})
+            >>> len(list(batches))
+            2
+        """
+        self._source.set_state(state)
+
+    def start_prefetch(self) -> None:
+        """Lets the loader start its own workers, as grain asks of an iterator that it restores.
+
+        Examples:
+            >>> import grain, jembed
+            >>> from flax import nnx
+            >>> embed = jembed.Embed(9, 2, rngs=nnx.Rngs(0))
+            >>> batches = jembed.prefetch(grain.MapDataset.range(9), embed, train=False)
+            >>> batches.start_prefetch()
+            >>> next(batches)
+            0
+        """
+        self._source.start_prefetch()
 
     def _abandon_held(self, is_abandoned: bool) -> None:
-        for leases in self._held:  # It uses no global, since at exit it may outlast them.
+        for leases in self._held:
             for lease in leases:
                 lease.is_abandoned = is_abandoned
 
     def _advance(self) -> None:
-        self._step_at_last_batch = None
         self._abandon_held(False)
         for table, param in self._params.items():  # Another call may have had other variables.
             table.use(param)
@@ -182,9 +253,7 @@ class Prefetcher(Iterator[Any]):
         for earlier in self._waiting:
             _finish_reading_ahead(earlier)
         # An error waits for its turn, so that the batches before it are not lost.
-        while (
-            self._source is not None and len(self._waiting) <= self._depth and not self._has_error()
-        ):
+        while not self._has_ended and len(self._waiting) <= self._depth and not self._has_error():
             self._look_ahead()
         if not self._waiting:
             self.close()
@@ -210,7 +279,7 @@ class Prefetcher(Iterator[Any]):
             self._waiting.append(error)
             return
         if batch is None:
-            self._source = None
+            self._has_ended = True
             return
         for request in batch.requests.values():
             if not request.waits_for_the_device:
@@ -218,9 +287,8 @@ class Prefetcher(Iterator[Any]):
         self._waiting.append(batch)
 
     def _read_source(self) -> _Waiting | None:
-        assert self._source is not None
         try:
-            batch = next(self._source)
+            batch, state = self._source.read()
         except StopIteration:
             return None
         named, structure = jax.tree.flatten_with_path(batch, is_leaf=lambda x: isinstance(x, Keys))
@@ -237,14 +305,14 @@ class Prefetcher(Iterator[Any]):
             table: request_for(table, [leaves[p] for p in own], table in self._trained)
             for table, own in places.items()
         }
-        return _Waiting(leaves, structure, requests, places)
+        return _Waiting(leaves, structure, requests, places, state)
 
     def _check_peers_have(self, batch: _Waiting | None) -> None:
         if self._peers.count > 1:
             present = (batch is not None and table in batch.requests for table in self._params)
             everyone = self._peers.numbers(batch is not None, *present)
             if (everyone != everyone[0]).any():
-                self._source = None
+                self._has_ended = True
                 raise ValueError(
                     "the processes have different numbers of batches, or Keys for different tables."
                     " Give those that run out empty batches."
@@ -269,6 +337,8 @@ class Prefetcher(Iterator[Any]):
         except (StoreError, KeyboardInterrupt):
             self._waiting.appendleft(batch)
             raise
+        if self._trained:
+            self._grace.begin()
         with uninterrupted():
             self._held.append([])
             for table, (slots, lease) in zip(swapped, swaps.apply(), strict=True):
@@ -277,9 +347,7 @@ class Prefetcher(Iterator[Any]):
             for table, own in answers.items():
                 for place, answer in zip(batch.places[table], own, strict=True):
                     batch.leaves[place] = answer
-            self._ready.append(batch.structure.unflatten(batch.leaves))
-            if self._trained:
-                self._step_at_last_batch = self._optimizer.step.get_raw_value()
+            self._ready.append((batch.structure.unflatten(batch.leaves), batch.state))
 
     def _release(self, leases: list[Lease]) -> None:
         for lease in leases:
@@ -302,7 +370,8 @@ class Prefetcher(Iterator[Any]):
     def close(self) -> None:
         """Stops reading ahead, and drops the batches that were read but not yielded.
 
-        The batches that were yielded last stay valid until their tables serve another.
+        An iterator with a state is moved back to the first of those. The batches that were yielded
+        last stay valid until their tables serve another.
 
         Examples:
             >>> import jembed
@@ -314,15 +383,22 @@ class Prefetcher(Iterator[Any]):
             >>> list(batches)
             []
         """
-        self._source = None
+        self._end(may_raise=True)
+
+    def _end(self, may_raise: bool) -> None:
         self._waiting.clear()
         self._ready.clear()
         self._abandon_held(True)
         self._held.clear()
-        self._step_at_last_batch = None
+        try:
+            self._source.give_back()
+        finally:
+            self._epoch, self._has_ended = self._source.epoch, True
+            self._grace.end(may_raise=may_raise)
 
-    def __del__(self) -> None:
-        self.close()
+    def __del__(self, is_exiting: Callable[[], bool] = sys.is_finalizing) -> None:
+        if not is_exiting():  # By then the loader's workers, and this module's names, may be gone.
+            self._end(may_raise=False)
 
     def __enter__(self) -> Self:
         return self

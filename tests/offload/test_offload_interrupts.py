@@ -1,11 +1,13 @@
 """Ctrl-C at any moment of a training loop leaves the last whole step."""
 
+import asyncio
+import contextlib
 import gc
 import signal
 import sys
+import threading
 
 import pytest
-from flax import nnx
 from offload_models import CACHE_ROWS, batches, make, rows_of, train, train_step
 
 import jembed
@@ -35,7 +37,8 @@ def test_ctrl_c_waits_for_the_step(memory, interruptible, tmp_path):
                 fed = jembed.prefetch(everything[int(optimizer.step[...]) :], model, optimizer)
                 interrupt_after(calls)
                 for batch in fed:
-                    train_step(model, optimizer, batch)
+                    with jembed.uninterrupted() if memory is None else contextlib.nullcontext():
+                        train_step(model, optimizer, batch)
             sys.settrace(None)
             fed.close()
             assert memory is None or model.item.flush().batches == optimizer.step[...]
@@ -57,26 +60,53 @@ def test_a_second_ctrl_c_does_not_wait(interruptible):
     signal.raise_signal(signal.SIGINT)
     with pytest.raises(KeyboardInterrupt):
         signal.raise_signal(signal.SIGINT)
-    assert sys.getprofile() is None
+    assert signal.getsignal(signal.SIGINT) is signal.default_int_handler
 
 
-def test_ctrl_c_does_not_wait_for_a_compilation(interruptible):
-    model, optimizer = make(None)
+def test_ctrl_c_does_not_wait_for_a_loop_that_sleeps(interruptible, monkeypatch):
+    monkeypatch.setattr("jembed._core._interrupts.PATIENCE_SECONDS", 0.01)
+    model, optimizer = make(jembed.Offload("dram", cache_rows=CACHE_ROWS))
     with pytest.raises(KeyboardInterrupt):
-        nnx.jit(lambda *_: (signal.raise_signal(signal.SIGINT), pytest.fail("it went on")))(
-            model, optimizer
-        )
-
-
-def test_ctrl_c_is_not_lost_in_a_finalizer(interruptible):
-    class Interrupting:
-        def __del__(self):
+        for _ in jembed.prefetch(batches(2), model, optimizer):
             signal.raise_signal(signal.SIGINT)
+            threading.Event().wait(60)
+            pytest.fail("it slept on")
+
+
+def test_no_handler_outlasts_the_loop(interruptible):
+    model, optimizer = make(jembed.Offload("dram", cache_rows=CACHE_ROWS))
+    assert signal.getsignal(signal.SIGINT) is signal.default_int_handler
+    train(model, optimizer, batches(2))
+    assert signal.getsignal(signal.SIGINT) is signal.default_int_handler
+    for _ in jembed.prefetch(batches(2), model, optimizer):
+        break
+    assert signal.getsignal(signal.SIGINT) is signal.default_int_handler
+
+
+def test_asyncio_still_cancels_its_task(interruptible):
+    events = []
+
+    async def serve():
+        try:
+            signal.raise_signal(signal.SIGINT)
+            await asyncio.sleep(60)
+        except asyncio.CancelledError:
+            events.append("cancelled")
 
     make(None)
-    with pytest.raises(KeyboardInterrupt):
-        Interrupting()
-        pytest.fail("it went on")
+    asyncio.run(serve())
+    assert events == ["cancelled"]
+
+
+@pytest.mark.parametrize("may_hang", [False, True])
+def test_a_block_puts_ctrl_c_off_until_its_end(interruptible, may_hang):
+    signals = 0
+    with pytest.raises(KeyboardInterrupt), jembed.uninterrupted(may_hang=may_hang):
+        for _ in range(3):
+            signal.raise_signal(signal.SIGINT)
+            signals += 1
+    assert signals == (1 if may_hang else 3)
+    assert signal.getsignal(signal.SIGINT) is signal.default_int_handler
 
 
 def test_a_programs_own_handler_stays(interruptible):
