@@ -2,12 +2,13 @@
 
 import dataclasses
 import threading
-import warnings
 from collections.abc import Sequence
 from typing import Any, NoReturn, Self
 
 import jax
 import numpy as np
+
+from jembed._core._followed import newest_value
 
 _CARRIED_ROWS = jax.tree_util.GetAttrKey("_carried_rows")
 
@@ -34,7 +35,7 @@ class Lease:
     @property
     def awaits_step(self) -> bool:
         """Whether there may be a gradient for its slots that has not been applied."""
-        return self.step_at_use is not None and self.step.get_raw_value() is self.step_at_use
+        return self.step_at_use is not None and newest_value(self.step) is self.step_at_use
 
     def use(self) -> None:
         if not self.is_valid:
@@ -43,15 +44,13 @@ class Lease:
                 " before taking the next one from prefetch, or raise its `hold`."
             )
         if not self.is_abandoned and threading.get_ident() != self.thread:
-            warnings.warn(
+            raise RuntimeError(
                 f"a batch for {self.label} is used on another thread than the one that took it from"
-                " prefetch, whose next batch changes the cache under this step. Let the other"
-                " thread make the Keys, and call prefetch where the step runs.",
-                RuntimeWarning,
-                stacklevel=2,
+                " prefetch, whose next batch would change the cache under this step. Let the other"
+                " thread make the Keys, and call prefetch where the step runs."
             )
         if self.trains and self.step_at_use is None:
-            self.step_at_use = self.step.get_raw_value()
+            self.step_at_use = newest_value(self.step)
 
 
 @dataclasses.dataclass(frozen=True)

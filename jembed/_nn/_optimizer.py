@@ -1,6 +1,7 @@
 """The NNX optimizer."""
 
 import dataclasses
+import functools
 from collections.abc import Mapping, Sequence
 from typing import Any
 
@@ -11,11 +12,13 @@ import optax
 from flax import nnx
 
 from jembed._autodiff._sparse_grad import is_sparse
+from jembed._core._followed import Line, mark_stepped
 from jembed._nn._collection import CollectionTable, rows_of
 from jembed._nn._pinned import to_device_memory
 from jembed._tables._handle import handle_of
 from jembed._tables._owners import FoundTables, find_tables, path_names
 from jembed._tables._table_param import TableParam, offloaded_of
+from jembed.offload._trainer import FollowedState, FollowedTags
 from jembed.optim import _step
 from jembed.optim._assignment import (
     NamedTable,
@@ -108,14 +111,18 @@ class Optimizer(nnx.Pytree):
         self.skip_nonfinite = skip_nonfinite
         self._assignments = nnx.static(assignments)
         self._is_dense = nnx.All(wrt, nnx.Not(_PathIn(frozenset(a.path for a in assignments))))
-        self.step = nnx.OptState(jnp.zeros((), np.uint32))
+        self.step = _new_state(jnp.zeros((), np.uint32), bool(offloaded))
         self.opt_state = nnx.data(self._first_dense_state(model))
         paths = [path for path, value in trained.items() for _ in jax.tree.leaves(value)]
         labels, whole = trained_labels(paths, assignments), nnx.state(model, wrt)
         warn_of_what_tables_miss(tx, self.opt_state, whole, labels, skip_nonfinite)
+        cached = {path for _, path in offloaded}
         self.table_states = nnx.data(
             {
-                a.label: jax.tree.map(nnx.OptState, init_state(a, trained[a.path].get_value()))
+                a.label: jax.tree.map(
+                    functools.partial(_new_state, is_followed=a.path in cached),
+                    init_state(a, trained[a.path].get_value()),
+                )
                 for a in assignments
             }
         )
@@ -126,7 +133,13 @@ class Optimizer(nnx.Pytree):
         # It tells a copy of this optimizer, with the state of the cached rows, from another one.
         self._identity = nnx.static(object() if offloaded else None)
         tags = {a.label: handles[a.path].rounding_tags() for a in assignments}
-        self._tags = nnx.data({label: own for label, own in tags.items() if own is not None})
+        self._tags = nnx.data(
+            {
+                label: FollowedTags(own.get_value(), line=Line("the optimizer"))
+                for label, own in tags.items()
+                if own is not None
+            }
+        )
 
     def _first_dense_state(self, model: Any) -> Any:
         try:
@@ -209,6 +222,14 @@ class Optimizer(nnx.Pytree):
         _store((self.opt_state, holders, self.step), (state, states, step))
         for path, array in arrays.items():
             tables[path].set_value(array)
+        if self._offloaded:
+            followed = tables, holders, self.step, self._tags
+            for variable in jax.tree.leaves(followed, is_leaf=_is_variable):
+                mark_stepped(variable)
+
+
+def _new_state(value: Any, is_followed: bool) -> nnx.OptState:
+    return FollowedState(value, line=Line("the optimizer")) if is_followed else nnx.OptState(value)
 
 
 def _store(variables: Any, values: Any) -> None:

@@ -6,6 +6,7 @@ from flax import nnx
 from flax.nnx.bridge.wrappers import current_linen_module
 from jax import Array
 
+from jembed._core._followed import Followed, Line
 from jembed._core._kernel_types import Window
 from jembed._core._values import value_of
 from jembed._tables._readers import Guarded
@@ -13,7 +14,7 @@ from jembed._tables._readers import Guarded
 Windows = dict[str | None, Window]
 
 # Storage notes which save a table is at, under a weak reference to its variable.
-_WEAK_SLOT = () if hasattr(nnx.Variable, "__weakref__") else ("__weakref__",)
+WEAK_SLOT = () if hasattr(nnx.Variable, "__weakref__") else ("__weakref__",)
 _AS_ONE_ARRAY = (
     "be used as one array. Use its `read`, `write` and `iter_rows`, and leave it out of what works"
     " on every parameter, as in nnx.EMA(model, 0.99, only=nnx.Not(jembed.TableParam))"
@@ -40,7 +41,7 @@ class TableParam(nnx.Param):
         (3, 2)
     """
 
-    __slots__ = _WEAK_SLOT
+    __slots__ = WEAK_SLOT
 
     def __getitem__(self, index: Any) -> Any:
         self._check_is_whole()
@@ -77,9 +78,17 @@ class TableParam(nnx.Param):
             table.check_new_cache(self, value)
 
 
+class CacheParam(Followed, TableParam):
+    """The parameter of an offloaded table."""
+
+    __slots__ = ("is_stepped",)
+
+
 def new_param(value: Any, **metadata: Any) -> Any:
     """A table's parameter. `nnx.bridge.to_linen` puts only a plain `Param` among "params"."""
     if current_linen_module() is None:
+        if "offloaded" in metadata:
+            return CacheParam(value, line=Line(metadata["offloaded"].label), **metadata)
         return TableParam(value, **metadata)
     if "offloaded" in metadata:
         raise TypeError(
@@ -104,7 +113,7 @@ def refuse_offloaded(param: nnx.Variable, action: str) -> NoReturn:
 class FrozenTable(Guarded):
     """A table of `quantize` or `for_serving`. It is no `Param`, so nothing trains it."""
 
-    __slots__ = _WEAK_SLOT
+    __slots__ = WEAK_SLOT
 
     def __jax_array__(self) -> Array:
         return value_of(self[...]).decode()

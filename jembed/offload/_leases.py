@@ -1,12 +1,15 @@
 """Which slots of a cache the batches still need."""
 
-import warnings
 from collections.abc import Iterable
 
 import numpy as np
 
 from jembed._ids._slots import Lease
 from jembed.offload._slot_map import SlotMap
+
+
+class UnappliedGradient(ValueError):
+    """A batch cannot be served yet, but can be asked for again."""
 
 
 class Leases:
@@ -40,14 +43,16 @@ class Leases:
             " for which the optimizer has taken no step. Its gradient would train other keys."
         )
         if not all(lease.is_abandoned for lease in late):
-            raise ValueError(
+            raise UnappliedGradient(
                 f"{cause} To accumulate gradients, raise cache_rows and `hold`. To evaluate, pass"
                 " train=False."
             )
-        warnings.warn(f"{cause} Its prefetch has ended, so drop it.", RuntimeWarning, stacklevel=2)
         for lease in late:
             lease.step_at_use = None
-        return held
+        raise UnappliedGradient(
+            f"{cause} Its prefetch has ended, and the slots are free from now on. Drop that"
+            " gradient, and ask for this batch again."
+        )
 
     def add(self, lease: Lease) -> None:
         for old in self._all:

@@ -1,10 +1,8 @@
 """An offloaded table's life: its store, the variables that are its cache, and its optimizer."""
 
-import atexit
 import contextlib
 import dataclasses
 import functools
-import os
 import threading
 import weakref
 from collections.abc import Callable, Iterable, Iterator
@@ -15,19 +13,21 @@ import numpy as np
 from flax import nnx
 from jax import Array
 
+from jembed._core._followed import follow
 from jembed._core._inputs import is_tracing
 from jembed._core._interrupts import uninterrupted
 from jembed._tables._first_values import Part
 from jembed._tables._new_tables import make_tables
 from jembed._tables._placement import implementation_for, offload_of
 from jembed._tables._table import Table, device_rows, holds_every_row, on_device
+from jembed.offload import _endings
 from jembed.offload._cache import Cache
 from jembed.offload._device_cache import DeviceCache
 from jembed.offload._first_values import FirstValues
 from jembed.offload._format import RecordFormat, StateColumn
 from jembed.offload._peers import Peers
 from jembed.offload._state_owner import StateOwner
-from jembed.offload._store import Records, StoreError, TierStats, rows_per_block
+from jembed.offload._store import NOTHING_LOST, Records, StoreError, TierStats, rows_per_block
 from jembed.offload._table_store import Flush, Identity, TableStore
 from jembed.offload._trainer import Trainer
 from jembed.offload._whole_cache import WholeCache
@@ -40,6 +40,7 @@ def locked(method: Method) -> Method:
     @functools.wraps(method)
     def with_lock(self: "OpenTable", *arguments: Any, **options: Any) -> Any:
         with self.lock:
+            self._follow_steps()
             return method(self, *arguments, **options)
 
     return with_lock  # type: ignore[return-value]
@@ -52,6 +53,9 @@ class Progress(NamedTuple):
 
 class OpenTable:
     """It is static, and so the same object in every copy of its model, inside `jit` too."""
+
+    _number: int | None = None
+    """By which `_endings` knows it."""
 
     def __init__(self, table: Table, key: Array, name: str | None, label: str) -> None:
         options = offload_of(table.placement)
@@ -76,6 +80,16 @@ class OpenTable:
         self.edits = 0
         self._flushed: Any = None
         """A weak reference to the cache's array, if there has been no change since a flush."""
+        self._writes_at_flush = 0
+        self._next_owner: Trainer | None = None
+        """The optimizer for which the stored state is being dropped."""
+        self._is_changing = self.is_half_changed = self.has_lost_state = False
+        self.has_unsaved_past = False
+        """Whether an earlier run trained the store, and it has been neither saved nor restored."""
+
+    def __del__(self) -> None:
+        if self._number is not None and _endings is not None:  # Globals go at the very end.
+            _endings.note_dropped(self._number, self)
 
     def __repr__(self) -> str:
         return f"<{self.label}, in {self.options}>"
@@ -106,6 +120,16 @@ class OpenTable:
             self._cache.device.param = param
         self.param = param
         return self
+
+    def _follow_steps(self) -> None:
+        """A step under `jax.jit` returns new variables, with which the program goes on."""
+        if self._cache is None or self._is_closed:
+            return
+        device = self._cache.device
+        device.param = self.param = follow(self.param)
+        if (old := self.attached) is not None and (new := old.follow()) is not old:
+            self.attached, device.state, device.tags = new, new.state, new.tags
+            self.trainer = new if self.trainer is old else self.trainer
 
     def check_new_cache(self, param: nnx.Variable, value: Any) -> None:
         """Refuses rows that no step made, such as Orbax's: nothing says whose they are."""
@@ -166,7 +190,7 @@ class OpenTable:
             # Until a table is trained, every optimizer's state is as it was made, for every slot.
             if not self.is_whole or self.state_owner.exists:
                 if cache.map.is_changed.any():
-                    self.cache.write_all_back()
+                    self.undonated().write_all_back()
                 cache.forget_all()
             trainer.make_real(self.param.get_raw_value())
         self.attached, cache.format = trainer, cache.store.format_with(trainer.training)
@@ -175,19 +199,30 @@ class OpenTable:
         )
 
     def start_training(self, trainer: Trainer) -> None:
+        self._check_is_whole()
         if self.trainer is not trainer:  # Another call may have had other variables.
             self.use_trainer(trainer)
         self._flushed = None
         if self.state_owner.is_another_than(trainer):
             self.state_owner.check_has_state(trainer)
-            with uninterrupted(may_hang=True):
-                self.state_owner.give_up()
-                self._drop_state()
-                self.attach(trainer)
-                self.state_owner.pass_to(trainer)
-                self.settle()
+            self._hand_over(trainer)
         self.state_owner.pass_to(trainer)
         self.cache.store.note_training(trainer.training)
+
+    def _hand_over(self, trainer: Trainer) -> None:
+        with uninterrupted(may_hang=True):
+            self._next_owner = trainer
+            self.state_owner.give_up()
+            self._drop_state()
+            self.attach(trainer)
+            self.state_owner.pass_to(trainer)
+            self._next_owner = None
+            self.settle()
+
+    def finish_hand_over(self) -> None:
+        """After a failure, some records may have lost their state while others have it."""
+        if self._next_owner is not None:
+            self._hand_over(self._next_owner)
 
     def _drop_state(self) -> None:
         cache, stored = self.cache, self.cache.format
@@ -213,6 +248,49 @@ class OpenTable:
 
     @property
     def cache(self) -> Cache:
+        cache = self.undonated()
+        self._check_is_whole()
+        return cache
+
+    def _check_is_whole(self) -> None:
+        if self.is_half_changed and not self._is_changing:
+            raise StoreError(self._about_half_change())
+
+    def _about_half_change(self) -> str:
+        return (
+            f"{self.label} is half changed, since a call of restore, warm_start, apply_delta or"
+            " load_tables did not finish. Make that call again, or restore a checkpoint."
+            + " Or close the table: its store then reopens at its last flush."
+            * self._is_lasting
+        )
+
+    @contextlib.contextmanager
+    def changing(self) -> Iterator[None]:
+        """The store gets all the changes from `begin_change` on, in one flush, or none of them."""
+        with self.lock:
+            if self._is_changing:
+                yield
+                return
+            self._is_changing, edits = True, self.edits
+            try:
+                yield
+                if self.edits != edits:
+                    self.flush()
+                    self.is_half_changed = self.has_lost_state = False
+            except StoreError as error:
+                if self.is_half_changed and "is half changed" not in (text := str(error)):
+                    error.args = (f"{text.removesuffix(NOTHING_LOST)} Now {self._about_half_change()}",)
+                raise
+            finally:
+                self._is_changing = False
+
+    def begin_change(self) -> None:
+        store = self.cache.store
+        store.peers.together(store.queue.begin_change)
+        self.is_half_changed = True
+        self.note_edit()
+
+    def undonated(self) -> Cache:
         cache = self.opened()
         if self.is_donated():
             raise RuntimeError(
@@ -233,8 +311,10 @@ class OpenTable:
             has_rows = not is_new and isinstance(array, Array | np.ndarray) and bool(array.any())
             if not isinstance(array, Array):  # from eval_shape
                 self.param.set_value(self.empty_cache())
-            self._cache = self._open()
-            _open_tables[self] = os.getpid()
+            _endings.close_dropped()
+            self._cache = cache = self._open()
+            self._number = _endings.note_opened(self, cache.store, cache.map)
+            self.has_unsaved_past = cache.store.training is not None
             self._note_flushed()
             if has_rows and self._is_untouched():
                 self.close(flush=False)
@@ -311,6 +391,7 @@ class OpenTable:
 
     @locked
     def flush(self) -> Flush:
+        self.finish_hand_over()
         if not self.is_whole:
             self.cache.write_all_back()
         flush = self.cache.store.flush()
@@ -322,35 +403,38 @@ class OpenTable:
 
     def _note_flushed(self) -> None:
         self._flushed = weakref.ref(stored_array(self.param.get_raw_value()))
+        self._writes_at_flush = self.opened().store.queue.writes_so_far
 
     def _is_flushed(self) -> bool:
         if self._flushed is None or self._cache is None:
+            return False
+        # The step of a batch that was held at the flush may have changed rows that have left since.
+        if self._cache.store.queue.writes_so_far != self._writes_at_flush:
             return False
         # Rows that are still marked belong to a held batch, whose step would replace the array.
         is_same = self._flushed() is stored_array(self.param.get_raw_value())
         return is_same or not self._cache.map.is_changed.any()
 
+    @property
+    def _is_lasting(self) -> bool:
+        return self.options.path is not None or self.options.url is not None
+
+    @property
+    def needs_flush(self) -> bool:
+        is_usable = not (self._is_closed or self.is_half_changed)
+        return is_usable and self._is_lasting and not self._is_flushed()
+
     @locked
     def close(self, flush: bool = True) -> None:
         if self._cache is not None and not self._is_closed:
-            is_kept = self.options.path is not None or self.options.url is not None
             is_flushed = self._is_flushed()
-            if flush and is_kept and not self._cache.store.peers.numbers(is_flushed).all():
+            may_flush = flush and self._is_lasting and not self.is_half_changed
+            if may_flush and not self._cache.store.peers.numbers(is_flushed).all():
                 self.flush()
                 is_flushed = True
             self._is_closed = True
+            assert self._number is not None
+            _endings.note_closed(self._number)
             self._cache.forget_all()
             self._cache.store.queue.close(is_flushed=is_flushed)
         self._is_closed = True
-
-
-_open_tables: "weakref.WeakKeyDictionary[OpenTable, int]" = weakref.WeakKeyDictionary()
-
-
-@atexit.register
-def _close_at_exit() -> None:
-    """It does not flush: the program may have failed, and other processes may be gone."""
-    for table, owner in list(_open_tables.items()):
-        if owner == os.getpid():
-            with contextlib.suppress(StoreError):
-                table.close(flush=False)

@@ -9,18 +9,19 @@ import contextlib
 import dataclasses
 import operator
 import sys
-import warnings
 from collections.abc import Callable, Iterable, Iterator
 from typing import Any, Self
 
 import jax
 from jax.tree_util import PyTreeDef
 
+from jembed._core._followed import follow, newest_value
 from jembed._core._interrupts import Grace, uninterrupted
 from jembed._core._warnings import warn_slow
 from jembed._ids._keys import Keys, checked_keys
 from jembed._ids._slots import Lease
 from jembed.offload._device_requests import request_for
+from jembed.offload._leases import UnappliedGradient
 from jembed.offload._models import TableNames, offloaded_tables, use_optimizer
 from jembed.offload._peers import Peers
 from jembed.offload._requests import Request, as_resident_ids
@@ -56,7 +57,8 @@ def prefetch(
     Args:
         batches: An iterable of pytrees that hold `Keys`. If its iterator has `get_state` and
             `set_state`, as grain's do, its state is always that after the last batch yielded.
-        model: The NNX module whose variables the step updates.
+        model: The NNX module to train. The step may update it and the optimizer in place, as under
+            `nnx.jit`, or return new ones, as under `jax.jit`.
         optimizer: The model's `jembed.Optimizer`, whose state travels with the rows. Only training
             needs it.
         train: Whether the batches are for training. With `False`, the tables stay as they are: no
@@ -72,7 +74,7 @@ def prefetch(
     Raises:
         ValueError: If `depth` is negative, `hold` is less than 1, or training lacks the model's
             optimizer. During iteration, also if a batch has more distinct keys than the cache has
-            rows.
+            rows, or the step of a training batch does not reach the optimizer.
         TypeError: If the optimizer of an offloaded table is not a `jembed.Optimizer`.
         KeyError: During iteration, if `Keys` name no single table.
         IndexError: During iteration, if a key is out of its table's range, unless `out_of_range` is
@@ -136,7 +138,7 @@ class Prefetcher(Iterator[Any]):
         """The batch whose rows are in place, in case Ctrl-C comes before it is returned."""
         self._source, self._epoch, self._has_ended = source, source.epoch, False
         self._grace = Grace()
-        self._optimizer, self._train = optimizer, train
+        self._train = train
         self._depth, self._hold, self._yielded = depth, hold, 0
         self._names, self._tables = TableNames(model), offloaded_tables(model)
         if not self._tables:
@@ -157,7 +159,8 @@ class Prefetcher(Iterator[Any]):
         self._params = {table: table.param for table in self._tables.values()}
         peers = (table.cache.store.peers for table in self._params)
         self._peers = max(peers, key=lambda each: each.count, default=Peers())
-        self._first_step = optimizer.step.get_value() if self._trained else None
+        self._step = optimizer.step if self._trained else None
+        self._first_step = newest_value(self._step) if self._trained else None
         for table in self._params:
             table.note_thread()
         for table in self._trained:
@@ -248,7 +251,7 @@ class Prefetcher(Iterator[Any]):
     def _advance(self) -> None:
         self._abandon_held(False)
         for table, param in self._params.items():  # Another call may have had other variables.
-            table.use(param)
+            table.use(follow(param))
         # The device got these probes before the last step, so that step is not waited for.
         for earlier in self._waiting:
             _finish_reading_ahead(earlier)
@@ -261,8 +264,17 @@ class Prefetcher(Iterator[Any]):
         _finish_reading_ahead(self._waiting[0])
         if isinstance(batch := self._waiting.popleft(), Exception):
             raise batch
+        if len(self._held) >= self._hold and self._has_missed_its_step(self._held[0]):
+            self._waiting.appendleft(batch)
+            raise ValueError(
+                "a training batch has been used, but the optimizer that prefetch was given has"
+                " taken no step. A step must update that model and optimizer in place, or return"
+                " them or their nnx.state; put any other result back with nnx.update. To"
+                " accumulate gradients raise `hold`, and to evaluate pass train=False."
+            )
         while len(self._held) >= self._hold:
-            self._release(self._held.popleft())
+            for lease in self._held.popleft():
+                lease.is_valid = False
         with contextlib.ExitStack() as locks:
             for table in sorted(batch.requests, key=id):
                 locks.enter_context(table.lock)
@@ -324,17 +336,17 @@ class Prefetcher(Iterator[Any]):
         try:
             for table, request in batch.requests.items():
                 if table in self._trained:
-                    table.start_training(self._trained[table])
+                    table.start_training(self._trained[table].follow())
                 if table.note_thread() and not self._train:
                     answers[table] = request.answer_with_rows()
                 else:
-                    step = self._optimizer.step if table in self._trained else None
+                    step = self._step if table in self._trained else None
                     demands = [each[table].demand for each in later if table in each]
                     wanted = [demand.wanted for demand in demands if demand is not None]
                     swapped[table] = table.cache.prepare(request.demand, wanted, step)
                     table.make_room_for(swapped[table])
             swaps = Swaps({table.opened(): swap for table, swap in swapped.items()})
-        except (StoreError, KeyboardInterrupt):
+        except (StoreError, UnappliedGradient, KeyboardInterrupt):
             self._waiting.appendleft(batch)
             raise
         if self._trained:
@@ -349,23 +361,14 @@ class Prefetcher(Iterator[Any]):
                     batch.leaves[place] = answer
             self._ready.append((batch.structure.unflatten(batch.leaves), batch.state))
 
-    def _release(self, leases: list[Lease]) -> None:
-        for lease in leases:
-            lease.is_valid = False
-        if self._first_step is None:
-            return
-        if self._optimizer.step.get_value() is not self._first_step:
-            self._first_step = None
-        elif any(lease.awaits_step for lease in leases):
-            self._first_step = None
-            warnings.warn(
-                "a training batch has been used, but the optimizer that prefetch was given has"
-                " taken no step. If the step returns a new model and optimizer, put them back with"
-                " nnx.update, or the rows go to the wrong cache. To accumulate gradients raise"
-                " `hold`, and to evaluate pass train=False.",
-                RuntimeWarning,
-                stacklevel=4,
-            )
+    def _has_missed_its_step(self, leases: list[Lease]) -> bool:
+        """Once a step has updated the optimizer in place, a gradient may wait for a later one."""
+        if self._step is None:
+            return False
+        is_in_place = follow(self._step) is self._step
+        if is_in_place and self._step.get_raw_value() is not self._first_step:
+            return False
+        return any(lease.awaits_step for lease in leases)
 
     def close(self) -> None:
         """Stops reading ahead, and drops the batches that were read but not yielded.

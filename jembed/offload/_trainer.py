@@ -1,7 +1,9 @@
 """Finds the part of an optimizer's state that travels with a table's rows."""
 
+import copy
 import functools
-from typing import Any
+import operator
+from typing import Any, Self
 
 import jax
 import jax.numpy as jnp
@@ -9,13 +11,25 @@ import numpy as np
 from flax import nnx
 from jax import Array
 
-from jembed.offload._device_cache import first_tags
+from jembed._core._followed import Followed, follow
+from jembed._tables._table_param import WEAK_SLOT
+from jembed.offload._device_cache import CacheVariable, first_tags
 from jembed.offload._format import StateColumn
 from jembed.offload._table_store import Training
 from jembed.optim._assignment import Assignment, TableTrainer, init_state
 from jembed.optim._base import Rule
 
 _PROBE_ROWS = 3
+
+
+class FollowedState(Followed, nnx.OptState):
+    """The count of steps, or the state of a cache's rows, in an optimizer of offloaded tables."""
+
+    __slots__ = ("is_stepped", *WEAK_SLOT)
+
+
+class FollowedTags(Followed, CacheVariable):
+    __slots__ = ("is_stepped", *WEAK_SLOT)
 
 
 class Trainer:
@@ -36,6 +50,15 @@ class Trainer:
         self.state = [by_name[column.name] for column in self.training.state]
         self.step = optimizer.step
         self.tags = optimizer.tags.get(assignment.label)
+
+    def follow(self) -> Self:
+        """With the variables that the latest step returned, if it returned new ones."""
+        old = [self.step, self.tags, *self.state]
+        if all(map(operator.is_, old, new := [*map(follow, old)])):
+            return self
+        trainer = copy.copy(self)
+        trainer.step, trainer.tags, *trainer.state = new
+        return trainer
 
     def make_real(self, cache: Any) -> None:
         """Gives arrays to the variables of an optimizer from `eval_shape`."""

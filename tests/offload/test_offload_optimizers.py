@@ -95,11 +95,13 @@ def test_an_expired_batchs_gradient_trains_no_other_keys(cache_rows):
     )
 
 
-def test_a_gradient_that_outlives_its_prefetch_is_warned_of():
+def test_a_gradient_that_outlives_its_prefetch_is_refused():
     model, optimizer = tiny(2)
     gradient(model, next(jembed.prefetch([Keys([0, 1])], model, optimizer)))
-    with pytest.warns(RuntimeWarning, match="would train other keys"):
-        next(jembed.prefetch([Keys([2, 3])], model, optimizer))
+    fed = jembed.prefetch([Keys([2, 3])], model, optimizer)
+    with pytest.raises(ValueError, match="would train other keys"):
+        next(fed)
+    assert_equal(model(next(fed)), [[3], [4]])
 
 
 def test_a_copy_of_a_batch_expires_with_it():

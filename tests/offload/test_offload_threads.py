@@ -96,9 +96,9 @@ def test_another_thread_sees_the_rows_that_are_trained_in_the_cache():
             assert_close(threads.submit(serve).result(), [ROWS[3] - steps, ROWS[4]])
 
 
-def test_taking_training_batches_on_another_thread_than_the_step_warns():
+def test_taking_training_batches_on_another_thread_than_the_step_is_refused():
     model = embed()
     optimizer = jembed.Optimizer(model, optax.sgd(1), sparse=jembed.optim.sgd(1))
     fed = jembed.prefetch([Keys([3])] * 2, model, optimizer)
-    with ThreadPoolExecutor(1) as threads, pytest.warns(RuntimeWarning, match="another thread"):
+    with ThreadPoolExecutor(1) as threads, pytest.raises(RuntimeError, match="another thread"):
         model(threads.submit(next, fed).result())
