@@ -187,23 +187,24 @@ JEMBED_INLINE Unsigned Mix(Unsigned bits) {
 }
 
 JEMBED_INLINE Bits Noise(uint32_t row_seed, int64_t first_column) {
-  return Mix(row_seed + ((Bits)LaneNumbers() + static_cast<uint32_t>(first_column)) * 0x9E3779B9u);
+  const uint32_t step = Mix(row_seed + 0x9E3779B9u);
+  return row_seed + ((Bits)LaneNumbers() + static_cast<uint32_t>(first_column)) * step;
 }
 
-JEMBED_INLINE Floats CarryAndCut(Floats x, Bits noise, uint32_t dropped) {
-  return (Floats)(((Bits)x + (noise & dropped)) & ~dropped);
+JEMBED_INLINE Floats CarryAndCut(Floats x, Bits noise, int dropped_bits) {
+  return (Floats)(((Bits)x + (noise >> (32 - dropped_bits))) & (~0u << dropped_bits));
 }
 
 JEMBED_INLINE Floats RoundStochastically(const float*, Floats x, Bits) { return x; }
 
 JEMBED_INLINE Floats RoundStochastically(const Bfloat16*, Floats x, Bits noise) {
-  return Select(x == x, CarryAndCut(x, noise, 0xFFFF), x);
+  return Select(x == x, CarryAndCut(x, noise, 16), x);
 }
 
 JEMBED_INLINE Floats RoundStochastically(const Float16*, Floats x, Bits noise) {
   const Floats smallest = Splat(kSmallestNormalFloat16);
   const Floats lift = Select(Abs(x) < smallest, Select(x < 0.0f, -smallest, smallest), Floats{});
-  return Select(x == x, CarryAndCut(x + lift, noise, 0x1FFF) - lift, x);
+  return Select(x == x, CarryAndCut(x + lift, noise, 13) - lift, x);
 }
 
 // Calls visit(column, lanes) for each vector of a row; `lanes` is a constant for the full ones.

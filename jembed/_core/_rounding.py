@@ -20,9 +20,12 @@ def round_stochastically(
 ) -> Array:
     """Rounds float32 `values` up or down to a 16-bit `dtype`, so that the mean is exact.
 
-    The outcome depends only on the uint32 `seed` and on each value's uint32 row and column.
+    The outcome depends only on the uint32 `seed` and on each value's uint32 row and column. A
+    row's noise is the high bits of a progression with a random start and a random step. That makes
+    any two columns independent, for one multiplication each.
     """
-    noise = mix(mix(seed ^ rows) + columns * np.uint32(0x9E3779B9))
+    start = mix(seed ^ rows)
+    noise = start + columns * mix(start + np.uint32(0x9E3779B9))
     if np.dtype(dtype) == jnp.bfloat16:
         rounded = _carry_and_cut(values, noise, dropped_bits=16)
     else:
@@ -35,6 +38,5 @@ def round_stochastically(
 
 
 def _carry_and_cut(values: Array, noise: Array, dropped_bits: int) -> Array:
-    dropped = np.uint32((1 << dropped_bits) - 1)
-    bits = lax.bitcast_convert_type(values, jnp.uint32)
-    return lax.bitcast_convert_type((bits + (noise & dropped)) & ~dropped, jnp.float32)
+    bits = lax.bitcast_convert_type(values, jnp.uint32) + (noise >> np.uint32(32 - dropped_bits))
+    return lax.bitcast_convert_type(bits & np.uint32(2**32 - 2**dropped_bits), jnp.float32)
