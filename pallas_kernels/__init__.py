@@ -37,7 +37,7 @@ from jembed.pallas_kernels._runs import scatter_runs, sum_runs
 from jembed.pallas_kernels._tiling import choose_tiling
 from jembed.pallas_kernels._update import update_rows
 
-__all__ = ["PallasKernels", "post_letters", "unsupported_reason"]
+__all__ = ["PallasKernels", "kernels_for", "post_letters", "unsupported_reason"]
 
 # A launch has room for only so many arguments, and each table adds to the time of compiling.
 _TABLES_PER_LAUNCH = 32
@@ -47,12 +47,8 @@ _TABLES_PER_LAUNCH = 32
 class PallasKernels:
     """The row operations of `Kernels`, for float32, bfloat16 and float16 rows."""
 
-    interpret: Interpret
-    """False compiles for a GPU. True runs anywhere, as plain XLA with no effects.
-
-    An `InterpretGPUParams` picks Mosaic GPU's interpreter, which finds races and accesses out of
-    bounds. It is slow, and its ordered callbacks keep it out of lowering rules.
-    """
+    interpret: bool
+    """False compiles for a GPU. True runs anywhere, as plain XLA with no effects."""
     reach_host_memory: ClassVar[bool] = True
     """`pool` and `update` also take a `MappedTable`."""
 
@@ -162,3 +158,7 @@ class PallasKernels:
                 coalesce=self.coalesce,
             )
         return update_rows(table, slots, entries, scalars, seed, tags, rule, window, self.interpret)
+
+
+def kernels_for(platform: str | None) -> PallasKernels:
+    return PallasKernels(interpret=platform == "cpu")

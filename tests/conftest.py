@@ -1,3 +1,4 @@
+import contextlib
 import dataclasses
 import gc
 import os
@@ -28,6 +29,7 @@ hypothesis.settings.register_profile(
 hypothesis.settings.load_profile("seeded")
 
 ON_CPU = jax.default_backend() == "cpu"
+SIMULATOR = pytest.StashKey()
 # Nearly all of the suite's time is compilation. This only turns LLVM's passes off, not XLA's.
 jax.config.update("jax_disable_most_optimizations", ON_CPU)
 
@@ -38,13 +40,35 @@ def pytest_addoption(parser):
         action="store_true",
         help="on a CPU, run each test on XLA and in Pallas's interpreter too",
     )
+    parser.addoption(
+        "--simulate-gpu",
+        action="store_true",
+        help="on a CPU, make the GPU's kernels the default, and execute their PTX",
+    )
     parser.addoption("--large", action="store_true", help="also run what needs gigabytes")
     parser.addoption("--combinations", type=int, default=0, help="draw so many more combinations")
     parser.addoption("--lives", type=int, default=20, help="draw so many lives of a model")
     parser.addoption("--draw-seed", type=int, default=0, help="draw other combinations and lives")
 
 
+def pytest_configure(config):
+    config.stash[SIMULATOR] = None
+    if config.getoption("simulate_gpu"):
+        from tests.gpu.simulator.hook import Simulator
+
+        config.stash[SIMULATOR] = simulator = Simulator()
+        stack = contextlib.ExitStack()
+        stack.enter_context(simulator.as_the_gpu())
+        config.add_cleanup(stack.close)
+
+
+def runs_gpu_kernels(config):
+    return not ON_CPU or config.getoption("simulate_gpu")
+
+
 def pytest_runtest_setup(item):
+    if item.get_closest_marker("gpu") and not runs_gpu_kernels(item.config):
+        pytest.skip("needs a GPU, or --simulate-gpu")
     if item.get_closest_marker("large") and not item.config.getoption("large"):
         pytest.skip("needs much memory or time, and so --large")
 
@@ -60,7 +84,7 @@ def pytest_generate_tests(metafunc):
         return
     names = ["native", "xla", "pallas"] if ON_CPU else ["xla", "pallas"]
     if ON_CPU and not metafunc.config.getoption("every_implementation"):
-        names = ["native"]
+        names = ["pallas" if metafunc.config.getoption("simulate_gpu") else "native"]
     metafunc.parametrize("implementation", names, indirect=True)
 
 
@@ -72,9 +96,9 @@ def implementation(request):
 
 
 @pytest.fixture
-def few_rows_in_flight(monkeypatch):
+def few_rows_in_flight(monkeypatch, pytestconfig):
     """Each is more for the interpreter to compile. tests/gpu interprets the real block sizes."""
-    for kind, sizes in BLOCK_SIZES.items() if ON_CPU else ():
+    for kind, sizes in () if runs_gpu_kernels(pytestconfig) else BLOCK_SIZES.items():
         monkeypatch.setitem(BLOCK_SIZES, kind, dataclasses.replace(sizes, max_rows_in_flight=2))
 
 
@@ -85,9 +109,29 @@ def strict_promotion(request):
         yield
 
 
-@pytest.fixture(autouse=not ON_CPU)
-def warnings_on_time(monkeypatch):
+@pytest.fixture(autouse=True)
+def counted_launches(request):
+    """In a simulation, a test that is meant for a GPU fails if it ran none of the GPU's kernels."""
+    if (simulator := request.config.stash[SIMULATOR]) is None:
+        yield
+        return
+    simulator.launches.clear()
+    simulator.lowered.clear()
+    yield
+    assert simulator.launches or simulator.lowered or not request.node.get_closest_marker("gpu")
+
+
+@pytest.fixture
+def simulator(pytestconfig):
+    return pytestconfig.stash[SIMULATOR] or pytest.skip("needs --simulate-gpu")
+
+
+@pytest.fixture(autouse=True)
+def warnings_on_time(monkeypatch, pytestconfig):
     """A GPU's warnings arrive later, so each block that catches warnings ends by fetching them."""
+    if not runs_gpu_kernels(pytestconfig):
+        yield
+        return
     leave = warnings.catch_warnings.__exit__
 
     def fetch_and_leave(self, *exception):

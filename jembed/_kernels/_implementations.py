@@ -132,7 +132,7 @@ def _kernels(name: Implementation, platform: str | None) -> Kernels:
         return cast(Kernels, cpu_kernels)
     from jembed import pallas_kernels  # Importing Mosaic GPU takes a while.
 
-    return pallas_kernels.PallasKernels(interpret=platform == "cpu")
+    return pallas_kernels.kernels_for(platform)
 
 
 @_host_reports.register_postman

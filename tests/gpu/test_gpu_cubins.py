@@ -7,7 +7,6 @@ import functools
 import re
 from typing import get_args
 
-import absent_h100
 import jax
 import jax.numpy as jnp
 import numpy as np
@@ -16,6 +15,7 @@ from jax import ShapeDtypeStruct as Spec
 from jembed import optim
 from jembed._core._kernel_types import Codec, Entries, IdPolicy, Reduction, Window
 from jembed.pallas_kernels import PallasKernels
+from tests.gpu import absent_gpu
 
 KERNELS = PallasKernels(interpret=False)
 F32, BF16, F16 = map(np.dtype, (jnp.float32, jnp.bfloat16, jnp.float16))
@@ -87,17 +87,17 @@ def compile_case(operation, width, dtype, other_dtype, codec=None):
         )
         integers = jax.dtypes.canonicalize_dtype(int)
         bags = (None, None) if operation == "copy" else (Spec((NUM_BAGS + 1,), integers), WEIGHTS)
-        return absent_h100.compile_for_h100(pool, table, Spec(IDS.shape, integers), *bags)
+        return absent_gpu.compile_for(pool, table, Spec(IDS.shape, integers), *bags)
 
     # Winners take the most registers.
     winners = Spec((NUM_BAGS, width), np.int32)
     entries = Entries(IDS, IDS, Spec((NUM_BAGS, width), other_dtype), WEIGHTS, winners)
     if operation == "coalesce":
         coalesce = functools.partial(KERNELS.coalesce, num_rows=num_rows)
-        return absent_h100.compile_for_h100(coalesce, entries)
+        return absent_gpu.compile_for(coalesce, entries)
     if operation == "scatter":
         scatter = functools.partial(KERNELS.scatter, num_rows=num_rows, dtype=dtype)
-        return absent_h100.compile_for_h100(scatter, entries)
+        return absent_gpu.compile_for(scatter, entries)
 
     rule = getattr(optim, operation)(0.1)
     slots = tuple(Spec(table.shape[: 1 if slot.is_one_per_row else 2], F32) for slot in rule.slots)
@@ -109,7 +109,7 @@ def compile_case(operation, width, dtype, other_dtype, codec=None):
         window = Window(0, num_rows)
         return KERNELS.update(*arguments[:-1], rule=rule.formula, window=window, tags=arguments[-1])
 
-    return absent_h100.compile_for_h100(
+    return absent_gpu.compile_for(
         update, table, slots, entries, scalars, seed, tags, donate_argnums=(0, 1)
     )
 
@@ -185,7 +185,7 @@ def check_quantized_rows_are_decoded_in_the_kernel(programs):
 
 def test_every_kernel_compiles_well():
     """One test, so that parallel workers do not each compile everything."""
-    programs = absent_h100.run_compiler_script(__file__)
+    programs = absent_gpu.run_compiler_script(__file__)
     check_resources(programs)
     check_row_offsets_have_64_bits(programs)
     check_wide_loads_are_in_flight_together(programs)
@@ -194,5 +194,5 @@ def test_every_kernel_compiles_well():
 
 
 if __name__ == "__main__":
-    with absent_h100.as_if_present():
-        absent_h100.report(compile_all())
+    with absent_gpu.as_if_present():
+        absent_gpu.report(compile_all())

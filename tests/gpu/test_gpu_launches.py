@@ -6,7 +6,6 @@ The test runs this file as a script, which does the compiling.
 import functools
 import re
 
-import absent_h100
 import jax
 import jax.numpy as jnp
 import numpy as np
@@ -18,6 +17,7 @@ import jembed
 from benchmarks import mlperf
 from jembed import optim
 from jembed.offload import _device_index
+from tests.gpu import absent_gpu
 
 ROWS, WIDTH, BATCH = 4_000_000, 128, 8192
 TABLE = Spec((ROWS, WIDTH), np.float32)
@@ -60,7 +60,7 @@ def compile_step(make_model, rule, batch, **options):
 
     model, optimizer = jax.eval_shape(make)
     cotangent = jax.eval_shape(lambda model: model(batch, **options), model)
-    return absent_h100.compile_for_h100(
+    return absent_gpu.compile_for(
         functools.partial(step, **options),
         model,
         optimizer,
@@ -71,7 +71,7 @@ def compile_step(make_model, rule, batch, **options):
 
 
 def compile_all():
-    compile = absent_h100.compile_for_h100
+    compile = absent_gpu.compile_for
     pool = lambda **options: functools.partial(jembed.embedding_bag, **options)
     tables = {f"t{i}": jembed.Table(min(rows, ROWS), WIDTH) for i, rows in enumerate(mlperf.ROWS)}
     make_collection = functools.partial(jembed.EmbeddingCollection, tables)
@@ -129,7 +129,7 @@ def compile_all():
 
 
 def test_few_launches_and_no_wait_for_the_host():
-    programs = absent_h100.run_compiler_script(__file__)
+    programs = absent_gpu.run_compiler_script(__file__)
     for name, most in MOST_LAUNCHES.items():
         assert 0 < len(programs[name].launches) <= most, (name, programs[name].launches)
     for name in CHECKED_BY_XLA:
@@ -146,5 +146,5 @@ def test_few_launches_and_no_wait_for_the_host():
 
 
 if __name__ == "__main__":
-    with absent_h100.as_if_present():
-        absent_h100.report(compile_all())
+    with absent_gpu.as_if_present():
+        absent_gpu.report(compile_all())

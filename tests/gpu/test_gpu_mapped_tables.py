@@ -8,7 +8,6 @@ import math
 import pickle
 import re
 
-import absent_h100
 import jax
 import jax.numpy as jnp
 import numpy as np
@@ -22,6 +21,7 @@ import jembed
 from jembed import Placement, optim
 from jembed._tables import _mapped_tables
 from jembed.sharding import RowWise
+from tests.gpu import absent_gpu
 
 ROWS, WIDTH = 40, 6
 FIRST = np.random.default_rng(0).normal(size=(ROWS, WIDTH)).astype(np.float32)
@@ -181,7 +181,7 @@ def compile_large():
             return leaf.update(sharding=make_single_device_sharding(cpu, memory_kind=kind))
 
         ids = np.zeros((8192, 20), np.int32)
-        return absent_h100.compile_with_host_memory(
+        return absent_gpu.compile_with_host_memory(
             function, *jax.tree.map(placed, jax.eval_shape(make)), ids, donate_argnums=donated
         )
 
@@ -204,7 +204,7 @@ def compile_large():
 
 
 def test_a_table_larger_than_the_card_compiles_with_no_copy_and_no_callback():
-    programs, size = absent_h100.run_compiler_script(__file__), math.prod(LARGE)
+    programs, size = absent_gpu.run_compiler_script(__file__), math.prod(LARGE)
     in_place = {
         "lookup": 0,
         "write": 4,
@@ -223,5 +223,5 @@ def test_a_table_larger_than_the_card_compiles_with_no_copy_and_no_callback():
 
 
 if __name__ == "__main__":
-    with absent_h100.as_if_present():
-        absent_h100.report(compile_large())
+    with absent_gpu.as_if_present():
+        absent_gpu.report(compile_large())

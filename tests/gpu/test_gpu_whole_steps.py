@@ -5,7 +5,6 @@ The test runs this file as a script, which does the compiling.
 
 import functools
 
-import absent_h100
 import jax
 import jax.numpy as jnp
 import numpy as np
@@ -17,6 +16,7 @@ from jax.sharding import PartitionSpec as P
 import jembed
 from jembed import optim
 from jembed.sharding import Grid, RowWise, TableWise
+from tests.gpu import absent_gpu
 
 ROWS, WIDTH = 40_000_000, 128
 TABLE_BYTES = ROWS * WIDTH * 4
@@ -35,11 +35,11 @@ def compile_step(make_model, loss_fn, **options):
         return model, jembed.Optimizer(model, optax.sgd(0.1), **options)
 
     function = functools.partial(step, loss_fn)
-    return absent_h100.compile_for_h100(function, *jax.eval_shape(make), IDS, donate_argnums=(0, 1))
+    return absent_gpu.compile_for(function, *jax.eval_shape(make), IDS, donate_argnums=(0, 1))
 
 
 def compile_sharded_step():
-    devices = np.array(absent_h100.h100s(4)).reshape(2, 2)
+    devices = np.array(absent_gpu.devices(count=4)).reshape(2, 2)
     mesh = Mesh(devices, ("x", "y"), axis_types=(AxisType.Explicit,) * 2)
     schemes = {
         "rows": RowWise(("x", "y"), exchange="all_to_all"),
@@ -64,7 +64,7 @@ def compile_sharded_step():
         loss_fn = lambda model, ids: (jnp.sin(model(ids, concat=True)).sum(), None)
         ids = dict.fromkeys(tables, on_mesh(IDS[:48, :3], P(("x", "y"))))
         function = functools.partial(step, loss_fn)
-        return absent_h100.compile_as_placed(function, *state, ids, donate_argnums=(0, 1))
+        return absent_gpu.compile_as_placed(function, *state, ids, donate_argnums=(0, 1))
 
 
 def compile_all():
@@ -87,7 +87,7 @@ def compile_all():
 
 
 def test_steps_use_the_kernels_in_place():
-    for name, program in absent_h100.run_compiler_script(__file__).items():
+    for name, program in absent_gpu.run_compiler_script(__file__).items():
         for expected in ("jembed_pool_sum", "jembed_update"):
             assert any(kernel.name.startswith(expected) for kernel in program.kernels), name
         assert not any(kernel.spilled_bytes for kernel in program.kernels), name
@@ -96,4 +96,4 @@ def test_steps_use_the_kernels_in_place():
 
 
 if __name__ == "__main__":
-    absent_h100.report(compile_all())
+    absent_gpu.report(compile_all())
