@@ -493,13 +493,14 @@ class TrainState(train_state.TrainState):
         Args:
             apply_fn: The model's `apply`, which is kept for convenience.
             params: The parameters to train.
-            tx: The optax transformation for every parameter that has no sparse rule. It does not
-                see the other gradients, so a global norm inside it would leave the tables out. Use
-                `clip_norm` for that.
-            sparse: A rule of `jembed.optim` for all the tables, or a mapping from tables to rules.
-                A key is a table's path, such as "encoder.tokens.weight", or its name, and `...`
-                stands for all the other tables. `None` sends a table through `tx`, with a dense
-                gradient.
+            tx: The optax transformation for every parameter that has no rule of its own. Beside a
+                rule, one that couples parameters, holds gradients back, skips steps or freezes the
+                table is refused, unless `jembed.optim.dense_only` marks it.
+            sparse: How to train the tables, as one value for all or as a mapping by table. "tx"
+                sends the touched rows through `tx`, together with the dense parameters. A rule of
+                `jembed.optim` trains them in a fused kernel, which is faster. `None` sends the
+                whole table through `tx`, with a dense gradient. A key is a table's path, such as
+                "encoder.tokens.weight", or its name, and `...` stands for all the other tables.
             clip_norm: The largest norm that all the gradients together, dense and sparse, may have.
                 Larger ones are scaled down to it. `None` sets no limit.
             skip_nonfinite: Whether to skip a step whose gradients hold an infinity or a NaN. The
@@ -512,8 +513,8 @@ class TrainState(train_state.TrainState):
         Raises:
             TypeError: If `tx` is not an optax transformation, or `sparse` holds something other
                 than rules.
-            ValueError: If `sparse` names an unknown table or leaves one out, or `clip_norm` is not
-                positive.
+            ValueError: If `sparse` names an unknown table or leaves one out, `tx` does not suit
+                `sparse`, or `clip_norm` is not positive.
 
         Examples:
             >>> import jembed, jax.numpy as jnp, optax

@@ -12,10 +12,11 @@ from jembed._autodiff._factored import Factored
 from jembed._autodiff._grad_arguments import Arguments
 from jembed._autodiff._provenance import note_gradient, shapes_judged_dense
 from jembed._autodiff._sparse_eval import Evaluator
-from jembed._autodiff._sparse_grad import from_entries, rerouted
+from jembed._autodiff._sparse_grad import from_entries, rerouted, zero_gradient
 from jembed._autodiff._sparse_rules import RULES
 from jembed._core._inputs import is_traced
 from jembed._core._varying import varying_axes
+from jembed._tables._leaves import Leaf
 from jembed.sharding._mapping import axes_in, varying_at_most
 from jembed.sharding._route import Route
 
@@ -31,7 +32,8 @@ def value_and_grad(
     `SparseGrad` for every array that the loss reads only through jembed's lookups, also inside
     `jit`, `remat`, `scan` and `shard_map`, and after a cast or a product with a scalar. Any other
     use of a table gives its dense gradient. If that looks like an accident on a large table, a
-    `PerformanceWarning` says why.
+    `PerformanceWarning` says why. An array that the loss does not read has a `SparseGrad` that
+    touches no row, unless it is in an NNX variable that is no table.
 
     Args:
         fun: A function that returns a scalar loss, or `(loss, aux)` with `has_aux`. Its arguments
@@ -76,7 +78,7 @@ def value_and_grad(
             return _check_loss(loss), (aux, changed_state)
 
         loss, (aux, changed_state), grads = _differentiate(
-            loss_of, arguments.leaves, arguments.is_table
+            loss_of, arguments.leaves, arguments.described
         )
         arguments.keep(changed_state)
         return ((loss, aux) if has_aux else loss), arguments.gradients(grads)
@@ -141,7 +143,7 @@ def _check_loss(loss: Any) -> Any:
 
 
 def _differentiate(
-    loss_of: Callable, leaves: Sequence[Any], is_table: Sequence[bool]
+    loss_of: Callable, leaves: Sequence[Any], described: Sequence[Leaf]
 ) -> tuple[Any, Any, list]:
     avals = [jax.typeof(leaf) for leaf in leaves]
     for aval in avals:
@@ -164,11 +166,15 @@ def _differentiate(
 
     zero = evaluator.zero_after_lookups()
 
-    def finish(value: Any, aval: Any, table: bool) -> Any:
-        if not isinstance(value, Factored) or not (value.terms or table):
+    def finish(value: Any, aval: Any, leaf: Leaf) -> Any:
+        is_unused = isinstance(value, Factored) and not value.terms
+        if is_unused and not leaf.is_dense and not (leaf.is_table and aval.ndim == 2):
+            # A plain array may be a table too, whose rule would take zeros to touch every row.
+            return zero_gradient(aval.shape, aval.dtype)
+        if not isinstance(value, Factored) or (is_unused and leaf.is_dense):
             shapes_judged_dense.add(aval.shape)
             dense = jnp.asarray(evaluator.dense(value, None, aval))
-            return note_gradient(dense, is_unused=isinstance(value, Factored))
+            return note_gradient(dense)
         entries = value.entries()
         after_lookups = varying_at_most(zero, varying_axes(entries.targets))
         entries = entries._replace(targets=entries.targets + after_lookups)
@@ -181,7 +187,7 @@ def _differentiate(
             return rerouted(grad, Route(aval.sharding.mesh, rows, columns, delivered=True))
         return grad
 
-    return loss, aux, list(map(finish, grads, avals, is_table))
+    return loss, aux, list(map(finish, grads, avals, described))
 
 
 def _evaluate(evaluator: Evaluator, function: Callable, arguments: Sequence[Any]) -> tuple:

@@ -28,7 +28,7 @@ class Arguments:
 
     Attributes:
         leaves: the arrays to differentiate. A `MappedTable`'s `rows` stand for all of it.
-        is_table: for each leaf, whether it is marked as a table.
+        described: for each leaf, what its type and its name say of it.
     """
 
     def __init__(self, args: tuple, kwargs: dict[str, Any], argnums: Any) -> None:
@@ -55,7 +55,7 @@ class Arguments:
         self._values, self._chosen_tree = jax.tree.flatten((chosen, arrays), is_leaf=is_mapped)
         self.leaves = [value.rows if is_mapped(value) else value for value in self._values]
         given = [chosen, *(_arrays_of(args[index]) for index in sorted(self._filters))]
-        self.is_table = [leaf.is_table for tree in given for leaf in describe_leaves(tree)]
+        self.described = [leaf for tree in given for leaf in describe_leaves(tree)]
 
     def _is_chosen(self, path: tuple, variable: Any) -> bool:
         place = self._places[path[0]]

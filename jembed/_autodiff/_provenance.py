@@ -7,24 +7,16 @@ import weakref
 from typing import Any
 
 _returned: weakref.WeakValueDictionary[int, Any] = weakref.WeakValueDictionary()
-_unused: weakref.WeakValueDictionary[int, Any] = weakref.WeakValueDictionary()
 
 
-def note_gradient(gradient: Any, *, is_unused: bool) -> Any:
+def note_gradient(gradient: Any) -> Any:
     _returned[id(gradient)] = gradient
-    if is_unused:
-        _unused[id(gradient)] = gradient
     return gradient
 
 
 def is_single_gradient(value: Any) -> bool:
     """Whether it is one gradient, and not what `scan` or `vmap` has stacked."""
     return id(value) in _returned
-
-
-def is_unused(value: Any) -> bool:
-    """Whether it is the zero gradient of an array on which the loss does not depend."""
-    return id(value) in _unused
 
 
 shapes_judged_dense: set[tuple[int, ...]] = set()

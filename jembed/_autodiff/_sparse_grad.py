@@ -2,6 +2,7 @@
 
 import dataclasses
 import math
+import weakref
 from collections.abc import Callable, Sequence
 from typing import Any, NoReturn, Self
 
@@ -9,9 +10,9 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 from jax import Array
+from jax.extend.core import get_opaque_trace_state
 from jax.typing import ArrayLike, DTypeLike
 
-from jembed._autodiff._provenance import is_unused
 from jembed._core._compat import current_frame, frames_from, module_of
 from jembed._core._entries import no_entries
 from jembed._core._inputs import common_dtype
@@ -36,7 +37,8 @@ class SparseGrad:
 
     It is a pytree, so it passes through `jit`, `vmap` and the outputs of `scan`. Its ids are
     opaque, so that arithmetic under `jax.tree.map` and plain optax fail on it rather than compute a
-    wrong number. Use `jembed.Optimizer` and the functions of `jembed.optim` instead.
+    wrong number. Use `jembed.Optimizer` and the functions of `jembed.optim` instead. A mapped
+    function that changes only floats is refused too, until `coalesce` has summed each id's rows.
 
     Examples:
         >>> import jembed, jax.numpy as jnp
@@ -57,6 +59,8 @@ class SparseGrad:
     _implementation: Implementation | None
     _is_coalesced: bool
     _route: Route | None
+    _is_zero: bool = False
+    """It is the gradient of an array that the loss does not read."""
 
     # Makes `array + grad` and `scalar * grad` come here.
     __array_ufunc__ = None
@@ -197,7 +201,9 @@ class SparseGrad:
                 f" shape, not to {getattr(other, 'shape', other)}."
             )
         if not isinstance(other, SparseGrad):
-            return self if is_unused(other) else self.to_dense() + other
+            return self.to_dense() + other
+        if self._is_zero or other._is_zero:
+            return other if self._is_zero else self
         if not can_add_up((self, other)):
             return self.to_dense() + other.to_dense()
         return self._for_each(lambda *pair: add_up(pair), other)
@@ -232,15 +238,19 @@ class SparseGrad:
     def __repr__(self) -> str:
         return f"SparseGrad(shape={self._table_shape}, dtype={self.dtype})"
 
-    def tree_flatten_with_keys(self) -> tuple[list, tuple]:
+    def tree_flatten_with_keys(self) -> tuple[list, "_Static"]:
         _refuse_optax()
         leaves = [(jax.tree_util.GetAttrKey(name), getattr(self, name)) for name in _LEAVES]
-        static = self._table_shape, self._num_rows, self._dtype
-        return leaves, (*static, self._implementation, self._is_coalesced, self._route)
+        static: tuple = self._table_shape, self._num_rows, self._dtype
+        static = (*static, self._implementation, self._is_coalesced, self._route, self._is_zero)
+        return leaves, _Static(static, None if self._is_coalesced else _Flattened(self))
 
     @classmethod
-    def tree_unflatten(cls, static: tuple, leaves: Sequence[Any]) -> Self:
-        return cls(*leaves, *static)
+    def tree_unflatten(cls, static: "_Static", leaves: Sequence[Any]) -> Self:
+        grad = cls(*leaves, *static.fields)
+        if static.flattened is not None:
+            static.flattened.check_rebuilt(grad)
+        return grad
 
     def _scaled(self, operation: Callable[[Array, Array], Array], by: Any) -> Self:
         if isinstance(by, SparseGrad) or jnp.ndim(by) != 0:
@@ -254,6 +264,35 @@ class SparseGrad:
         for _ in stacked_shape(self):
             function = jax.vmap(function)
         return function(self, *others)
+
+
+class _Flattened:
+    """Tells `jax.tree.map` of the floats alone from a transform, which replaces the ids as well."""
+
+    def __init__(self, grad: SparseGrad) -> None:
+        arrays = grad._targets, grad._values
+        # `equinox.partition` leaves None in place of the ids.
+        self._has_ids = grad._targets is not None
+        self._arrays = [weakref.ref(array) for array in arrays if isinstance(array, Array)]
+        self._trace = get_opaque_trace_state()
+
+    def check_rebuilt(self, grad: SparseGrad) -> None:
+        if len(self._arrays) <= self._has_ids or not isinstance(grad._values, Array | np.ndarray):
+            return
+        *targets, values = (reference() for reference in self._arrays)
+        is_half_new = grad._targets is next(iter(targets), None) and grad._values is not values
+        if is_half_new and self._trace == get_opaque_trace_state():
+            raise TypeError(
+                "a function was mapped over the floats of a SparseGrad, which are one row for each"
+                " use of an id, so it would not give the dense gradient's result. Map it over"
+                " grad.coalesce(), which has one row for each id; jembed.optim.scale multiplies."
+            )
+
+
+@dataclasses.dataclass(frozen=True)
+class _Static:
+    fields: tuple
+    flattened: _Flattened | None = dataclasses.field(compare=False, repr=False)
 
 
 def _refuse_optax() -> None:
@@ -293,12 +332,15 @@ def from_entries(
     )
 
 
-def sparse_if_unused(grad: Any) -> Any:
-    """The gradient of a table that the loss did not read, as one that touches no row."""
-    if not is_unused(grad):
-        return grad
-    nothing = no_entries(math.prod(grad.shape[1:]), grad.dtype)
-    return from_entries(nothing, grad.shape, grad.shape[0], grad.dtype, None)
+def zero_gradient(shape: tuple[int, ...], dtype: np.dtype) -> SparseGrad:
+    """One that touches no row."""
+    grad = from_entries(no_entries(math.prod(shape[1:]), dtype), shape, shape[0], dtype, None)
+    values = grad._values.astype(sum_dtype(dtype))
+    return dataclasses.replace(grad, _values=values, _is_coalesced=True, _is_zero=True)
+
+
+def is_zero(grad: Any) -> bool:
+    return is_sparse(grad) and grad._is_zero
 
 
 def with_entries(like: SparseGrad, entries: Entries) -> SparseGrad:
@@ -336,6 +378,8 @@ def parts_of(grad: SparseGrad) -> tuple[Route | None, Entries, int, Implementati
 
 
 def _dense(grad: SparseGrad) -> Array:
+    if grad._is_zero:
+        return jnp.zeros(grad._table_shape, grad.dtype)
     route, entries, num_rows, implementation = parts_of(grad)
     dense = sharded.to_dense(route, entries, num_rows, grad.dtype, implementation, of_table=False)
     return dense.reshape(grad._table_shape)

@@ -25,11 +25,15 @@ from jembed.optim._assignment import (
     Sparse,
     TableTrainer,
     assign,
+    goes_through_tx,
     init_state,
     trained_labels,
     trainer_of,
+    with_chain,
 )
-from jembed.optim._dense_optimizer import seen_through, warn_of_what_tables_miss
+from jembed.optim._chain import logical_shapes
+from jembed.optim._dense_optimizer import check_beside_rules, seen_through
+from jembed.optim._row_by_row import NeedsEveryRow
 from jembed.sharding._sharded_table import stored_array
 
 
@@ -42,14 +46,15 @@ class Optimizer(nnx.Pytree):
 
     Args:
         model: An NNX module.
-        tx: The optax transformation for every parameter that has no sparse rule. It does not see
-            the other gradients, so a global norm inside it would leave the tables out. Use
-            `clip_norm` for that.
+        tx: The optax transformation for every parameter that has no rule of its own. Beside a rule,
+            one that couples parameters, holds gradients back, skips steps or freezes the table is
+            refused, unless `jembed.optim.dense_only` marks it.
         wrt: An NNX filter that selects the variables to train.
-        sparse: A rule of `jembed.optim` for all the tables, or a mapping from tables to rules. A
-            key is a table's module, its name, or its module's path, such as "user.history", and
-            `...` stands for all the other tables. `None` sends a table through `tx`, with a dense
-            gradient.
+        sparse: How to train the tables, as one value for all or as a mapping by table. "tx" sends
+            the touched rows through `tx`, together with the dense parameters. A rule of
+            `jembed.optim` trains them in a fused kernel, which is faster. `None` sends the whole
+            table through `tx`, with a dense gradient. A key is a table's module, its name, or its
+            module's path, such as "user.history", and `...` stands for all the other tables.
         clip_norm: The largest norm that all the gradients together, dense and sparse, may have.
             Larger ones are scaled down to it. `None` sets no limit.
         skip_nonfinite: Whether to skip a step whose gradients hold an infinity or a NaN. The
@@ -57,7 +62,7 @@ class Optimizer(nnx.Pytree):
 
     Attributes:
         step: How many steps have been taken.
-        opt_state: The state of `tx`.
+        opt_state: The state of `tx`. Its rows for a table with "tx" are in `table_states`.
         table_states: The rules' states, by table. Neighbouring tables of a collection that share an
             array and a rule have one state, under the first one's name.
 
@@ -65,7 +70,7 @@ class Optimizer(nnx.Pytree):
         TypeError: If `tx` is not an optax transformation, `sparse` holds something other than
             rules, or a table that is offloaded or in pinned host memory has no rule.
         ValueError: If `sparse` names an unknown table or leaves one out, only some of the tables in
-            one array go through `tx`, or `clip_norm` is not positive.
+            one array have `None`, `tx` does not suit `sparse`, or `clip_norm` is not positive.
 
     Examples:
         >>> import jembed, numpy as np, optax
@@ -82,6 +87,8 @@ class Optimizer(nnx.Pytree):
     """
 
     _tx_sees_tables = False
+    _chain = None
+    _is_checked = True
 
     def __init__(
         self,
@@ -113,9 +120,8 @@ class Optimizer(nnx.Pytree):
         self._is_dense = nnx.All(wrt, nnx.Not(_PathIn(frozenset(a.path for a in assignments))))
         self.step = _new_state(jnp.zeros((), np.uint32), bool(offloaded))
         self.opt_state = nnx.data(self._first_dense_state(model))
-        paths = [path for path, value in trained.items() for _ in jax.tree.leaves(value)]
-        labels, whole = trained_labels(paths, assignments), nnx.state(model, wrt)
-        warn_of_what_tables_miss(tx, self.opt_state, whole, labels, skip_nonfinite)
+        self._is_checked = self._check_tx(model, None)
+        assignments = self._assignments
         cached = {path for _, path in offloaded}
         self.table_states = nnx.data(
             {
@@ -143,15 +149,43 @@ class Optimizer(nnx.Pytree):
 
     def _first_dense_state(self, model: Any) -> Any:
         try:
-            return nnx.Optimizer(model, self.tx, wrt=self._is_dense).opt_state
+            return self._init_tx(model)
+        except NeedsEveryRow:
+            raise
         except ValueError:  # Its masks or labels may be trees of the whole model.
             self._tx_sees_tables = True
-        return nnx.Optimizer(model, self._dense_tx(), wrt=self._is_dense).opt_state
+        return self._init_tx(model)
+
+    def _init_tx(self, model: Any) -> Any:
+        tx, in_tx = self._dense_tx(), {a.path for a in self._assignments if goes_through_tx(a)}
+        shapes, paths = _shapes_of(model, nnx.Any(self._is_dense, _PathIn(frozenset(in_tx))))
+        assignments, chain = with_chain(self._assignments, tx, shapes, paths)
+        if chain is None:
+            return nnx.Optimizer(model, tx, wrt=self._is_dense).opt_state
+        self._assignments, self._chain = nnx.static(assignments), nnx.static(chain)
+
+        def init(dense: nnx.State) -> Any:
+            # The dense variables stay as they are, so that their state gets their metadata.
+            shown = nnx.to_flat_state(chain.with_tables(dense, chain.few_rows()))
+            tables = {path: rows for path, rows in shown if path in in_tx}
+            state = tx.init(nnx.from_flat_state(dict(nnx.to_flat_state(dense)) | tables))
+            return chain.without_slots(state)
+
+        only_dense = optax.GradientTransformation(init, tx.update)  # type: ignore[arg-type]
+        return nnx.Optimizer(model, only_dense, wrt=self._is_dense).opt_state
+
+    def _check_tx(self, model: Any, options: Mapping[str, Any] | None) -> bool:
+        """Refuses a `tx` that does not suit `sparse`. False if only a step's options can tell."""
+        (whole, paths), (dense, _) = _shapes_of(model, self.wrt), _shapes_of(model, self._is_dense)
+        tables = trained_labels(paths, self._assignments)
+        is_checked = check_beside_rules(self.tx, whole, dense, tables, self.skip_nonfinite, options)
+        return (self._chain is None or self._chain.check(options)) and is_checked
 
     def _dense_tx(self) -> Any:
         if not self._tx_sees_tables:
             return self.tx
-        places = {assignment.path: optax.MaskedNode() for assignment in self._assignments}
+        in_tx = {a.path for a in self._assignments if goes_through_tx(a)}
+        places = {a.path: optax.MaskedNode() for a in self._assignments if a.path not in in_tx}
 
         def widen(state: nnx.State) -> nnx.State:
             return nnx.from_flat_state({**dict(nnx.to_flat_state(state)), **places})
@@ -185,6 +219,8 @@ class Optimizer(nnx.Pytree):
             >>> embed.embedding[...].tolist(), int(optimizer.step[...])
             ([[0.5, 1.5], [3.0, 4.0], [4.0, 5.0]], 1)
         """
+        if not self._is_checked:
+            self._check_tx(model, nnx.as_pure(kwargs))
         grads = grads if isinstance(grads, nnx.State) else nnx.state(grads)
         dense_grads, table_grads, _ = nnx.split_state(grads, self._is_dense, TableParam, ...)
         prepared = _step.prepare(
@@ -196,10 +232,6 @@ class Optimizer(nnx.Pytree):
             nnx.as_pure(kwargs),
         )
         params, state = nnx.as_pure((nnx.state(model, self._is_dense), self.opt_state))
-        params, state, step = _step.update_dense(
-            self._dense_tx(), params, state, self.step[...], prepared
-        )
-
         tables = dict(nnx.to_flat_state(nnx.state(model, TableParam)))
         for table, path in self._offloaded:
             grad = prepared.tables.get(path)
@@ -209,12 +241,18 @@ class Optimizer(nnx.Pytree):
                     " the rows that happen to be cached. Use jembed.grad or jembed.value_and_grad."
                 )
         holders = [self.table_states[assignment.label] for assignment in self._assignments]
-        arrays, states = _step.update_tables(
+        old = _step.Trained(
+            params,
+            state,
+            self.step[...],
             {path: tables[path].get_value() for path in prepared.tables},
             jax.tree.map(lambda variable: variable.get_value(), holders, is_leaf=_is_variable),
-            self._assignments,
-            prepared,
-            {a.path: self._tags[a.label][...] for a in self._assignments if a.label in self._tags},
+        )
+        tags = {
+            a.path: self._tags[a.label][...] for a in self._assignments if a.label in self._tags
+        }
+        params, state, step, arrays, states = _step.take_step(
+            self._dense_tx(), self._chain, self._assignments, old, prepared, tags
         )
 
         # Nothing is written until all has been computed, so that an error changes nothing.
@@ -230,6 +268,15 @@ class Optimizer(nnx.Pytree):
 
 def _new_state(value: Any, is_followed: bool) -> nnx.OptState:
     return FollowedState(value, line=Line("the optimizer")) if is_followed else nnx.OptState(value)
+
+
+def _shapes_of(model: Any, chosen: Any) -> tuple[nnx.State, list[tuple]]:
+    """The shapes of some variables' values, and the path of the variable of each leaf."""
+    flat = nnx.to_flat_state(nnx.state(model, chosen))
+    values = (x.get_raw_value() if _is_variable(x) else x for x in flat.leaves)
+    shapes = dict(zip(flat.paths, map(logical_shapes, values), strict=True))
+    paths = [path for path, value in shapes.items() for _ in jax.tree.leaves(value)]
+    return nnx.from_flat_state(shapes), paths
 
 
 def _store(variables: Any, values: Any) -> None:

@@ -7,6 +7,7 @@ from flax import nnx, struct
 from flax.core.meta import AxisMetadata
 from jax import Array
 
+from jembed._core._kernel_types import Window
 from jembed._core._values import is_table_value
 from jembed._tables._table_param import TableParam, Windows, windows_of
 from jembed.sharding._sharded_table import is_sharded
@@ -23,7 +24,12 @@ class Leaf(NamedTuple):
     path: tuple[str, ...]
     array: Any
     is_table: bool
+    has_layers: bool
+    """Whether it would be a table, but for first axes such as `nn.scan` adds."""
     windows: Windows
+    """In one layer, if it has layers."""
+    is_dense: bool
+    """Whether its type says that it is no table. A plain array may be one."""
 
 
 def _stacked_in(box: Any) -> tuple[tuple[str, int], ...] | None:
@@ -44,10 +50,15 @@ def describe_leaves(tree: Any) -> list[Leaf]:
         inside = jax.tree.leaves(node, is_leaf=is_table_value)
         stacked = _stacked_in(node)
         for index, array in enumerate(inside):
-            is_named = path[-1:] == ("embedding",) and getattr(array, "ndim", 0) == 2
-            is_table = isinstance(node, TableParam) or is_sharded(array) or stacked is not None
-            is_table |= is_named and not isinstance(node, nnx.Variable)
+            ndim = getattr(array, "ndim", 0)
+            is_named = path[-1:] == ("embedding",) and not isinstance(node, nnx.Variable)
+            is_marked = isinstance(node, TableParam) or is_sharded(array) or stacked is not None
+            is_table = is_marked or (is_named and ndim == 2)
+            has_layers = (is_marked or is_named) and ndim > 2
             windows = windows_of(array, stacked)
+            if has_layers and stacked is None:
+                windows = {None: Window(0, array.shape[-2])}
+            is_dense = isinstance(node, nnx.Variable) and not is_table
             own_path = path if len(inside) == 1 else (*path, str(index))
-            leaves.append(Leaf(own_path, array, is_table, windows))
+            leaves.append(Leaf(own_path, array, is_table, has_layers, windows, is_dense))
     return leaves

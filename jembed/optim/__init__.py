@@ -1,6 +1,7 @@
 """Sparse optimizers, and operations on gradients that may be sparse."""
 
 from jembed.optim._base import Rule
+from jembed.optim._dense_optimizer import dense_only
 from jembed.optim._gradients import accumulate, all_finite, clip_by_global_norm, global_norm, scale
 from jembed.optim._rules import (
     adagrad,
@@ -22,6 +23,7 @@ __all__ = [
     "adam",
     "all_finite",
     "clip_by_global_norm",
+    "dense_only",
     "from_optax",
     "frozen",
     "ftrl",

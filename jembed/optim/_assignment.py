@@ -4,7 +4,7 @@ import collections
 import functools
 import itertools
 from collections.abc import Mapping, Sequence
-from typing import Any, NamedTuple
+from typing import Any, Literal, NamedTuple
 
 import jax.numpy as jnp
 import numpy as np
@@ -14,11 +14,13 @@ from jax import Array
 from jembed._autodiff._sparse_grad import entries_of, is_sparse, with_entries
 from jembed._core._kernel_types import NO_ROW, Window
 from jembed.optim._base import Rule, RuleState, init_window
+from jembed.optim._chain import Chain, ThroughTx
+from jembed.optim._dense_optimizer import DenseOnly
 from jembed.optim._sharded_gradients import keep_rows
 from jembed.optim._wrappers import Frozen
 from jembed.sharding._sharded_table import is_sharded
 
-Sparse = Rule | Mapping[Any, Rule | None] | None
+Sparse = Rule | Literal["tx"] | Mapping[Any, Rule | Literal["tx"] | None] | None
 
 
 class NamedTable(NamedTuple):
@@ -42,8 +44,9 @@ class Assignment(NamedTuple):
 
 def assign(tables: Sequence[NamedTable], sparse: Sparse) -> tuple[Assignment, ...]:
     """The rules of the `tables`. Those that are left out go through the dense optimizer."""
-    rules = sparse if isinstance(sparse, Mapping) else {...: sparse}
-    _check(rules, tables, is_mapping=rules is sparse)
+    given: Mapping[Any, Any] = sparse if isinstance(sparse, Mapping) else {...: sparse}
+    rules = {key: ThroughTx() if _is_tx(rule) else rule for key, rule in given.items()}
+    _check(rules, tables, is_mapping=isinstance(sparse, Mapping))
     assignments = []
     for path, stacked in itertools.groupby(tables, key=lambda table: table.path):
         chosen = [(table, _rule_of(table, rules)) for table in stacked]
@@ -51,7 +54,7 @@ def assign(tables: Sequence[NamedTable], sparse: Sparse) -> tuple[Assignment, ..
         if dense and len(dense) < len(chosen):
             raise ValueError(
                 f"table {dense[0]!r} is stored together with tables that have a sparse rule, so it"
-                " cannot go through tx. Give it jembed.optim.from_optax(tx)."
+                ' cannot go through tx as a whole. Give it "tx" in place of None.'
             )
         for rule, pairs in itertools.groupby(chosen, key=lambda pair: pair[1]):
             run = [table for table, _ in pairs]
@@ -61,9 +64,40 @@ def assign(tables: Sequence[NamedTable], sparse: Sparse) -> tuple[Assignment, ..
     return tuple(assignments)
 
 
+def _is_tx(rule: Any) -> bool:
+    return isinstance(rule, str) and rule == "tx"
+
+
+def goes_through_tx(assignment: Assignment) -> bool:
+    return isinstance(assignment.rule, ThroughTx)
+
+
+def with_chain(
+    assignments: Sequence[Assignment], tx: Any, params: Any, paths: Sequence[tuple]
+) -> tuple[tuple[Assignment, ...], Chain | None]:
+    """`params` are those that `tx` sees, and `paths` those of the parameter of each leaf."""
+    labels = {a.path: a.label for a in reversed(assignments) if goes_through_tx(a)}
+    if not labels:
+        return tuple(assignments), None
+    if isinstance(tx, DenseOnly):
+        raise ValueError('tx is marked as dense_only, but sparse="tx" sends tables through it.')
+    places = {path: place for place, path in enumerate(paths) if path in labels}
+    chain = Chain.of(tx, params, {places[path]: label for path, label in labels.items()})
+    return tuple(
+        a._replace(rule=ThroughTx(chain, places[a.path])) if goes_through_tx(a) else a
+        for a in assignments
+    ), chain
+
+
 def rules_by_name(names: Sequence[str], sparse: Sparse) -> dict[str, Rule | None]:
     tables = [NamedTable((name,), Window(0, 0), (name,)) for name in names]
-    return dict.fromkeys(names) | {each.label: each.rule for each in assign(tables, sparse)}
+    assignments = assign(tables, sparse)
+    if any(map(goes_through_tx, assignments)):
+        raise ValueError(
+            'without tx, sparse="tx" does not say how much state a row has. Give a rule with the'
+            " same state in its place, such as jembed.optim.adam for AdamW."
+        )
+    return dict.fromkeys(names) | {each.label: each.rule for each in assignments}
 
 
 def _check(rules: Mapping[Any, Any], tables: Sequence[NamedTable], is_mapping: bool) -> None:
@@ -76,7 +110,7 @@ def _check(rules: Mapping[Any, Any], tables: Sequence[NamedTable], is_mapping: b
     for key, rule in rules.items():
         if rule is not None and not isinstance(rule, Rule):
             raise TypeError(
-                f"sparse has a {type(rule).__name__}, but takes the rules of jembed.optim."
+                f'sparse has a {type(rule).__name__}, but takes the rules of jembed.optim, or "tx".'
                 " jembed.optim.from_optax makes one of an optax transformation."
             )
         if key is not ... and key not in known:
@@ -96,13 +130,14 @@ def _rule_of(table: NamedTable, rules: Mapping[Any, Rule | None]) -> Rule | None
             return rules[name]
     raise ValueError(
         f"sparse has no rule for table {table.names[0]!r}. Give it one, or give all the other"
-        " tables one under the key `...`. None stands for tx, jembed.optim.frozen() for no step."
+        " tables one under the key `...`. 'tx' stands for tx, jembed.optim.frozen() for no step."
     )
 
 
 def trained_labels(paths: Sequence[tuple], assignments: Sequence[Assignment]) -> dict[int, str]:
-    """By position among `paths`, the name of a table that a rule changes."""
-    labels = {a.path: a.label for a in reversed(assignments) if not isinstance(a.rule, Frozen)}
+    """By position among `paths`, the name of a table that a rule of its own changes."""
+    own = (a for a in reversed(assignments) if not isinstance(a.rule, Frozen | ThroughTx))
+    labels = {a.path: a.label for a in own}
     return {index: labels[path] for index, path in enumerate(paths) if path in labels}
 
 

@@ -18,7 +18,6 @@ from jembed._autodiff._sparse_grad import (
     entries_of,
     has_whole_rows,
     implementation_of,
-    sparse_if_unused,
 )
 from jembed._core._inputs import is_tracing
 from jembed._core._kernel_types import NO_ROW, Entries, RowRule, Slots, Window, sum_dtype
@@ -134,7 +133,7 @@ class Rule:
         scope = Scope(Window(0, array.shape[0]), options=kwargs)
         if kwargs and not self._takes_options:
             raise TypeError(f"{self} takes no arguments of its own, but got {', '.join(kwargs)}.")
-        array, (state,) = apply_rules(array, [(self, scope)], [state], sparse_if_unused(grad))
+        array, (state,) = apply_rules(array, [(self, scope)], [state], grad)
         return array, state
 
     @property
@@ -192,6 +191,25 @@ def apply_rules(
     array: Any, rules: Sequence[tuple[Rule, Scope]], states: Sequence[RuleState], grad: Any
 ) -> tuple[Any, list[RuleState]]:
     """One step of each rule on its own window of an array or a `ShardedTable`."""
+    grad = checked_gradient(array, grad)
+    for (rule, scope), state in zip(rules, states, strict=True):
+        rule._check_state(array, state, scope.window)
+
+    if (table := _on_mesh.sharded_view(array, grad)) is not None:
+        if len(rules) == 1 and rules[0][1].window.num_rows == array.shape[0]:
+            # Inside a shard_map, a plain array is only one block of the table.
+            rules = [(rules[0][0], rules[0][1]._replace(window=Window(0, table.shape[0])))]
+        table, slots = _on_mesh.step(table, [(r._step, s) for r, s in rules], states, grad)
+        array = table if is_sharded(array) else stored_array(table).reshape(array.shape)
+    else:
+        slots = []
+        for (rule, scope), state in zip(rules, states, strict=True):
+            array, own = rule._step(array, state, grad, scope)
+            slots.append(own)
+    return array, [*map(next_state, states, slots, (scope for _, scope in rules))]
+
+
+def checked_gradient(array: Any, grad: Any) -> Any:
     if is_sharded(array) != is_sharded(grad):
         raise ValueError(
             "only one of a table and its gradient is a ShardedTable. Pass both as they came, and"
@@ -207,24 +225,12 @@ def apply_rules(
         grad = grad.to_dense()
     if is_mapped(array) and not isinstance(grad, SparseGrad):
         refuse("take a dense gradient. Use jembed.grad, and read the table only by lookups")
-    for (rule, scope), state in zip(rules, states, strict=True):
-        rule._check_state(array, state, scope.window)
+    return grad
 
-    if (table := _on_mesh.sharded_view(array, grad)) is not None:
-        if len(rules) == 1 and rules[0][1].window.num_rows == array.shape[0]:
-            # Inside a shard_map, a plain array is only one block of the table.
-            rules = [(rules[0][0], rules[0][1]._replace(window=Window(0, table.shape[0])))]
-        table, slots = _on_mesh.step(table, [(r._step, s) for r, s in rules], states, grad)
-        array = table if is_sharded(array) else stored_array(table).reshape(array.shape)
-    else:
-        slots = []
-        for (rule, scope), state in zip(rules, states, strict=True):
-            array, own = rule._step(array, state, grad, scope)
-            slots.append(own)
-    return array, [
-        RuleState(unless_disabled(scope.enabled, optax.safe_increment(count), count), own)
-        for (_, scope), (count, _), own in zip(rules, states, slots, strict=True)
-    ]
+
+def next_state(state: RuleState, slots: Any, scope: Scope) -> RuleState:
+    count = state.count
+    return RuleState(unless_disabled(scope.enabled, optax.safe_increment(count), count), slots)
 
 
 def width_of(array: Array) -> int:

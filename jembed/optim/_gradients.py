@@ -11,7 +11,7 @@ import numpy as np
 from jax import Array
 from jax.typing import ArrayLike
 
-from jembed._autodiff._provenance import is_single_gradient, is_unused
+from jembed._autodiff._provenance import is_single_gradient
 from jembed._autodiff._sparse_grad import (
     SparseGrad,
     add_up,
@@ -19,6 +19,7 @@ from jembed._autodiff._sparse_grad import (
     coalesced_rows,
     entries_of,
     is_sparse,
+    is_zero,
     parts_of,
     route_of,
     stacked_shape,
@@ -117,8 +118,6 @@ def scale(grads: Any, factor: ArrayLike) -> Any:
     def one(grad: Any) -> Any:
         if is_sparse(grad):
             return grad * factor
-        if is_unused(grad):
-            return grad
         wide = _wide(grad)
         return (grad.astype(wide) * jnp.asarray(factor).astype(wide)).astype(grad.dtype)
 
@@ -196,7 +195,7 @@ def _add_separate(trees: Any, mean: bool) -> Any:
         raise ValueError("accumulate needs at least one gradient.")
 
     def add(*grads: Any) -> Any:
-        if not (used := [grad for grad in grads if not is_unused(grad)]):
+        if not (used := [grad for grad in grads if not is_zero(grad)]):
             return grads[0]
         if can_add_up(used) and not stacked_shape(used[0]):
             return add_up(used) / len(grads) if mean else add_up(used)

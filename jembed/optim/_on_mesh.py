@@ -82,6 +82,21 @@ def init_state(make: Callable[[Array, Window], Any], table: ShardedTable, window
     )
 
 
+def stored_gradient(table: ShardedTable, grad: Any) -> Any:
+    """That of the stored array. A sparse one knows the table's shards."""
+    if not is_sharded(grad):
+        grad = with_stored(table, grad if is_sparse(grad) else as_matrix(grad))
+    elif (layout_of(grad).order, grad.spec) != (layout_of(table).order, table.spec):
+        raise ValueError(f"the gradient is that of a {grad!r}, but the table is a {table!r}.")
+    return stored_array(routed(grad))
+
+
+def rounding_shard(layout: ShardLayout, tags: Array | None) -> Any:
+    """`Scope.shard`. Rows that have tags are told apart by those."""
+    apart = layout.columns if tags is not None else layout.rows + layout.columns
+    return index_along(apart) if size_of(layout.mesh, apart) > 1 else None
+
+
 def step(
     table: ShardedTable, rules: Sequence[tuple[Callable, Any]], states: Sequence[Any], grad: Any
 ) -> tuple[ShardedTable, list]:
@@ -90,11 +105,7 @@ def step(
     Each rule is given as its step on one array, and its `Scope`.
     """
     layout, order = layout_of(table), layout_of(table).order
-    if not is_sharded(grad):
-        grad = with_stored(table, grad if is_sparse(grad) else as_matrix(grad))
-    elif (layout_of(grad).order, grad.spec) != (order, table.spec):
-        raise ValueError(f"the gradient is that of a {grad!r}, but the table is a {table!r}.")
-    grad = stored_array(routed(grad))
+    grad = stored_gradient(table, grad)
     route = _sparse_grad.route_of(grad) if is_sparse(grad) else None
     implementation = _sparse_grad.implementation_of(grad) if is_sparse(grad) else None
     windows = [order.local_window(scope.window) for _, scope in rules]
@@ -117,10 +128,9 @@ def step(
                     states[index].slots,
                 )
                 enabled, tags = options[index]
-                apart = layout.columns if tags is not None else layout.rows + layout.columns
                 scope = scope._replace(
                     window=window, enabled=enabled, tags=tags, columns=layout.columns,
-                    shard=index_along(apart) if size_of(layout.mesh, apart) > 1 else None,
+                    shard=rounding_shard(layout, tags),
                 )  # fmt: skip
                 shard, slots = step_rule(shard, states[index]._replace(slots=slots), own, scope)
                 stepped.append(slots)

@@ -1,5 +1,6 @@
 """One optimizer step on plain arrays, which the NNX and Linen front ends share."""
 
+import collections
 import itertools
 from collections.abc import Mapping, Sequence
 from types import MappingProxyType
@@ -11,13 +12,22 @@ import optax
 from jax import Array
 
 from jembed._autodiff._provenance import shapes_judged_dense
-from jembed._autodiff._sparse_grad import is_sparse, sparse_if_unused
+from jembed._autodiff._sparse_grad import is_sparse
 from jembed._core._mapped_table import is_mapped
 from jembed._core._warnings import LARGE_TABLE_BYTES, warn_slow
 from jembed.optim import _gradients
-from jembed.optim._assignment import Assignment, without_frozen_rows
-from jembed.optim._base import RuleState, Scope, apply_rules, takes_options, unless_disabled
+from jembed.optim._assignment import Assignment, goes_through_tx, without_frozen_rows
+from jembed.optim._base import (
+    RuleState,
+    Scope,
+    apply_rules,
+    checked_gradient,
+    takes_options,
+    unless_disabled,
+)
+from jembed.optim._chain import Chain
 from jembed.optim._sharded_gradients import routed
+from jembed.optim._touched_rows import TableRows, Touched
 from jembed.sharding._sharded_table import is_sharded, stored_array
 
 
@@ -62,7 +72,7 @@ def prepare(
                 " untrained, give it jembed.optim.frozen(), or leave it out of wrt."
             )
         paths.append(path)
-        sparse.append(without_frozen_rows(sparse_if_unused(tables[path]), list(own)))
+        sparse.append(without_frozen_rows(tables[path], list(own)))
     grads, enabled = (dense, sparse), None
     if clip_norm is not None or skip_nonfinite:
         grads = _gradients.coalesced(grads)
@@ -74,17 +84,83 @@ def prepare(
     return Prepared(grads[0], dict(zip(paths, grads[1], strict=True)), enabled, options, is_taken)
 
 
-def update_dense(
-    tx: Any, params: Any, state: Any, step: Array, grads: Prepared
-) -> tuple[Any, Any, Array]:
-    """The new parameters, state of `tx` and step count."""
+class Trained(NamedTuple):
+    """All that a step changes."""
+
+    dense: Any
+    opt_state: Any
+    step: Array
+    tables: Mapping[tuple, Any]
+    """The parameters that have a rule, by path."""
+    states: Sequence[RuleState]
+    """One for each assignment."""
+
+
+def take_step(
+    tx: Any,
+    chain: Chain | None,
+    assignments: Sequence[Assignment],
+    old: Trained,
+    grads: Prepared,
+    tags: Mapping[tuple, Array] = MappingProxyType({}),
+) -> Trained:
+    """`tags` are by path; see `Scope`."""
+    arrays, states = dict(old.tables), list(old.states)
+    scopes = [
+        Scope(a.window, grads.enabled, tags.get(a.path), options=grads.options) for a in assignments
+    ]
+
+    def numbers_by_path(through_tx: bool) -> dict[tuple, list[int]]:
+        numbers = collections.defaultdict(list)
+        for number, a in enumerate(assignments):
+            if goes_through_tx(a) == through_tx and grads.tables[a.path] is not None:
+                numbers[a.path].append(number)
+        return numbers
+
+    def keep(path: tuple, numbers: list[int], stepped: tuple[Any, list[RuleState]]) -> None:
+        _warn_if_dense_by_mistake(stored_array(grads.tables[path]), assignments[numbers[0]].label)
+        arrays[path] = stepped[0]
+        for number, state in zip(numbers, stepped[1], strict=True):
+            states[number] = state
+
+    in_chain = numbers_by_path(through_tx=True)
+    tables = [
+        TableRows(
+            arrays[path],
+            checked_gradient(arrays[path], grads.tables[path]),
+            [scopes[number] for number in numbers],
+            [states[number] for number in numbers],
+            assignments[numbers[0]].label,
+        )
+        for path, numbers in in_chain.items()
+    ]
+    touched = [table.take() for table in tables]
+    dense, opt_state, step, touched = _update_dense(tx, chain, old, grads, touched)
+    for (path, numbers), table, rows in zip(in_chain.items(), tables, touched, strict=True):
+        keep(path, numbers, table.put(rows))
+    for path, numbers in numbers_by_path(through_tx=False).items():
+        rules = [(assignments[number].rule, scopes[number]) for number in numbers]
+        own = [states[number] for number in numbers]
+        keep(path, numbers, apply_rules(arrays[path], rules, own, grads.tables[path]))
+    return Trained(dense, opt_state, step, arrays, states)
+
+
+def _update_dense(
+    tx: Any, chain: Chain | None, old: Trained, grads: Prepared, touched: list[Touched]
+) -> tuple[Any, Any, Array, list[Touched]]:
+    """The new dense parameters, state of `tx`, step count, and rows that go through `tx`."""
     # Some transformations take a gradient for each example, and reduce those themselves.
-    _check_shapes(params, grads.dense, may_be_stacked=True)
+    _check_shapes(old.dense, grads.dense, may_be_stacked=True)
     tx = optax.with_extra_args_support(tx) if grads.rules_take_options else tx
-    changes, new_state = tx.update(grads.dense, state, params, **grads.options)
-    _check_shapes(params, changes, may_be_stacked=False)
-    stepped = optax.apply_updates(params, changes), new_state, step + 1
-    return unless_disabled(grads.enabled, stepped, (params, state, step))
+    arguments = grads.dense, old.opt_state, old.dense
+    if chain is None:
+        changes, state = tx.update(*arguments, **grads.options)
+    else:
+        changes, state, touched = chain.update(tx, arguments, touched, grads.options)
+    _check_shapes(old.dense, changes, may_be_stacked=False)
+    stepped = optax.apply_updates(old.dense, changes), state, old.step + 1
+    dense, state, step = unless_disabled(grads.enabled, stepped, tuple(old[:3]))
+    return dense, state, step, touched
 
 
 def _check_shapes(params: Any, grads: Any, *, may_be_stacked: bool) -> None:
@@ -101,31 +177,6 @@ def _check_shapes(params: Any, grads: Any, *, may_be_stacked: bool) -> None:
             )
 
 
-def update_tables(
-    arrays: Mapping[tuple, Array],
-    states: Sequence[RuleState],
-    assignments: Sequence[Assignment],
-    grads: Prepared,
-    tags: Mapping[tuple, Array] = MappingProxyType({}),
-) -> tuple[dict[tuple, Any], list[RuleState]]:
-    """The new parameters, and each assignment's new state. `tags` are by path; see `Scope`."""
-    arrays, new_states = dict(arrays), []
-    pairs = zip(assignments, states, strict=True)
-    for path, run in itertools.groupby(pairs, key=lambda pair: pair[0].path):
-        own, own_states = zip(*run, strict=True)
-        if (grad := grads.tables[path]) is None:
-            new_states += own_states
-            continue
-        _warn_if_dense_by_mistake(stored_array(grad), own[0].label)
-        rules = [
-            (a.rule, Scope(a.window, grads.enabled, tags.get(path), options=grads.options))
-            for a in own
-        ]
-        arrays[path], stepped = apply_rules(arrays[path], rules, own_states, grad)
-        new_states += stepped
-    return arrays, new_states
-
-
 def is_table_grad(value: Any) -> bool:
     return is_sparse(value) or is_sharded(value) or is_mapped(value)
 
@@ -135,5 +186,6 @@ def _warn_if_dense_by_mistake(grad: Any, label: str) -> None:
         return
     warn_slow(
         f"table {label!r} has a sparse rule but a dense gradient, so every step rewrites all its"
-        " rows. Take the gradient with jembed.grad or jembed.value_and_grad."
+        " rows. Take the gradient with jembed.grad or jembed.value_and_grad, and keep the table out"
+        " of a scan over layers."
     )

@@ -18,11 +18,27 @@ from jembed.optim._assignment import (
     NamedTable,
     Sparse,
     assign,
+    goes_through_tx,
     init_state,
     trained_labels,
+    with_chain,
 )
 from jembed.optim._base import RuleState
-from jembed.optim._dense_optimizer import warn_of_what_tables_miss
+from jembed.optim._chain import Chain, logical_shapes
+from jembed.optim._dense_optimizer import check_beside_rules
+from jembed.optim._layers import as_layers, as_one_table, over_layers
+
+
+class _Plan(NamedTuple):
+    """How one kind of pytree is trained."""
+
+    assignments: tuple[Assignment, ...]
+    paths: list[tuple]
+    """Of all its leaves."""
+    layered: frozenset[tuple]
+    """The paths of the tables that have axes of layers."""
+    chain: Chain | None
+    is_checked: bool = False
 
 
 class TreeOptimizerState(NamedTuple):
@@ -37,15 +53,18 @@ class TreeOptimizer:
 
     It is the functional form of `Optimizer`, for a dict, Linen's parameters or an Equinox module. A
     pytree has no types that mark a table. So the tables are the arrays that `sparse` names by their
-    path, the matrices that are called "embedding", and the tables of a Linen collection.
+    path, the arrays that are called "embedding", and the tables of a Linen collection. One that
+    `nn.scan` has stacked is one table, with the rows of all the layers.
 
     Args:
-        tx: The optax transformation for every parameter that has no sparse rule. It does not see
-            the other gradients, so a global norm inside it would leave the tables out. Use
-            `clip_norm` for that.
-        sparse: A rule of `jembed.optim` for all the tables, or a mapping from tables to rules. A
-            key is a table's path, such as "encoder.tokens.weight", or its name, and `...` stands
-            for all the other tables. `None` sends a table through `tx`, with a dense gradient.
+        tx: The optax transformation for every parameter that has no rule of its own. Beside a rule,
+            one that couples parameters, holds gradients back, skips steps or freezes the table is
+            refused, unless `jembed.optim.dense_only` marks it.
+        sparse: How to train the tables, as one value for all or as a mapping by table. "tx" sends
+            the touched rows through `tx`, together with the dense parameters. A rule of
+            `jembed.optim` trains them in a fused kernel, which is faster. `None` sends the whole
+            table through `tx`, with a dense gradient. A key is a table's path, such as
+            "encoder.tokens.weight", or its name, and `...` stands for all the other tables.
         clip_norm: The largest norm that all the gradients together, dense and sparse, may have.
             Larger ones are scaled down to it. `None` sets no limit.
         skip_nonfinite: Whether to skip a step whose gradients hold an infinity or a NaN. The
@@ -85,7 +104,7 @@ class TreeOptimizer:
 
         Raises:
             ValueError: If `sparse` names an unknown table or leaves one out, or is a single rule
-                while `params` has no table.
+                while `params` has no table; or if `tx` does not suit `sparse`.
             TypeError: If `sparse` holds something other than rules.
 
         Examples:
@@ -96,11 +115,15 @@ class TreeOptimizer:
             >>> int(optimizer.init(params).step)
             0
         """
-        assignments, paths = self._assign(params)
-        dense, tables = _split(params, paths, assignments)
-        states = {a.label: init_state(a, tables[a.path]) for a in assignments}
-        opt_state, trained = self.tx.init(dense), trained_labels(paths, assignments)
-        warn_of_what_tables_miss(self.tx, opt_state, params, trained, self.skip_nonfinite)
+        plan = self._plan(params)
+        dense, tables = _split(params, plan)
+        if (chain := plan.chain) is None:
+            opt_state = self.tx.init(dense)
+        else:
+            opt_state = chain.without_slots(
+                self.tx.init(chain.with_tables(dense, chain.few_rows()))
+            )
+        states = {a.label: init_state(a, tables[a.path]) for a in plan.assignments}
         return TreeOptimizerState(jnp.zeros((), np.uint32), opt_state, states)
 
     def apply(
@@ -135,35 +158,54 @@ class TreeOptimizer:
             >>> params["items"].tolist()
             [[0.5, 0.5], [1.0, 1.0], [0.0, 0.0]]
         """
-        assignments, paths = self._assign(params)
+        plan = self._plan(params, kwargs)
         structure = jax.tree.structure(params, is_leaf=_step.is_table_grad)
         if jax.tree.structure(grads, is_leaf=_step.is_table_grad) != structure:
             raise ValueError("the gradients do not have the structure of the parameters.")
-        dense, tables = _split(params, paths, assignments)
         prepared = _step.prepare(
-            *_split(grads, paths, assignments),
-            assignments,
-            self.clip_norm,
-            self.skip_nonfinite,
-            kwargs,
+            *_split(grads, plan), plan.assignments, self.clip_norm, self.skip_nonfinite, kwargs
         )
-        dense, opt_state, step = _step.update_dense(
-            self.tx, dense, state.opt_state, state.step, prepared
-        )
-        labels = [assignment.label for assignment in assignments]
+        dense, tables = _split(params, plan)
+        labels = [assignment.label for assignment in plan.assignments]
         states = [state.table_states[label] for label in labels]
-        tables, states = _step.update_tables(tables, states, assignments, prepared)
-        leaves = [
-            tables.get(path, leaf)
-            for path, leaf in zip(paths, structure.flatten_up_to(dense), strict=True)
-        ]
-        new_state = TreeOptimizerState(step, opt_state, dict(zip(labels, states, strict=True)))
-        return structure.unflatten(leaves), new_state
+        old = _step.Trained(dense, state.opt_state, state.step, tables, states)
+        new = _step.take_step(self.tx, plan.chain, plan.assignments, old, prepared)
+        leaves = structure.flatten_up_to(new.dense)
+        for place, (path, leaf) in enumerate(
+            zip(plan.paths, structure.flatten_up_to(params), strict=True)
+        ):
+            if path in new.tables:
+                table = new.tables[path]
+                leaves[place] = as_layers(table, leaf.shape) if path in plan.layered else table
+        table_states = dict(zip(labels, new.states, strict=True))
+        return structure.unflatten(leaves), TreeOptimizerState(
+            new.step, new.opt_state, table_states
+        )
 
-    def _assign(self, params: Any) -> tuple[tuple[Assignment, ...], list[tuple]]:
+    def _plan(self, params: Any, options: Mapping[str, Any] | None = None) -> _Plan:
+        """Checking `tx` takes a trace or two, so each kind of pytree is checked once."""
+        whole = logical_shapes(params)
+        shapes, structure = jax.tree.flatten(whole)
+        plans = vars(self).setdefault("_plans", {})
+        plan = plans.get(key := (structure, *shapes)) or self._new_plan(params)
+        if not plan.is_checked:
+            tables = trained_labels(plan.paths, plan.assignments)
+            dense = _split(whole, plan._replace(layered=frozenset()))[0]
+            is_checked = check_beside_rules(
+                self.tx, whole, dense, tables, self.skip_nonfinite, options
+            )
+            is_checked &= plan.chain is None or plan.chain.check(options)
+            plans[key] = plan = plan._replace(is_checked=is_checked)
+        return plan
+
+    def __getstate__(self) -> dict[str, Any]:
+        return {name: value for name, value in vars(self).items() if name != "_plans"}
+
+    def _new_plan(self, params: Any) -> _Plan:
         named = self.sparse if isinstance(self.sparse, Mapping) else {}
         leaves, tables = describe_leaves(params), []
-        for path, _, is_table, windows in leaves:
+        for path, _, is_table, has_layers, windows, _ in leaves:
+            is_table |= has_layers
             if is_table or any(name in named for name in path_names(path)):
                 for name, window in windows.items():
                     # A table goes by its module's path, as in NNX.
@@ -173,13 +215,34 @@ class TreeOptimizer:
                     holder = path[:-1] if name else path
                     names = (*path_names(own), own[-1], *path_names(holder))
                     tables.append(NamedTable(path, window, names))
-        return assign(tables, self.sparse), [leaf.path for leaf in leaves]
+        assignments = assign(tables, self.sparse)
+        by_path = {leaf.path: leaf for leaf in leaves}
+        for assignment in (a for a in assignments if by_path[a.path].is_dense):
+            raise TypeError(
+                f"sparse names {assignment.label!r}, whose NNX variable says that it is no table."
+                " Make it a jembed.TableParam."
+            )
+        shapes = {x.path: x.array.shape for x in leaves if x.has_layers}
+        assignments = over_layers(assignments, shapes)
+        paths, layered = list(by_path), frozenset(a.path for a in assignments if a.path in shapes)
+
+        # The tables that have only rules of their own are not shown to tx.
+        in_tx = {a.path for a in assignments if goes_through_tx(a)}
+        hidden = tuple(a for a in assignments if a.path not in in_tx)
+        shown = _split(params, _Plan(hidden, paths, frozenset(), None))[0]
+        shown_paths = [path for path in paths if all(a.path != path for a in hidden)]
+        assignments, chain = with_chain(assignments, self.tx, shown, shown_paths)
+        return _Plan(assignments, paths, layered, chain)
 
 
-def _split(tree: Any, paths: list[tuple], assignments: Any) -> tuple[Any, dict[tuple, Any]]:
+def _split(tree: Any, plan: _Plan) -> tuple[Any, dict[tuple, Any]]:
     """The tree with None in place of the tables that have a rule, and those tables by path."""
     leaves, structure = jax.tree.flatten(tree, is_leaf=_step.is_table_grad)
-    assigned = {assignment.path for assignment in assignments}
-    pairs = list(zip(paths, leaves, strict=True))
+    assigned = {assignment.path for assignment in plan.assignments}
+    pairs = list(zip(plan.paths, leaves, strict=True))
     dense = structure.unflatten(None if path in assigned else leaf for path, leaf in pairs)
-    return dense, {path: leaf for path, leaf in pairs if path in assigned}
+    return dense, {
+        path: as_one_table(leaf, path) if path in plan.layered else leaf
+        for path, leaf in pairs
+        if path in assigned
+    }

@@ -27,7 +27,7 @@ from jembed.optim._base import (
     unless_disabled,
     width_of,
 )
-from jembed.optim._dense_optimizer import HOLDING_BACK, has_state
+from jembed.optim._tx_program import HOLDING_BACK, has_state
 
 _MIXING_PRIMITIVES = ("reduce_", "arg", "cum", "dot_general", "sort", "top_k", "conv_general")
 _PROBE_SHAPE = (3, 5)
@@ -113,8 +113,8 @@ def _probe(shape: tuple[int, int]) -> jax.ShapeDtypeStruct:
 def _not_element_wise(reason: str) -> ValueError:
     return ValueError(
         f"this transformation is not element-wise ({reason}), so it would be wrong on some of the"
-        " rows alone. To clip by norm, pass clip_norm to jembed.Optimizer; jembed.optim has"
-        " row-wise Adagrad, Adam, LAMB and LARS."
+        " rows alone. To clip by norm, pass sparse='tx' or clip_norm to jembed.Optimizer;"
+        " jembed.optim has row-wise Adagrad, Adam, LAMB and LARS."
     )
 
 

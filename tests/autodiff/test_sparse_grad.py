@@ -1,8 +1,10 @@
 """SparseGrad itself, and what people do with gradients between grad and the step."""
 
+import copy
 import functools
 import operator
 
+import equinox as eqx
 import jax
 import jax.numpy as jnp
 import numpy as np
@@ -116,11 +118,36 @@ def test_optax_is_told_from_other_callers(grads):
     )
 
 
-def test_linear_maps_of_the_float_leaves_are_right(grads):
-    def halve(leaf):
-        return leaf / 2 if jnp.issubdtype(leaf.dtype, jnp.floating) else leaf
+def clip_floats(leaf):
+    return jnp.clip(leaf, -2, 2) if jnp.issubdtype(leaf.dtype, jnp.floating) else leaf
 
-    assert_trees_close(jax.tree.map(halve, grads), jax.tree.map(halve, dense(grads)))
+
+def clip_apart(grad):
+    floats, others = eqx.partition(grad, eqx.is_inexact_array)
+    return eqx.combine(jax.tree.map(clip_floats, floats), others)
+
+
+@pytest.mark.parametrize("clip", [lambda grad: jax.tree.map(clip_floats, grad), clip_apart])
+@pytest.mark.parametrize("compiled", [lambda function: function, jax.jit])
+def test_a_map_over_the_floats_gives_the_dense_result_or_is_refused(clip, compiled):
+    grad = jembed.grad(lambda table: jembed.embedding(table, [1] * 4).sum())(jnp.ones((3, 1)))
+    with pytest.raises(TypeError, match=r"grad\.coalesce\(\)"):
+        compiled(clip)(grad)
+    assert compiled(clip)(grad.coalesce()).to_dense().tolist() == [[0], [2], [0]]
+
+
+def test_what_moves_a_gradient_is_not_taken_for_a_map_over_its_floats(grads):
+    def apart(grads):
+        return eqx.combine(*eqx.partition(grads, eqx.is_inexact_array))
+
+    halve = lambda grads: optim.scale(grads, 0.5)
+    for move in (jax.device_get, jax.device_put, jax.block_until_ready, copy.deepcopy, apart):
+        assert_trees_close(move(grads), grads)
+    for transform in (jax.jit, eqx.filter_jit, jax.checkpoint):
+        assert_trees_close(transform(halve)(grads), halve(dense(grads)))
+    once = halve(grads)
+    assert_trees_close(jax.lax.cond(True, halve, halve, once), halve(once))
+    assert_trees_close(jax.lax.fori_loop(0, 1, lambda _, own: halve(own), once), halve(once))
     assert not dense(jax.tree.map(jnp.zeros_like, grads))["table"].any()
 
 

@@ -10,6 +10,7 @@ from flax import nnx
 import jembed
 from jembed import optim
 
+from meshes import make_mesh, needs_8_devices, put
 from support import assert_close, assert_equal
 
 pytestmark = pytest.mark.standard_promotion
@@ -33,32 +34,86 @@ def by_name(for_table, for_others):
     return lambda params: jax.tree.map_with_path(label, params)
 
 
+CLIPPED = optax.chain(optax.clip_by_global_norm(1), optax.sgd(0.5))
+SGD_OR_NOTHING = {0: optax.set_to_zero(), 1: optax.sgd(0.5)}
+
+
+def times(factors):
+    return optax.stateless(lambda grads, _: jax.tree.map(jnp.multiply, grads, factors(grads)))
+
+
 @pytest.mark.parametrize(
     ("tx", "message"),
     [
+        (CLIPPED, "couples the parameters"),
+        (optax.inject_hyperparams(optax.clip_by_global_norm)(1.0), "couples the parameters"),
+        (optax.partition({0: CLIPPED}, by_name(0, 0)), "couples the parameters"),
+        (optax.contrib.prodigy(), "couples the parameters"),
         (optax.MultiSteps(optax.sgd(0.5), 2), "holds gradients back"),
         (optax.chain(optax.apply_every(2), optax.sgd(0.5)), "holds gradients back"),
-        (optax.apply_if_finite(optax.sgd(0.5), 3), "skip_nonfinite=True"),
-        (
-            optax.multi_transform({0: optax.set_to_zero(), 1: optax.sgd(0.5)}, by_name(0, 1)),
-            "freezes table 'table'",
-        ),
+        (optax.apply_if_finite(optax.sgd(0.5), 3), "skips steps"),
+        (optax.conditionally_mask(optax.sgd(0.5), lambda step: step > 9), "skips steps"),
+        (optax.multi_transform(SGD_OR_NOTHING, by_name(0, 1)), "freezes a table"),
+        (optax.chain(optax.sgd(0.5), optax.freeze(by_name(True, False))), "freezes a table"),
+        (optax.chain(times(by_name(0.0, 1.0)), optax.sgd(0.5)), "freezes a table"),
     ],
 )
-def test_a_tx_that_seems_meant_for_the_tables_warns(tx, message):
-    with pytest.warns(RuntimeWarning, match=message):
+def test_a_tx_that_is_meant_for_the_tables_is_refused_beside_a_rule(tx, message):
+    ways_out = 'sparse="tx".*clip_norm=.*skip_nonfinite=.*dense_only'
+    with pytest.raises(ValueError, match=f"{message}.*table 'table'.*{ways_out}"):
         jembed.Optimizer(Model(), tx, sparse=optim.sgd(0.5))
-    with pytest.warns(RuntimeWarning, match=message):
+    with pytest.raises(ValueError, match=message):
         params = {"table": {"embedding": ROWS}, "gain": jnp.ones(2)}
         jembed.TreeOptimizer(tx, sparse=optim.sgd(0.5)).init(params)
     jembed.Optimizer(Model(), tx, sparse=optim.frozen())
+    jembed.Optimizer(Model(), optim.dense_only(tx), sparse=optim.sgd(0.5))
 
 
-def test_a_tx_that_freezes_something_else_does_not_warn():
-    tx = optax.multi_transform({0: optax.set_to_zero(), 1: optax.sgd(0.5)}, by_name(1, 0))
+@pytest.mark.parametrize(
+    ("tx", "gain"),
+    [
+        (optax.multi_transform(SGD_OR_NOTHING, by_name(1, 0)), 1),
+        (optax.set_to_zero(), 1),
+        (optax.lamb(0.5), 0.5),
+        (optim.dense_only(CLIPPED), 1 - 0.5**1.5),
+        (optax.chain(optim.dense_only(optax.clip_by_global_norm(1)), optax.sgd(1)), 1 - 0.5**0.5),
+        (optax.partition({0: optax.sgd(1), 1: CLIPPED}, by_name(0, 1)), 1 - 0.5**1.5),
+    ],
+)
+def test_a_tx_that_leaves_the_tables_out_is_accepted(tx, gain):
     model = Model()
     jembed.Optimizer(model, tx, sparse=optim.sgd(0.5)).update(model, gradient_of(model))
-    assert (model.gain[...].tolist(), model.table.read([0]).item()) == ([1, 1], 9.5)
+    assert_close(model.gain[...], [gain, gain])
+    assert model.table.read([0]).item() == 9.5
+
+
+def test_a_tx_that_needs_the_arguments_of_a_step_is_refused_by_the_first():
+    def update(grads, state, params=None, *, limit):
+        return optax.clip_by_global_norm(limit).update(grads, state)
+
+    tx, model = optax.GradientTransformationExtraArgs(lambda _: (), update), Model()
+    optimizer = jembed.Optimizer(model, tx, sparse=optim.sgd(0.5))
+    with pytest.raises(ValueError, match="couples the parameters"):
+        optimizer.update(model, gradient_of(model), limit=1.0)
+    assert_equal(model.table.embedding[...], ROWS)
+
+
+@pytest.mark.parametrize("sharding", [None, pytest.param("x", marks=needs_8_devices)])
+@pytest.mark.parametrize("shape", [(4,), (4, 2), (4, 2, 3)])
+def test_an_array_that_the_loss_does_not_read_takes_no_step(shape, sharding):
+    params = {name: jnp.ones(shape) for name in ("used", "unused", "dense")}
+    if sharding:
+        params = put(params, make_mesh(2, explicit=True), sharding)
+    rule = optim.sgd(0.5, weight_decay=0.1)
+    tx = optax.chain(optax.add_decayed_weights(0.1), optax.sgd(0.5))
+    optimizer = jembed.TreeOptimizer(tx, sparse={"used": rule, "unused": rule})
+    with jax.set_mesh(params["used"].sharding.mesh if sharding else None):
+        grads = jax.jit(jembed.grad(lambda params: params["used"].sum()))(params)
+        grads = jax.jit(optim.accumulate)([grads, optim.scale(grads, 2)])
+        stepped = jax.jit(optimizer.apply)(params, optimizer.init(params), grads)[0]
+    assert_equal(stepped["unused"], np.ones(shape))
+    assert_close(stepped["dense"], np.full(shape, 0.95))
+    assert jax.tree.map(jax.typeof, stepped) == jax.tree.map(jax.typeof, params)
 
 
 def test_a_mask_may_be_a_tree_of_the_whole_model():
