@@ -1,10 +1,11 @@
 """The NNX module of many tables."""
 
+import contextlib
 import dataclasses
 import functools
 from collections.abc import Mapping, Sequence
 from types import MappingProxyType
-from typing import Any
+from typing import Any, Self
 
 import numpy as np
 from flax import nnx
@@ -15,6 +16,7 @@ from jembed._core._kernel_types import IdPolicy, Window
 from jembed._core._values import is_table_value
 from jembed._ids._packed import PackedFeatures, PackedSlots
 from jembed._ids._slots import carried_rows, is_for_evaluation, leases_of, stop_gradient_if
+from jembed._nn._row_access import ends_normally
 from jembed._nn._table_scoring import ScoredRows
 from jembed._ops import _packing
 from jembed._ops._collection_lookup import look_up_features
@@ -45,7 +47,7 @@ class EmbeddingCollection(nnx.Module):
 
     Tables with the same width, `param_dtype`, placement and `max_norm` are stored as one array, so
     the number of kernel calls does not grow with the number of tables. Each offloaded table has its
-    own array.
+    own array. A `with` block on the collection closes its tables at its end.
 
     Args:
         tables: A `Table` for each table's name.
@@ -151,6 +153,14 @@ class EmbeddingCollection(nnx.Module):
             layout, rows = self._with_carried_rows(features)
         stacks += [stop_gradient_if(rows[name], is_read_only=True) for name in sorted(rows)]
         return look_up_features(layout, stacks, ids, concat)
+
+    def __enter__(self) -> Self:
+        return self
+
+    def __exit__(self, kind: type[BaseException] | None, *_: Any) -> None:
+        with contextlib.ExitStack() as closings:  # One that fails does not keep the others open.
+            for table in self.tables.values():
+                closings.callback(table.close, flush=ends_normally(kind))
 
     def pack(self, features: Mapping[str, Any], *, round_capacity: bool = False) -> PackedFeatures:
         """Joins the features into a few arrays, which are cheaper to pass to `jit` and to compile.

@@ -2,6 +2,7 @@
 
 from collections.abc import Iterator
 from contextlib import AbstractContextManager
+from typing import Any, Self
 
 import numpy as np
 from jax import Array
@@ -226,8 +227,8 @@ class RowAccess:
     def flush(self) -> Flush | None:
         """Writes an offloaded table's changes to its store, so that they survive a crash.
 
-        Nothing flushes by itself, not even at exit. The DRAM backend keeps nothing once the process
-        ends, even after a flush.
+        A table that is still open when the program ends normally is flushed then. The DRAM backend
+        keeps nothing once the process ends, even after a flush.
 
         Returns:
             The new `last_flush`, or `None` for a table that is not offloaded.
@@ -265,7 +266,9 @@ class RowAccess:
         """Flushes an offloaded table and frees its store. The table cannot be used afterwards.
 
         Making a table on the same store reopens it. For a table that is not offloaded, this does
-        nothing.
+        nothing. A `with` block on the table closes it at its end, and so does the end of the
+        program. After an exception, neither flushes. A table that a failed `restore` has left half
+        changed is never flushed, so its store reopens at its last flush.
 
         Args:
             flush: Whether to flush first. With `False`, changes since the last flush may be lost.
@@ -291,6 +294,12 @@ class RowAccess:
         """
         self._handle().close(flush)
 
+    def __enter__(self) -> Self:
+        return self
+
+    def __exit__(self, kind: type[BaseException] | None, *_: Any) -> None:
+        self.close(flush=ends_normally(kind))
+
     def stats(self) -> dict[str, TierStats]:
         """Reports the cache hits, the cache misses and the bytes of each tier of the table.
 
@@ -306,3 +315,8 @@ class RowAccess:
             24
         """
         return self._handle().stats()
+
+
+def ends_normally(kind: type[BaseException] | None) -> bool:
+    """Whether a `with` block that ends with this exception, if any, has not failed."""
+    return kind is None or issubclass(kind, SystemExit | GeneratorExit)

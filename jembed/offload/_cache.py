@@ -254,4 +254,4 @@ class Cache:
     def forget_all(self) -> None:
         self.leases.end_all()
         if len(self.map):
-            self.map = self._new_map()
+            vars(self.map).update(vars(self._new_map()))  # `_endings` holds on to this object.

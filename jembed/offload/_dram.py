@@ -3,6 +3,8 @@
 import dataclasses
 from collections.abc import Iterator
 
+import numpy as np
+
 from jembed.offload._native import RecordMap
 from jembed.offload._ssd import SsdStore
 from jembed.offload._store import Manifest, Records, Store, TierStats, rows_per_block
@@ -73,6 +75,9 @@ class SpillingStore(DramStore):
             return self.put(records)
         self._below.put(records)
         return self._records.put(Records.empty(records.keys, 0))
+
+    def damaged_among(self, keys: np.ndarray) -> np.ndarray:
+        return self._below.damaged_among(keys[self._records.get(keys, 1).lengths == 0])
 
     def count(self, longer_than: int) -> int:
         self._write_changes_down()

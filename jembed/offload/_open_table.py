@@ -279,7 +279,8 @@ class OpenTable:
                     self.is_half_changed = self.has_lost_state = False
             except StoreError as error:
                 if self.is_half_changed and "is half changed" not in (text := str(error)):
-                    error.args = (f"{text.removesuffix(NOTHING_LOST)} Now {self._about_half_change()}",)
+                    text = text.replace(NOTHING_LOST, "To recover, ")
+                    error.args = (f"{text} Now {self._about_half_change()}",)
                 raise
             finally:
                 self._is_changing = False

@@ -10,6 +10,9 @@ that its key's 8 bytes name. Each hash also has these fields:
 Every call checks the first two, so a server that has restarted empty or from an older snapshot, or
 has evicted a hash, is never taken for one that does not know a key. Opening holds each hash against
 the highest `floor`, so the nodes of a cluster vouch for each other while the table is closed.
+
+A restore or a delta must not cost the old rows if it fails. So until its flush, each field that
+differs from what it was has that value in a second field, from which opening puts it back.
 """
 
 import collections
@@ -41,25 +44,36 @@ from jembed.offload._store import (
     import_extra,
 )
 
-_FORMAT = 2
+_FORMAT = 3
 _NUM_HASHES = 128
 _HASH_SEED = 1
 """Not the seed that deals keys to processes, or each would use only some of its hashes."""
 _ROWS_PER_COMMAND = 1024
 """Lua's `unpack` takes a few thousand values."""
 _ROWS_PER_ROUND_TRIP = 32768
-_MANIFEST, _IS_OPEN, _SERVER, _IS_EMPTIED = "about", "open", "server", "emptied"
+_MANIFEST, _IS_OPEN, _SERVER = "about", "open", "server"
 """Fields of the first hash. No name of such a field may be 8 bytes long."""
+_IS_UNFINISHED, _HAS_LOG = "emptied", "logged"
+"""With both, opening undoes the log. With the first alone it drops the records, and with the second
+alone the log."""
+_BEFORE = b"before:"
 
 # ARGV: the writer, the least number of writes that the hash must have had, this write's number,
 # whether it may pass maxmemory, a command and its arguments. A write that timed out and arrives
-# after later ones is dropped.
+# after later ones is dropped. LOG is HSET with a log, for which an empty value is a missing field.
 _WRITE = script("""
+local function log(field, value)
+  local now, logged = unpack(call('HMGET', KEYS[1], field, 'before:' .. field))
+  if value == '' then call('HDEL', KEYS[1], field) else call('HSET', KEYS[1], field, value) end
+  if (logged or now or '') == value then call('HDEL', KEYS[1], 'before:' .. field)
+  elseif not logged then call('HSET', KEYS[1], 'before:' .. field, now or '') end
+end
 local before = call('HMGET', KEYS[1], 'writer', 'writes')
 local writes = tonumber(before[2])
 if before[1] == ARGV[1] and writes >= tonumber(ARGV[2]) and writes <= tonumber(ARGV[3]) then
   if ARGV[4] == '1' then pass_maxmemory() end
-  call(ARGV[5], KEYS[1], unpack(ARGV, 6))
+  if ARGV[5] == 'LOG' then for i = 6, #ARGV, 2 do log(ARGV[i], ARGV[i + 1]) end
+  else call(ARGV[5], KEYS[1], unpack(ARGV, 6)) end
   call('HSET', KEYS[1], 'writes', ARGV[3])
 end
 return before
@@ -82,9 +96,10 @@ _ONLY_COUNT = ("HDEL", "")
 
 class Marks(NamedTuple):
     text: bytes | None
-    """The manifest."""
-    is_emptied: bool
-    """Since the last flush."""
+    """The manifest of the last flush, or None if no flush is left."""
+    is_unfinished: bool
+    """Whether a restore or a delta has begun since the last flush."""
+    has_log: bool
     was_left_open: bool
     writes: int
 
@@ -95,8 +110,10 @@ def hashes_of(name: str) -> list[str]:
 
 def read_marks(servers: Servers, hashes: Sequence[str]) -> Marks:
     """Raises if the hashes do not agree."""
-    about = ("HMGET", hashes[0], _MANIFEST, _IS_OPEN, _IS_EMPTIED)
-    text, is_open, is_emptied = servers.run([about])[0]
+    fields = _MANIFEST, _BEFORE + _MANIFEST.encode(), _IS_OPEN, _IS_UNFINISHED, _HAS_LOG
+    ((text, former, is_open, is_unfinished, has_log),) = servers.run(
+        [("HMGET", hashes[0], *fields)]
+    )
     marks = servers.run([("HMGET", name, "writer", "writes", "floor") for name in hashes])
     writers, counts, floors = zip(*marks, strict=True)
     writes, floor = [int(each or 0) for each in counts], max(int(each or 0) for each in floors)
@@ -113,11 +130,13 @@ def read_marks(servers: Servers, hashes: Sequence[str]) -> Marks:
     is_mixed = text is not None and len(set(writers)) > 1
     if min(writes) < floor or (is_mixed and not floor and not is_open):
         raise DamageError("a node has gone back to an older copy than the others have")
-    return Marks(text, is_emptied is not None, is_open is not None or is_mixed, max(writes))
+    if is_unfinished:
+        text = (former or text) if has_log else None
+    return Marks(text, bool(is_unfinished), bool(has_log), bool(is_open) or is_mixed, max(writes))
 
 
 def count_keys(servers: Servers, hashes: Sequence[str]) -> int:
-    fields = "writer", "writes", "floor", _MANIFEST, _IS_OPEN, _SERVER, _IS_EMPTIED
+    fields = "writer", "writes", "floor", _MANIFEST, _IS_OPEN, _SERVER, _IS_UNFINISHED, _HAS_LOG
     marks = servers.run([("HMGET", name, *fields) for name in hashes])
     sizes = servers.run([("HLEN", name) for name in hashes])
     return sum(sizes) - sum(value is not None for values in marks for value in values)
@@ -132,8 +151,10 @@ class PsStore(Store):
         self._writes = 0
         self._acknowledged = [0] * _NUM_HASHES
         self._stats = TierStats()
+        self._is_logging = False
         connections = contextlib.ExitStack()
         self._release = weakref.finalize(self, connections.close)
+        self._release.atexit = False  # Its table is flushed at exit first.
         try:
             with self._reporting("opened"):
                 self._servers = Servers(redis, url, timeout)
@@ -143,12 +164,13 @@ class PsStore(Store):
                 if not self._lock.acquire():
                     raise self._has_a_writer()
                 marks = read_marks(self._servers, self._hashes)
-                text, is_emptied, self.was_left_open, self._writes = marks
-                # What an unfinished restore has left is no flush, so the store starts anew.
-                if text is not None and not is_emptied:
+                text, is_unfinished, has_log, self.was_left_open, self._writes = marks
+                if text is not None:
                     self.manifest = decode_manifest(text, self._where).table
                     check(self.manifest)
-                self._claim(drop_records=is_emptied)
+                self._claim(drop_records=is_unfinished and not has_log)
+            if has_log:
+                self._end_log(undoes=is_unfinished)
         except BaseException:
             self._release()
             raise
@@ -220,13 +242,14 @@ class PsStore(Store):
             changes: list[tuple[int, Sequence[Any]]] = []
             for number, places in groups:
                 some = records.take(places)
+                if self._is_logging:
+                    changes.append((number, _setting("LOG", some)))
+                    continue
                 if not some.lengths.all():
                     changes.append((number, ["HDEL", *encode_keys(some.keys[some.lengths == 0])]))
                     some = some.take(some.lengths > 0)
                 if some.size:
-                    command: list[Any] = ["HSET"] * (1 + 2 * some.size)
-                    command[1::2], command[2::2] = encode_keys(some.keys), some.values()
-                    changes.append((number, command))
+                    changes.append((number, _setting("HSET", some)))
             self._write(changes, "written", passes_limit=self.is_making_room)
         self._stats.count_write(records)
 
@@ -291,7 +314,10 @@ class PsStore(Store):
             cursor = next_cursor
 
     def flush(self, manifest: Manifest) -> None:
-        self._publish(manifest, ("HDEL", _IS_EMPTIED))
+        self._publish(manifest, ("HDEL", _IS_UNFINISHED))
+        if self._is_logging:
+            self._is_logging = False
+            self._end_log(undoes=False)
 
     def describe(self, manifest: Manifest) -> None:
         self._publish(manifest, _ONLY_COUNT)
@@ -300,14 +326,64 @@ class PsStore(Store):
         """Writes the manifest, runs `also` on the first hash, and raises the floor above both."""
         self._write(_everywhere(_ONLY_COUNT), "flushed")  # It stops here if a hash has been lost.
         text = encode_manifest(_FORMAT, manifest)
-        about = ("HSET", _MANIFEST, text, _IS_OPEN, 1, _SERVER, self._lock.server_id)
-        self._write([(0, about), (0, also)], "flushed")
+        about = ("LOG" if self._is_logging else "HSET", _MANIFEST, text)
+        marks = ("HSET", _IS_OPEN, 1, _SERVER, self._lock.server_id)
+        self._write([(0, about), (0, marks), (0, also)], "flushed")
         # The floor comes last, so a writer that is killed on the way leaves no hash below it.
         self._write(_everywhere(_ONLY_COUNT), "flushed")
         self._write(_everywhere(("HSET", "floor", self._writes)), "flushed")
         self.manifest = manifest
 
+    def begin_change(self) -> None:
+        self._is_logging = False
+        with self._reporting("written"):
+            fields = "writer", "writes", _IS_UNFINISHED, _HAS_LOG
+            marks = self._servers.run([("HMGET", name, *fields) for name in self._hashes])
+        try:
+            for least_writes, (writer, writes, *_) in zip(self._acknowledged, marks, strict=True):
+                self._check(least_writes, writer, writes)
+        except StoreError:
+            return  # There is nothing sound to go back to, and only `clear` can follow.
+        is_unfinished, has_log = marks[0][2:]
+        if is_unfinished and not has_log:
+            return
+        if has_log and not is_unfinished:
+            self._end_log(undoes=False)
+        # A write that timed out must not arrive after this.
+        begin = (0, ("HSET", _IS_UNFINISHED, 1, _HAS_LOG, 1))
+        self._write([*_everywhere(_ONLY_COUNT), begin], "written")
+        self._is_logging = True
+
+    def _end_log(self, undoes: bool) -> None:
+        """It may be repeated if it fails. Until it has ended, only this changes the log."""
+        has_found_any = True
+        while has_found_any:  # A cursor may skip fields if the server restarts, so it looks again.
+            cursors, has_found_any = dict.fromkeys(range(_NUM_HASHES), 0), False
+            while cursors:
+                options = "MATCH", _BEFORE + b"*", "COUNT", _ROWS_PER_ROUND_TRIP // _NUM_HASHES
+                scans = [("HSCAN", self._hashes[n], at, *options) for n, at in cursors.items()]
+                with self._reporting("read"):
+                    replies = dict(zip(cursors, self._servers.run(scans), strict=True))
+                changes = [
+                    (number, _undoing(part) if undoes else ["HDEL", *dict(part)])
+                    for number, (_, log) in replies.items()
+                    for start in range(0, len(log), _ROWS_PER_COMMAND)
+                    for part in [[*log.items()][start : start + _ROWS_PER_COMMAND]]
+                ]
+                if changes:
+                    has_found_any = True
+                    self._write(changes, "written")
+                cursors = {number: at for number, (at, _) in replies.items() if at}
+        self._write([(0, ("HDEL", _IS_UNFINISHED, _HAS_LOG))], "written")
+
     def clear(self) -> None:
+        with self._reporting("emptied"):
+            has_any_to_keep = self._is_logging and count_keys(self._servers, self._hashes) > 0
+        if has_any_to_keep:
+            for records in self.scan(1, _ROWS_PER_ROUND_TRIP):
+                self.put(Records.empty(records.keys, 1))
+            return
+        self._is_logging = False
         with self._reporting("emptied"):
             # It takes back a store that the server has lost, but not one that another table has.
             ((writer,),) = self._servers.run([("HMGET", self._hashes[0], "writer")])
@@ -328,6 +404,17 @@ class PsStore(Store):
         with self._reporting("read"):
             sizes = self._servers.run([("MEMORY USAGE", name) for name in self._hashes])
         return {"ps": dataclasses.replace(self._stats, bytes_held=sum(filter(None, sizes)))}
+
+
+def _setting(name: str, records: Records) -> list[Any]:
+    command: list[Any] = [name] * (1 + 2 * records.size)
+    command[1::2], command[2::2] = encode_keys(records.keys), records.values()
+    return command
+
+
+def _undoing(log: Sequence[tuple[bytes, bytes]]) -> list[Any]:
+    """Setting a field back also takes it out of the log."""
+    return ["LOG", *(each for name, old in log for each in (name.removeprefix(_BEFORE), old))]
 
 
 def _everywhere(command: Sequence[Any]) -> list[tuple[int, Sequence[Any]]]:

@@ -3,6 +3,7 @@
 import collections
 import contextlib
 import os
+import threading
 import weakref
 from collections.abc import Callable, Iterator
 from concurrent.futures import Future, ThreadPoolExecutor
@@ -67,8 +68,9 @@ class StoreQueue:
         self._thread = ThreadPoolExecutor(1, thread_name_prefix="jembed-store")
         self._unwritten: collections.deque[Callable[[], None]] = collections.deque()
         self._reads: weakref.WeakSet[ReadAhead] = weakref.WeakSet()
-        self.reads_so_far = 0
-        self._has_failed = False
+        self.reads_so_far = self.writes_so_far = 0
+        self._in_place_of_thread = threading.Lock()
+        self._has_failed = self._is_closed = False
         self._owner = os.getpid()
 
     def _submit(self, work: Callable[..., Result], *arguments: Any) -> "Future[Result]":
@@ -77,7 +79,17 @@ class StoreQueue:
                 "an offloaded table cannot be used in a forked process. Let a loader's workers"
                 " make Keys, and call prefetch in the process that made the table."
             )
-        return self._thread.submit(work, *arguments)
+        try:
+            return self._thread.submit(work, *arguments)
+        except RuntimeError as error:
+            if self._is_closed or "shutdown" not in str(error):
+                raise
+        # Python has stopped its thread pools, as it does before other threads and `atexit` end.
+        self._thread.shutdown()
+        done: Future[Result] = Future()
+        with self._in_place_of_thread:
+            done.set_result(work(*arguments))
+        return done
 
     def call(self, work: Callable[[Store], Result]) -> Result:
         """Waits for all the writes, and then for `work`."""
@@ -116,6 +128,7 @@ class StoreQueue:
         for read in self._reads:
             read.note_written(keys if cached_after is None else keys[cached_after > read.number])
         self.changes.add(keys)
+        self.writes_so_far += 1
         put = self.store.put_bulk if is_bulk else self.store.put
         self._unwritten.append(lambda: put(records()))
         self._submit(self._attempt, _nothing)
@@ -157,6 +170,10 @@ class StoreQueue:
         finally:
             self.store.is_making_room = False
 
+    def begin_change(self) -> None:
+        """It does not wait for the writes, which `clear` may be about to drop."""
+        self._submit(self.store.begin_change).result()
+
     def clear(self) -> None:
         """Drops the records, those that are not written yet too."""
 
@@ -170,6 +187,7 @@ class StoreQueue:
 
     def close(self, *, is_flushed: bool) -> None:
         if os.getpid() == self._owner:
+            self._is_closed = True
             self._thread.shutdown()
             self.store.close(is_flushed=is_flushed)
 

@@ -20,8 +20,8 @@ import numpy as np
 from jembed._core._files import sync
 from jembed.offload._host_library import allocating, call, owned_by, to_fill, to_read
 from jembed.offload._native import ABSENT
-from jembed.offload._segments import HEAD, SLOT_BITS, Segment, failures, slot_bytes
-from jembed.offload._store import DamageError, Records, rows_per_block
+from jembed.offload._segments import HEAD, SLOT_BITS, Segment, damaged, failures, naming, slot_bytes
+from jembed.offload._store import DamagedRecordError, DamageError, Records, rows_per_block
 
 _FILE = re.compile(r"(\d+)\.(records|keys)")
 _MOST_SEGMENTS = 2**16 - 1
@@ -72,6 +72,8 @@ class RecordFiles:
         self._unsynced: set[int] = set()
         self._doubtful: set[int] = set()
         """Those that failed to sync. Linux then drops the writes, and a second sync succeeds."""
+        self._unreadable: set[int] = set()
+        """Those whose records could not be moved. They are tried again after the next flush."""
         self._end = 0
 
     @property
@@ -97,6 +99,18 @@ class RecordFiles:
 
     def read(self, found: Records) -> None:
         """Fills in those of the records that are still empty."""
+        try:
+            self._read(found)
+        except DamagedRecordError as error:
+            raise naming(error, damaged(found.keys[found.lengths == 0], self._check)) from None
+
+    def damaged_among(self, keys: np.ndarray) -> np.ndarray:
+        return np.fromiter(damaged(keys, self._check), np.int64)
+
+    def _check(self, keys: np.ndarray) -> None:
+        self._read(Records.empty(keys, 1))
+
+    def _read(self, found: Records) -> None:
         with failures(self._folder) as failure:
             where = bytes(self._folder), self._heads, self._index.handle
             call("files_get", *where, *to_fill(found), failure)
@@ -104,7 +118,10 @@ class RecordFiles:
     def scan(self, width: int, block_rows: int) -> Iterator[Records]:
         """The records as they are at the first block, in the order of the files."""
         self._scans.add(scan := _Scan([*self._segments.values()]))
-        yield from _blocks_of(scan.segments, width, block_rows)
+        try:
+            yield from _blocks_of(scan.segments, width, block_rows)
+        finally:
+            self._scans.discard(scan)  # An error's traceback would keep it.
 
     # Writing
 
@@ -162,6 +179,7 @@ class RecordFiles:
         used = self._used
         is_sealed = used["length"] > 0
         is_sealed[list(self._growing.values())] = False
+        is_sealed[[each for each in self._unreadable if used["num_live"][each]]] = False
         sealed = np.flatnonzero(is_sealed)
         if not sealed.size:
             return None
@@ -172,18 +190,28 @@ class RecordFiles:
         is_many = np.count_nonzero(sizes < _SMALLEST_SEGMENT_BYTES // 2) > _MOST_SMALL_SEGMENTS
         return int(sealed[sizes.argmin()]) if is_many else None
 
-    def _retire(self, position: int) -> int:
+    def _retire(self, position: int, must_move: bool = False) -> int:
         """Returns how many bytes it has moved."""
         segment = self._segments[position]
         length, num_live = segment["length"], segment["num_live"]
         if self._growing.get(length) == position:
             del self._growing[length]
-        for records in _blocks_of([segment], length, rows_per_block(length)):
+        blocks = _blocks_of([segment], length, rows_per_block(length))
+        while segment["num_live"]:
+            try:
+                records = next(blocks)
+            except OSError:
+                if must_move:
+                    raise
+                # The segment stays, so that a bad record fails only the reads of its own key.
+                self._unreadable.add(position)
+                return (num_live - segment["num_live"]) * length
             self._append(records)
         del self._segments[position]
         self._heads[position] = 0
         self._unsynced.discard(position)
         self._doubtful.discard(position)
+        self._unreadable.discard(position)
         self.remove_unused()
         return num_live * length
 
@@ -192,7 +220,7 @@ class RecordFiles:
     def seal(self) -> Contents:
         """Makes all that was put last. Its files stay until `commit` is given a later result."""
         for position in list(self._doubtful):
-            self._retire(position)
+            self._retire(position, must_move=True)
         segments = [segment for segment in self._segments.values() if segment["num_live"]]
         for segment in segments:
             segment.check_sizes()
@@ -214,10 +242,11 @@ class RecordFiles:
     def commit(self, contents: Contents) -> None:
         """Notes that this is now the only flush."""
         self._flushed = {number for number, *_ in contents.listing["segments"]}
+        self._unreadable.clear()
         self.remove_unused()
 
     def load(self, contents: Contents) -> None:
-        """Starts from a flush. It reads the keys, and one record of each segment."""
+        """Starts from a flush. It reads the keys, and two records of each segment."""
         try:
             listed = np.array(contents.listing["segments"], np.int64).reshape(-1, 5)
             checksum = contents.listing["live"]

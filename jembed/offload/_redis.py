@@ -6,7 +6,7 @@ import re
 from collections.abc import Iterator, Sequence
 from typing import Any
 
-from jembed.offload._store import DamageError, StoreError
+from jembed.offload._store import NOTHING_LOST, DamageError, StoreError
 
 _PRELUDE = """
 local function call(name, ...)
@@ -25,7 +25,7 @@ _IF_DAMAGED = (
     " prefix."
 )
 _ADVICE = {
-    "maxmemory": "No changed row is lost; raise maxmemory or evict some keys, and go on.",
+    "maxmemory": NOTHING_LOST + "raise maxmemory or evict some keys, and go on.",
     "[Nn]o permissions|can't (run|access)|ACL failure": (
         "Allow that to the user in the url. A store runs EVAL, HDEL, HLEN, HMGET, HSCAN, HSET,"
         " INFO, MEMORY, PING, PUBSUB, SUBSCRIBE and UNLINK, on the keys and channels that start"
@@ -35,9 +35,9 @@ _ADVICE = {
     "DB index|SELECT is not allowed": (
         "Give a database number that the server has in the url; a cluster has only 0."
     ),
-    "read only replica": "No changed row is lost; the url must lead to a primary.",
+    "read only replica": NOTHING_LOST + "the url must lead to a primary.",
     "WRONGTYPE": "Something else has keys of these names. Give the table another prefix.",
-    "MISCONF": "No changed row is lost; go on once the server can write to its disk.",
+    "MISCONF": NOTHING_LOST + "go on once the server can write to its disk.",
     "certificate|SSL": "Check the url's scheme and its ssl_ options against the server's TLS.",
 }
 
@@ -58,7 +58,7 @@ def reporting(redis: Any, where: str, action: str) -> Iterator[None]:
         cause = str(error).rpartition("caused error: ")[2]
         cause = re.split(r" script: [0-9a-f]{40}", cause)[0][:300].rstrip(".")
         fitting = (text for pattern, text in _ADVICE.items() if re.search(pattern, cause))
-        advice = next(fitting, "No changed row is lost; go on once the server answers.")
+        advice = next(fitting, NOTHING_LOST + "go on once the server answers.")
         raise StoreError(f"{where} could not be {action}: {cause}. {advice}") from None
 
 

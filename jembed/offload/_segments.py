@@ -6,9 +6,10 @@ opening a store reads little. The loops are in cpu_kernels/record_files.cc.
 
 import dataclasses
 import errno
+import itertools
 import os
 import zlib
-from collections.abc import Iterator
+from collections.abc import Callable, Iterable, Iterator
 from contextlib import contextmanager
 from pathlib import Path
 from typing import Any
@@ -16,7 +17,7 @@ from typing import Any
 import numpy as np
 
 from jembed.offload._host_library import NO_MEMORY, call, int64s, to_fill
-from jembed.offload._store import DamageError, Records
+from jembed.offload._store import DamagedRecordError, DamageError, Records
 
 SLOT_BITS = 24
 FRAME_BYTES, KEY_BYTES = 12, 8
@@ -25,6 +26,7 @@ HEAD = np.dtype(
 )
 """`Segment` in the C++."""
 _CUT_SHORT, _BAD_CHECKSUM = -1, -2
+_MOST_KEYS_NAMED = 10
 
 
 @dataclasses.dataclass(eq=False)
@@ -68,6 +70,19 @@ class Segment:
 
     def read(self, slots: np.ndarray, found: Records) -> None:
         """Fills in the records of slots that are in order, and their keys too."""
+        try:
+            self._read(slots, found)
+        except DamagedRecordError as error:
+            keys = (self._key_at(slot) for slot in damaged(slots, self._check))
+            raise naming(error, keys) from None
+
+    def _key_at(self, slot: int) -> int:
+        return int(np.fromfile(self.keys_file, np.int64, 1, offset=slot * KEY_BYTES)[0])
+
+    def _check(self, slots: np.ndarray) -> None:
+        self._read(slots, Records.empty(np.zeros(slots.size, np.int64), 1))
+
+    def _read(self, slots: np.ndarray, found: Records) -> None:
         keys, *others = to_fill(found)
         assert keys.size == slots.size and np.shares_memory(keys, found.keys)
         with failures(self.folder) as failure:
@@ -94,15 +109,38 @@ class Segment:
         check_size(self.keys_file, size * KEY_BYTES, may_be_longer=True)
 
     def checked_keys(self) -> np.ndarray:
-        """Its last record is checked too, which tells another's file or half a copy."""
+        """Its last records are checked too, which tells another's file or half a copy."""
         self.check_sizes()
         keys = np.fromfile(self.keys_file, np.int64, self["size"])
         if zlib.crc32(keys.data) != self.keys_checksum:
             raise DamageError(
                 f"{self.folder.name}/{self.keys_file.name} does not match its checksum"
             )
-        self.read(np.array([keys.size - 1]), Records.empty(np.zeros(1, np.int64), 1))
+        # One bad record alone costs only its own key.
+        if len([*damaged(np.arange(max(keys.size - 2, 0), keys.size), self._check)]) > 1:
+            raise DamageError(
+                f"the end of {self.folder.name}/{self.records_file.name} does not match its checksum"
+            )
         return keys
+
+
+def damaged(which: np.ndarray, read: Callable[[np.ndarray], None]) -> Iterator[int]:
+    """Finds, by halving, those of some slots or keys whose records fail their checksums."""
+    try:
+        read(which)
+    except DamagedRecordError:
+        if which.size == 1:
+            yield int(which[0])
+        else:
+            for half in np.array_split(which, 2):
+                yield from damaged(half, read)
+
+
+def naming(error: DamagedRecordError, keys: Iterable[int]) -> DamagedRecordError:
+    named = [*map(str, itertools.islice(keys, _MOST_KEYS_NAMED + 1))]
+    more = " and more" * (len(named) > _MOST_KEYS_NAMED)
+    listed = f"key{'s' * (len(named) > 1)} {', '.join(named[:_MOST_KEYS_NAMED])}{more}"
+    return DamagedRecordError(f"{error} ({listed})") if named else error
 
 
 def slot_bytes(length: Any) -> Any:
@@ -137,6 +175,6 @@ def failures(folder: Path) -> Iterator[np.ndarray]:
     if code == _CUT_SHORT:
         raise DamageError(f"{folder.name}/{name} is cut short")
     if code == _BAD_CHECKSUM:
-        raise DamageError(f"a record in {folder.name}/{name} does not match its checksum")
+        raise DamagedRecordError(f"a record in {folder.name}/{name} does not match its checksum")
     if code:
         raise OSError(code, os.strerror(code), str(folder / name))

@@ -19,13 +19,17 @@ import weakref
 from collections.abc import Callable, Iterator
 from pathlib import Path
 
+import numpy as np
+
 from jembed._core._files import FileLock, sync, write_synced
 from jembed._core._warnings import warn_slow
 from jembed.offload import _rocksdb
 from jembed.offload._manifest import FORMAT_VERSION, decode_manifest, encode_manifest
 from jembed.offload._record_files import Contents, RecordFiles
 from jembed.offload._store import (
+    NOTHING_LOST,
     CheckManifest,
+    DamagedRecordError,
     DamageError,
     Manifest,
     Records,
@@ -43,9 +47,13 @@ _IF_DAMAGED = (
     "The store is damaged. Put a copy of its folder in its place, or restore a checkpoint into a"
     " table with another path."
 )
+_IF_RECORDS_ARE_DAMAGED = (
+    "Only such records are damaged. Delete their keys or write their rows again, and go on; or"
+    " restore a checkpoint."
+)
 _ADVICE = {
-    "Too many open files": "No changed row is lost; raise the limit (ulimit -n) and go on.",
-    "No space|quota|File too large": "No changed row is lost; free some disk space and go on.",
+    "Too many open files": NOTHING_LOST + "raise the limit (ulimit -n) and go on.",
+    "No space|quota|File too large": NOTHING_LOST + "free some disk space and go on.",
     "Permission denied|Read-only file": "Give this process the right to write there.",
     "Not a directory|File exists|name too long": "Give the table another path or name.",
     "Corruption|No such file|does not exist": _IF_DAMAGED,
@@ -57,6 +65,7 @@ class SsdStore(Store):
     def __init__(self, folder: Path | None, check: CheckManifest) -> None:
         self._cleanup = contextlib.ExitStack()
         self._release = weakref.finalize(self, self._cleanup.close)
+        self._release.atexit = folder is None  # Otherwise its table is flushed at exit first.
         if folder is None:
             folder = Path(tempfile.mkdtemp(prefix="jembed-"))
             self._cleanup.callback(_remove_if_owner, folder, os.getpid())
@@ -151,7 +160,9 @@ class SsdStore(Store):
         try:
             yield
         except Exception as error:
-            if isinstance(error, DamageError):
+            if isinstance(error, DamagedRecordError):
+                advice = _IF_RECORDS_ARE_DAMAGED
+            elif isinstance(error, DamageError):
                 advice = _IF_DAMAGED
             elif isinstance(error, StoreError) or not (
                 type(error) is Exception or isinstance(error, OSError)
@@ -160,7 +171,7 @@ class SsdStore(Store):
             else:
                 said = str(error).replace(str(self._folder), "")
                 fitting = (text for cause, text in _ADVICE.items() if re.search(cause, said))
-                advice = next(fitting, "No changed row is lost; go on once the disk works.")
+                advice = next(fitting, NOTHING_LOST + "go on once the disk works.")
             raise StoreError(f"{self._where} could not be {action}: {error}. {advice}") from error
 
     @property
@@ -179,6 +190,10 @@ class SsdStore(Store):
         with self._reporting("written"):
             self._files.put(records)
         self._stats.count_write(records)
+
+    def damaged_among(self, keys: np.ndarray) -> np.ndarray:
+        with self._reporting("read"):
+            return self._files.damaged_among(keys)
 
     def count(self, longer_than: int) -> int:
         return self._files.count(longer_than)

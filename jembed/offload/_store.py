@@ -11,6 +11,9 @@ import numpy as np
 BLOCK_BYTES = 16 << 20
 """How much is held at once by whatever walks over a whole store."""
 
+NOTHING_LOST = "No changed row is lost; "
+"""Starts the advice of an error after which the call can simply be repeated."""
+
 Manifest = dict[str, Any]
 """What a table says about its records, as JSON."""
 CheckManifest = Callable[[Manifest], None]
@@ -22,7 +25,8 @@ class StoreError(OSError):
 
     It is an `OSError`. The causes include a full disk, a damaged file, a server that is gone and a
     second writer. No changed row is lost: rows that could not be written wait in memory, and the
-    same `prefetch` iterator can go on once the cause is fixed.
+    same `prefetch` iterator can go on once the cause is fixed. Only a table whose `restore` or
+    `apply_delta` has failed is unusable until that call succeeds, and its store keeps the old rows.
 
     Examples:
         >>> import tempfile
@@ -44,6 +48,10 @@ class StoreError(OSError):
 
 class DamageError(StoreError):
     """Says what is wrong with a store. Its backend adds which store it is, and what to do."""
+
+
+class DamagedRecordError(DamageError):
+    """Single records fail their checksums, and the others are sound."""
 
 
 class Records(NamedTuple):
@@ -199,6 +207,10 @@ class Store(abc.ABC):
         """As `put`, for a block of a whole table, which is no likelier to be read than the rest."""
         self.put(records)
 
+    def damaged_among(self, keys: np.ndarray) -> np.ndarray:
+        """Those of some distinct keys whose records fail their checksums. `put` replaces them."""
+        return keys[:0]
+
     def count(self, longer_than: int) -> int:
         """How many records have more bytes than this."""
         blocks = self.scan(longer_than + 1, rows_per_block(longer_than + 1))
@@ -214,6 +226,9 @@ class Store(abc.ABC):
 
     def describe(self, manifest: Manifest) -> None:  # noqa: B027
         """Replaces the manifest at once, in a store whose records last without a flush."""
+
+    def begin_change(self) -> None:  # noqa: B027
+        """Makes a store whose records last without a flush undo what follows, unless one comes."""
 
     @abc.abstractmethod
     def clear(self) -> None:

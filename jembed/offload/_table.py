@@ -17,7 +17,7 @@ from jembed.offload._format import HEADER_BYTES, Block, header_of
 from jembed.offload._native import ABSENT, KeyIndex, distinct
 from jembed.offload._open_table import OpenTable, Progress, locked
 from jembed.offload._queue import ReadAhead
-from jembed.offload._store import Records, rows_per_block
+from jembed.offload._store import Records, StoreError, rows_per_block
 
 
 class OffloadedTable(OpenTable):
@@ -90,14 +90,36 @@ class OffloadedTable(OpenTable):
 
     @locked
     def write(self, ids: Any, rows: Any) -> None:
-        (keys, usable), rows, cache = self._checked(ids), np.asarray(rows), self.cache
+        (keys, usable), rows = self._checked(ids), np.asarray(rows)
         if rows.shape != (*keys.shape, self.features):
             raise ValueError(
                 f"rows has the shape {rows.shape}, but ids of the shape {keys.shape} in"
                 f" {self.label} need {(*keys.shape, self.features)}."
             )
         keys, rows = keys.reshape(-1)[usable], rows.reshape(-1, self.features)[usable]
-        rows, step = rows.astype(self.dtype, copy=False), rows_per_block(cache.format.width)
+        self._despite_damage(keys, lambda: self._write(keys, rows.astype(self.dtype, copy=False)))
+
+    def _despite_damage(self, keys: np.ndarray, change: Callable[[], Any]) -> int:
+        """Makes a change that reads these keys' records. Returns how many bad ones it dropped."""
+        store = self.cache.store
+        try:
+            change()
+            return 0
+        except StoreError:
+            if self.options.url is not None:  # A server's records have no checksums.
+                raise
+            own = distinct(keys[store.peers.own(keys)]).keys
+            bad = np.concatenate(store.peers.share(store.call(lambda s: s.damaged_among(own))))
+            if not bad.size:
+                raise
+        self.cache.num_keys = None
+        self._remove(bad, 0)
+        change()
+        return bad.size
+
+    def _write(self, keys: np.ndarray, rows: np.ndarray) -> None:
+        cache = self.cache
+        step = rows_per_block(cache.format.width)
         if self.options.max_keys is not None:
             written = distinct(keys).keys
             self._make_room(written, *np.bincount(~self.contains(written), minlength=2).tolist())
@@ -119,7 +141,7 @@ class OffloadedTable(OpenTable):
     def count_keys(self) -> int:
         if self.num_embeddings is not None:
             return self.num_embeddings
-        cache = self.opened()
+        cache = self.cache if self.is_half_changed else self.opened()
         if cache.num_keys is None:
             self._write_back_to_make_room()
             own = cache.store.call(lambda store: store.count(HEADER_BYTES))
@@ -137,9 +159,10 @@ class OffloadedTable(OpenTable):
     @locked
     def delete(self, ids: Any) -> int:
         keys = distinct(as_keys(ids)).keys
-        count = int(np.count_nonzero(self.contains(keys)))
-        self._remove(keys, count)
-        return count
+        found: list[np.ndarray] = []
+        num_damaged = self._despite_damage(keys, lambda: found.append(self.contains(keys)))
+        self._remove(keys, count := int(np.count_nonzero(found[0])))
+        return count + num_damaged
 
     def _remove(self, keys: np.ndarray, num_rows: int) -> None:
         cache = self.cache
@@ -170,7 +193,6 @@ class OffloadedTable(OpenTable):
         # A word more than the header tells the keys that have a row.
         scan, now = self._scan_to_make_room(HEADER_BYTES + 4), store.batches
         going, age = stalest(scan, excess + most // SPARE_SHARE, kept, now, store.peers)
-        self._remove(going, going.size)
 
         def is_only_counted_and_older(records: Records) -> np.ndarray:
             is_older = (ages_of(records, now) > age) & (kept.find(records.keys) == ABSENT)
@@ -179,6 +201,8 @@ class OffloadedTable(OpenTable):
         if self.options.admit_after > 1:
             with self._gaining(0):
                 self._evict_where(is_only_counted_and_older, HEADER_BYTES + 4)
+        # The rows go last, since without them a call that is repeated would see no need to evict.
+        self._remove(going, going.size)
 
     def _write_back_to_make_room(self) -> None:
         with self.cache.store.queue.making_room():
@@ -264,7 +288,6 @@ class OffloadedTable(OpenTable):
             if (records := records.take(records.lengths > HEADER_BYTES)).size:
                 yield records.keys, stored.column(records, 0).copy()
 
-    @locked
     def replace(
         self, blocks: Iterable[Block], progress: Progress | None = None, *, has_state: bool = True
     ) -> None:
@@ -272,14 +295,29 @@ class OffloadedTable(OpenTable):
 
         Without `has_state`, an optimizer that has trained the table keeps its state.
         """
-        cache, trainer = self.cache, self.trainer
-        store, cache.num_keys = cache.store, None
-        store.queue.changes.clear()
-        self.note_edit()
-        keeps_state = not has_state and self.state_owner.exists and bool(cache.format.state)
-        if keeps_state:
+        with self.changing():
+            self._replace(blocks, progress, has_state)
+
+    def check_can_replace(self, has_state: bool) -> None:
+        self.undonated()
+        if self.has_lost_state and not has_state:
+            raise StoreError(
+                f"{self.label} has lost its optimizer's state to a restore that did not finish."
+                " Restore a checkpoint with the optimizer, or close the table and make it again."
+            )
+
+    def _replace(self, blocks: Iterable[Block], progress: Progress | None, has_state: bool) -> None:
+        cache, trainer, store = self.cache, self.trainer, self.cache.store
+        if not has_state:
+            self.finish_hand_over()
+        had_state = self.state_owner.exists and bool(cache.format.state)
+        if keeps_state := had_state and not has_state:
             cache.write_all_back()
-        else:
+        self.begin_change()
+        store.queue.changes.clear()
+        cache.num_keys, self._next_owner, self.has_unsaved_past = None, None, False
+        if not keeps_state:
+            self.has_lost_state = has_state and bool(self.state_columns)
             store.peers.together(store.queue.clear)
         cache.forget_all()
         store.batches = 0 if progress is None else progress.batches
@@ -300,11 +338,11 @@ class OffloadedTable(OpenTable):
         if keeps_state or not self.is_whole or self.note_thread():
             own = self._with_state(own) if keeps_state else own
             store.peers.together(lambda: self.put_all(own))
+            store.call(lambda _: None)
             self.settle()
         else:
             for records in own:
                 cache.put(cache.format.complete(records), is_shared=False)
-        self.flush()
 
     def _with_state(self, blocks: Iterable[Records]) -> Iterator[Records]:
         """These rows with the stored state, and then what becomes of the other stored keys."""

@@ -241,7 +241,7 @@ def test_misuse_is_refused(misuse, message):
 
 def test_a_step_whose_results_are_not_put_back_is_noticed():
     model, optimizer = make(SMALL)
-    with pytest.warns(RuntimeWarning, match="has taken no step"):
+    with pytest.raises(ValueError, match="has taken no step"):
         for batch in jembed.prefetch(batches(2), model, optimizer):
             jax.tree.leaves(batch)
     model.item.embedding.get_value().delete()
@@ -255,12 +255,13 @@ def table_of_the_fixtures(options):
 
 
 @pytest.mark.host_only
-@pytest.mark.parametrize(
-    ("backend", "version"), [*itertools.product(["ssd", "ps"], [1, 2]), ("ssd", 3)]
-)
+@pytest.mark.filterwarnings("ignore::jembed.RecoveryWarning")
+@pytest.mark.parametrize(("backend", "version"), [*itertools.product(["ssd", "ps"], [1, 2, 3])])
 def test_a_store_of_each_format_opens(offload, request, backend, version):
+    """The server's store of format 3 is in the middle of a restore, which opening undoes."""
     stored = Path(__file__).parent / f"format_{version}"
-    options = offload(backend, cache_rows=4, admit_after=2)
+    patience = {"timeout": 0.5} if backend == "ps" else {}  # For a writer that may come back
+    options = offload(backend, cache_rows=4, admit_after=2, **patience)
     if backend == "ssd":
         shutil.copytree(stored / "ssd", options.path)
     else:
