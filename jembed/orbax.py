@@ -3,11 +3,13 @@
 import dataclasses
 from typing import Any
 
+from jembed.offload import _endings, offloaded_tables
 from jembed.storage import _checkpoints, _dense
+from jembed.storage._manifest import CheckpointError
 
 ocp = _dense.orbax()
 
-__all__ = ["Restore", "Save"]
+__all__ = ["Restore", "Save", "resume"]
 
 
 class _Commit:
@@ -60,6 +62,10 @@ class Save(ocp.args.CheckpointArgs):  # type: ignore[name-defined]
         optimizer: The model's `Optimizer`. Leave it out to save the model alone.
         extra: Anything that JSON takes, such as the position in the data.
 
+    Raises:
+        CheckpointError: If the model has gone on training a store from an earlier run, and no
+            checkpoint was restored or saved first. Start the run with `resume`.
+
     Examples:
         >>> import tempfile
         >>> import jembed, orbax.checkpoint as ocp
@@ -75,6 +81,20 @@ class Save(ocp.args.CheckpointArgs):  # type: ignore[name-defined]
     model: Any
     optimizer: Any = None
     extra: Any = dataclasses.field(default=None, kw_only=True)
+
+    def __post_init__(self) -> None:
+        # A loop makes one of these at every step, and finding a model's tables takes a while.
+        opened = _endings.open_tables()
+        suspects = [t for t in opened if t.has_unsaved_past and t.state_owner.exists]
+        for table in offloaded_tables(self.model).values() if suspects else ():
+            if table in suspects:
+                raise CheckpointError(
+                    f"the store of {table.label} has rows that an earlier run trained, and this run"
+                    " has trained on without restoring the dense weights that go with them. Call"
+                    " jembed.orbax.resume(manager, model, optimizer) before the first step. If the"
+                    " earlier run saved nothing, that takes the store as it is, so to start afresh"
+                    " also give the table a new path or prefix."
+                )
 
 
 @ocp.args.register_with_handler(Handler, for_restore=True)
@@ -104,3 +124,57 @@ class Restore(ocp.args.CheckpointArgs):  # type: ignore[name-defined]
 
     model: Any
     optimizer: Any = None
+
+
+def resume(manager: Any, model: Any, optimizer: Any = None, *, item: str | None = None) -> int:
+    """Restores a manager's latest step. If it has none, this saves the model as step 0.
+
+    So a run that stops before its first save goes back to its start, and its stores are rolled back
+    with its dense weights. The rows that a store has at the first call are kept, as part of step 0.
+
+    Args:
+        manager: An `orbax.checkpoint.CheckpointManager`.
+        model: An NNX module, which is changed in place.
+        optimizer: The model's `Optimizer`. Leave it out if the steps are saved without one.
+        item: The model's name, if the steps are saved with `ocp.args.Composite`. Step 0 then has
+            only that item.
+
+    Returns:
+        The number of the step that the model is at.
+
+    Raises:
+        CheckpointError: If the latest step is damaged or does not fit. The model is then as it was.
+        TypeError: If there is no step, and the model comes from `nnx.eval_shape`.
+        ValueError: If there is no step, and the manager is read-only.
+
+    Examples:
+        >>> import tempfile
+        >>> import jembed, orbax.checkpoint as ocp
+        >>> from flax import nnx
+        >>> folder = tempfile.TemporaryDirectory()
+        >>> model = jembed.Embed(3, 2, rngs=nnx.Rngs(0))
+        >>> with ocp.CheckpointManager(folder.name) as manager:
+        ...     jembed.orbax.resume(manager, model)
+        ...     saved = manager.save(7, args=jembed.orbax.Save(model))
+        0
+        >>> with ocp.CheckpointManager(folder.name) as manager:
+        ...     jembed.orbax.resume(manager, model)
+        7
+        >>> folder.cleanup()
+    """
+
+    def named(args: Any) -> Any:
+        return args if item is None else ocp.args.Composite(**{item: args})
+
+    manager.wait_until_finished()
+    if (step := manager.latest_step()) is not None:
+        manager.restore(step, args=named(Restore(model, optimizer)))
+        return step
+    if getattr(getattr(manager, "_options", None), "read_only", False):  # `force` overrides that.
+        raise ValueError(
+            f"{manager.directory} has no step, and its manager may not save one. Give resume a"
+            " manager that is not read-only."
+        )
+    manager.save(0, args=named(Save(model, optimizer)), force=True)
+    manager.wait_until_finished()  # No row may be trained before there is a step to go back to.
+    return 0

@@ -1,12 +1,14 @@
 """Lists, removes and locks files, and makes them outlast a loss of power."""
 
 import contextlib
+import errno
+import io
 import os
 import shutil
 import sys
 from collections.abc import Iterator
 from pathlib import Path
-from typing import Any
+from typing import IO, Any
 
 from jembed._core._forks import keep_from_children
 from jembed._core._paths import is_remote
@@ -46,6 +48,44 @@ class FileLock:
         self._file.close()
 
 
+def forget_listings(path: Path) -> None:
+    """fsspec remembers what it has listed for ever, and so misses what other processes write."""
+    # epath has no public way to its file system, and TensorFlow's has no such cache.
+    if is_remote(path) and (find := getattr(getattr(path, "_backend", None), "fs", None)):
+        find(path).invalidate_cache()
+
+
+def check_room(folder: Path, nbytes: int, what: str) -> None:
+    """So that a write which cannot succeed does not fill the disk first."""
+    if is_remote(folder):
+        return
+    total, _, free = shutil.disk_usage(folder)
+    if total and nbytes > free:  # Some file systems do not know their size.
+        raise OSError(
+            errno.ENOSPC,
+            f"{what} needs at least {nbytes / 1e9:,.2f} GB, but {folder} has {free / 1e9:,.2f} GB"
+            " free. Free some disk space, or use another disk",
+        )
+
+
+def check_can_rename(probe: Path) -> None:
+    """Removes that file. What is written whole or not at all is put in place by a rename."""
+    try:
+        probe = probe if is_remote(probe) else probe.replace(probe.with_suffix(".renamed"))
+    except OSError as error:
+        if error.errno not in (errno.ENOSYS, errno.EPERM, errno.ENOTSUP, errno.EOPNOTSUPP):
+            raise
+        raise OSError(
+            error.errno,
+            f"the file system of {probe.parent} cannot rename a file, as some mounted buckets"
+            " cannot. Give a checkpoint or a delta the bucket's URL as an etils.epath.Path, or"
+            " write to a local folder and copy the files",
+        ) from error
+    finally:
+        with contextlib.suppress(OSError):
+            probe.unlink()
+
+
 def names_in(folder: Path) -> list[str]:
     """An object store has no empty folders, though it may list a mark for one as a child."""
     return [each.name for each in folder.iterdir() if each != folder] if folder.is_dir() else []
@@ -71,6 +111,20 @@ def sync(path: Path) -> None:
         os.fsync(descriptor)
     finally:
         os.close(descriptor)
+
+
+def read_into(file: IO[bytes], buffer: memoryview) -> None:
+    """A file of TensorFlow's, which epath gives where that is installed, has only `read`."""
+    if hasattr(file, "readinto"):
+        file.readinto(buffer)
+    else:
+        data = file.read(buffer.nbytes)
+        buffer[: len(data)] = data
+
+
+def write_from(file: IO[bytes], buffer: memoryview) -> None:
+    """A file of TensorFlow's takes only `bytes`."""
+    file.write(buffer if isinstance(file, io.IOBase) else bytes(buffer))
 
 
 def write_synced(path: Path, data: bytes) -> None:

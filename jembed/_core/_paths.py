@@ -31,8 +31,8 @@ def as_path(path: PathLike) -> Path:
             raise
     if _URL.match(text) or _has_url_within(Path(text)):
         raise ValueError(
-            f"{text} is a URL, but jembed needs a local or a mounted folder. Mount the bucket, or"
-            " copy the files. A checkpoint's path may also be an etils.epath.Path(url)."
+            f"{text} is a URL, but jembed needs a local path here. For a checkpoint or a delta,"
+            " pass etils.epath.Path(url). Copy other files to or from a local folder."
         )
     return Path(text).expanduser().absolute()
 

@@ -1,16 +1,17 @@
 """Writes and reads blocks of rows, each as a safetensors file with a checksum."""
 
 import collections
-import io
+import contextlib
 import os
 import zlib
-from collections.abc import Mapping
+from collections.abc import Iterator, Mapping
 from concurrent.futures import Future, ThreadPoolExecutor
 from pathlib import Path
+from typing import IO
 
 import numpy as np
 
-from jembed._core._files import start_writing
+from jembed._core._files import read_into, start_writing, write_from
 from jembed._core._paths import is_remote
 from jembed.storage import _safetensors
 from jembed.storage._digests import Digest, fingerprints
@@ -54,12 +55,11 @@ class BlockWriter:
             _, *digest = Digest("").plus_fingerprints(ids[has_row], prints[has_row])
             summary = [_index_checksum(arrays), *digest]
         head, starts = _safetensors.make_header(arrays)
-        checksum = 0
+        checksum = size = 0
         with (self._folder / block_name(self._process, number)).open("wb") as file:
             for part in (memoryview(head), *(_safetensors.bytes_of(arrays[n]) for n in starts)):
-                file.write(part)
-                checksum = zlib.crc32(part, checksum)
-            size = file.tell()
+                write_from(file, part)
+                checksum, size = zlib.crc32(part, checksum), size + part.nbytes
             if not is_remote(self._folder):
                 file.flush()
                 start_writing(file.fileno())
@@ -87,7 +87,7 @@ def read_index(
         for name, entry in _entries(folder, file, opened, fields).items():
             arrays[name] = np.empty(entry.shape, entry.dtype)
             opened.seek(entry.start)
-            opened.readinto(_safetensors.bytes_of(arrays[name]))
+            read_into(opened, _safetensors.bytes_of(arrays[name]))
     if _index_checksum(arrays) != file.summary[0]:
         raise _wrong_checksum(folder, file)
     ids = arrays[IDS] if file.first_row is None else read_ids(folder, file)
@@ -131,7 +131,7 @@ def read_block(folder: Path, file: BlockFile, fields: Mapping[str, Field]) -> Bl
         entries = _entries(folder, file, opened, fields)
         opened.seek(0)
         data = np.empty(file.size, np.uint8)
-        opened.readinto(data.data)
+        read_into(opened, data.data)
     if zlib.crc32(data.data) != file.checksum:
         raise _wrong_checksum(folder, file)
     arrays = {
@@ -142,22 +142,24 @@ def read_block(folder: Path, file: BlockFile, fields: Mapping[str, Field]) -> Bl
     return Block(ids, arrays)
 
 
-def _open(folder: Path, file: BlockFile) -> io.BufferedReader:
+@contextlib.contextmanager
+def _open(folder: Path, file: BlockFile) -> Iterator[IO[bytes]]:
+    """With TensorFlow, a bucket's file exists only within `with`, and `seek` returns nothing."""
     where = f"{folder.name}/{file.name}"
     try:
-        opened = (folder / file.name).open("rb")
+        with (folder / file.name).open("rb") as opened:
+            opened.seek(0, os.SEEK_END)
+            if (size := opened.tell()) != file.size:
+                state = "is cut short: it has" if size < file.size else "has"
+                raise damaged(folder.parent, f"{where} {state} {size:,} bytes, not {file.size:,}")
+            opened.seek(0)
+            yield opened
     except FileNotFoundError:
         raise damaged(folder.parent, f"{where} is missing") from None
-    if (size := opened.seek(0, os.SEEK_END)) != file.size:
-        opened.close()
-        state = "is cut short: it has" if size < file.size else "has"
-        raise damaged(folder.parent, f"{where} {state} {size:,} bytes, not {file.size:,}")
-    opened.seek(0)
-    return opened
 
 
 def _entries(
-    folder: Path, file: BlockFile, opened: io.BufferedReader, fields: Mapping[str, Field]
+    folder: Path, file: BlockFile, opened: IO[bytes], fields: Mapping[str, Field]
 ) -> dict[str, _safetensors.Entry]:
     """Those of the `fields`, and of the ids if the file has them."""
     if file.first_row is None:

@@ -55,14 +55,11 @@ def changes(
         yield Piece(name, "removed", Block(removed.ids, {}))
     if waiting:
         yield Piece(name, "blocks", _join(waiting))
-    # Two larger tables may store different rows and still be equal, in their first values.
-    has_digest = spec.num_rows is None or spec.is_complete
     with _processes.all_or_none():
         witnesses = history.rows(Entries.joined([changed, *unchanged]))
-        saved.parent = history.digest() if has_digest else None
+        saved.parent = history.digest()
     yield Piece(name, "witnesses", witnesses)
-    if saved.parent is not None:
-        saved.digests = [saved.parent.plus_digest(gained.plus_digest(lost, -1).over_processes())]
+    saved.digests = [saved.parent.plus_digest(gained.plus_digest(lost, -1).over_processes())]
 
 
 def _compare(
@@ -123,10 +120,13 @@ def _compare_all(table: TableRows, history: History) -> Iterator[_Comparison]:
         before.prints[at], before.places[at] = known.prints[own], known.places[own]
         is_seen[own] = True
         yield _Comparison(block, before, nothing)
-    if table.spec.num_rows is None:
-        is_seen = _processes.merge_bytes(is_seen)
-        if jax.process_index() == 0:
-            yield _Comparison(history.rows(nothing), nothing, known.select(~is_seen))
+    if table.spec.is_complete:
+        return
+    unseen = known.select(~_processes.merge_bytes(is_seen))
+    rest: Iterable[_Comparison] = [_Comparison(history.rows(nothing), nothing, unseen)]
+    if table.spec.num_rows is not None:  # A row that is no longer stored has its first values.
+        rest = _compare_some(table, [unseen])
+    yield from (each for each in rest if jax.process_index() == 0)
 
 
 def _some_of(entries: Entries) -> Entries:

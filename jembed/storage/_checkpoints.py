@@ -141,8 +141,7 @@ def save(
     complete. In a job of several processes, all of them call this, with a folder that they share.
 
     Args:
-        path: A local or mounted folder, which is made if need be, or an `etils.epath.Path` in an
-            object store.
+        path: A folder, which is made if need be, or an `etils.epath.Path` in an object store.
         model: An NNX module.
         optimizer: The model's `Optimizer`. Leave it out to save the model alone.
         extra: Anything that JSON takes, such as the epoch. It is returned when the save is read
@@ -157,6 +156,7 @@ def save(
     Raises:
         CheckpointError: If `path` holds something other than a checkpoint, or another job is saving
             there.
+        OSError: If the disk lacks room for the tables, which is known before any is written.
         ValueError: If `path` is a URL, but not an `etils.epath.Path`.
         TypeError: If `extra` is not JSON, or a table has no values, as under `jit` or from
             `nnx.eval_shape`.
@@ -187,7 +187,10 @@ def start_saving(
     """`save`. It is nested if it runs within a save of Orbax's."""
     path, inventory = as_folder(path), take_inventory(model, optimizer)
     origins = {name: each.origin() for name, each in _origins.standings_of(inventory).items()}
-    tables = {name: SavedTable(t.spec, t.notes()) for name, t in inventory.tables.items()}
+    tables = {
+        name: SavedTable(table.spec, table.notes(), setup=inventory.setups[name])
+        for name, table in inventory.tables.items()
+    }
     for name, origin in origins.items():
         if origin is not None:
             tables[name].saves, tables[name].digests = sorted(origin.saves), sorted(origin.digests)
@@ -299,7 +302,10 @@ def write(
         table.note_save(manifest.identity)
     checkpoint = object.__new__(Checkpoint)
     checkpoint.path, checkpoint._manifest = path, manifest
-    checkpoint._saving = Saving(checkpoint.path, manifest)
+    whole = inventory.tables if kind == "checkpoint" else {}
+    checkpoint._saving = Saving(
+        path, manifest, {n: table.count_rows() for n, table in whole.items()}
+    )
     checkpoint._saving.run(tree, pieces, background)
     return checkpoint
 

@@ -41,7 +41,8 @@ def save_delta(
     that it has written since, and a resident one works out its fingerprints where its rows are.
 
     Args:
-        path: A local or mounted folder for the delta alone, which is made if need be.
+        path: A folder for the delta alone, which is made if need be, or an `etils.epath.Path` in an
+            object store.
         model: An NNX module.
         since: The folder of a checkpoint, or a list of one and the deltas that followed it, in
             order.
@@ -81,7 +82,10 @@ def save_delta(
         _check_has_tables(chain[0], inventory.tables)
     passed = [*chain[0].manifest.passed[-_MOST_INHERITED:], *(s.manifest.identity for s in chain)]
     tables = {
-        name: SavedTable(dataclasses.replace(table.spec, state={}))
+        name: SavedTable(
+            dataclasses.replace(table.spec, state={}),
+            table.notes() if table.spec.leaves_rows_out else None,
+        )
         for name, table in inventory.tables.items()
     }
     pieces = itertools.chain.from_iterable(
@@ -165,7 +169,8 @@ def fold_deltas(path: PathLike, *, since: Sequence[PathLike]) -> Checkpoint:
     it can be the start of `since`. As a delta does, it lacks optimizer state and the keys' counts.
 
     Args:
-        path: A local or mounted folder for the new checkpoint, which is made if need be.
+        path: A folder for the new checkpoint, which is made if need be, or an `etils.epath.Path` in
+            an object store.
         since: The folders of a checkpoint and of the deltas that followed it, in order. They are
             not changed.
 
@@ -219,7 +224,8 @@ def fold_deltas(path: PathLike, *, since: Sequence[PathLike]) -> Checkpoint:
         last, kind="checkpoint", generation=1, tables=tables, arrays=arrays, has_optimizer=False,
         follows=None,
     )  # fmt: skip
-    Saving(path, manifest).run(chain[-1].folder, pieces, background=False)
+    complete = {name: t.spec.num_rows or 0 for name, t in tables.items() if t.spec.is_complete}
+    Saving(path, manifest, complete).run(chain[-1].folder, pieces, background=False)
     return Checkpoint(path)
 
 
@@ -272,4 +278,10 @@ def _check_has_tables(checkpoint: Save, tables: dict[str, TableRows]) -> None:
             raise CheckpointError(
                 f"table {name!r} is {found.get(name, 'absent')}, but in {checkpoint.path} it is"
                 f" {saved.get(name, 'absent')}. Save a whole checkpoint."
+            )
+        table, notes = tables[name], checkpoint.manifest.tables[name].notes
+        if table.spec.leaves_rows_out and not table.has_first_values(notes, with_own_seed=True):
+            raise CheckpointError(
+                f"table {name!r} has another seed or embedding_init than in {checkpoint.path}, so"
+                " all its untrained rows differ. Save a whole checkpoint."
             )

@@ -1,6 +1,5 @@
 """Reads the bytes of FBGEMM's inference tables, which do not say what type their rows have."""
 
-import warnings
 from collections.abc import Callable, Iterator
 from typing import NamedTuple
 
@@ -49,10 +48,10 @@ def converted(array: StoredArray, width: int, what: str) -> StoredArray | None:
             " Convert them to floats first."
         )
     if next(array.blocks(_ROWS_SAMPLED), np.zeros((0, 0)))[:, row_type.num_bytes(width) :].any():
-        warnings.warn(
-            f"{what} is read as {row_type.name} rows of width {width:,}, but has bytes after those"
-            " that are not FBGEMM's padding of zeros. Check the table's features.",
-            stacklevel=2,
+        raise ValueError(
+            f"{what} would be read as {row_type.name} rows of width {width:,}, but has bytes after"
+            " those that are not FBGEMM's padding of zeros. Check the table's features. If they are"
+            f" right, cut the array to its first {row_type.num_bytes(width):,} columns."
         )
     if not row_type.has_codes:
         dtype = np.dtype(f"<f{row_type.bits // 8}")

@@ -27,6 +27,7 @@ from jembed._tables._placement import Placement, device_for, mesh_for
 from jembed._tables._table_param import FrozenTable, offloaded_of
 from jembed.optim._assignment import trainer_of
 from jembed.sharding._mapping import size_of, spec_of
+from jembed.storage import _setups
 from jembed.storage._dense import Leaf, sharding_of
 from jembed.storage._keyed import KeyedRows
 from jembed.storage._mapped import MappedRows
@@ -59,6 +60,9 @@ class Inventory(NamedTuple):
     batches: int | None
     """How many `prefetch` has yielded for training."""
     homes: dict[str, Home]
+    setups: dict[str, _setups.Setup]
+    variables: list[Any]
+    """The model's, with any arrays outside them, in the order in which JAX flattens them."""
 
 
 def take_inventory(model: Any, optimizer: Any = None) -> Inventory:
@@ -84,7 +88,9 @@ def take_inventory(model: Any, optimizer: Any = None) -> Inventory:
         if count > 1:
             raise ValueError(f"two tables have the path {name!r}. Rename one.")
     homes = {name: home for holder in holders.values() for name, home in holder.homes().items()}
-    return Inventory(dict(found), arrays, offload.batches_yielded(model), homes)
+    setups = {t.name: t.setup for holder in holders.values() for t in holder.tables.values()}
+    batches = offload.batches_yielded(model)
+    return Inventory(dict(found), arrays, batches, homes, setups, [*variables.values()])
 
 
 @dataclasses.dataclass
@@ -93,6 +99,7 @@ class _Table:
     spec: Spec
     columns: dict[str, Column]
     is_frozen: bool
+    setup: _setups.Setup
 
     def add_state(self, name: str, column: Column) -> None:
         array = column.leaf.get()
@@ -130,7 +137,9 @@ class _Holder:
                     to_logical=functools.partial(_codecs.join_columns, **cut),
                 )
             own = dotted(found.path_of(name))
-            self.tables[window] = _Table(own, spec, {ROWS: rows}, isinstance(variable, FrozenTable))
+            setup = _setups.of_placement(self._placement, self._layout and self._layout.mesh)
+            is_frozen = isinstance(variable, FrozenTable)
+            self.tables[window] = _Table(own, spec, {ROWS: rows}, is_frozen, setup)
 
     def named_rows(self) -> list[tuple[str, TableRows]]:
         first, owner = next(iter(self.tables.values())), self._found.owner
@@ -209,6 +218,11 @@ def _sort_optimizer(
     """Gives each table its state, and returns the rest."""
     assignments = () if (trainer := trainer_of(optimizer)) is None else trainer.assignments
     by_label = {assignment.label: assignment for assignment in assignments}
+    for path, holder in holders.items():
+        own_rules = (each for each in assignments if each.path == path)
+        rules = {window: each.rule for each in own_rules for window in holder.within(each.window)}
+        for window, table in holder.tables.items():
+            table.setup |= {} if table.is_frozen else _setups.of_rule(rules.get(window))
     arrays: dict[str, Leaf] = {}
     for outer_path, variable in nnx.to_flat_state(nnx.state(optimizer)):
         if isinstance(variable, offload.CacheVariable):

@@ -10,13 +10,13 @@ from typing import Any, Literal, NamedTuple
 import jax.numpy as jnp
 import numpy as np
 
-from jembed._core._files import names_in
+from jembed._core._files import forget_listings, names_in
 from jembed.storage._digests import Digest
 from jembed.storage._tables import Field, Spec
 
 FILE_NAME = "jembed.json"
 Kind = Literal["checkpoint", "delta"]
-VERSIONS: dict[Kind, int] = {"checkpoint": 3, "delta": 3}
+VERSIONS: dict[Kind, int] = {"checkpoint": 4, "delta": 4}
 
 
 class CheckpointError(ValueError):
@@ -77,6 +77,8 @@ class SavedTable:
     """Of the table in this save, and of the rows that it was rounded from, as far as known."""
     saves: list[str] = dataclasses.field(default_factory=list)
     """In a checkpoint of a copy: the identities of the saves that its rows came from."""
+    setup: dict[str, Any] = dataclasses.field(default_factory=dict)
+    """In a checkpoint, since version 4: how it was placed and trained. It is only reported."""
 
 
 LISTS = ("blocks", "removed", "witnesses")
@@ -144,6 +146,7 @@ def _encode_table(table: SavedTable) -> dict[str, Any]:
         "parent": table.parent,
         "digests": table.digests,
         "saves": table.saves,
+        "setup": table.setup,
         **{name: [file._asdict() for file in getattr(table, name)] for name in LISTS},
     }
 
@@ -157,7 +160,7 @@ def _decode_table(table: dict[str, Any]) -> SavedTable:
             raise ValueError("a block's name is not made of numbers")
     if any(field.dtype.hasobject for field in spec.fields.values()):
         raise ValueError("a table holds objects")
-    saved = SavedTable(spec, table["notes"], **lists)
+    saved = SavedTable(spec, table["notes"], setup=table.get("setup", {}), **lists)
     if "digests" in table:  # Since version 2
         saved.parent = table["parent"] and Digest(*table["parent"])
         saved.digests, saved.saves = [Digest(*each) for each in table["digests"]], table["saves"]
@@ -165,6 +168,7 @@ def _decode_table(table: dict[str, Any]) -> SavedTable:
 
 
 def read(path: Path) -> Manifest:
+    forget_listings(path)
     file = path / FILE_NAME
     if not file.is_file():
         raise _explain_absence(path)

@@ -8,7 +8,7 @@ from typing import Any
 import jax
 import jax.numpy as jnp
 
-from jembed.storage import _dense
+from jembed.storage import _dense, _setups
 from jembed.storage._dense import Leaf
 from jembed.storage._inventory import Inventory
 from jembed.storage._manifest import Manifest, SavedArray, SavedTable
@@ -102,7 +102,9 @@ class Matching:
         if old.features != new.features or (old.num_rows is None and new.num_rows is not None):
             raise self._refusal(name, old, new)
         if old.num_rows is not None and new.num_rows is None:
-            note(f"it is virtual now, and its {old.num_rows:,} ids are its keys")
+            count = sum(file.num_rows for file in saved.blocks)
+            ids = "ids" if old.is_complete else "saved ids"
+            note(f"it is virtual now, and its {count:,} {ids} are its keys")
         elif old.num_rows is not None and new.num_rows is not None:
             change = f"from {old.num_rows:,} to {new.num_rows:,} rows"
             if new.num_rows < old.num_rows:
@@ -111,10 +113,18 @@ class Matching:
                 note(f"it grew {change}, and the new ones keep their first values")
                 if notes and old.is_complete:  # Those follow from this model's seed.
                     notes = notes | {"seed": None}
+        if old.leaves_rows_out and not (
+            old.num_rows == new.num_rows and table.has_first_values(notes)
+        ):
+            rest = "have no row" if new.num_rows is None else "take this table's first values"
+            note(f"only its trained rows were saved, and the other ids {rest}")
         if old.precision != new.precision:
             note(f"its rows are converted from {old.precision} to {new.precision}")
+        setup = dict((self._trained or self._alone).setups[name])
         if _is_offloaded(old) != _is_offloaded(new):
             note("it is offloaded now" if _is_offloaded(new) else "it is no longer offloaded")
+            del setup["memory"]
+        self.differences[name] += _setups.differences(saved.setup, setup)
         self.manifest.tables[name] = dataclasses.replace(saved, notes=notes)
         self.inventory.tables[name] = self._with_state(name, old) or table
 

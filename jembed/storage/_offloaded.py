@@ -1,5 +1,7 @@
 """The rows of an offloaded table."""
 
+import contextlib
+import copy
 from collections.abc import Iterable, Iterator
 from typing import Any
 
@@ -71,6 +73,7 @@ class OffloadedRows(TableRows):
         return block.rows, block.has_row
 
     def note_save(self, identity: str) -> None:
+        self._table.has_unsaved_past = False
         if jax.process_count() == 1:  # Several processes compare all their rows.
             self._table.note_save(identity)
 
@@ -78,17 +81,42 @@ class OffloadedRows(TableRows):
         return self._table.written_since(identity)
 
     def check(self) -> None:
-        self._table.cache  # noqa: B018 It raises if the table is closed, or its cache is lost.
+        self._table.check_can_replace(self._is_trained)
+
+    def changing(self) -> contextlib.AbstractContextManager[None]:
+        return self._table.changing()
 
     def notes(self) -> Any:
-        return self._table.progress()._asdict()
+        notes = self._table.progress()._asdict()
+        if self.spec.leaves_rows_out:
+            notes["first"] = self._some_first_values(notes["seed"]).tolist()
+        return notes
+
+    def has_first_values(self, notes: Any, *, with_own_seed: bool = False) -> bool:
+        if not notes or "first" not in notes:  # An older save does not say.
+            return True
+        seed = self._table.progress().seed if with_own_seed else notes["seed"]
+        # Another kind of device may round them differently.
+        return np.allclose(self._some_first_values(seed), notes["first"], 0.02, 0, equal_nan=True)
+
+    def _some_first_values(self, seed: Any) -> np.ndarray:
+        assert self.spec.num_rows is not None
+        first_values = copy.copy(self._table.first_values)
+        first_values.seed = seed and tuple(seed)
+        with jax.set_mesh(None):
+            rows = first_values.rows(np.array([1, self.spec.num_rows - 1]))
+        return np.asarray(rows)[:2, :8].astype(np.float64)
+
+    def count_rows(self) -> int:
+        return self._table.count_keys() if self.spec.num_rows is None else super().count_rows()
 
     def replace(self, blocks: Iterable[Block], notes: Any = None) -> None:
         progress = notes and offload.Progress(notes["batches"], notes["seed"])
         self._table.replace(map(self._from_block, blocks), progress, has_state=self._is_trained)
 
     def update(self, blocks: Iterable[Block], removed: Iterable[np.ndarray] = ()) -> None:
-        with self._table.lock:  # So another thread's batch has the rows from before, or after.
+        with self.changing():
+            self._table.begin_change()
             for keys in removed:
                 self._table.delete(keys)
             for block in blocks:

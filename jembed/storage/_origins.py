@@ -149,13 +149,18 @@ def record_dense(inventory: Inventory, passed: frozenset[str]) -> None:
 @contextlib.contextmanager
 def changing(inventory: Inventory, names: Iterable[str], identity: str) -> Iterator[None]:
     """Ctrl-C and lookups wait for the body. If that fails, the tables count as half changed."""
+    # Locks are taken in the order in which `prefetch` takes them.
+    names = sorted(names, key=lambda name: id(inventory.homes[name].holder))
     homes = [inventory.homes[name] for name in names]
     variables = (each for home in homes for each in (home.holder, home.key_index))
     with without_readers(variables), uninterrupted(may_hang=True):
         for home in homes:
             _notes.get(id(home.holder), {}).pop(home.part, None)
         try:
-            yield
+            with contextlib.ExitStack() as stores:
+                for name in names:
+                    stores.enter_context(inventory.tables[name].changing())
+                yield
         except BaseException as error:
             for home in homes:
                 _put_note(home.holder, home.part, _new_note(home, Origin(unfinished=identity)))

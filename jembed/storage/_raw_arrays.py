@@ -10,6 +10,7 @@ from pathlib import Path
 import jax
 import numpy as np
 
+from jembed._core._files import write_from
 from jembed.storage._safetensors import bytes_of
 
 
@@ -22,7 +23,7 @@ def start_saving(folder: Path, arrays: Mapping[str, np.ndarray]) -> Callable[[],
         folder.mkdir()
         for place, array in arrays.items():
             with (folder / f"{place}.bin").open("wb") as file:
-                file.write(bytes_of(array))
+                write_from(file, bytes_of(array))
 
     thread = ThreadPoolExecutor(1, "jembed-save")
     written = thread.submit(write)

@@ -30,6 +30,7 @@ class Restoring:
         self._with_optimizer = with_optimizer
         self.counts: collections.Counter[str] = collections.Counter()
         """How many rows of each table `check` has read."""
+        self._kept: dict[str, list[Block]] = {}
         # Rounded rows cannot show later what they were. Of several processes, none reads them all.
         is_whole = manifest.kind == "checkpoint" and jax.process_count() == 1
         self._tallies = {
@@ -39,7 +40,10 @@ class Restoring:
         }
 
     def check(self, counting: Counting = iter) -> None:
-        """Reads all that this process will need once, and keeps none of it."""
+        """Reads all that this process will need once.
+
+        It keeps only a delta's rows for frozen tables, whose lookups then never wait for a file.
+        """
         self._check_fits()
         if jax.process_index() == 0:
             _dense.verify(self.folder, self.manifest)
@@ -48,7 +52,10 @@ class Restoring:
             total = sum(file.num_rows for file in saved.blocks)
             if self.manifest.kind == "checkpoint" and saved.spec.is_complete and total != num_rows:
                 raise damaged(self.path, f"table {name!r} has {total:,} of its {num_rows:,} rows")
-            for block in counting(self.blocks(name, tally=self._tallies.get(name))):
+            blocks: Iterable[Block] = self.blocks(name, tally=self._tallies.get(name))
+            if self.manifest.kind == "delta" and self.inventory.tables[name].is_frozen:
+                self._kept[name] = blocks = list(blocks)
+            for block in counting(blocks):
                 self.counts[name] += block.ids.size
                 if num_rows is not None and ((block.ids < 0) | (block.ids >= num_rows)).any():
                     raise damaged(self.path, f"table {name!r} has a row that is out of range")
@@ -78,6 +85,9 @@ class Restoring:
         self, name: str, files: Iterable[BlockFile] | None = None, tally: Tally | None = None
     ) -> Iterator[Block]:
         """As the model's table takes them. By default, those that this process needs."""
+        if files is None and name in self._kept:
+            yield from self._kept[name]
+            return
         saved, table = self.manifest.tables[name], self.inventory.tables[name]
         kept = {ROWS, HAS_ROW, *table.spec.state}
         if not self._with_optimizer:
@@ -115,6 +125,14 @@ class Restoring:
             found = (table.spec.num_rows, table.spec.features, precision)
             if found != (saved.num_rows, saved.features, saved.precision):
                 raise self._misfit(f"table {name!r} was saved as {saved}, but is {table.spec}")
+            notes, is_delta = manifest.tables[name].notes, manifest.kind == "delta"
+            if saved.leaves_rows_out and not table.has_first_values(notes, with_own_seed=is_delta):
+                raise self._misfit(
+                    f"it has only the trained rows of table {name!r}, and this table gives the"
+                    " others other values. Use the embedding_init that it was saved with"
+                    + ", and restore the checkpoint first"
+                    * is_delta
+                )
             states = _optimizer_fields(saved), _optimizer_fields(table.spec)
             if self._with_optimizer and states[0] != states[1]:
                 raise self._misfit(

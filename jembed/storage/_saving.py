@@ -7,7 +7,7 @@ import contextlib
 import json
 import os
 import threading
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Iterable, Mapping
 from concurrent.futures import Future
 from pathlib import Path
 from typing import Any, NamedTuple
@@ -15,7 +15,16 @@ from typing import Any, NamedTuple
 import jax
 
 from jembed._core._compat import before_threads_end
-from jembed._core._files import FileLock, entries_under, names_in, remove_folder, sync
+from jembed._core._files import (
+    FileLock,
+    check_can_rename,
+    check_room,
+    entries_under,
+    forget_listings,
+    names_in,
+    remove_folder,
+    sync,
+)
 from jembed._core._forks import keep_from_children
 from jembed._core._interrupts import uninterrupted
 from jembed._core._paths import is_remote
@@ -37,8 +46,13 @@ class Saving:
 
     _latest: "Saving | None" = None
 
-    def __init__(self, path: Path, manifest: Manifest) -> None:
+    def __init__(self, path: Path, manifest: Manifest, least_rows: Mapping[str, int]) -> None:
         self.path, self.manifest = path, manifest
+        self._least_bytes = sum(
+            count * field.nbytes
+            for name, count in least_rows.items()
+            for field in manifest.tables[name].spec.fields.values()
+        )
         self._written: list[tuple[str, str, Future[BlockFile]]] = []
         self._lock = contextlib.ExitStack()
         self._error: BaseException | None = None
@@ -109,6 +123,7 @@ class Saving:
         return self.path / self.manifest.folder_name
 
     def _prepare(self) -> None:
+        forget_listings(self.path)
         if self.path.exists() and not self.path.is_dir():
             raise CheckpointError(f"{self.path} is a file, but a checkpoint is a folder.")
         if not (self.path / FILE_NAME).exists():
@@ -130,6 +145,7 @@ class Saving:
             self.manifest.generation = before.generation + 1
         if self._is_first:
             self._remove_all_but(self.manifest.generation - 1)
+            check_room(self.path, self._least_bytes, f"this {self.manifest.kind}")
             self._folder.mkdir()
 
     def _copy_arrays(self, other: Path) -> None:
@@ -147,7 +163,7 @@ class Saving:
                 f"process {jax.process_index()} does not see {self._folder}, which process 0 has"
                 " made. Save to a folder that all the processes share."
             ) from None
-        probe.unlink()
+        check_can_rename(probe)
 
     def _finish(self) -> None:
         try:
@@ -192,6 +208,7 @@ class Saving:
 
     def _commit(self) -> None:
         manifest = self.manifest
+        forget_listings(self.path)
         for process in range(jax.process_count()):
             report = self._report_of(process)
             if not report.exists():
@@ -214,6 +231,7 @@ class Saving:
 
     def _clean_up(self) -> None:
         """Removes the save before this one, or this one if it failed."""
+        forget_listings(self.path)
         has_any = (self.path / FILE_NAME).exists()
         self._remove_all_but(_manifest.read(self.path).generation if has_any else 0)
 
@@ -223,6 +241,7 @@ class Saving:
                 remove_folder(self.path / name)
 
     def _check_committed(self) -> None:
+        forget_listings(self.path)
         has_any = (self.path / FILE_NAME).exists()
         found = _manifest.read(self.path) if has_any else None
         if found is None or found.generation != self.manifest.generation:

@@ -117,7 +117,8 @@ def _describe_on_server(redis: Any, servers: Any, name: str, facts: Facts, verif
 
     with reporting(redis, "the store", "read"):
         marks = _ps.read_marks(servers, _ps.hashes_of(name))
-        if marks.text is None or marks.is_emptied:
+        if marks.text is None:
             raise StoreError("the store has no flush, since making or restoring it did not finish.")
         facts |= _of_manifest(decode_manifest(marks.text, "the store"), marks.was_left_open)
-        facts["keys"] = _ps.count_keys(servers, _ps.hashes_of(name))
+        if not marks.has_log:  # Its fields would be counted too.
+            facts["keys"] = _ps.count_keys(servers, _ps.hashes_of(name))

@@ -1,5 +1,6 @@
 """A table as files see it: logical rows and their state, in blocks, wherever it lives."""
 
+import contextlib
 import dataclasses
 import math
 from collections.abc import Iterable, Iterator, Mapping
@@ -79,6 +80,11 @@ class Spec:
         """Whether a checkpoint has a row for every id. No device could hold a larger table."""
         return self.num_rows is not None and self.num_rows <= MAX_ROWS
 
+    @property
+    def leaves_rows_out(self) -> bool:
+        """Whether a checkpoint lacks the rows that still have their first values."""
+        return self.num_rows is not None and not self.is_complete
+
     def ranges(self, blocks_each: int = 1) -> Iterator[np.ndarray]:
         """All the ids, in order."""
         assert self.num_rows is not None
@@ -145,6 +151,18 @@ class TableRows:
     def notes(self) -> Any:
         """What else it needs to go on as it would have, in JSON's types."""
         return None
+
+    def has_first_values(self, notes: Any, *, with_own_seed: bool = False) -> bool:
+        """Whether it would make up the rows that a save with these `notes` has left out."""
+        return False
+
+    def count_rows(self) -> int:
+        """A save has at least so many."""
+        return (self.spec.num_rows or 0) if self.spec.is_complete else 0
+
+    def changing(self) -> contextlib.AbstractContextManager[None]:
+        """Around `replace` and `update`. A store keeps their changes only if the body succeeds."""
+        return contextlib.nullcontext()
 
     def reserve(self, num_rows: int) -> None:
         """Comes just before `replace`, with the number of rows that it will be given."""

@@ -2,6 +2,7 @@
 
 import collections
 import contextlib
+import math
 import os
 import uuid
 import zipfile
@@ -13,6 +14,7 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
+from jembed._core._files import check_can_rename, check_room
 from jembed.storage import _safetensors
 from jembed.storage._weight_readers import FUSED_KEY
 
@@ -40,7 +42,8 @@ def write_arrays(path: Path, arrays: Mapping[str, ArrayInBlocks]) -> None:
     arrays = {name: arrays[name] for name in starts}
     try:
         if jax.process_index() == 0:
-            with _replacing(path) as file:
+            nbytes = sum(math.prod(a.shape) * a.dtype.itemsize for a in arrays.values())
+            with _replacing(path, nbytes) as file:
                 if suffix == ".safetensors":
                     file.write(head)
                     for array in arrays.values():
@@ -56,9 +59,12 @@ def write_arrays(path: Path, arrays: Mapping[str, ArrayInBlocks]) -> None:
 
 
 @contextlib.contextmanager
-def _replacing(path: Path) -> Iterator[IO[bytes]]:
+def _replacing(path: Path, nbytes: int) -> Iterator[IO[bytes]]:
     path.parent.mkdir(parents=True, exist_ok=True)
     partial = path.with_name(f".{uuid.uuid4().hex}.partial")
+    check_room(path.parent, nbytes, path.name)
+    (probe := path.with_name(f".{uuid.uuid4().hex}.probe")).touch()
+    check_can_rename(probe)
     try:
         with partial.open("xb") as file:
             yield file

@@ -78,8 +78,10 @@ def test_fbgemms_rows(torch, num_bits):
     expected = module(torch.tensor(bags.ids), torch.tensor(bags.offsets))
     table = QuantizedTable.from_fbgemm(packed, num_bits, 40)
     assert_close(jembed.embedding_bag(table, bags), expected)
-    with pytest.warns(UserWarning, match="padding of zeros"):
-        jembed.load_tables({"weight": packed}, model := one_table(normal(9, 40)), fused="fbgemm")
+    model, used = one_table(normal(9, 40)), 4 + 5 * num_bits
+    with pytest.raises(ValueError, match=f"padding of zeros.*first {used} columns"):
+        jembed.load_tables({"weight": packed}, model, fused="fbgemm")
+    jembed.load_tables({"weight": packed[:, :used]}, model, fused="fbgemm")
     assert_close(model(bags), expected)
 
 

@@ -122,18 +122,45 @@ def test_an_empty_delta_does_not_hide_a_skipped_one(tmp_path):
     assert_refused(chain[3], copy.deepcopy(restored(chain[0], "int8")))
 
 
-def test_a_table_that_stores_only_some_rows_goes_by_identities(tmp_path):
-    def huge():
-        return nnx.Dict(items=jembed.Embed(2**40, 4, placement=DRAM, rngs=nnx.Rngs(0)))
+def huge(seed=0, rows=2**31, **options):
+    """A save has only the rows that it stores."""
+    return nnx.Dict(items=jembed.Embed(rows, 4, placement=DRAM, rngs=nnx.Rngs(seed), **options))
 
-    chain = publish(tmp_path, huge(), set_row(7, 5), lambda model: None, set_row(8, 2))
-    jembed.restore(chain[0], model := huge())
+
+def test_a_table_that_stores_only_some_rows_takes_its_deltas_in_order(tmp_path):
+    trained = huge(rows=2**40)
+    trained.items.write(np.arange(len(ROWS)), ROWS)
+    chain = publish(tmp_path, trained, set_row(7, 5), set_row(2**39, 1), set_row(8, 2))
+    jembed.restore(chain[0], model := huge(rows=2**40))
     jembed.apply_delta(chain[1], model)
     assert_refused(chain[3], model)
     for delta in chain[2:]:
         jembed.apply_delta(delta, model)
     assert_refused(chain[1], model, "is older")
     assert_equal(model.items.read([7, 8])[:, 0], [5, 2])
+    assert_refused(chain[1], huge(rows=2**40))
+
+
+def test_a_row_that_goes_back_to_its_first_values_does_so_in_the_copy(tmp_path):
+    first = (trained := huge()).items.read([7])
+    chain = publish(tmp_path, trained, set_row(7, 5))
+    jembed.restore(chain[0], trained)
+    chain.append(jembed.save_delta(tmp_path / "back", trained, since=chain).path)
+    jembed.restore(chain[0], model := huge(seed=1))
+    for delta, expected in zip(chain[1:], [np.full((1, 4), 5), first], strict=True):
+        jembed.apply_delta(delta, model)
+        assert_equal(model.items.read([7]), expected)
+    jembed.restore(jembed.fold_deltas(tmp_path / "folded", since=chain).path, model := huge(2))
+    assert_equal(model.items.read([7, 9]), trained.items.read([7, 9]))
+
+
+def test_the_rows_that_a_save_leaves_out_cannot_silently_differ(tmp_path):
+    chain = publish(tmp_path, huge(), set_row(7, 5))
+    with pytest.raises(CheckpointError, match="Use the embedding_init that it was saved with"):
+        jembed.restore(chain[0], huge(embedding_init=nnx.initializers.ones))
+    assert_refused(chain[1], huge(seed=1), "restore the checkpoint first")
+    with pytest.raises(CheckpointError, match="another seed or embedding_init"):
+        jembed.save_delta(tmp_path / "other", huge(seed=1), since=chain)
 
 
 def test_new_values_replace_what_a_copy_knew(chain):

@@ -29,7 +29,7 @@ def build():
     return model, jembed.Optimizer(model, optax.sgd(1), sparse=jembed.optim.rowwise_adagrad(1))
 
 
-@pytest.mark.parametrize("version", [1, 2, 3])
+@pytest.mark.parametrize("version", [1, 2, 3, 4])
 def test_a_checkpoint_and_a_delta(version):
     model, optimizer = build()
     assert jembed.restore(FORMATS / f"checkpoint_{version}", model, optimizer) == {"epoch": 2}
@@ -65,7 +65,7 @@ def test_the_digests_in_a_delta_keep_their_meaning():
     assert_equal(model.virtual.contains(KEYS), [False, True])
 
 
-@pytest.mark.parametrize("version", [1, 2, 3])
+@pytest.mark.parametrize("version", [1, 2, 3, 4])
 def test_a_chain_goes_on_and_is_folded(tmp_path, version):
     chain = [FORMATS / f"{kind}_{version}" for kind in ("checkpoint", "delta")]
     (model, _), (copy, _) = build(), build()

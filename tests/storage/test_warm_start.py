@@ -1,5 +1,6 @@
 """Loading a checkpoint into a model that has changed."""
 
+import re
 import shutil
 
 import jax
@@ -21,6 +22,7 @@ from support import assert_close, assert_equal, normal
 pytestmark = pytest.mark.standard_promotion
 DRAM = jembed.Placement(memory=jembed.Offload("dram", cache_rows=4))
 ROWS, GRADIENT = normal(9, 2), normal(12, 2)
+RULE = optim.adam(0.1)
 
 
 @pytest.fixture(scope="module")
@@ -57,8 +59,9 @@ def test_every_change_at_once(saved):
         "items.movies: it was saved as 'items.films'; it shrank from 29 to 20 rows, and the rest"
         " are left out",
         "items.shops: a new table of 5 × 8 float32 keeps its first values",
-        "items.tags: its rows are converted from bfloat16 to float32; its optimizer state starts"
-        " afresh (it was rule.0.mu, rule.0.nu, and is rule.accumulator)",
+        "items.tags: its rows are converted from bfloat16 to float32; its rule was from_optax, and"
+        " is adagrad; its optimizer state starts afresh (it was rule.0.mu, rule.0.nu, and is"
+        " rule.accumulator)",
         "top.more.kernel: a new float32[1, 1] array keeps its first values",
         "top.out.bias: it was saved as 'head.bias'",
         "top.out.kernel: it was saved as 'head.kernel'",
@@ -197,3 +200,48 @@ def test_what_cannot_be_meant_is_refused_before_any_change(saved, tmp_path):
     assert_equal(model.head.kernel[...], saved[1].head.kernel[...].astype(jnp.bfloat16))
     with pytest.raises(TypeError, match="'users' has no values"):
         jembed.warm_start(path, nnx.eval_shape(lambda: Model(num_users=38)))
+
+
+@pytest.mark.parametrize(
+    ("rows", "placement", "said", "untrained"),
+    [
+        (9, None, "the other ids take this table's first values", 3),
+        (None, DRAM, "its 1 saved ids are its keys.*the other ids have no row", 0),
+        (2**32, DRAM, "the other ids take this table's first values", 3),
+    ],
+    ids=["resident", "virtual", "another initializer"],
+)
+def test_the_rows_that_a_huge_table_has_not_saved_are_named(
+    tmp_path, rows, placement, said, untrained
+):
+    def table(rows, first, placement):
+        init = nnx.initializers.constant(first)
+        return jembed.Embed(rows, 2, embedding_init=init, placement=placement, rngs=nnx.Rngs(0))
+
+    (old := table(2**32, 1, DRAM)).write([7], ROWS[:1])
+    jembed.save(tmp_path, old)
+    assert not jembed.warm_start(tmp_path, table(2**32, 1, DRAM)).differences
+    report = jembed.warm_start(tmp_path, new := table(rows, 3, placement))
+    assert re.search(said, report.differences["embedding"])
+    assert_equal(new.read([7, 8]), [ROWS[0], [untrained] * 2])
+
+
+@needs_8_devices
+def test_a_changed_rule_sharding_or_store_is_named(tmp_path):
+    def differences(rule=RULE, placement=DRAM):
+        model = one_table(ROWS, placement=placement)
+        report = jembed.warm_start(tmp_path, model, jembed.Optimizer(model, TX, sparse=rule))
+        return report.differences.get("embedding")
+
+    model = one_table(ROWS, placement=DRAM)
+    jembed.save(tmp_path, model, jembed.Optimizer(model, TX, sparse=RULE))
+    assert differences() is None
+    assert differences(optim.lamb(0.1)) == "its rule was adam, and is lamb"
+    assert differences(optim.adam(0.2)) == "its rule's learning_rate was 0.1, and is 0.2"
+    on_disk = jembed.Placement(memory=jembed.Offload("ssd", cache_rows=4))
+    assert differences(placement=on_disk) == "its memory was dram, and is ssd"
+    by_rows = sharded(RowWise("model"), device=jax.make_mesh((2,), ("model",)))
+    assert re.fullmatch(
+        r"it is no longer offloaded; its sharding was none, and is RowWise.*{'model': 2}",
+        differences(placement=by_rows),
+    )
