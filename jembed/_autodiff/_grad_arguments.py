@@ -6,9 +6,11 @@ from typing import Any
 
 import jax
 from flax import nnx
+from flax.errors import TraceContextError
 
 from jembed._core._mapped_table import is_mapped
 from jembed._tables._leaves import describe_leaves
+from jembed._tables._owners import dotted
 
 
 def _is_node(value: Any) -> bool:
@@ -21,6 +23,17 @@ def _is_variable(value: Any) -> bool:
 
 def _arrays_of(tree: Any) -> Any:
     return jax.tree.map(lambda part: None if _is_node(part) else part, tree, is_leaf=_is_node)
+
+
+def _changed_since(state: nnx.State) -> Callable[[tuple, Any], bool]:
+    """A filter for the variables that are new, or hold other arrays."""
+    before = {path: jax.tree.leaves(value) for path, value in nnx.to_flat_state(state)}
+
+    def has_changed(path: tuple, value: Any) -> bool:
+        now = jax.tree.leaves(value)
+        return path not in before or [*map(id, before[path])] != [*map(id, now)]
+
+    return has_changed
 
 
 class Arguments:
@@ -73,23 +86,29 @@ class Arguments:
             for value, leaf in zip(self._values, leaves, strict=True)
         )
         nodes = nnx.merge(self._graph, chosen, self._rest, copy=True)
-        before = {
-            path: jax.tree.leaves(value) for path, value in nnx.to_flat_state(nnx.state(nodes))
-        }
+        has_changed = _changed_since(nnx.state(nodes))
         parts = {**self._parts, **arrays, **dict(zip(self._places, nodes, strict=True))}
         *args, kwargs = (self._rebuild(index, parts) for index in range(len(self._trees)))
         result = function(*args, **kwargs)
-
-        def has_changed(path: tuple, value: Any) -> bool:
-            now = jax.tree.leaves(value)
-            return path not in before or [*map(id, before[path])] != [*map(id, now)]
-
         return result, nnx.state(nodes, has_changed)
 
     def keep(self, changed: nnx.State) -> None:
         """Writes the changes that `call` returned to the caller's own modules."""
-        for index, state in changed.items():
-            nnx.update(self._nodes[index], state)
+        if not changed:
+            return
+        # `nnx.remat` and its like set every variable, most of them to the arrays that they had.
+        # Inside a scan, the caller's own cannot be set.
+        changed = nnx.filter_state(changed, _changed_since(nnx.state(self._nodes)))
+        try:
+            for index, state in changed.items():
+                nnx.update(self._nodes[index], state)
+        except TraceContextError as error:
+            names = ", ".join(dotted(path[1:]) for path in nnx.to_flat_state(changed).paths)
+            error.add_note(
+                f"The loss changes {names}, in a model from outside this scan or other transform."
+                " Pass the model through it, as the carry of nnx.scan."
+            )
+            raise
 
     def gradients(self, leaves: Sequence[Any]) -> Any:
         """The gradients of `self.leaves`, in the form of the arguments that they belong to."""

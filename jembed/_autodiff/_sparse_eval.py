@@ -13,7 +13,7 @@ import jax.numpy as jnp
 import numpy as np
 from jax import Array
 from jax.extend import source_info_util
-from jax.extend.core import JaxprEqn
+from jax.extend.core import JaxprEqn, Literal
 
 from jembed._autodiff._factored import Factored
 from jembed._core import _jaxprs
@@ -22,7 +22,7 @@ from jembed._core._varying import vary_along
 from jembed._core._warnings import LARGE_TABLE_BYTES, warn_slow
 from jembed._primitives._lookup_primitives import dots, gather_each, pool, scatter
 from jembed.sharding._gradients import to_dense
-from jembed.sharding._mapping import dependency_token, retyped
+from jembed.sharding._mapping import axes_by_dimension, dependency_token, retyped
 
 Rules = Mapping[str, Callable[["Evaluator", JaxprEqn, list[Any]], list | None]]
 """By primitive: its results, or None to leave the equation as it is."""
@@ -87,6 +87,8 @@ class Evaluator:
         where = source_info_util.user_context(eqn.source_info.traceback, name_stack=names)
         with where, eqn.ctx.manager:
             results = self._equation(eqn, inputs)
+        if eqn.primitive.name == "scan":
+            results = _with_unchanged_inputs(eqn, inputs, results)
         self._note_products(eqn, inputs, results)
         return results
 
@@ -109,7 +111,7 @@ class Evaluator:
         if not value.terms:
             if like is None:
                 return jnp.zeros(value.shape, value.dtype)
-            sharding = like.sharding if any(like.sharding.spec) else None
+            sharding = like.sharding if any(axes_by_dimension(like.sharding.spec)) else None
             zeros = jnp.zeros(value.shape, value.dtype, out_sharding=sharding)
             return vary_along(zeros, like.manual_axis_type.varying)
         if reason:
@@ -160,6 +162,25 @@ class Evaluator:
             read = results[:1] if eqn.primitive is pool.primitive else results
             self.lookups_done += [dependency_token(result) for result in read if is_numbers(result)]
         return results
+
+
+def _with_unchanged_inputs(scan: JaxprEqn, inputs: list[Any], results: Sequence[Any]) -> list[Any]:
+    """`nnx.scan` stacks its layers' variables again. Those that it left alone must not look new."""
+    body = scan.params["jaxpr"].jaxpr
+    scanned = {
+        inner: value
+        for inner, outer, value in zip(body.invars, scan.invars, inputs, strict=True)
+        if _is_stacked(inner, outer) and isinstance(value, Array)
+    }
+    results = list(results)
+    for place, (inner, outer) in enumerate(zip(body.outvars, scan.outvars, strict=True)):
+        if not isinstance(inner, Literal) and inner in scanned and _is_stacked(inner, outer):
+            results[place] = scanned[inner]
+    return results
+
+
+def _is_stacked(inner: Any, outer: Any) -> bool:
+    return getattr(inner.aval, "ndim", 0) != getattr(outer.aval, "ndim", 0)
 
 
 def concerns_tables(eqn: JaxprEqn, inputs: list[Any]) -> bool:

@@ -5,6 +5,7 @@ import jax.numpy as jnp
 import numpy as np
 import pytest
 from flax import nnx
+from flax.errors import TraceContextError
 
 import jembed
 from jembed import SparseGrad
@@ -53,6 +54,42 @@ def test_modules_that_are_not_differentiated_change_too():
     ours, theirs = Model(nnx.Rngs(0)), Model(nnx.Rngs(0))
     assert_trees_close(jembed.grad(loss)(2.0, models={"model": ours}), theirs(IDS))
     assert_trees_close(state_of(ours), state_of(theirs))
+
+
+def in_a_scan_over_layers(model, ids):
+    apply = nnx.remat(lambda hidden, layer: jnp.tanh(layer(hidden)))
+    return nnx.scan(apply, in_axes=(nnx.Carry, 0), out_axes=nnx.Carry)(model.bag(ids), model.layers)
+
+
+@pytest.mark.parametrize(
+    "forward",
+    [
+        nnx.remat(lambda model, ids: model.dropout(model.norm(model.bag(ids)))),
+        nnx.jit(lambda model, ids: model.norm(model.bag(ids))),
+        in_a_scan_over_layers,
+    ],
+)
+def test_the_loss_of_a_microbatch_may_use_the_transforms_of_nnx(forward):
+    def gradients(grad, model):
+        loss = lambda model, ids: jnp.sin(forward(model, ids)).sum()
+        stacked = jax.lax.scan(lambda _, ids: (None, grad(loss)(model, ids)), None, IDS[:, None])[1]
+        return jembed.optim.accumulate(stacked)
+
+    model = Model(nnx.Rngs(0))
+    keys = jax.random.split(jax.random.key(0), 2)
+    model.layers = nnx.vmap(lambda key: nnx.Linear(3, 3, rngs=nnx.Rngs(key)))(keys)
+    model.eval()
+    found = nnx.jit(gradients, static_argnums=0)(jembed.grad, model)
+    whole = nnx.grad(lambda model: jnp.sin(forward(model, IDS)).sum())(model)
+    assert_trees_close(found, whole)
+    assert isinstance(found["bag"]["embedding"].get_value(), SparseGrad)
+
+
+def test_a_change_that_a_scan_would_lose_is_refused():
+    grad = jembed.grad(lambda model, ids: model.dropout(model.bag(ids)).sum())
+    model = Model(nnx.Rngs(0))
+    with pytest.raises(TraceContextError, match=r"changes dropout\.rngs\.count.*nnx\.scan"):
+        jax.lax.map(lambda ids: grad(model, ids), IDS[:, None])
 
 
 def test_argnums_and_diff_state():
