@@ -100,7 +100,8 @@ def draw(rng, depth=0):
     if kind == "MultiSteps":
         return optax.MultiSteps(inner, 2), f"MultiSteps({text})"
     other, other_text = (optax.set_to_zero(), "zero") if kind == "freeze" else draw(rng, depth + 1)
-    labels = by_name(lambda name, chosen=(chosen := subset()): str(name in chosen))
+    chosen = subset()
+    labels = by_name(lambda name: str(name in chosen))
     both = optax.partition({"True": other, "False": inner}, labels)
     return both, f"partition({other_text} for {chosen}; {text})"
 

@@ -157,7 +157,7 @@ def test_one_table_may_have_a_rule_beside_it(kind):
     labels = {"a": "sgd", "b": "tx", "head": "tx"}
     expected = by_optax(optax.partition({"sgd": optax.sgd(0.01), "tx": tx}, labels))
     assert_trees_close(fit(model, jembed.Optimizer(model, tx, sparse=sparse)), expected)
-    with pytest.raises(ValueError, match="table '(both.)?a' has a rule of its own"):
+    with pytest.raises(ValueError, match=r"table '(both.)?a' has a rule of its own"):
         jembed.Optimizer(kind(), CLIPPED_ADAMW, sparse=sparse)
 
 
@@ -252,6 +252,7 @@ def test_the_arguments_of_a_step_reach_the_tables():
         (optax.MultiSteps(optax.sgd(1), 2), "holds gradients back"),
         (optax.lamb(1), "reads rows that the batch has not touched"),
         (optax.chain(optax.clip_by_block_rms(1), optax.sgd(1)), "depends on the number of rows"),
+        (optax.noisy_sgd(1, key=0), "cannot train table 'a'"),
         (optax.contrib.muon(1), "cannot train table 'a'"),
         (optax.adafactor(1, min_dim_size_to_factor=2), "cannot train table 'a'"),
         (optax.chain(optim.dense_only(optax.clip(1)), optax.sgd(1)), "dense_only"),
