@@ -7,6 +7,8 @@ import jax.numpy as jnp
 import numpy as np
 from jax import Array
 
+from jembed._core._missing import has_missing
+
 HostOrDevice = np.ndarray | Array
 
 
@@ -33,6 +35,11 @@ def as_array(values: Any, what: str) -> HostOrDevice:
         return jnp.asarray(values)
     if np.ma.is_masked(values):
         raise ValueError(f"{what} has masked entries. Fill them first, for ids with a padding_id.")
+    if has_missing(values):
+        raise TypeError(
+            f"{what} has missing values. Fill them first, for ids with a padding_id; or leave them"
+            " out, as Bags.from_arrow and Keys.from_arrow do."
+        )
     try:
         return np.asarray(values)
     except ValueError as error:

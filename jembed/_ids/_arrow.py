@@ -4,6 +4,8 @@ from typing import Any
 
 import numpy as np
 
+from jembed._core._missing import decoded
+
 
 def read_column(column: Any, weights: Any | None) -> tuple[np.ndarray, np.ndarray, Any]:
     """The flat ids, each bag's length and the flat weights, without null ids."""
@@ -26,7 +28,7 @@ def read_column(column: Any, weights: Any | None) -> tuple[np.ndarray, np.ndarra
 
 
 def flatten(column: Any, what: str) -> tuple[Any, np.ndarray | None]:
-    """Its values, and each list's length if it is a column of lists."""
+    """Its plain values, and each list's length if it is a column of lists."""
     try:
         import pyarrow as pa
         import pyarrow.compute as pc
@@ -39,19 +41,22 @@ def flatten(column: Any, what: str) -> tuple[Any, np.ndarray | None]:
         ):
             raise TypeError(f"{what} must be one Arrow column, not a {type(column).__name__}.")
         column = pa.chunked_array(column)
-    if not hasattr(column.type, "value_field"):
+    if not hasattr((column := decoded(column)).type, "value_field"):
         return column, None
     # Both follow a slice's offset, and pass over the values that a null list may hide.
     lengths = pc.list_value_length(column).fill_null(0).to_numpy(zero_copy_only=False)
-    return pc.list_flatten(column), lengths
+    if hasattr((values := decoded(pc.list_flatten(column))).type, "value_field"):
+        raise TypeError(
+            f"the column holds lists of lists ({column.type}), but a bag is one flat list."
+            " pyarrow.compute.list_flatten(column) has a bag for each inner list."
+        )
+    return values, lengths
 
 
 def _flatten_numbers(column: Any, what: str) -> tuple[Any, np.ndarray]:
     column, lengths = flatten(column, what)
     import pyarrow as pa
 
-    if pa.types.is_dictionary(column.type):
-        column = column.cast(column.type.value_type)
     if pa.types.is_null(column.type):
         column = column.cast(pa.int32())
     if not (pa.types.is_integer(column.type) or pa.types.is_floating(column.type)):

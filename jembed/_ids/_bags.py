@@ -12,6 +12,7 @@ from jax.typing import ArrayLike
 from jembed._core._inputs import (
     HostOrDevice,
     as_any_integers,
+    as_array,
     as_integers,
     as_weights,
     is_traced,
@@ -452,6 +453,8 @@ def join_lists(lists: Iterable[Any], what: str) -> tuple[Any, np.ndarray]:
     except TypeError as error:
         raise TypeError(f"{what} must be a list of lists, one for each bag: {error}.") from error
     filled = [items for items in lists if len(items)]
+    if not {list, tuple, np.ndarray}.issuperset(map(type, filled)):
+        filled = [as_array(x, what) if hasattr(x, "__array__") else x for x in filled]
     if filled and all(
         hasattr(items, "dtype") and items.dtype == filled[0].dtype for items in filled
     ):

@@ -2,12 +2,14 @@
 
 import hashlib
 import operator
+import uuid
 from typing import Any
 
 import numpy as np
 
 from jembed._core._inputs import is_traced
 from jembed._core._kernel_types import MAX_ROWS
+from jembed._core._missing import has_missing
 
 
 def hash_ids(keys: Any, num_embeddings: int, *, seed: int = 0) -> np.ndarray:
@@ -21,7 +23,7 @@ def hash_ids(keys: Any, num_embeddings: int, *, seed: int = 0) -> np.ndarray:
     `num_embeddings`.
 
     Args:
-        keys: An array or nested lists of integers, strings or bytes.
+        keys: An array or nested lists of integers, strings or bytes. A UUID counts as its 16 bytes.
         num_embeddings: The number of rows in the table.
         seed: Selects the hash function. Another seed makes other keys collide.
 
@@ -44,6 +46,8 @@ def hash_ids(keys: Any, num_embeddings: int, *, seed: int = 0) -> np.ndarray:
         raise TypeError(
             "hash_ids runs on the host. Call it before jit, which cuts keys to 32 bits."
         )
+    if has_missing(keys):
+        raise TypeError("a key is missing. Missing values need a key of their own, so fill them.")
     # As objects, Python's integers are not rounded to floats, nor made strings beside strings.
     array = np.asarray(keys) if hasattr(keys, "__array__") else np.asarray(keys, dtype=object)
     if array.dtype.kind in "iu":
@@ -58,6 +62,7 @@ def hash_ids(keys: Any, num_embeddings: int, *, seed: int = 0) -> np.ndarray:
 
 
 def _bits_of(key: Any) -> int:
+    key = key.bytes if isinstance(key, uuid.UUID) else key
     if isinstance(key, str | bytes):
         data = key.encode("utf-8", "surrogatepass") if isinstance(key, str) else key
         return int.from_bytes(hashlib.blake2b(data, digest_size=8).digest(), "little")

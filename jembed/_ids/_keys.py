@@ -235,7 +235,7 @@ class Keys:
 
         A key is the XXH64 of the string's UTF-8, with the seed 0, in every release. Flat strings
         give bags of one key, and each row of a matrix is a bag. `None`, NaN and nulls are left out,
-        but the empty string is a key.
+        but the empty string is a key. A UUID counts as its 16 bytes.
 
         Args:
             strings: Strings or bytes, or lists of them, as a list, a NumPy array, a pandas `Series`

@@ -4,6 +4,7 @@ import ctypes
 import functools
 import itertools
 import sys
+import uuid
 from collections.abc import Callable, Mapping
 from typing import Any, NamedTuple
 
@@ -44,11 +45,10 @@ def _of_arrow(column: Any) -> Hashed:
     import pyarrow as pa
 
     column, lengths = _arrow.flatten(column, "the strings")
-    kind = column.type.value_type if pa.types.is_dictionary(column.type) else column.type
     if column.null_count == len(column):
         column = pa.nulls(len(column), pa.large_binary())
-    elif not any(name in str(kind).partition("<")[0] for name in ("string", "binary")):
-        raise _not_a_string(f"the column holds {kind}")
+    elif not any(name in str(column.type).partition("<")[0] for name in ("string", "binary")):
+        raise _not_a_string(f"the column holds {column.type}")
     keys, start = np.empty(len(column), np.int64), 0
     for chunk in getattr(column, "chunks", [column]):
         if len(chunk):
@@ -74,6 +74,8 @@ def _of_lists(items: list) -> Hashed:
     def other(place: int, item: Any) -> bytes:
         if isinstance(item, bytes):
             return item
+        if isinstance(item, uuid.UUID):
+            return item.bytes
         if not _is_missing(item):
             raise _not_a_string(f"one is {item!r}")
         is_missing[place] = True
