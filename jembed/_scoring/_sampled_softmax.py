@@ -49,7 +49,8 @@ def sampled_softmax_cross_entropy(
         negatives: Ids of shape `[samples]` for all the queries, or `[..., samples]` for each.
         log_q: The log-probabilities of drawing the labels and the negatives, as a pair of arrays of
             their shapes, or of scalars. They are subtracted from the logits, so that the model
-            learns the scores of the full softmax. A `NegativeSampler` returns them.
+            learns the scores of the full softmax. A `NegativeSampler` returns them. A negative with
+            -inf is left out, and a label with -inf has a loss of 0.
         where: Booleans of the shape of `labels`. Where it is false, the loss and the gradient are
             0, whatever the query and the label are.
         padding_id: A label that is masked in the same way, and a negative that is left out.
@@ -163,10 +164,14 @@ def _losses(queries: Array, right: tuple, wrong: tuple) -> Array:
     else:
         wrong_logits = (queries[..., None, :] * wrong_rows).sum(axis=-1)
     negatives = lax.broadcast_to_rank(negatives, queries.ndim)
-    if right_log_q is not None:
-        right_logits -= jnp.where(counts, right_log_q, 0)
-        wrong_logits -= lax.broadcast_to_rank(wrong_log_q, queries.ndim)
     competes = (negatives != NO_ROW) & (negatives != labels[..., None]) & counts[..., None]
+    if right_log_q is not None:
+        wrong_log_q = lax.broadcast_to_rank(wrong_log_q, queries.ndim)
+        # The logit of a label that is never drawn is infinite, and so nothing competes with it.
+        is_drawn = right_log_q != -jnp.inf
+        competes &= (wrong_log_q != -jnp.inf) & is_drawn[..., None]
+        right_logits -= jnp.where(counts & is_drawn, right_log_q, 0)
+        wrong_logits -= wrong_log_q
     wrong_logits = jnp.where(competes, wrong_logits, -jnp.inf)
     peak = lax.stop_gradient(jnp.maximum(right_logits, wrong_logits.max(axis=-1, initial=-jnp.inf)))
     total = jnp.exp(right_logits - peak) + jnp.exp(wrong_logits - peak[..., None]).sum(axis=-1)

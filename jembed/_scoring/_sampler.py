@@ -11,7 +11,7 @@ import numpy as np
 from jax import Array
 from jax.typing import ArrayLike
 
-from jembed._core._inputs import as_integers, is_traced, namespace
+from jembed._core._inputs import as_array, as_integers, is_traced, namespace
 from jembed._core._kernel_types import MAX_ROWS
 from jembed._ids._bags import Numbers
 from jembed.sharding._mapping import replicate
@@ -68,7 +68,8 @@ class NegativeSampler:
             The `NegativeSampler`.
 
         Raises:
-            ValueError: If the counts are not flat, one is negative or not finite, or all are 0.
+            ValueError: If the counts are not flat or not in the order of their index, one is
+                negative or not finite, or all are 0.
             TypeError: If the counts are traced.
 
         Examples:
@@ -79,7 +80,13 @@ class NegativeSampler:
         """
         if is_traced(counts):
             raise TypeError("from_counts runs on the host. Make the sampler before jit.")
-        weights = np.asarray(counts, np.float64)
+        weights = np.asarray(as_array(counts, "counts"), np.float64)
+        labels = np.asarray(counts.index if hasattr(counts, "iloc") else ())  # type: ignore[union-attr]
+        if labels.dtype.kind in "iu" and not np.array_equal(labels, np.arange(labels.size)):
+            raise ValueError(
+                "counts has an index that is not 0, 1, 2 and so on, as from value_counts. Pass"
+                " counts.reindex(range(num_embeddings), fill_value=0), or np.bincount of the ids."
+            )
         if weights.ndim != 1:
             raise ValueError(f"counts has the shape {weights.shape}, but needs one for each row.")
         for row in np.flatnonzero(~np.isfinite(weights) | (weights < 0))[:1]:

@@ -53,7 +53,7 @@ def softmax_cross_entropy(
         where: Booleans of the shape of `labels`. Where it is false, the loss and the gradient are
             0, whatever the query and the label are.
         padding_id: A label that is masked in the same way. If it is a row, that row is left out of
-            every softmax.
+            every softmax. PyTorch's `ignore_index` is `where=labels != ignore_index`.
         out_of_range: What to do about a label that is neither a row nor the padding id. With "warn"
             and "skip", a traced label is masked, with and without a `BadIdWarning`. With "error",
             the compiled call fails. A concrete one raises an `IndexError`, unless this is "skip".

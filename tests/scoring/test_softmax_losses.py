@@ -2,6 +2,7 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 import optax
+import pandas as pd
 import pytest
 from flax import nnx
 from jax.sharding import PartitionSpec as P
@@ -129,6 +130,35 @@ def test_the_sampled_loss_agrees_with_float64_and_is_sparse(per_query):
     )
     assert isinstance(found[2], jembed.SparseGrad)
     assert_agree(found, reference.softmax(QUERIES, TABLE, LABELS, COTANGENTS, each, log_q, PADDING))
+
+
+def test_what_is_never_drawn_is_left_out():
+    log_q = normal(ROWS)
+    log_q[[61, LABELS[0]]] = -np.inf
+
+    def loss(queries, table):
+        corrections = log_q[LABELS], log_q[NEGATIVES]
+        return jembed.sampled_softmax_cross_entropy(
+            queries, table, LABELS, NEGATIVES, log_q=corrections, padding_id=PADDING
+        )
+
+    labels, each = np.append(PADDING, LABELS[1:]), np.tile(NEGATIVES[:-1], (8, 1))
+    expected = reference.softmax(QUERIES, TABLE, labels, COTANGENTS, each, log_q, PADDING)
+    assert_agree(with_gradients(loss, jembed.grad)(QUERIES, TABLE), expected)
+
+
+def test_where_is_the_ignore_index_of_pytorch():
+    table, queries, labels = np.array([[2.0], [0], [0]]), np.ones((2, 1)), np.array([1, 0])
+    losses = jembed.softmax_cross_entropy(queries, table, labels, where=labels != 0)
+    assert_close(losses, [np.log(np.exp(2) + 2), 0])
+
+
+def test_counts_are_not_taken_in_another_order_than_their_index():
+    counts = pd.Series([2, 2, 2, 0]).value_counts()
+    with pytest.raises(ValueError, match="reindex"):
+        NegativeSampler.from_counts(counts)
+    sampler = NegativeSampler.from_counts(counts.reindex(range(3), fill_value=0))
+    assert_close(np.exp(sampler.in_batch([0, 2])[1][0]), [0.25, 0.75])
 
 
 def test_a_key_without_a_row_is_padding_in_an_evaluation():
