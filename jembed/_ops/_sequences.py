@@ -1,11 +1,8 @@
 """Turns one row for each id into padded sequences."""
 
-import dataclasses
 import functools
 import math
-import warnings
-from collections.abc import Sequence
-from typing import Any, Literal
+from typing import Literal
 
 import jax
 import jax.numpy as jnp
@@ -41,7 +38,7 @@ def pad_sequences(
         bags: The `Bags` that were looked up. For an offloaded table, pass the `ids` of its `Slots`.
         max_length: The length of every sequence. Shorter bags are padded at the end.
         keep: Which end of a longer bag to keep: "first" or "last". Without it, such a bag is an
-            error. Under `jit` it gives a `RuntimeWarning` instead, and its first rows are kept.
+            error, which under `jit` fails the call. The host waits for a GPU to make that check.
         implementation: "native", "pallas" or "xla". Defaults to the fastest on the device.
 
     Returns:
@@ -86,12 +83,9 @@ def pad_sequences(
 
     if keep is None and not is_traced(bags.offsets):
         _check_lengths(np.diff(np.asarray(bags.offsets)), max_length)
-    elif keep is None and lengths.size != 0:
-        warn = _WarnOfLongBag(max_length)
-        lengths += report_if(
-            jnp.any(lengths > max_length), lambda lengths: warn(warn.letter(lengths)), lengths,
-            fails=False, letters=lambda lengths: [(warn, warn.letter(lengths))],
-        )  # fmt: skip
+    elif keep is None and lengths.size != 0 and bags.capacity > max_length:
+        check = functools.partial(_check_lengths, max_length=max_length)
+        lengths += report_if(jnp.any(lengths > max_length), check, lengths, fails=True)
 
     places = jnp.arange(max_length, dtype=np.int32)[None, :]
     mask = places < lengths[:, None]
@@ -105,28 +99,10 @@ def pad_sequences(
     return padded.reshape(*mask.shape, *rows.shape[1:]), mask
 
 
-@dataclasses.dataclass(frozen=True)
-class _WarnOfLongBag:
-    max_length: int
-
-    def letter(self, lengths: Any) -> tuple:
-        bag = (lengths > self.max_length).argmax()
-        return lengths[bag] > self.max_length, bag, lengths[bag], 0
-
-    def __call__(self, letter: Sequence[int]) -> None:
-        warnings.warn(
-            _too_long(letter[1], letter[2], self.max_length), RuntimeWarning, stacklevel=1
-        )
-
-
-def _too_long(bag: int, length: int, max_length: int) -> str:
-    return (
-        f"bag {bag} has {length:,} ids, but max_length is {max_length:,}."
-        ' Raise it, or pass keep="first" or keep="last".'
-    )
-
-
 def _check_lengths(lengths: np.ndarray, max_length: int) -> None:
     if lengths.max(initial=0) > max_length:
         bag = int((lengths > max_length).argmax())
-        raise ValueError(_too_long(bag, lengths[bag], max_length))
+        raise ValueError(
+            f"bag {bag} has {lengths[bag]:,} ids, but max_length is {max_length:,}."
+            ' Raise it, or pass keep="first" or keep="last".'
+        )

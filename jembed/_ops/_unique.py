@@ -32,7 +32,7 @@ def unique(
     return_inverse: bool = False,
     return_counts: bool = False,
     return_size: bool = False,
-    on_overflow: OutOfRange = "warn",
+    on_overflow: OutOfRange = "error",
 ) -> Any:
     """Finds the sorted distinct values of an array as `numpy.unique` does, also under `jit`.
 
@@ -49,9 +49,9 @@ def unique(
             the values. For a value that was cut off, this is `size` or more.
         return_counts: Whether to also return how often each value occurs.
         return_size: Whether to also return how many distinct values `x` has.
-        on_overflow: What to do if `size` is too small. "skip" silently returns the smallest values.
-            Under `jit`, "warn" does the same with a `RuntimeWarning`, and "error" fails the call.
-            Outside `jit`, both raise a `ValueError`.
+        on_overflow: What to do if `size` is too small. "error" fails the call, and makes the host
+            wait for a GPU unless `size` is `x.size`. "skip" returns the smallest values. Under
+            `jit`, "warn" does the same with a `RuntimeWarning`; outside it, it is as "error".
 
     Returns:
         The values. If more was asked for, a tuple of the values and the other results, in the order

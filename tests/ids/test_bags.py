@@ -155,8 +155,8 @@ def test_sequences(implementation):
     assert_equal(grad.to_dense()[:, 0], [1, 0, 1, 1])
     with pytest.raises(ValueError, match="bag 0 has 3 ids, but max_length is 2"):
         sequences(W, bags, 2)
-    with pytest.warns(RuntimeWarning, match="bag 0 has 3 ids, but max_length is 2"):
-        assert_equal(compiled(W, bags, 2)[0], [[8, 1], [0, 0], [4, 0]])
+    with pytest.raises(jax.errors.JaxRuntimeError, match="bag 0 has 3 ids, but max_length is 2"):
+        jax.block_until_ready(compiled(W, bags, 2))
 
 
 def test_the_hash_is_splitmix64_for_ever():

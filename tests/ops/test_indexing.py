@@ -185,12 +185,13 @@ def test_a_size_that_is_too_small_is_reported_whichever_result_is_used(result):
     x, expected = np.array([5, 3, 1, 3]), ([1, 3], [2, 1], [2, 1, 0, 1], [1, 2], 3)[result]
     with pytest.raises(ValueError, match="found 3 distinct values, but size is 2"):
         one(x)
+    warning = functools.partial(one, on_overflow="warn")
     with pytest.warns(RuntimeWarning, match="more than size=2"):
-        assert_equal(jax.jit(one)(x), expected)
+        assert_equal(jax.jit(warning)(x), expected)
     with pytest.warns(RuntimeWarning, match="more than size=2"):
-        assert_equal(jax.vmap(one)(np.stack([0 * x, x]))[1], expected)
+        assert_equal(jax.vmap(warning)(np.stack([0 * x, x]))[1], expected)
     with pytest.raises(jax.errors.JaxRuntimeError, match="found 3 distinct values"):
-        jax.jit(functools.partial(one, on_overflow="error"))(x).block_until_ready()
+        jax.jit(one)(x).block_until_ready()
     assert_equal(one(x, on_overflow="skip"), expected)
 
 
