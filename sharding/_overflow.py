@@ -6,7 +6,7 @@ import math
 from collections.abc import Callable, Mapping
 
 from jembed._core._offload_options import Offload
-from jembed._tables._placement import Placement
+from jembed._tables._placement import Placement, offload_of
 from jembed._tables._table import Table, device_rows
 
 _BATCHES_IN_CACHE = 3
@@ -18,14 +18,29 @@ def offload_until_it_fits(
     tables: Mapping[str, Table],
     row_bytes: Mapping[str, int],
     ids_per_batch: Mapping[str, int],
-    offload: Offload,
+    offload: Offload | None,
     fits: Callable[[Mapping[str, Table]], bool],
 ) -> dict[str, Table] | None:
-    """The fewest tables go, and their caches share the memory that is left. None if none helps."""
-    least = {
-        name: offload.cache_rows or _BATCHES_IN_CACHE * ids_per_batch[name] for name in row_bytes
+    """The fewest tables go, and their caches share the memory that is left. None if none helps.
+
+    A table that is offloaded already shares it too, unless it names its `cache_rows`.
+    """
+    memories, least, cached = {}, {}, []
+    for name in row_bytes:
+        placement = tables[name].placement or Placement()
+        if (own := offload_of(placement)) is not None and own.cache_rows is None:
+            memories[name] = own
+            cached.append(name)
+        elif placement.memory is None and offload is not None:
+            memories[name] = offload
+    for name, memory in memories.items():
+        most = min(device_rows(tables[name]), memory.max_keys or math.inf)
+        least[name] = memory.cache_rows or int(min(_BATCHES_IN_CACHE * ids_per_batch[name], most))
+    saved = {
+        name: (device_rows(tables[name]) - least[name]) * row_bytes[name]
+        for name in memories
+        if name not in cached
     }
-    saved = {name: (device_rows(tables[name]) - least[name]) * row_bytes[name] for name in least}
     # A cache costs time for each id, so the tables that free most for each id go first.
     order = sorted(
         (name for name in saved if saved[name] > 0),
@@ -34,10 +49,12 @@ def offload_until_it_fits(
 
     def moved(count: int, share: float = 0) -> dict[str, Table]:
         changed = dict(tables)
-        for name in order[:count]:
-            table = tables[name]
-            rows = offload.cache_rows or max(least[name], math.floor(share * device_rows(table)))
-            memory = dataclasses.replace(offload, cache_rows=rows)
+        for name in (*cached, *order[:count]):
+            table, memory = tables[name], memories[name]
+            rows = math.floor(min(share * device_rows(table), memory.max_keys or math.inf))
+            memory = dataclasses.replace(
+                memory, cache_rows=memory.cache_rows or max(least[name], rows)
+            )
             placement = dataclasses.replace(table.placement or Placement(), memory=memory)
             changed[name] = dataclasses.replace(table, placement=placement)
         return changed

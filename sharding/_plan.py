@@ -28,8 +28,8 @@ class Plan(dict[str, Placement]):
         memory_bytes: The bytes of the rows, their padding and their optimizer state on each device.
         traffic_bytes: The bytes in each device's collectives for these tables, in one training
             step.
-        excess_bytes: By how much each device was too full, so that tables were offloaded, or else
-            0.
+        excess_bytes: By how much each device was too full, so that tables were offloaded or caches
+            made smaller, or else 0.
 
     Examples:
         >>> import jembed, jax
@@ -104,7 +104,7 @@ class Plan(dict[str, Placement]):
             "  ".join([name.ljust(first), *map(str.rjust, numbers, middle), last])
             for name, *numbers, last in rows
         )
-        excess = f"\nWithout offloading, each would need {show_bytes(self.excess_bytes)} more."
+        excess = f"\nBefore this offloading, each would need {show_bytes(self.excess_bytes)} more."
         return table + excess * (self.excess_bytes > 0)
 
 

@@ -48,13 +48,15 @@ def plan(
         ids_per_batch: How many ids a global batch has for a table, as one number for all or by
             name.
         sparse: The rule, or the rules by table, as for `Optimizer`. Their state counts as memory.
+            In place of "tx", give a rule that has the same state.
         memory_bytes: How much of each device's memory the tables and their state may take. Leave
             room for the rest of the model and for the batch.
         batch_size: How many bags a global batch has for a pooled table. Defaults to the least of
             `ids_per_batch`, as if that table had one id in each bag.
         offload: The backend or the `Offload` that tables go to if the devices are full. Their
             caches get the memory that is left, and they must then be fed through `jembed.prefetch`.
-            A table whose placement has a `memory` keeps it. `None` lets no table be offloaded.
+            A table whose placement has a `memory` keeps it, and gets a smaller cache if need be,
+            unless it names its `cache_rows`. `None` lets no other table be offloaded.
 
     Returns:
         A `Plan`: a dict of placements by name, which prints as a table of each device's memory and
@@ -103,10 +105,12 @@ def plan(
         every_scheme = {**schemes, **fixed}
         smaller = _with_caches(tables, loads, every_scheme, mesh, memory_bytes, offload)
         if smaller is None:
+            caches = ", ".join(repr(name) for name, load in loads.items() if load.is_cache)
             raise ValueError(
                 f"the tables and their state need {show_bytes(needed)} of each of the {mesh.size}"
                 f" devices, which is {show_bytes(needed - memory_bytes)} more than memory_bytes."
                 + " Offloading them does not make them fit." * (offload is not None)
+                + f" Lower the cache_rows or the ids_per_batch of {caches}." * bool(caches)
                 + " Use more devices, a 16-bit param_dtype, or a rule with less state."
             )
         result = _price(smaller, _resized(loads, smaller), every_scheme, mesh, memory_bytes)
@@ -131,13 +135,11 @@ def _with_caches(
     limit: float,
     offload: str | BackendType | Offload | None,
 ) -> dict[str, Table] | None:
-    if offload is None:
-        return None
     row_bytes = {
         name: load.width * (load.dtype.itemsize + of_elements) + of_rows
         for name, load in loads.items()
         for of_elements, of_rows in [state_bytes(load.rule, load.width, load.dtype)]
-        if load.rule is not None and (tables[name].placement or Placement()).memory is None
+        if load.rule is not None or load.is_cache
     }
 
     def fits(changed: Mapping[str, Table]) -> bool:
@@ -150,7 +152,7 @@ def _with_caches(
         return sum(sizes) <= limit
 
     ids = {name: load.num_ids * mesh.size for name, load in loads.items()}
-    offload = offload if isinstance(offload, Offload) else Offload(offload)
+    offload = offload if isinstance(offload, Offload | None) else Offload(offload)
     return offload_until_it_fits(tables, row_bytes, ids, offload, fits)
 
 

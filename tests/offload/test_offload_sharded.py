@@ -112,3 +112,20 @@ def test_the_planner_offloads_only_the_largest_of_many_tables():
     mesh = AbstractMesh((8,), ("x",))
     result = plan(tables, mesh, ids_per_batch=8192, sparse=ROWWISE, memory_bytes=80e9)
     assert [int(name) for name in tables if result[name].memory] == list(range(49, 100))
+
+
+@pytest.mark.parametrize("offload", ["dram", None])
+def test_the_planner_sizes_a_cache_that_names_no_size(offload):
+    def planned(**settings):
+        placement = Placement(memory=Offload("dram", **settings))
+        tables, mesh = (
+            {"item": jembed.Table(None, 64, placement=placement)},
+            AbstractMesh((1,), ("x",)),
+        )
+        options = {"ids_per_batch": 512, "sparse": ROWWISE, "offload": offload}
+        return plan(tables, mesh, memory_bytes=10e6, **options)
+
+    assert planned(max_keys=3000)["item"].memory == Offload("dram", max_keys=3000, cache_rows=3000)
+    assert 9e6 < planned().memory_bytes <= 10e6
+    with pytest.raises(ValueError, match=r"cache_rows .* of 'item'"):
+        planned(cache_rows=2**20)
