@@ -437,3 +437,8 @@ def _(collection: EmbeddingCollection) -> list[TableOwner]:
 @owners_in.register
 def _(table: CollectionTable) -> list[TableOwner]:
     return [_Owner(table._collection, table._collection._layout.tables[table.name].stack)]
+
+
+def pooled_features(collection: EmbeddingCollection) -> dict[str, bool]:
+    """Whether each of its features is pooled."""
+    return {name: own.mode is not None for name, own in collection._layout.features.items()}

@@ -3,7 +3,7 @@
 from collections.abc import Iterator
 from typing import Any, NoReturn
 
-import jax.numpy as jnp
+import jax
 import numpy as np
 from flax import nnx
 from jax import Array
@@ -62,7 +62,7 @@ class OffloadedHandle(TableHandle):
         return best_streamed_rows(self, padding_id, share, queries, k, exclude)
 
     def read(self, ids: Any) -> Array:
-        return jnp.asarray(self._table.read(ids))
+        return jax.device_put(self._table.read(ids))
 
     def write(self, ids: Any, rows: Any) -> None:
         self._table.write(ids, rows)

@@ -11,7 +11,7 @@ import numpy as np
 from flax import nnx
 from jax import Array, lax
 
-from jembed._core._inputs import is_traced, namespace
+from jembed._core._inputs import as_array, is_traced, is_tracing, namespace
 from jembed._core._interrupts import uninterrupted
 from jembed._core._kernel_types import NO_ROW, IdPolicy, Window
 from jembed._core._values import physical, value_of
@@ -26,6 +26,7 @@ from jembed._nn._pinned import is_pinned, pin
 from jembed._ops import _lookups
 from jembed._primitives._update_primitives import set_rows
 from jembed._scoring._top_k import best_rows
+from jembed._tables._any_size import padded_size, padded_to, trimmed
 from jembed._tables._handle import NewVariable, TableHandle
 from jembed._tables._key_index import KeyIndex, contents_of, find_keys, keys_by_row, served_ids
 from jembed._tables._table_param import FrozenTable, new_param
@@ -58,18 +59,30 @@ class DeviceHandle(TableHandle):
         rows, shape = _stored_rows(ids, window, policy)
         table = value_of(self.variable.get_value()).in_full_precision()
         everything = IdPolicy(table.shape[0], NO_ROW)
-        return _lookups.look_up(table, rows.reshape(shape), everything, None, implementation)
+        if is_tracing((rows, table)) or is_traced(rows):
+            return _lookups.look_up(table, rows.reshape(shape), everything, None, implementation)
+        rows = padded_to(rows, padded_size(rows.size), NO_ROW)
+        return trimmed(_lookups.look_up(table, rows, everything, None, implementation), shape)
 
     def write(self, ids: Any, rows: Any) -> None:
         window, policy, implementation, _ = self.location
         targets, shape = _stored_rows(ids, window, policy)
-        table, values = self.variable.get_value(), jnp.asarray(rows)
+        table, values = self.variable.get_value(), as_array(rows, "rows")
         if values.shape != (*shape, table.shape[1]):
             raise ValueError(
                 f"rows has the shape {values.shape}, but ids of the shape {shape} in"
                 f" {policy.table_name} need {(*shape, table.shape[1])}."
             )
         if targets.size:
+            is_on_host = isinstance(values, np.ndarray) or (
+                not is_traced(values) and values.nbytes < LARGE_TABLE_BYTES
+            )
+            if is_on_host and not is_traced(targets):
+                size, values = (
+                    padded_size(targets.size),
+                    np.reshape(np.asarray(values), (targets.size, -1)),
+                )
+                targets, values = padded_to(targets, size, NO_ROW), padded_to(values, size)
             is_large = math.prod(table.shape) * table.dtype.itemsize >= LARGE_TABLE_BYTES
             write = _write_in_place if is_large else _write_in_copy
             with uninterrupted():
@@ -194,13 +207,11 @@ def _stored_rows(ids: Any, window: Window, policy: IdPolicy) -> tuple[Any, tuple
     ids, policy = as_ids(ids, policy)
     policy = check_if_concrete(ids, None, policy)
     if ids.size == 0:
-        return jnp.zeros(0, np.int32), ids.shape
-    xp, flat = namespace(ids), replicate(ids).reshape(-1)
-    rows = (
-        sanitize_ids(flat, None, policy)[0]
-        if xp is jnp
-        else mask_invalid_ids(np, np.asarray(flat), None, policy)[0]
-    )
+        return np.zeros(0, np.int32), ids.shape
+    if (xp := namespace(ids)) is jnp:
+        rows = sanitize_ids(replicate(ids).reshape(-1), None, policy)[0]
+    else:
+        rows = mask_invalid_ids(np, np.asarray(ids).reshape(-1), None, policy)[0]
     return xp.where(rows == NO_ROW, NO_ROW, rows + window.first_row), ids.shape
 
 

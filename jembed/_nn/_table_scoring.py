@@ -29,7 +29,8 @@ class ScoredRows(RowAccess):
 
         An offloaded table is searched outside `jit`, by a walk over its whole store, and gives
         NumPy arrays. A virtual table gives int64 keys, and the lowest key wins a tie. Its frozen
-        copy does the same, but under `jit` it gives them as `SplitKeys`.
+        copy does the same, but under `jit` it gives them as `SplitKeys`. The ids of a table of 2³¹
+        rows or more are int64 too.
 
         Args:
             queries: Float array of shape `[..., features]`.
@@ -43,8 +44,9 @@ class ScoredRows(RowAccess):
             rows remain for a query, its last places have the score -inf and the id -1.
 
         Raises:
-            ValueError: If `k` is less than 1 or more than `num_embeddings`, the queries have
-                another width than the rows, or `exclude` does not have one bag for each query.
+            ValueError: If `k` is less than 1, more than `num_embeddings` or millions more than a
+                virtual table's keys, the queries have another width than the rows, or `exclude`
+                does not have one bag for each query.
             TypeError: If an offloaded table is searched under `jit`.
 
         Examples:

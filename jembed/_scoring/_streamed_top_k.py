@@ -11,7 +11,7 @@ import numpy as np
 from jax import Array
 
 from jembed._core._inputs import is_tracing
-from jembed._core._kernel_types import NO_ROW, IdPolicy, Window
+from jembed._core._kernel_types import MAX_ROWS, NO_ROW, IdPolicy, Window
 from jembed._core._sizes import padded_to_power_of_two
 from jembed._ids._bad_ids import check_concrete_offsets
 from jembed._ids._bags import Bags
@@ -19,7 +19,8 @@ from jembed._ids._keys import Keys, as_keys
 from jembed._scoring._arguments import as_queries
 from jembed._scoring._local_rows import LocalRows, score_dtype
 from jembed._scoring._search import Pairs, search
-from jembed._scoring._top_k import as_k, check_one_bag_each
+from jembed._scoring._top_k import as_k, check_one_bag_each, check_result_size, padded_queries
+from jembed._tables._any_size import on_device
 from jembed._tables._handle import Location, TableHandle
 from jembed.sharding._mapping import to_host
 
@@ -45,8 +46,9 @@ def best_streamed_rows(
             f"{table_name} is {handle.description}, so its top_k runs on the host. Call it outside"
             " jit, or search the copy that jembed.for_serving makes."
         )
-    queries = as_queries(queries, width, table_name)
+    queries = as_queries(on_device(queries, "queries"), width, table_name)
     k, batch = as_k(k, handle.num_embeddings, table_name), queries.shape[:-1]
+    check_result_size(k, math.prod(batch), handle.count_keys, table_name)
     queries = to_host(queries).reshape(math.prod(batch), width)
     owners, unwanted = _excluded(exclude, batch, table_name)
     scores = np.full((len(queries), k), -np.inf, score_dtype(queries, cache))
@@ -63,7 +65,8 @@ def best_streamed_rows(
         bits = share(best[0].astype(np.float64).view(np.int64))
         all_scores = [each.view(np.float64).astype(scores.dtype) for each in bits]
         best = _merged(zip(all_scores, share(best[1]), strict=True), k)
-    ids = best[1].astype(np.int64 if handle.num_embeddings is None else np.int32)
+    is_wide = handle.num_embeddings is None or handle.num_embeddings > MAX_ROWS
+    ids = best[1].astype(np.int64 if is_wide else np.int32)
     return best[0].reshape(*batch, k), ids.reshape(*batch, k)
 
 
@@ -104,8 +107,10 @@ def _in_block(
     rows = np.pad(rows, ((0, size - keys.size), (0, 0))) if size > keys.size else rows
     location = location._replace(window=Window(0, size), policy=IdPolicy(size))
     with jax.set_mesh(None):  # Each process has blocks of its own.
-        found = _search(LocalRows(rows, location, None), keys.size, queries, k, pairs)
-    scores, places = map(np.asarray, found)
+        found = _search(
+            LocalRows(rows, location, None), keys.size, padded_queries(queries), k, pairs
+        )
+    scores, places = (np.asarray(each)[: len(queries)] for each in found)
     return scores, np.where(places < 0, NO_ROW, keys[places])
 
 

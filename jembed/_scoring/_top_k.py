@@ -3,6 +3,7 @@
 import dataclasses
 import math
 import operator
+from collections.abc import Callable
 from typing import Any
 
 import jax
@@ -11,8 +12,8 @@ import numpy as np
 from jax import Array, lax
 from jax.typing import ArrayLike
 
-from jembed._core._inputs import as_any_integers, as_integers, is_traced, namespace
-from jembed._core._kernel_types import NO_ROW, IdPolicy
+from jembed._core._inputs import as_any_integers, as_integers, is_traced, is_tracing, namespace
+from jembed._core._kernel_types import MAX_ROWS, NO_ROW, IdPolicy
 from jembed._core._sizes import rounded_up
 from jembed._core._varying import vary_alike
 from jembed._ids._bad_ids import sanitize_ids, sanitize_offsets
@@ -23,12 +24,17 @@ from jembed._kernels._implementations import Implementation
 from jembed._scoring._arguments import as_queries, located
 from jembed._scoring._local_rows import LocalRows, over_shards, score_dtype
 from jembed._scoring._search import Pairs, search
+from jembed._tables._any_size import on_device, padded_size, padded_to, trimmed
 from jembed._tables._handle import Location
 from jembed._tables._key_index import RowKeys, served_ids
 from jembed._tables._placement import Placement
 from jembed.sharding._collectives import all_gather
 from jembed.sharding._mapping import replicate
 from jembed.sharding._sharded_table import ShardedTable
+
+_MANY_QUERIES = 64
+_MOST_EMPTY_PLACES = 1 << 22
+"""In all the results of one call, where k is more than a virtual table's keys."""
 
 
 def top_k(
@@ -89,16 +95,27 @@ def best_rows(
 ) -> tuple[Array, Array]:
     """`top_k`. With `keys`, it breaks ties by those, and returns their halves in place of ids."""
     policy = location.policy
-    queries = as_queries(queries, table.shape[1], policy.table_name)
+    queries = as_queries(on_device(queries, "queries"), table.shape[1], policy.table_name)
     k = as_k(k, policy.num_rows if keys is None else None, policy.table_name)
     batch = queries.shape[:-1]
+    check_result_size(k, math.prod(batch), lambda: policy.num_rows, policy.table_name)
     pairs = None if exclude is None else excluded_pairs(served_ids(None, exclude), batch, policy)
     if 0 in batch:
         ids = jnp.zeros((*batch, k), np.int32) if keys is None else jnp.zeros((*batch, k, 2), "u4")
         return jnp.zeros((*batch, k), score_dtype(queries, table)), ids
+    if is_padded := not is_tracing((table, queries)) and queries.is_fully_replicated:
+        queries = padded_queries(np.asarray(queries))
     table, queries = lax.stop_gradient((table, queries))
-    numbers = np.arange(size := math.prod(batch), dtype=np.int32).reshape(batch)
-    return over_shards(_on_device, (k, size), table, location, queries, numbers, (pairs, keys))
+    shape = queries.shape[:-1]
+    numbers = np.arange(size := math.prod(shape), dtype=np.int32).reshape(shape)
+    found = over_shards(_on_device, (k, size), table, location, queries, numbers, (pairs, keys))
+    return (trimmed(found[0], batch), trimmed(found[1], batch)) if is_padded else found
+
+
+def padded_queries(queries: np.ndarray) -> np.ndarray:
+    """Flat, and with the first one repeated, since zeros would tie every row."""
+    flat = queries.reshape(-1, queries.shape[-1])
+    return padded_to(flat, padded_size(len(flat), smallest=1, many=_MANY_QUERIES), flat[0])
 
 
 def as_k(k: Any, num_rows: int | None, table_name: str) -> int:
@@ -113,6 +130,21 @@ def as_k(k: Any, num_rows: int | None, table_name: str) -> int:
     if num_rows is not None and k > num_rows:
         raise ValueError(f"k is {k:,}, but {table_name} has only {num_rows:,} rows. Ask for fewer.")
     return k
+
+
+def check_result_size(k: int, size: int, count_rows: Callable[[], int], table_name: str) -> None:
+    """For `size` queries. XLA ends the process if it cannot even count a result's bytes."""
+    places = k * max(size, 1)
+    if places > _MOST_EMPTY_PLACES and (k - count_rows()) * max(size, 1) > _MOST_EMPTY_PLACES:
+        raise ValueError(
+            f"k is {k:,}, but {table_name} has at most {count_rows():,} keys. Ask for no more than"
+            " its num_keys."
+        )
+    if places > MAX_ROWS:
+        raise ValueError(
+            f"k is {k:,} for {size:,} queries, but one call gives at most {MAX_ROWS:,} results. Ask"
+            " for fewer, or split the queries."
+        )
 
 
 def check_one_bag_each(shape: tuple[int, ...], num_bags: int | None, batch: tuple) -> None:

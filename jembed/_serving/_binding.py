@@ -1,7 +1,7 @@
 """Lookups for a server, from NumPy to NumPy."""
 
 import weakref
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
 from typing import Any
 
 import jax
@@ -15,11 +15,14 @@ from jembed._core._kernel_types import AVERAGES
 from jembed._core._values import physical, value_of
 from jembed._ids._bags import Bags
 from jembed._ids._checking import as_ids
+from jembed._ids._keys import Keys
+from jembed._ids._split_keys import SplitKeys
 from jembed._kernels._implementations import direct_lookup
-from jembed._nn._collection import EmbeddingCollection
+from jembed._nn._collection import EmbeddingCollection, pooled_features
 from jembed._nn._modules import Embed, EmbeddingBag
 from jembed._nn._single_table import location_of
 from jembed._primitives._quantized import QuantizedTable
+from jembed._serving._requests import Padding, flattened
 from jembed._tables._owners import owners_in
 from jembed._tables._placement import offload_of
 
@@ -32,7 +35,8 @@ def bind_lookup(module: Embed | EmbeddingBag | EmbeddingCollection) -> Callable[
     On a CPU, the function of an `Embed` or an `EmbeddingBag` calls the native kernel directly. That
     takes a few microseconds, and compiles nothing, whatever the shapes of its inputs. It goes
     through `jit` for anything else: a collection, a table that is on a GPU, sharded or virtual,
-    `max_norm`, `promote_dtype`, a weighted average, or `Bags` that are not pooled.
+    `max_norm`, `promote_dtype`, a weighted average, or `Bags` that are not pooled. It then pads the
+    inputs, so that requests of all sizes share a few compilations.
 
     The function sees the table's rows as they are at each call, so it follows training and deltas.
     Any number of threads may call it. It treats a bad id as a compiled call does. It cannot be
@@ -42,7 +46,8 @@ def bind_lookup(module: Embed | EmbeddingBag | EmbeddingCollection) -> Callable[
         module: An `Embed`, an `EmbeddingBag` or an `EmbeddingCollection`, which may be frozen.
 
     Returns:
-        A function that takes the module's inputs, and returns its results as NumPy arrays.
+        A function that takes the module's inputs, and returns its results as NumPy arrays. For a
+        frozen table, the inputs may be `Keys`.
 
     Raises:
         TypeError: If `module` is of another type, or has an offloaded table.
@@ -67,15 +72,60 @@ def bind_lookup(module: Embed | EmbeddingBag | EmbeddingCollection) -> Callable[
             " the copy that jembed.for_serving makes."
         )
 
-    def compiled(*inputs: Any, **options: Any) -> Any:
+    compiled = _CompiledLookup(module)
+    return _BoundLookup(module, compiled) if type(module) in (Embed, EmbeddingBag) else compiled
+
+
+class _CompiledLookup:
+    def __init__(self, module: Any) -> None:
+        self._module, self._padding = module, Padding()
+        # A subclass may do anything in its own `__call__`.
+        kinds = Embed, EmbeddingBag, EmbeddingCollection
+        self._may_pad = any(type(module).__call__ is kind.__call__ for kind in kinds)
+
+    def __call__(self, *inputs: Any, **options: Any) -> Any:
+        inputs, module = _with_split_keys(inputs), self._module
+        if not self._may_pad or not inputs or options.keys() - {"concat", "weights"}:
+            return self._run(*inputs, **options)
+        if isinstance(module, EmbeddingCollection):
+            return self._of_features(*inputs, **options)
+        return self._of_table(*inputs, **options)
+
+    def _of_table(self, inputs: Any, weights: Any = None) -> Any:
+        is_pooled = isinstance(self._module, EmbeddingBag)
+        if (ids := flattened(inputs, weights, is_pooled, in_collection=False)) is None:
+            inputs = np.asarray(inputs) if isinstance(inputs, list | tuple) else inputs
+            return self._run(inputs, *(() if weights is None else (np.asarray(weights),)))
+        return ids.cut(self._run(self._padding({0: ids})[0]))
+
+    def _of_features(self, features: Any, *, concat: bool = False) -> Any:
+        known, flat = pooled_features(self._module), {}
+        for name, value in features.items() if isinstance(features, Mapping) else ():
+            if name in known and (ids := flattened(value, None, known[name], in_collection=True)):
+                flat[name] = ids
+        is_uneven = concat and len({ids.batch for ids in flat.values()}) > 1
+        if not flat or len(flat) < len(features) or is_uneven:
+            return self._run(features, concat=concat)
+        rows = self._run(self._padding(flat, is_joined=concat), concat=concat)
+        if concat:
+            return next(iter(flat.values())).cut(rows)
+        return {name: flat[name].cut(own) for name, own in rows.items()}
+
+    def _run(self, *inputs: Any, **options: Any) -> Any:
         for leaf in jax.tree.leaves(inputs):
             if isinstance(leaf, np.ndarray):  # jit would cut an id to 32 bits.
                 check_fits(leaf, "ids")
         static = tuple((n, options.pop(n)) for n in ("concat", "out_sharding") if n in options)
-        return jax.device_get(_call(module, inputs, options, static))
+        return jax.device_get(_call(self._module, inputs, options, static))
 
-    # A subclass may do anything in its own `__call__`.
-    return _BoundLookup(module, compiled) if type(module) in (Embed, EmbeddingBag) else compiled
+
+def _with_split_keys(inputs: tuple) -> tuple:
+    def split(value: Any) -> Any:
+        if isinstance(value, dict):
+            return {name: split(each) for name, each in value.items()}
+        return SplitKeys.from_keys(value) if isinstance(value, Keys) else value
+
+    return tuple(map(split, inputs))
 
 
 @jax.jit(static_argnums=3)
@@ -138,9 +188,7 @@ class _BoundLookup:
                     factors,
                     layout,
                 )
-        inputs = np.asarray(inputs) if isinstance(inputs, list | tuple) else inputs
-        extra = () if weights is None else (np.asarray(weights),)
-        return self._compiled(inputs, *extra, **options)
+        return self._compiled(inputs, *(() if weights is None else (weights,)), **options)
 
 
 def _as_signed(ids: Any, policy: Any) -> np.ndarray | None:

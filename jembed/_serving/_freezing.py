@@ -19,6 +19,7 @@ from jembed._tables._key_index import KeyIndex, unfilled_index
 from jembed._tables._leaves import describe_leaves
 from jembed._tables._owners import TableOwner, find_owners
 from jembed._tables._placement import Placement, device_for, mesh_for, offload_of, scheme_of
+from jembed._tables._readers import guard
 from jembed._tables._table_param import FrozenTable, TableParam, offloaded_of
 from jembed.sharding._mapping import to_host
 from jembed.storage import _origins, _precision, _unfilled
@@ -118,6 +119,7 @@ def for_serving(model: Any, *, dtype: Any = None, placement: Placement | None = 
         raise ValueError("a model for serving has no store, so its placement cannot offload.")
     copy = _frozen_model(model, None if dtype is None else _as_precision(dtype), _Move(placement))
     copy.eval()
+    guard(nnx.to_flat_state(nnx.state(copy)).leaves)
     return copy
 
 

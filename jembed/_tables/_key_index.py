@@ -14,6 +14,7 @@ from jembed._core._rounding import mix
 from jembed._core._varying import vary_alike
 from jembed._ids._keys import Keys, as_keys
 from jembed._ids._split_keys import SplitKeys, halves_of, laid_out_as
+from jembed._tables._any_size import padded_size, padded_to
 from jembed._tables._readers import Guarded
 from jembed.sharding._mapping import replicate
 
@@ -163,9 +164,18 @@ def _find(entries: Array, starts: Array, halves: Array) -> Array:
     return rows.reshape(halves.shape[:-1])
 
 
-def find_keys(index: KeyIndex, keys: Any) -> Array:
+def _rows_of(index: KeyIndex, halves: Any) -> Any:
+    """NumPy's keys give NumPy's rows, outside `jit`."""
+    if not isinstance(halves, np.ndarray):
+        return _find(*index.get_value(), halves)
+    flat = halves.reshape(-1, 2)
+    rows = _find(*index.get_value(), padded_to(flat, padded_size(len(flat))))
+    return namespace(rows).asarray(rows)[: len(flat)].reshape(halves.shape[:-1])
+
+
+def find_keys(index: KeyIndex, keys: Any) -> Any:
     """The row of each of some 64-bit integers, or NO_ROW."""
-    return _find(*index.get_value(), halves_of(as_keys(keys)))
+    return _rows_of(index, halves_of(as_keys(keys)))
 
 
 def served_ids(index: KeyIndex | None, inputs: Any) -> Any:
@@ -183,8 +193,9 @@ def served_ids(index: KeyIndex | None, inputs: Any) -> Any:
     if index is None:  # A key that is too large must stay out of range.
         low, high = halves[..., 0].view(np.int32), halves[..., 1].view(np.int32)
         return laid_out_as(inputs, xp.where(high == low >> 31, low, np.int32(MAX_ROWS)))
-    rows = _find(*index.get_value(), halves)
+    rows = _rows_of(index, halves)
     if (padding_id := index.get_metadata()["padding_id"]) is not None:
         low, high = halves_of(as_keys(padding_id))
-        rows = jnp.where((halves[..., 0] == low) & (halves[..., 1] == high), NO_ROW, rows)
+        is_padding = (halves[..., 0] == low) & (halves[..., 1] == high)
+        rows = (np if isinstance(rows, np.ndarray) else jnp).where(is_padding, NO_ROW, rows)
     return laid_out_as(inputs, rows)

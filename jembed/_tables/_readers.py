@@ -1,12 +1,15 @@
 """Lets a frozen table change in place while other threads look up in it.
 
-A change closes the table's variables, so that other threads wait at their next use of them, and
+A change closes the model's variables, so that other threads wait at their next use of them, and
 starts once no lookup is under way. A module's methods say when they are. A call of `jax.jit` does
 not, but it refers to the arrays from when it flattens the model until XLA has them, and XLA runs a
-donation after the reads that it was given before.
+donation after the reads that it was given before. The dense variables are closed too, or a call
+could take those from before a change and the tables from after it.
 """
 
 import contextlib
+import copyreg
+import functools
 import gc
 import itertools
 import os
@@ -17,14 +20,16 @@ from collections.abc import Iterable, Iterator, Sequence
 from typing import Any
 
 import jax
+import numpy as np
 from flax import nnx
 from jax import Array
 
 from jembed._core._compat import references_beside
 from jembed._core._warnings import LARGE_TABLE_BYTES, warn_slow
 
-PATIENCE_SECONDS = 2.0
-"""After this, what still refers to an array is taken to keep it, and the array is copied."""
+LEAST_PATIENCE_SECONDS, MOST_PATIENCE_SECONDS = 0.02, 2.0
+"""After such a time, what still refers to an array is taken to keep it, and the array is copied."""
+_COPIED_BYTES_A_SECOND = 1e9
 _FIRST_TURN_SECONDS, _LONGEST_TURN_SECONDS, _POLL_SECONDS = 0.02, 0.5, 0.0005
 _TURNS_BEFORE_COLLECTING = 5
 """A full collection stops every thread for a while."""
@@ -92,6 +97,32 @@ class Guarded(nnx.Variable):
             return object.__getattribute__(self, name)
 
 
+class _GuardedType(type(nnx.Variable)):  # type: ignore[misc]
+    """Such a class has no name to be pickled by."""
+
+
+@functools.cache
+def _guarded_type(plain: type) -> type:
+    return _GuardedType(plain.__name__, (Guarded, plain), {"__module__": __name__})
+
+
+copyreg.pickle(_GuardedType, lambda guarded: (_guarded_type, guarded.__bases__[1:]))
+
+
+def guard(variables: Iterable[Any]) -> None:
+    """Makes a model's dense variables `Guarded`. Each is still of its own type too."""
+    for each in variables:
+        if isinstance(each, nnx.Variable) and not isinstance(each, Guarded):
+            object.__setattr__(each, "__class__", _guarded_type(type(each)))
+
+
+def has_other_readers() -> bool:
+    """Whether a living thread other than this one has used any `Guarded` variable."""
+    with _gates.lock:
+        others = set(_gates.users) & set(threading.enumerate())
+    return bool(others - {threading.current_thread()})
+
+
 def looking_up(*variables: Any) -> contextlib.AbstractContextManager[None]:
     """Those of the variables that are `Guarded` stay as they are for the body."""
     ids = frozenset(id(each) for each in variables if issubclass(type(each), Guarded))
@@ -112,36 +143,50 @@ def _holding(ids: frozenset[int]) -> Iterator[None]:
 
 @contextlib.contextmanager
 def without_readers(variables: Iterable[Any]) -> Iterator[None]:
-    """In the body, the arrays of those that are `Guarded` may be donated and replaced."""
+    """In the body, the arrays of those that are `Guarded` may be donated and replaced.
+
+    The variables come in the order in which JAX flattens them.
+    """
     guarded = list({id(each): each for each in variables if isinstance(each, Guarded)}.values())
     ids = frozenset(map(id, guarded))
     try:
         _gates.close(ids)
-        with _gates.lock:
-            others = (set(_gates.users) & set(threading.enumerate())) - {threading.current_thread()}
-        if others or _gates.has_lookups(ids):
-            _wait_for_readers(guarded, ids)
+        if is_shared := has_other_readers() or _gates.has_lookups(ids):
+            _wait_for_readers(guarded, is_shared)
+        else:  # Only a large array is donated.
+            _wait_for_readers([each for each in guarded if _is_large(each)], is_shared)
         yield
     finally:
         _gates.open(ids)
 
 
-def _wait_for_readers(variables: Sequence[Guarded], ids: frozenset[int]) -> None:
+def _wait_for_readers(variables: Sequence[Guarded], is_shared: bool) -> None:
     """In turns, between which all threads go on, so that none waits for long or for ever."""
-    start = time.monotonic()
+    ids, start = frozenset(map(id, variables)), time.monotonic()
+    fewest: dict[int, int] = {}
+    """The references that have been there all the time, as those of a clone are."""
+    copy_seconds = sum(map(_nbytes, variables)) / _COPIED_BYTES_A_SECOND
+    patience = min(max(copy_seconds, LEAST_PATIENCE_SECONDS), MOST_PATIENCE_SECONDS)
     for turn in itertools.count():
         end = time.monotonic() + min(_FIRST_TURN_SECONDS * 1.5**turn, _LONGEST_TURN_SECONDS)
         while (now := time.monotonic()) < end:
             ahead: frozenset[int] = frozenset()
             if not _gates.has_lookups(ids):
                 counts = {id(variable): _other_references(variable) for variable in variables}
-                if not (most := max(counts.values(), default=0)):
-                    return
-                # A call that has flattened half of the model refers to only some of its arrays. It
-                # may have the others, while new calls wait at the first.
-                ahead = frozenset(each for each, count in counts.items() if count < most)
-                if now - start > PATIENCE_SECONDS * (2 if ahead else 1):
+                fewest = {each: min(n, fewest.get(each, n)) for each, n in counts.items()}
+                # What refers to only some of the arrays may be a call that has flattened half of
+                # the model, on a thread that has not had its turn.
+                is_even = len(set(fewest.values())) == 1 or not is_shared
+                if turn and now - start > (patience if is_even else MOST_PATIENCE_SECONDS):
+                    passing = {each: counts[each] - fewest[each] for each in counts}
+                else:
+                    passing = counts
+                if not any(passing.values()) or now - start > 2 * MOST_PATIENCE_SECONDS:
                     return _copy([each for each in variables if counts[id(each)]])
+                # Such a call may have the other arrays, while new calls wait at the first.
+                most = max(passing.values())
+                ahead = frozenset(each for each in ids if passing[each] < most)
+                ahead = ahead or ids - {id(variables[0])}
             _gates.open(ahead)
             time.sleep(_POLL_SECONDS)
             _gates.close(ahead)
@@ -153,10 +198,23 @@ def _wait_for_readers(variables: Sequence[Guarded], ids: frozenset[int]) -> None
         _gates.close(ids)
 
 
+def _nbytes(variable: Guarded) -> int:
+    leaves = jax.tree.leaves(variable.get_raw_value())
+    return sum(leaf.size * leaf.dtype.itemsize for leaf in leaves if isinstance(leaf, Array))
+
+
+def _is_large(variable: Guarded) -> bool:
+    return _nbytes(variable) >= LARGE_TABLE_BYTES
+
+
+def _is_valid(leaf: Any) -> bool:
+    return isinstance(leaf, np.ndarray) or (isinstance(leaf, Array) and not leaf.is_deleted())
+
+
 def _other_references(variable: Guarded) -> int:
     """The most that any of its arrays has."""
     leaves, structure = jax.tree.flatten(variable.get_raw_value())
-    if not all(isinstance(leaf, Array) and not leaf.is_deleted() for leaf in leaves):
+    if not leaves or not all(map(_is_valid, leaves)):
         return 0
     try:
         variable.set_raw_value(None)
@@ -166,11 +224,11 @@ def _other_references(variable: Guarded) -> int:
 
 
 def _copy(kept: Sequence[Guarded]) -> None:
-    if any(leaf.nbytes >= LARGE_TABLE_BYTES for leaf in jax.tree.leaves(kept)):
+    if any(map(_is_large, kept)):
         warn_slow(
-            "a frozen table is copied to be changed, since other threads use it and something keeps"
-            " its array. What keeps it goes on seeing the old rows. Pass the model to jax.jit as an"
-            " argument in each call, and keep no clone or leaves of it."
+            "a frozen table is copied to be changed, since a clone or a long call keeps its array."
+            " What keeps it goes on seeing the old rows. Pass the model to jax.jit as an argument"
+            " in each call, and keep no clone or leaves of it."
         )
     for variable in kept:
         variable.set_raw_value(jax.tree.map(lambda leaf: leaf.copy(), variable.get_raw_value()))

@@ -118,9 +118,8 @@ class Segment:
             )
         # One bad record alone costs only its own key.
         if len([*damaged(np.arange(max(keys.size - 2, 0), keys.size), self._check)]) > 1:
-            raise DamageError(
-                f"the end of {self.folder.name}/{self.records_file.name} does not match its checksum"
-            )
+            name = f"{self.folder.name}/{self.records_file.name}"
+            raise DamageError(f"the end of {name} does not match its checksum")
         return keys
 
 

@@ -31,6 +31,7 @@ class Leaf:
     set: Callable[[Any], None]
     on_device: Callable[[], contextlib.AbstractContextManager] = contextlib.nullcontext
     """Within this, an array that rests in pinned host memory is on its device."""
+    is_in_variable: bool = True
 
 
 def orbax() -> Any:

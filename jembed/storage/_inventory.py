@@ -24,6 +24,7 @@ from jembed._nn._pinned import is_pinned
 from jembed._tables._key_index import KeyIndex
 from jembed._tables._owners import FoundTables, dotted, find_tables
 from jembed._tables._placement import Placement, device_for, mesh_for
+from jembed._tables._readers import has_other_readers
 from jembed._tables._table_param import FrozenTable, offloaded_of
 from jembed.optim._assignment import trainer_of
 from jembed.sharding._mapping import size_of, spec_of
@@ -50,7 +51,6 @@ class Home(NamedTuple):
     """Those that hold all its rows now. The last is replaced by every change."""
     version: Callable[[], Any] = lambda: None
     """For a table without such arrays: something that changes when it is trained."""
-    key_index: KeyIndex | None = None
 
 
 class Inventory(NamedTuple):
@@ -63,6 +63,11 @@ class Inventory(NamedTuple):
     setups: dict[str, _setups.Setup]
     variables: list[Any]
     """The model's, with any arrays outside them, in the order in which JAX flattens them."""
+
+    def is_being_served(self) -> bool:
+        """Whether all its tables are frozen, and other threads may be looking up in them."""
+        is_frozen = [table.is_frozen for table in self.tables.values()]
+        return bool(is_frozen) and all(is_frozen) and has_other_readers()
 
 
 def take_inventory(model: Any, optimizer: Any = None) -> Inventory:
@@ -166,9 +171,7 @@ class _Holder:
         def arrays() -> list[Any]:
             return jax.tree.leaves((variable, index))
 
-        return {
-            name: Home(variable, part, arrays, key_index=index) for part, name in enumerate(names)
-        }
+        return {name: Home(variable, part, arrays) for part, name in enumerate(names)}
 
     def within(self, outer: Window) -> dict[Window, _Table]:
         inside = range(outer.first_row, sum(outer))
@@ -267,6 +270,7 @@ def _leaves_of(root: Any, path: Path, variable: Any) -> dict[Path, Leaf]:
             path: Leaf(
                 lambda: variable,
                 lambda value: nnx.update(root, nnx.from_flat_state([(path, value)])),
+                is_in_variable=False,
             )
         }
 

@@ -17,7 +17,7 @@ import numpy as np
 from jax import Array
 
 from jembed._core._interrupts import uninterrupted
-from jembed._tables._readers import without_readers
+from jembed._tables._readers import guard, without_readers
 from jembed.storage._digests import Digest, digest_of
 from jembed.storage._inventory import Home, Inventory
 from jembed.storage._manifest import CheckpointError
@@ -152,8 +152,9 @@ def changing(inventory: Inventory, names: Iterable[str], identity: str) -> Itera
     # Locks are taken in the order in which `prefetch` takes them.
     names = sorted(names, key=lambda name: id(inventory.homes[name].holder))
     homes = [inventory.homes[name] for name in names]
-    variables = (each for home in homes for each in (home.holder, home.key_index))
-    with without_readers(variables), uninterrupted(may_hang=True):
+    if inventory.is_being_served():
+        guard(inventory.variables)
+    with without_readers(inventory.variables), uninterrupted(may_hang=True):
         for home in homes:
             _notes.get(id(home.holder), {}).pop(home.part, None)
         try:

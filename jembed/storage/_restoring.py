@@ -74,12 +74,26 @@ class Restoring:
         """Reads the arrays that are not rows. The function that it returns puts them in place."""
         with _processes.all_or_none():
             values = _dense.load(self.folder, self.manifest, self.inventory.arrays)
+            if self.inventory.is_being_served():
+                self._check_can_guard(values)
 
         def put() -> None:
             for name, value in values.items():
                 self.inventory.arrays[name].set(value)
 
         return put
+
+    def _check_can_guard(self, values: dict[str, Any]) -> None:
+        """Only an array in a variable can be kept from other threads while the model changes."""
+        for name, leaf in self.inventory.arrays.items() if self.manifest.kind == "delta" else ():
+            old = leaf.get()
+            is_guarded = leaf.is_in_variable and not isinstance(old, bool | int | float)
+            if not is_guarded and not np.array_equal(old, values[name], equal_nan=True):
+                raise CheckpointError(
+                    f"{self.path} changes {name}, which is not an array in an nnx.Variable, so a"
+                    " request on another thread could combine its old value with the new rows."
+                    " Make it one, in the trainer and in the server."
+                )
 
     def blocks(
         self, name: str, files: Iterable[BlockFile] | None = None, tally: Tally | None = None

@@ -68,7 +68,7 @@ def test_a_restore_that_runs_out_of_room_costs_no_row(offload, request, tmp_path
     flush = table.flush()
     with (
         little_room(request.getfixturevalue("server") if backend == "ps" else None),
-        pytest.raises(StoreError, match="half changed.*reopens at its last flush") as caught,
+        pytest.raises(StoreError, match=r"half changed.*reopens at its last flush") as caught,
     ):
         jembed.restore(saved, table)
     assert "No changed row is lost" not in str(caught.value)

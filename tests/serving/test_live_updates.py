@@ -1,11 +1,16 @@
 """A served copy takes deltas in place while other threads look up."""
 
 import contextlib
+import functools
+import pickle
+import sys
 import threading
 from concurrent.futures import ThreadPoolExecutor
 
 import jax
+import jax.numpy as jnp
 import numpy as np
+import optax
 import pytest
 from flax import nnx
 
@@ -85,7 +90,8 @@ def eager(served):
 
 @pytest.mark.filterwarnings("error::jembed.PerformanceWarning")
 def test_each_lookup_sees_the_tables_before_a_delta_or_after_it(chain, monkeypatch):
-    monkeypatch.setattr(_readers, "PATIENCE_SECONDS", 20)  # A compilation may take long.
+    for name in ("LEAST_PATIENCE_SECONDS", "MOST_PATIENCE_SECONDS"):
+        monkeypatch.setattr(_readers, name, 20)  # A compilation may take long.
     served, is_over, seen = restored(chain), threading.Event(), threading.Condition()
     address, capacity = served.plain.embedding.unsafe_buffer_pointer(), len(served.keyed.embedding)
     versions = {}
@@ -118,12 +124,12 @@ def test_each_lookup_sees_the_tables_before_a_delta_or_after_it(chain, monkeypat
 
 
 def test_an_array_that_something_keeps_is_copied_and_stays_valid(chain, monkeypatch):
-    monkeypatch.setattr(_readers, "PATIENCE_SECONDS", 0.01)
+    monkeypatch.setattr(_readers, "MOST_PATIENCE_SECONDS", 0.01)
     served = restored(chain)
     kept = served.plain.embedding[...]
     with ThreadPoolExecutor(1) as thread:
         assert thread.submit(lambda: version_in(served.plain(IDS), False)).result() == 0
-        with pytest.warns(jembed.PerformanceWarning, match="something keeps its array"):
+        with pytest.warns(jembed.PerformanceWarning, match="keeps its array"):
             jembed.apply_delta(chain[1], served)
     assert (version_in(kept[IDS], False), version_in(served.plain(IDS), False)) == (0, 1)
 
@@ -134,3 +140,87 @@ def test_a_call_that_began_before_a_table_grew_finds_the_new_keys(chain):
     for path in chain[1:]:
         jembed.apply_delta(path, served)
     assert compiled(structure.unflatten(jax.tree.leaves(served))) == DELTAS
+
+
+@pytest.mark.parametrize("has_reader", [True, False])
+def test_a_clone_costs_one_copy(chain, monkeypatch, has_reader):
+    monkeypatch.setattr(_readers, "MOST_PATIENCE_SECONDS", float("inf"))  # It must not need that.
+    served = restored(chain)
+    clone = nnx.clone(served)
+    with ThreadPoolExecutor(1) as thread, pytest.warns(jembed.PerformanceWarning) as caught:
+        if has_reader:
+            assert thread.submit(lambda: version_in(served.plain(IDS), False)).result() == 0
+        jembed.apply_delta(chain[1], served)
+        address = served.plain.embedding.unsafe_buffer_pointer()
+        jembed.apply_delta(chain[2], served)
+    assert len(caught) == 1 and served.plain.embedding.unsafe_buffer_pointer() == address
+    assert (compiled(clone), compiled(served)) == (0, 2)
+
+
+def with_dense_weights():
+    """JAX flattens these in the order of their names."""
+    zeros = lambda: nnx.Param(jnp.zeros(1))
+    table = jembed.Embed(3, 1, embedding_init=np.zeros((3, 1)), rngs=nnx.Rngs(0))
+    return nnx.Dict(a=zeros(), b=zeros(), table=table, z=zeros())
+
+
+@pytest.fixture(scope="module")
+def dense_chain(tmp_path_factory):
+    folder, model = tmp_path_factory.mktemp("dense"), with_dense_weights()
+    paths = [jembed.save(folder / "0", model).path]
+    for version in range(1, 21):
+        model.table.write([1], [[version]])
+        for weight in (model.a, model.b, model.z):
+            weight[...] += 1
+        paths.append(jembed.save_delta(folder / str(version), model, since=paths).path)
+    return paths
+
+
+@pytest.mark.parametrize("freeze", [jembed.for_serving, lambda m: jembed.quantize(m, "float32")])
+@pytest.mark.parametrize("keeps", [lambda _: None, nnx.clone], ids=["alone", "cloned"])
+def test_an_answer_has_the_dense_weights_of_its_rows(dense_chain, request, freeze, keeps):
+    answer = jax.jit(lambda m: jnp.concatenate([m.a[...], m.b[...], m.table([1])[0], m.z[...]]))
+    served, is_over, has_begun = freeze(with_dense_weights()), threading.Event(), threading.Event()
+    jembed.restore(dense_chain[0], served)
+    request.addfinalizer(functools.partial(sys.setswitchinterval, sys.getswitchinterval()))
+    sys.setswitchinterval(1e-4)
+
+    def serve():
+        answers = set()
+        while not is_over.is_set():
+            answers.add(tuple(answer(served).tolist()))
+            has_begun.set()
+        return answers
+
+    with ThreadPoolExecutor(2) as threads, contextlib.ExitStack() as stack:
+        stack.callback(is_over.set)
+        readers = [threads.submit(serve) for _ in range(2)]
+        assert has_begun.wait(60)
+        for path in dense_chain[1:]:
+            kept = keeps(served)  # noqa: F841
+            jembed.apply_delta(path, served)
+    answers = set().union(*(reader.result() for reader in readers))
+    assert len(answers) > 1 and all(len(set(each)) == 1 for each in answers), answers
+
+
+def test_a_served_models_dense_weights_are_still_parameters():
+    served = pickle.loads(pickle.dumps(jembed.for_serving(with_dense_weights())))
+    assert list(nnx.state(served, nnx.Param)) == ["a", "b", "z"]
+    optimizer = nnx.Optimizer(served, optax.sgd(1.0, momentum=0.5), wrt=nnx.Param)
+    optimizer.update(served, nnx.grad(lambda model: model.a[...].sum())(served))
+    assert served.a[...].tolist() == [-1]
+
+
+def test_an_array_outside_a_variable_is_not_changed_under_other_threads(tmp_path):
+    (model := with_dense_weights()).scale = jnp.ones(1)
+    served, base = jembed.for_serving(model), jembed.save(tmp_path / "base", model).path
+    same = jembed.save_delta(tmp_path / "same", model, since=base).path
+    model.scale += 1
+    changed = jembed.save_delta(tmp_path / "changed", model, since=[base, same]).path
+    with ThreadPoolExecutor(1) as thread:
+        thread.submit(served.table, [1]).result()
+        jembed.apply_delta(same, served)
+        with pytest.raises(jembed.CheckpointError, match=r"model\.scale.*in an nnx\.Variable"):
+            jembed.apply_delta(changed, served)
+    jembed.apply_delta(changed, served)
+    assert served.scale.tolist() == [2]

@@ -303,7 +303,7 @@ def test_fbgemms_rows_of_one_size_are_told_apart_or_refused():
         loaded(normal(9, 8).astype(jnp.float8_e4m3fn).view("u1"), 8)
     with pytest.raises(ValueError, match="does not fit"):
         loaded(np.ones((2, 25), np.uint8), 16)
-    with pytest.raises(ValueError, match="Check the table's features.*first 40 columns"):
+    with pytest.raises(ValueError, match=r"Check the table's features.*first 40 columns"):
         loaded(np.ones((2, 48), np.uint8), 36)
     assert loaded(np.ones((2, 48), np.uint8)[:, :40], 36).shape == (2, 36)
 

@@ -1,0 +1,55 @@
+"""Lets calls outside `jit` share a few programs, whatever their sizes.
+
+JAX compiles for each shape, and keeps the program. That holds even for a slice and for
+`jnp.asarray`, so inputs are padded and results are cut on the host.
+"""
+
+import math
+from typing import Any
+
+import jax
+import numpy as np
+from jax import Array
+from jax.sharding import NamedSharding, PartitionSpec
+
+from jembed._core._inputs import as_array, is_traced
+from jembed._core._sizes import rounded_up
+
+_MANY_IDS = 1 << 16
+
+
+def padded_size(size: int, smallest: int = 64, many: int = _MANY_IDS) -> int:
+    """A power of two. Above `many`, where work counts for more, it adds at most a quarter."""
+    power = rounded_up(size, smallest)
+    step = power if size <= many else power // 8
+    return -(-max(size, 1) // step) * step
+
+
+def padded_to(array: np.ndarray, size: int, value: Any = 0) -> np.ndarray:
+    """Along the first axis."""
+    if len(array) == size:
+        return array
+    room = np.empty((size, *array.shape[1:]), array.dtype)
+    room[: len(array)], room[len(array) :] = array, value
+    return room
+
+
+def on_device(values: Any, what: str) -> Array:
+    """As `jnp.asarray`."""
+    array = as_array(values, what)
+    return array if isinstance(array, Array) else jax.device_put(array)
+
+
+def trimmed(result: Array, batch: tuple[int, ...]) -> Array:
+    """The first rows of the result for padded inputs, laid out as the `batch` was."""
+    size, shape = math.prod(batch), (*batch, *result.shape[1:])
+    if result.shape == shape:
+        return result
+    if is_traced(result) or not result.is_fully_replicated:
+        return result[:size].reshape(shape)
+    rows, where = np.asarray(result)[:size].reshape(shape), result.sharding
+    if not result.committed:
+        return jax.device_put(rows)
+    if isinstance(where, NamedSharding):
+        where = where.update(spec=PartitionSpec())
+    return jax.make_array_from_callback(shape, where, lambda _: rows)
