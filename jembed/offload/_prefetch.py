@@ -64,7 +64,7 @@ def prefetch(
         train: Whether the batches are for training. With `False`, the tables stay as they are: no
             row is made or gets a gradient, and no key is counted.
         depth: How many batches to read ahead. If the loop ends early, an iterator with a state gets
-            them back. Those of any other come only from the same `Prefetcher`.
+            them back. Those of any other come first in the next `prefetch` of that iterator.
         hold: How many of the latest batches are valid at once. Raise it to accumulate gradients.
 
     Returns:
@@ -146,8 +146,9 @@ class Prefetcher(Iterator[Any]):
         elif depth and not source.can_read_ahead:
             self._depth = 0
             warn_slow(
-                "prefetch reads nothing ahead, since this iterator's state would skip those"
-                " batches. Pass the dataset, and take the state from what prefetch returns."
+                "prefetch reads nothing ahead, since the loader's state would skip those batches."
+                " Pass the loader itself, with no generator or map around it, and take the state"
+                " from what prefetch returns."
             )
         if train and self._tables and optimizer is None:
             raise ValueError(
@@ -263,6 +264,7 @@ class Prefetcher(Iterator[Any]):
             raise StopIteration
         _finish_reading_ahead(self._waiting[0])
         if isinstance(batch := self._waiting.popleft(), Exception):
+            self._source.note_last_failed()
             raise batch
         if len(self._held) >= self._hold and self._has_missed_its_step(self._held[0]):
             self._waiting.appendleft(batch)
@@ -349,6 +351,9 @@ class Prefetcher(Iterator[Any]):
         except (StoreError, UnappliedGradient, KeyboardInterrupt):
             self._waiting.appendleft(batch)
             raise
+        except Exception:  # It would fail again, so the loop goes on with the next.
+            self._source.note_yielded(batch.state)
+            raise
         if self._trained:
             self._grace.begin()
         with uninterrupted():
@@ -371,10 +376,11 @@ class Prefetcher(Iterator[Any]):
         return any(lease.awaits_step for lease in leases)
 
     def close(self) -> None:
-        """Stops reading ahead, and drops the batches that were read but not yielded.
+        """Stops reading ahead, and gives back the batches that were read but not yielded.
 
-        An iterator with a state is moved back to the first of those. The batches that were yielded
-        last stay valid until their tables serve another.
+        An iterator with a state is moved back to the first of those. For any other, the next
+        `prefetch` of it starts with them. The batches that were yielded last stay valid until their
+        tables serve another.
 
         Examples:
             >>> import jembed

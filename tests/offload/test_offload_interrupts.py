@@ -23,9 +23,10 @@ def test_ctrl_c_waits_for_the_step(memory, interruptible, tmp_path):
     def interrupt_after(calls):
         """A real signal, at a place that does not depend on the clock."""
 
-        def count(*_):
+        def count(frame, *_):
             nonlocal calls
-            if (calls := calls - 1) == 0:
+            # Unlike a signal's handler, a tracer also runs while a generator is thrown away.
+            if frame.f_code.co_name != "<genexpr>" and (calls := calls - 1) == 0:
                 signal.raise_signal(signal.SIGINT)
 
         sys.settrace(count)

@@ -1,5 +1,7 @@
 """A loader's state is that of the last batch that the loop has had, however far prefetch reads."""
 
+import itertools
+
 import grain
 import orbax.checkpoint as ocp
 import pytest
@@ -89,6 +91,26 @@ def test_a_break_loses_no_batch(keeps_the_first):
     assert numbers(jembed.prefetch(iterator, *both)) == list(range(4 - keeps_the_first, STEPS))
 
 
+@pytest.mark.parametrize("iterate", [iter, lambda items: (item for item in items)])
+def test_the_next_loop_goes_on_after_a_break_though_the_iterator_has_no_state(iterate):
+    iterator, both, seen = iterate(NUMBERED), make(SMALL), []
+    for count in (3, 1, 4, 9):
+        seen += numbers(itertools.islice(jembed.prefetch(iterator, *both), count))
+    assert seen == list(range(STEPS))
+
+
+@pytest.mark.parametrize("iterate", [iter, lambda items: iter(grain.MapDataset.source(items))])
+@pytest.mark.parametrize("keys", [[-1], range(CACHE_ROWS + 1)], ids=["no row", "too many"])
+def test_the_next_loop_goes_on_after_a_bad_batch(iterate, keys):
+    iterator, both = (
+        iterate([*NUMBERED[:2], {"item": jembed.Keys(keys)}, *NUMBERED[2:]]),
+        make(SMALL),
+    )
+    with pytest.raises((IndexError, ValueError)), jembed.prefetch(iterator, *both) as fed:
+        numbers(fed)
+    assert numbers(jembed.prefetch(iterator, *both)) == list(range(2, STEPS))
+
+
 def test_the_program_may_move_its_iterator():
     iterator = iter(dataset())
     fed = jembed.prefetch(iterator, *make(SMALL))
@@ -98,6 +120,22 @@ def test_the_program_may_move_its_iterator():
     ahead = next(iterator)["number"]
     fed.close()
     assert next(iterator)["number"] == ahead + 1
+
+
+@pytest.mark.parametrize(
+    "wrap",
+    [
+        lambda iterator: (batch for batch in iterator),
+        lambda iterator: (next(iterator) for _ in range(STEPS)),
+        lambda iterator: itertools.islice(map(dict, iterator), STEPS),
+    ],
+)
+def test_a_loader_behind_a_generator_is_not_read_ahead(wrap):
+    iterator = iter(dataset())
+    with pytest.warns(jembed.PerformanceWarning, match="reads nothing ahead"):
+        fed = jembed.prefetch(wrap(iterator), *make(SMALL))
+    assert numbers(itertools.islice(fed, 4)) == [0, 1, 2, 3]
+    assert iterator.get_state() == {"next_index": 4}
 
 
 def test_a_generator_has_no_state():
