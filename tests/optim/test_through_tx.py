@@ -121,19 +121,20 @@ def test_a_clip_counts_the_tables(front):
     assert np.round(table[:4, 0].tolist(), 3).tolist() == [1, 0.853, 0.951, 1]
 
 
-def test_moving_from_flax_changes_three_names():
+@pytest.mark.parametrize("is_tied", [False, True])
+def test_moving_from_flax_changes_three_names(is_tied):
     def run(embed, grad, make_optimizer):
         rngs = nnx.Rngs(0)
-        model = nnx.Sequential(embed(ROWS, WIDTH, rngs=rngs), nnx.Linear(WIDTH, 2, rngs=rngs))
+        model = nnx.Sequential(embed(ROWS, WIDTH, rngs=rngs), nnx.Linear(WIDTH, WIDTH, rngs=rngs))
         decays = lambda params: jax.tree.map(lambda param: param.ndim > 1, params)
         tx = optax.chain(optax.clip_by_global_norm(1), optax.adamw(0.1, 0.9, 0.9, mask=decays))
         optimizer = make_optimizer(model, optax.apply_if_finite(tx, 5), wrt=nnx.Param)
 
-        @nnx.jit(donate_argnums=(0, 1))
-        def step(model, optimizer, scale):
-            ids = np.arange(2 * ROWS) % ROWS
-            optimizer.update(model, grad(lambda model: scale * jnp.sin(model(ids)).sum())(model))
+        def loss(model, scale):
+            hidden = model(np.arange(2 * ROWS) % ROWS)
+            return scale * jnp.sin(model.layers[0].attend(hidden) if is_tied else hidden).sum()
 
+        step = nnx.jit(lambda m, o, scale: o.update(m, grad(loss)(m, scale)), donate_argnums=(0, 1))
         for scale in (1, np.inf, 0.01, 3):
             step(model, optimizer, np.float32(scale))
         return nnx.state(model)
@@ -262,6 +263,12 @@ def test_the_arguments_of_a_step_reach_the_tables():
 def test_what_needs_every_row_is_refused(tx, cause):
     with pytest.raises(ValueError, match=cause):
         jembed.Optimizer(Model(), tx, sparse="tx")
+
+
+def test_a_table_whose_cache_the_gpu_manages_is_refused():
+    placement = jembed.Placement(memory="pinned_host", cache_rows=4, implementation="pallas")
+    with pytest.raises(TypeError, match=r'pinned_host with cache_rows.*sparse="tx"'):
+        jembed.Optimizer(Model(placement=placement), optax.sgd(1), sparse="tx")
 
 
 class Layer(nn.Module):
