@@ -23,8 +23,11 @@ def _bytes_in(types: str) -> int:
 
 
 def collective_bytes(compiled: Any) -> int:
-    """Each counts as the larger of its input and its output, an all-reduce twice, a loop once."""
-    instructions = _INSTRUCTION.findall(compiled.as_text())
+    """Each counts as the larger of its input and its output, and an all-reduce twice.
+
+    Those in loops do not count, which are the further rounds that only skewed ids need.
+    """
+    instructions = _INSTRUCTION.findall(compiled.as_text().partition("\nENTRY ")[2])
     sizes = {name: _bytes_in(result) for name, result, *_ in instructions}
     return sum(
         _TIMES[kind] * max(sizes[name], sum(sizes[n] for n in re.findall(r"%[\w.-]+", operands)))

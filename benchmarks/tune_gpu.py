@@ -22,6 +22,7 @@ import numpy as np
 
 import jembed
 from benchmarks.workload import Workload, ids_of
+from jembed._core._kernel_types import Codec
 from jembed.pallas_kernels import _tiling
 from jembed.pallas_kernels._tiling import BLOCK_SIZES, BlockSizes
 
@@ -32,10 +33,19 @@ CHOICES = (
         for rows, size in itertools.product((2, 4, 8, 16), (32, 64, 128, 256))
     ],
     [{"columns_per_lane": columns} for columns in (4, 8, 16)],
+    [{"most_columns": columns} for columns in (4, 12, 16, 24)],
     [{"lanes": lanes} for lanes in (8, 16, 32)],
     [{"window": entries} for entries in (1, 4, 8, 16)],
+    [{"reads_ahead": reads} for reads in (False, True)],
     [{"chunk": rows} for rows in (16, 32, 64, 128)],
 )
+DTYPES = {
+    "pool": ("float32", "bfloat16"),
+    "short bags": ("float32", "bfloat16"),
+    "codes": ("float32",),
+    "gradient": ("float32",),
+    "16-bit gradient": ("bfloat16",),
+}
 LEAST_GAIN = 1.02
 RULE = jembed.optim.rowwise_adagrad(0.05)
 
@@ -44,6 +54,14 @@ class Case(NamedTuple):
     workload: Workload
     dtype: str
     distribution: str
+
+    def tiling(self, kind: str) -> _tiling.Tiling:
+        width = self.workload.width
+        if kind.endswith("gradient"):
+            return _tiling.gradient_tiling(width, self.dtype)
+        if kind == "codes":
+            return _tiling.lookup_tiling(width, np.uint8, Codec(8, width))
+        return _tiling.lookup_tiling(width, self.dtype, None, 1 if kind == "short bags" else np.inf)
 
 
 def search(start: BlockSizes, seconds: Callable[[BlockSizes], float]) -> BlockSizes:
@@ -70,7 +88,9 @@ def rewritten(source: str, table: Mapping[str, BlockSizes]) -> str:
 def calls(kind: str, case: Case, implementation: Any) -> Iterator[jax.Array]:
     """Lookups, or steps that each yield a few of the rows that they trained, without end."""
     workload = case.workload
-    table = jax.random.uniform(jax.random.key(0), (*workload.sizes, workload.width), case.dtype)
+    table: Any = jax.random.uniform(
+        jax.random.key(0), (*workload.sizes, workload.width), case.dtype
+    )
     state, cotangent = RULE.init(table), jnp.asarray(workload.cotangent(), case.dtype)
     all_ids = ids_of(workload, case.distribution)
     batches = jax.device_put([jembed.Bags(ids, workload.offsets()) for ids in all_ids])
@@ -85,8 +105,10 @@ def calls(kind: str, case: Case, implementation: Any) -> Iterator[jax.Array]:
         table, state = RULE.apply(table, state, grad)
         return table, state, table[bags.ids[:256]]
 
+    if kind == "codes":
+        table = jembed.quantize(table, "int8")
     for bags in itertools.cycle(batches):
-        if kind == "pool":
+        if not kind.endswith("gradient"):
             yield pool(table, bags)
         else:
             table, state, rows = step(table, state, bags, cotangent)
@@ -113,7 +135,7 @@ class Timer:
 
     def time_case(self, case: Case) -> float:
         # Many sizes give one case the same kernel.
-        key = case, _tiling.choose_tiling(self.kind, case.workload.width, case.dtype)
+        key = case, case.tiling(self.kind)
         if key not in self.known:
             results = calls(self.kind, case, "pallas")
             tolerance = max(1e-4, 4 * float(jnp.finfo(case.dtype).eps))
@@ -132,8 +154,7 @@ def main() -> None:
     parser = argparse.ArgumentParser("python -m benchmarks.tune_gpu", description=__doc__)
     add = parser.add_argument
     add("--table-bytes", type=int, default=2 << 30, help="far more than the GPU's caches")
-    add("--widths", type=int, nargs="+", default=[16, 128, 512])
-    add("--dtypes", nargs="+", default=["float32", "bfloat16"])
+    add("--widths", type=int, nargs="+", default=[16, 128, 260, 512])
     add("--bags", type=int, default=65_536, help="enough that a kernel outlasts its launch")
     add("--bag-size", type=int, default=20)
     add("--repeats", type=int, default=20)
@@ -141,12 +162,14 @@ def main() -> None:
     options = parser.parse_args()
     if jax.default_backend() != "gpu" and not options.dry_run:
         sys.exit("JAX finds no GPU, and an interpreter's times say nothing about one.")
-    cases = []
-    for width, dtype in itertools.product(options.widths, options.dtypes):
-        rows = options.table_bytes // (width * jnp.dtype(dtype).itemsize)
-        workload = Workload(rows, width, options.bags, options.bag_size)
-        cases += [Case(workload, dtype, distribution) for distribution in ("uniform", "zipf")]
     for kind, start in BLOCK_SIZES.items():
+        cases = []
+        for width, dtype in itertools.product(options.widths, DTYPES[kind]):
+            rows = options.table_bytes // (width * jnp.dtype(dtype).itemsize)
+            bags, size = options.bags, options.bag_size
+            shape = (bags * size, 1) if kind == "short bags" else (bags, size)
+            workload = Workload(rows, width, *shape)
+            cases += [Case(workload, dtype, distribution) for distribution in ("uniform", "zipf")]
         timer = Timer(kind, cases, options.repeats)
         if timer(start) == float("inf"):
             sys.exit(f"The {kind} kernels fail with their present sizes, so nothing was changed.")

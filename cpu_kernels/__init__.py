@@ -6,6 +6,7 @@ from jembed.cpu_kernels._direct import DirectLookup
 from jembed.cpu_kernels._exchange import exchange
 from jembed.cpu_kernels._kernels import (
     coalesce,
+    deal,
     dots,
     gather_each,
     join,
@@ -20,6 +21,7 @@ from jembed.cpu_kernels._library import load
 __all__ = [
     "DirectLookup",
     "coalesce",
+    "deal",
     "dots",
     "exchange",
     "gather_each",

@@ -177,6 +177,9 @@ def sort(keys: Array) -> tuple[Array, Array]:
     return ascending.astype(keys.dtype), order
 
 
+deal = functools.partial(_xla_kernels.deal, sort=sort)
+
+
 def dots(table: Array, rows: Array, by_bag: Array, bags: Array, winners: Array | None) -> Array:
     call = jax.ffi.ffi_call("jembed_dots", ShapeDtypeStruct(rows.shape, np.float32))
     return call(table, rows, by_bag, bags, _or_empty(winners, np.int32))

@@ -1,6 +1,7 @@
 """The "pallas" implementation: Mosaic GPU kernels, and XLA's sort."""
 
 import dataclasses
+import math
 from collections.abc import Sequence
 from typing import Any, ClassVar
 
@@ -11,6 +12,7 @@ from jax import Array
 from jembed._core import _mailbox
 from jembed._core._kernel_types import (
     ASSIGN,
+    Buckets,
     Codec,
     Entries,
     IdPolicy,
@@ -21,26 +23,25 @@ from jembed._core._kernel_types import (
     Slots,
     Window,
 )
-from jembed._core._mapped_table import is_mapped
+from jembed._core._mapped_table import MappedTable, is_mapped
 from jembed._ids._bad_ids import mask_invalid_ids, sanitize_ids
 from jembed._kernels import _xla_kernels
 from jembed.pallas_kernels._batch import Batch
-from jembed.pallas_kernels._cache import put_rows
 from jembed.pallas_kernels._copy import copy_crew
+from jembed.pallas_kernels._deal import deal_rows
 from jembed.pallas_kernels._dots import row_dots
+from jembed.pallas_kernels._host_rows import put_rows, staged_lookup
 from jembed.pallas_kernels._jax_compat import unsupported_reason
-from jembed.pallas_kernels._launch import Interpret, launch
+from jembed.pallas_kernels._join import join_features
+from jembed.pallas_kernels._launch import CREWS_PER_LAUNCH, launch
 from jembed.pallas_kernels._locate import locate_ids
 from jembed.pallas_kernels._pool import Lookup, pool_bags
 from jembed.pallas_kernels._post import post_letters
 from jembed.pallas_kernels._runs import scatter_runs, sum_runs
-from jembed.pallas_kernels._tiling import choose_tiling
+from jembed.pallas_kernels._tiling import lookup_tiling
 from jembed.pallas_kernels._update import update_rows
 
 __all__ = ["PallasKernels", "kernels_for", "post_letters", "unsupported_reason"]
-
-# A launch has room for only so many arguments, and each table adds to the time of compiling.
-_TABLES_PER_LAUNCH = 32
 
 
 @dataclasses.dataclass(frozen=True)
@@ -50,7 +51,7 @@ class PallasKernels:
     interpret: bool
     """False compiles for a GPU. True runs anywhere, as plain XLA with no effects."""
     reach_host_memory: ClassVar[bool] = True
-    """`pool` and `update` also take a `MappedTable`."""
+    """`pool` and `update` also take a `MappedTable`, and there is `stage`."""
 
     def pool(
         self,
@@ -68,7 +69,9 @@ class PallasKernels:
     ) -> Pooled:
         if codec is not None:
             codec.check(table)
-        tiling = choose_tiling("pool", codec.width if codec else table.shape[1], table.dtype, codec)
+        width = codec.width if codec else table.shape[1]
+        ids_in_a_bag = math.inf if offsets is None else ids.size / (offsets.size - 1)
+        tiling = lookup_tiling(width, table.dtype, codec, ids_in_a_bag)
         if is_mapped(table) and table.cached is not None:
             # Each row takes registers for both of the places where it may lie.
             tiling = dataclasses.replace(tiling, rows_in_flight=max(1, tiling.rows_in_flight // 2))
@@ -82,19 +85,24 @@ class PallasKernels:
         rows, _, _ = mask_invalid_ids(jnp, ids, None, policy)
         return Pooled(values, _xla_kernels.count_rows(rows, None), None)
 
+    def stage(self, table: MappedTable, rows: Array) -> tuple[Any, Array, IdPolicy]:
+        """What to give `pool` in place of a table that is about to be updated, and of its rows."""
+        staged, ids, count = staged_lookup(table, rows, self.interpret)
+        return staged, ids, IdPolicy(count)
+
     def gather_each(
         self, tables: Sequence[Array], ids: Sequence[Array], *, policies: Sequence[IdPolicy]
     ) -> list[Array]:
         crews = [
             copy_crew(
                 table, self._batch(own, None, policy, None), table.dtype,
-                choose_tiling("pool", table.shape[1], table.dtype),
+                lookup_tiling(table.shape[1], table.dtype),
             )
             for table, own, policy in zip(tables, ids, policies, strict=True)
         ]  # fmt: skip
         results = []
-        for first in range(0, len(crews), _TABLES_PER_LAUNCH):
-            some = crews[first : first + _TABLES_PER_LAUNCH]
+        for first in range(0, len(crews), CREWS_PER_LAUNCH):
+            some = crews[first : first + CREWS_PER_LAUNCH]
             results += launch(some, name="jembed_copy", interpret=self.interpret)
         return results
 
@@ -107,8 +115,22 @@ class PallasKernels:
             return rows, positions // (bag_size or 1)
         return locate_ids(batch, self.interpret)
 
-    join = staticmethod(_xla_kernels.join)
+    def join(
+        self,
+        ids: Sequence[Array],
+        offsets: Sequence[Array | None],
+        *,
+        policies: Sequence[IdPolicy],
+        first_rows: Sequence[int],
+    ) -> tuple[Array, Array]:
+        if any(own.size == 0 for own in ids) or any(map(self._leaves_to_xla, policies)):
+            return _xla_kernels.join(ids, offsets, policies=policies, first_rows=first_rows)
+        return join_features(ids, offsets, policies, first_rows, self.interpret)
+
     sort = staticmethod(_xla_kernels.sort)
+
+    def deal(self, rows: Array, *, num_owners: int, rows_each: int, bucket_size: int) -> Buckets:
+        return deal_rows(rows, num_owners, rows_each, bucket_size, self.interpret)
 
     def dots(
         self, table: Array, rows: Array, by_bag: Array, bags: Array, winners: Array | None
@@ -118,11 +140,14 @@ class PallasKernels:
     def _batch(
         self, ids: Array, offsets: Array | None, policy: IdPolicy, bag_size: int | None
     ) -> Batch:
-        """A kernel cannot fail a call, so XLA checks what must, and the host waits for it."""
-        cannot_post = policy.out_of_range == "warn" and not (self.interpret or _mailbox.for_gpus())
-        if policy.out_of_range == "error" or cannot_post:
+        if self._leaves_to_xla(policy):
             (ids, offsets), policy = sanitize_ids(ids, offsets, policy), IdPolicy(policy.num_rows)
         return Batch.of(ids, offsets, policy, bag_size)
+
+    def _leaves_to_xla(self, policy: IdPolicy) -> bool:
+        """A kernel cannot fail a call, so XLA checks what must, and the host waits for it."""
+        cannot_post = policy.out_of_range == "warn" and not (self.interpret or _mailbox.for_gpus())
+        return policy.out_of_range == "error" or cannot_post
 
     def coalesce(self, entries: Entries, *, num_rows: int) -> tuple[Array, Array]:
         return sum_runs(entries, num_rows, self.interpret)

@@ -1,9 +1,8 @@
-"""The cache of a `MappedTable`: finds an update's misses, picks victims, and swaps their rows.
+"""The cache of a `MappedTable`: picks victims for an update's misses, and swaps their rows.
 
 The victims are the least recently updated among a stretch of slots, which is twice as long as the
 batch and moves on with each update. So the work follows the batch, and not the cache or the table.
-A victim is never in the batch, so no row has two teams. A miss that finds no victim stays on the
-host, and is updated there.
+A victim is never in the batch, so no row has two teams. A miss that finds no victim stays staged.
 """
 
 import dataclasses
@@ -12,46 +11,44 @@ import functools
 import jax.numpy as jnp
 import numpy as np
 from jax import Array, lax
-from jax.experimental import pallas as pl
 
-from jembed._core._kernel_types import NO_ROW, Entries, Window
+from jembed._core._kernel_types import NO_ROW
 from jembed._core._mapped_table import CacheUsage, MappedTable
-from jembed.pallas_kernels._launch import Crew, Interpret, launch
-from jembed.pallas_kernels._table_rows import find_row, store_row
-from jembed.pallas_kernels._team import Ref, Team, item_and_tile, over_tiles
-from jembed.pallas_kernels._tiling import BUSY_THREADS, choose_tiling
+from jembed._kernels._xla_kernels import take
+from jembed.pallas_kernels._launch import Crew, launch
+from jembed.pallas_kernels._team import Team, over_tiles
+from jembed.pallas_kernels._tiling import BUSY_THREADS, lookup_tiling
 
 # Ages are sorted as 16-bit keys, in which the best victim is the least.
 _FREE, _IN_USE = 0, 2**16 - 1
 
 
-def admit(table: MappedTable, targets: Array, window: Window, interpret: Interpret) -> MappedTable:
-    """Brings a window's rows into the cache. `targets` ascend, and end with those of no row."""
+def admit(
+    table: MappedTable, missing: Array, touched: Array, interpret: bool
+) -> tuple[MappedTable, Array]:
+    """Swaps the `missing` rows, which `table.rows` holds, with victims in the cache.
+
+    `touched` has each of the batch's rows once, among NO_ROW. The second result says which row of
+    the host's each of the new `table.rows` is.
+    """
     usage, num_slots = table.usage, table.cache_rows
     assert usage is not None
-    targets, clock = targets.astype(np.int32), usage.clock + np.uint32(1)
-    is_first = targets != jnp.pad(targets[:-1], (1, 0), constant_values=NO_ROW)
-    is_first &= targets < window.num_rows
-    rows = jnp.where(is_first, targets, 0) + window.first_row
-    slots = table.slot_of_row[rows]
-    is_hit, is_miss = is_first & (slots != NO_ROW), is_first & (slots == NO_ROW)
+    slots, clock = take(table.slot_of_row, touched), usage.clock + np.uint32(1)
+    is_hit, is_miss = ((touched != NO_ROW) & each for each in (slots != NO_ROW, slots == NO_ROW))
     last_used = usage.last_used.at[jnp.where(is_hit, slots, num_slots)].set(clock, mode="drop")
 
-    most = min(targets.size, num_slots)
-    misses_so_far = jnp.cumsum(is_miss, dtype=np.int32)
-    places = jnp.where(is_miss, misses_so_far - 1, most)
-    missing = jnp.full(most, NO_ROW, np.int32).at[places].set(rows, mode="drop")
+    most = min(missing.size, num_slots)
     victims = _victims(usage.row_of_slot, last_used, clock, min(2 * most, num_slots))[:most]
-    counts = _add(usage.counts, jnp.stack([is_hit.sum(dtype=np.int32), misses_so_far[-1]]))
+    counts = _add(usage.counts, jnp.stack([is_hit, is_miss]).sum(axis=1, dtype=np.int32))
     # Otherwise XLA may put off a read of the index until after the swap, and copy it for that.
     inputs, counts = lax.optimization_barrier(((missing, victims, clock[None]), counts))
 
-    tiling = choose_tiling("pool", table.shape[1], table.dtype)
+    tiling = lookup_tiling(table.shape[1], table.dtype)
     num_teams = min(most, 2 * BUSY_THREADS // tiling.lanes)
-    outputs = table.without_usage(), usage.row_of_slot, last_used
+    outputs = table.without_usage(), usage.row_of_slot, last_used, missing
     crew = Crew(functools.partial(_swap, num_teams), inputs, outputs, num_teams, tiling)
-    ((table, row_of_slot, last_used),) = launch([crew], name="jembed_swap", interpret=interpret)
-    return dataclasses.replace(table, usage=CacheUsage(row_of_slot, last_used, clock, counts))
+    ((table, *by_slot, leaving),) = launch([crew], name="jembed_swap", interpret=interpret)
+    return dataclasses.replace(table, usage=CacheUsage(*by_slot, clock, counts)), leaving
 
 
 def _victims(row_of_slot: Array, last_used: Array, clock: Array, count: int) -> Array:
@@ -71,10 +68,10 @@ def _add(counts: Array, more: Array) -> Array:
 
 
 def _swap(num_teams: int, team: Team, index: Array, inputs: tuple, outputs: tuple) -> None:
-    (missing, victims, clock), (table, row_of_slot, last_used) = inputs, outputs
+    (missing, victims, clock), (table, row_of_slot, last_used, leaving) = inputs, outputs
 
     def read(turn: Array) -> tuple[Array, Array, Array, Array]:
-        inside = turn < missing.shape[0]
+        inside = turn < victims.shape[0]
         row, slot = team.read(missing, turn, inside), team.read(victims, turn, inside)
         return inside & (row != NO_ROW) & (slot != NO_ROW), turn, row, slot
 
@@ -83,36 +80,16 @@ def _swap(num_teams: int, team: Team, index: Array, inputs: tuple, outputs: tupl
         evicted = team.read(row_of_slot, slot)
 
         def swap_tile(tile: Array, _: None) -> None:
-            incoming = team.load(table.rows, row, tile)
-            outgoing = team.load(table.cached, slot, tile)
-            pl.when(evicted != NO_ROW)(lambda: team.store(table.rows, evicted, tile, outgoing))
+            incoming = team.load(table.rows, turn, tile)
+            team.store(table.rows, turn, tile, team.load(table.cached, slot, tile))
             team.store(table.cached, slot, tile, incoming)
 
         over_tiles(team, swap_tile, None)
         team.write(table.slot_of_row, evicted, jnp.int32(NO_ROW), evicted != NO_ROW)
         team.write(table.slot_of_row, row, slot)
         team.write(row_of_slot, slot, row)
+        team.write(leaving, turn, evicted)
         team.write(last_used, slot, team.read(clock, np.int32(0)))
         return read(turn + num_teams)
 
     lax.while_loop(lambda state: state[0], swap_one, read(index))
-
-
-def put_rows(table: MappedTable, entries: Entries, interpret: Interpret) -> MappedTable:
-    """Sets distinct targets to their values, wherever they lie."""
-    tiling = choose_tiling("pool", table.shape[1], table.dtype)
-    inputs = entries.targets, entries.sources, entries.values
-    num_teams = entries.targets.size * tiling.num_tiles
-    crew = Crew(_put_row, inputs, table.without_usage(), num_teams, tiling)
-    (written,) = launch([crew], name="jembed_put", interpret=interpret)
-    return dataclasses.replace(written, usage=table.usage)
-
-
-def _put_row(team: Team, index: Array, inputs: tuple[Ref, Ref, Ref], table: MappedTable) -> None:
-    targets, sources, values = inputs
-    entry, tile = item_and_tile(team, index)
-    row, source = team.read(targets, entry), team.read(sources, entry)
-
-    @pl.when((row >= 0) & (row < table.shape[0]) & (source >= 0) & (source < values.shape[0]))
-    def _() -> None:
-        store_row(team, table, find_row(team, table, row), tile, team.load(values, source, tile))

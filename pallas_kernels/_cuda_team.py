@@ -23,7 +23,9 @@ from jaxlib.mlir.dialects import arith
 from jembed._core import _mailbox
 from jembed._core._mailbox import Reader
 from jembed.pallas_kernels import _ptx
+from jembed.pallas_kernels._cuda_codes import Lane, decode_rows
 from jembed.pallas_kernels._jax_compat import from_registers, inline
+from jembed.pallas_kernels._ptx import Predicate
 from jembed.pallas_kernels._team import ALWAYS, NOWHERE, Ref, Scalar
 from jembed.pallas_kernels._tiling import THREADS_PER_BLOCK, WARP_SIZE, Tiling
 
@@ -49,10 +51,11 @@ class CudaTeam:
         )
 
     def read(self, ref: Ref, index: Scalar, where: Scalar = ALWAYS) -> Array:
-        def emit(array: ir.Value, index: ir.Value, where: ir.Value) -> ir.Value:
-            return _ptx.elements(_ptx.load(array, [index], 1, where))[0]
+        def emit(array: ir.Value, index: ir.Value, where: Predicate) -> ir.Value:
+            kind = ir.VectorType.get((1,), array.type.element_type)
+            return _ptx.elements(_ptx.load(_ptx.address_of(array, [index]), 0, kind, where))[0]
 
-        return inline(emit, ref, index, where, result=_scalar(ref.dtype))
+        return inline(emit, ref, index, _predicate(where), result=_scalar(ref.dtype))
 
     def write(self, ref: Ref, index: Scalar, value: Array, where: Scalar = ALWAYS) -> None:
         def emit(
@@ -60,51 +63,45 @@ class CudaTeam:
         ) -> None:
             if self.tiling.lanes > 1:  # The others may not have read the old value yet.
                 _ptx.synchronize(members)
-            _ptx.store(array, [index], _ptx.vector_of([value]), first)
+            _ptx.store(_ptx.address_of(array, [index]), 0, _ptx.vector_of([value]), first)
 
         inline(emit, ref, index, value.astype(ref.dtype), self._members, (self._lane == 0) & where)
 
     def load(self, ref: Ref, row: Scalar, tile: Scalar, where: Scalar = ALWAYS) -> Array:
-        def emit(array: ir.Value, row: ir.Value, first: ir.Value, where: ir.Value) -> object:
+        def emit(array: ir.Value, row: ir.Value, first: ir.Value, where: Predicate) -> object:
+            kind = ir.VectorType.get((self.tiling.vector,), array.type.element_type)
+            address = _ptx.address_of(array, [row, first])
             vectors = [
-                _ptx.load(array, [row, column], self.tiling.vector, arith.andi(inside, where))
-                for column, inside in self._vectors(first)
+                _ptx.load(address, offset, kind, _ptx.both(inside, where))
+                for offset, inside in zip(self._offsets(ref), self._inside(first), strict=True)
             ]
             return from_registers(vectors, self._layout, ref.dtype)
 
         result = jax.ShapeDtypeStruct(self._shape, ref.dtype)
-        return inline(emit, ref, row, self._first_column(tile), where, result=result)
+        return inline(emit, ref, row, self._first_column(tile), _predicate(where), result=result)
 
-    def load_codes(self, ref: Ref, row: Scalar, tile: Scalar, where: Scalar, bits: int) -> Array:
-        def emit(array: ir.Value, row: ir.Value, first: ir.Value, where: ir.Value) -> object:
-            vectors = [
-                _ptx.load_codes(
-                    array, row, column, self.tiling.vector, bits, arith.andi(inside, where)
-                )
-                for column, inside in self._vectors(first)
-            ]
-            return from_registers(vectors, self._layout, np.float32)
+    def decode(
+        self, ref: Ref, rows: Sequence[Scalar], tile: Scalar, wanted: Sequence[Scalar]
+    ) -> list[Array]:
+        def emit(array: ir.Value, rows: list, wanted: list, own: tuple) -> list:
+            lane = Lane(self.tiling, *own, self._inside(own[-1]))
+            decoded = decode_rows(lane, array, rows, wanted)
+            return [from_registers(vectors, self._layout, np.float32) for vectors in decoded]
 
-        result = jax.ShapeDtypeStruct(self._shape, np.float32)
-        return inline(emit, ref, row, self._first_column(tile), where, result=result)
-
-    def read_bytes(
-        self, ref: Ref, row: Scalar, start: int, where: Scalar, dtype: np.dtype
-    ) -> Array:
-        def emit(array: ir.Value, row: ir.Value, where: ir.Value) -> ir.Value:
-            alignment = math.gcd(start, ref.shape[1], dtype.itemsize)
-            number = mgpu.utils.dtype_to_ir_type(dtype)
-            return _ptx.load_unaligned(array, row, start, number, alignment, where)
-
-        return inline(emit, ref, row, where, result=_scalar(dtype))
+        own = self._lane, self._members, self._first_column(tile)
+        results = [jax.ShapeDtypeStruct(self._shape, np.float32)] * len(rows)
+        return inline(emit, ref, list(rows), [*map(_predicate, wanted)], own, result=results)
 
     def store(self, ref: Ref, row: Scalar, tile: Scalar, values: Array) -> None:
         def emit(
             array: ir.Value, row: ir.Value, first: ir.Value, values: mgpu.FragmentedArray
         ) -> None:
-            places = self._vectors(first)
-            for (column, inside), vector in zip(places, values.registers.flat, strict=True):
-                _ptx.store(array, [row, column], vector, inside)
+            address = _ptx.address_of(array, [row, first])
+            places = zip(
+                self._offsets(ref), values.registers.flat, self._inside(first), strict=True
+            )
+            for offset, vector, inside in places:
+                _ptx.store(address, offset, vector, inside)
 
         inline(emit, ref, row, self._first_column(tile), self.broadcast(values.astype(ref.dtype)))
 
@@ -157,20 +154,29 @@ class CudaTeam:
         address = mailbox.address_of(reader)
 
         def emit(first: ir.Value, *words: ir.Value) -> None:
-            _ptx.store_at(address, _ptx.vector_of(words), first)
+            _ptx.store(address, 0, _ptx.vector_of(words), first)
 
         inline(emit, self._lane == 0, *letter, has_effect=True)
 
     def _first_column(self, tile: Scalar) -> Array:
         return self._lane * self.tiling.vector + tile * self.tiling.tile_width
 
-    def _vectors(self, first: ir.Value) -> list[tuple[ir.Value, ir.Value]]:
-        """The column of each of this lane's vectors, and whether that is inside the row."""
-        stride, width = (
-            self.tiling.lanes * self.tiling.vector,
-            mgpu.c(self.tiling.width, first.type),
-        )
-        columns = [
-            arith.addi(first, mgpu.c(i * stride, first.type)) for i in range(self.tiling.repeats)
-        ]
-        return [(column, arith.cmpi(arith.CmpIPredicate.ult, column, width)) for column in columns]
+    def _offsets(self, ref: Ref) -> range:
+        """How many bytes lie between this lane's first vector and each of them."""
+        stride = self.tiling.lanes * self.tiling.vector * ref.dtype.itemsize
+        return range(0, self.tiling.repeats * stride, stride)
+
+    def _inside(self, first: ir.Value) -> list[Predicate]:
+        """Whether each of this lane's vectors is inside the row."""
+        tiling, stride = self.tiling, self.tiling.lanes * self.tiling.vector
+        in_last_tile = tiling.width - (tiling.num_tiles - 1) * tiling.tile_width
+        is_less = functools.partial(arith.cmpi, arith.CmpIPredicate.slt)
+        return [
+            None if start + stride <= in_last_tile
+            else is_less(first, mgpu.c(tiling.width - start, first.type))
+            for start in range(0, tiling.tile_width, stride)
+        ]  # fmt: skip
+
+
+def _predicate(where: Scalar) -> Scalar | None:
+    return None if where is ALWAYS else where

@@ -5,15 +5,15 @@ import jax.numpy as jnp
 import numpy as np
 from jax import Array
 
-from jembed.pallas_kernels._launch import Crew, Interpret, launch
+from jembed.pallas_kernels._launch import Crew, launch
 from jembed.pallas_kernels._team import Ref, Team, in_row, over_tiles
-from jembed.pallas_kernels._tiling import choose_tiling
+from jembed.pallas_kernels._tiling import lookup_tiling
 
 
-def row_dots(inputs: tuple, interpret: Interpret) -> Array:
+def row_dots(inputs: tuple, interpret: bool) -> Array:
     """As `Kernels.dots`, whose arguments are the `inputs`."""
     table, rows, *_ = inputs
-    tiling = choose_tiling("pool", table.shape[1], table.dtype)
+    tiling = lookup_tiling(table.shape[1], table.dtype)
     crew = Crew(_dot, inputs, jax.ShapeDtypeStruct(rows.shape, np.float32), rows.size, tiling)
     return launch([crew], name="jembed_dots", interpret=interpret)[0]
 

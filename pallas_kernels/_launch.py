@@ -1,4 +1,4 @@
-"""Runs kernels on a GPU or in an interpreter."""
+"""Runs kernels on a GPU or in Pallas's interpreter."""
 
 import functools
 import itertools
@@ -16,17 +16,15 @@ from jax.experimental.pallas import mosaic_gpu as plgpu
 from jembed._core._host_reports import report_if
 from jembed._core._mailbox import LETTER_WORDS, Reader
 from jembed.pallas_kernels._cuda_team import CudaTeam
-from jembed.pallas_kernels._jax_compat import call_in_place, ignore_varying_axes
-from jembed.pallas_kernels._team import InterpretedTeam, Outbox, Team
+from jembed.pallas_kernels._interpreted_team import InterpretedTeam, Outbox
+from jembed.pallas_kernels._jax_compat import call_in_place, for_every_card, ignore_varying_axes
+from jembed.pallas_kernels._team import Team
 from jembed.pallas_kernels._tiling import THREADS_PER_BLOCK, WARP, Tiling
 
-Interpret = Any
-"""False, True or an `InterpretGPUParams`, as in Pallas."""
 Kernel = Callable[[Team, Array, Any, Any], None]
 """`kernel(team, team_index, input_refs, output_refs)`"""
-
-# Mosaic's interpreter runs blocks in turn but threads at once, so teams are dealt out to threads.
-_INTERPRETER_THREADS = 3
+CREWS_PER_LAUNCH = 32
+"""A launch has room for only so many arguments, and each crew adds to the time of compiling."""
 
 
 class Crew(NamedTuple):
@@ -35,7 +33,10 @@ class Crew(NamedTuple):
     kernel: Kernel
     inputs: Any
     outputs: Any
-    """An array is updated in place, and a `ShapeDtypeStruct` stands for a new one."""
+    """An array is updated in place, and a `ShapeDtypeStruct` stands for a new one.
+
+    With None, it writes its own part of the outputs of the launch's first crew.
+    """
     num_teams: int
     tiling: Tiling
     prepare: Callable[[Team, Any], Any] = lambda warp, inputs: inputs
@@ -48,7 +49,7 @@ class Crew(NamedTuple):
         return math.ceil(self.num_teams * self.tiling.lanes / THREADS_PER_BLOCK)
 
 
-def launch(crews: Sequence[Crew], *, name: str, interpret: Interpret) -> list[Any]:
+def launch(crews: Sequence[Crew], *, name: str, interpret: bool) -> list[Any]:
     """Runs independent crews in one launch, and returns the outputs of each."""
     if not crews:
         return []
@@ -62,7 +63,9 @@ def launch(crews: Sequence[Crew], *, name: str, interpret: Interpret) -> list[An
 
     def each_crew(refs: Sequence[Any]) -> Any:
         input_refs = input_tree.unflatten(refs[: len(inputs)])
-        return zip(crews, input_refs, *output_tree.unflatten(refs[len(inputs) :]), strict=True)
+        output_refs, letters = output_tree.unflatten(refs[len(inputs) :])
+        output_refs = [output_refs[0] if own is None else own for own in output_refs]
+        return zip(crews, input_refs, output_refs, letters, strict=True)
 
     def on_gpu(*refs: Any) -> None:
         block = lax.axis_index("block")
@@ -74,36 +77,18 @@ def launch(crews: Sequence[Crew], *, name: str, interpret: Interpret) -> list[An
             else:
                 pl.when((block >= first) & (block < first + crew.num_blocks))(run)
 
-    def in_turn(refs: Sequence[Any], first: Any, stride: int) -> None:
+    def in_turn(*refs: Any) -> None:
         for own in each_crew(refs):
-            _interpret_teams(first, stride, *own)
-
-    def in_threads(*refs: Any) -> None:
-        in_turn(refs, lax.axis_index("thread"), _INTERPRETER_THREADS)
+            _interpret_teams(*own)
 
     with ignore_varying_axes():
-        if interpret is True:
-            results = _call_as_xla(
-                lambda *refs: in_turn(refs, np.int32(0), 1), inputs, outputs, name
-            )
-        elif interpret:
-            mesh = {"num_threads": _INTERPRETER_THREADS, "thread_name": "thread"}
-            results = _call_mosaic(in_threads, inputs, outputs, mesh, interpret=interpret)
-        else:
-            num_blocks = sum(crew.num_blocks for crew in crews)
-            results = _call_mosaic(
-                on_gpu,
-                inputs,
-                outputs,
-                {"grid": (num_blocks,), "grid_names": ("block",), "kernel_name": name},
-                compiler_params=plgpu.CompilerParams(
-                    lowering_semantics=plgpu.LoweringSemantics.Lane,
-                    # Teams branch apart, so a barrier for the whole block could hang.
-                    unsafe_no_auto_barriers=True,
-                    reduction_scratch_bytes=0,
-                ),
-            )
-        return list(map(_after_delivery, crews, *output_tree.unflatten(results)))
+        if interpret:
+            results = _call_as_xla(in_turn, inputs, outputs, name)
+            return _after_delivery(crews, *output_tree.unflatten(results))
+        num_blocks = sum(crew.num_blocks for crew in crews)
+        with for_every_card():
+            results = _call_mosaic(on_gpu, inputs, outputs, num_blocks, name)
+        return output_tree.unflatten(results)[0]
 
 
 def _run_block(crew: Crew, block: Array, inputs: Any, outputs: Any) -> None:
@@ -112,31 +97,35 @@ def _run_block(crew: Crew, block: Array, inputs: Any, outputs: Any) -> None:
     pl.when(team.index < crew.num_teams)(lambda: crew.kernel(team, team.index, inputs, outputs))
 
 
-def _interpret_teams(
-    first: Any, stride: int, crew: Crew, inputs: Any, outputs: Any, letters: Any
-) -> None:
+def _interpret_teams(crew: Crew, inputs: Any, outputs: Any, letters: Any) -> None:
     inputs = crew.prepare(InterpretedTeam(WARP), inputs)
 
     def run_next(index: Array) -> Array:
         outbox = None if letters is None else Outbox(letters, index, crew.readers)
         crew.kernel(InterpretedTeam(crew.tiling, outbox), index, inputs, outputs)
-        return index + stride
+        return index + 1
 
-    lax.while_loop(lambda index: index < crew.num_teams, run_next, first)
+    lax.while_loop(lambda index: index < crew.num_teams, run_next, jnp.int32(0))
 
 
-def _after_delivery(crew: Crew, outputs: Any, letters: Array | None) -> Any:
+def _after_delivery(crews: Sequence[Crew], outputs: list, outboxes: list) -> list:
     """An interpreter cannot reach the mailbox, so a callback hands each reader its first letter."""
-    if letters is None:
+    posted = {
+        number: letters.reshape(crews[number].num_teams, -1)
+        for number, letters in enumerate(outboxes)
+        if letters is not None
+    }
+    if not posted:
         return outputs
 
-    def deliver(letters: np.ndarray) -> None:
-        for number, reader in enumerate(crew.readers, 1):
-            for letter in letters[letters[:, 0] == number][:1]:
-                reader(letter[1:].tolist())
+    def deliver(posted: dict[int, np.ndarray]) -> None:
+        for crew, letters in posted.items():
+            for number, reader in enumerate(crews[crew].readers, 1):
+                for letter in letters[letters[:, 0] == number][:1]:
+                    reader(letter[1:].tolist())
 
-    letters = letters.reshape(crew.num_teams, -1)
-    zero = report_if(letters[:, 0].any(), deliver, letters, fails=False)
+    has_any = jnp.stack([letters[:, 0].any() for letters in posted.values()]).any()
+    zero = report_if(has_any, deliver, posted, fails=False)
     return jax.tree.map(lambda array: jnp.where(zero == 0, array, jnp.zeros_like(array)), outputs)
 
 
@@ -145,7 +134,7 @@ def _is_new(output: Any) -> bool:
 
 
 def _call_as_xla(body: Callable[..., None], inputs: list, outputs: list, name: str) -> Any:
-    """Pallas's generic interpreter makes an XLA loop of the kernel, without callbacks."""
+    """Pallas's interpreter makes an XLA loop of the kernel, without callbacks."""
     kept = [i for i, output in enumerate(outputs) if not _is_new(output)]
     return pl.pallas_call(
         lambda *refs: body(*refs[len(kept) :]),
@@ -157,9 +146,20 @@ def _call_as_xla(body: Callable[..., None], inputs: list, outputs: list, name: s
 
 
 def _call_mosaic(
-    body: Callable[..., None], inputs: list, outputs: list, mesh: dict[str, Any], **options: Any
+    body: Callable[..., None], inputs: list, outputs: list, num_blocks: int, name: str
 ) -> Any:
+    options: dict[str, Any] = {
+        "grid": (num_blocks,),
+        "grid_names": ("block",),
+        "kernel_name": name,
+        "compiler_params": plgpu.CompilerParams(
+            lowering_semantics=plgpu.LoweringSemantics.Lane,
+            # Teams branch apart, so a barrier for the whole block could hang.
+            unsafe_no_auto_barriers=True,
+            reduction_scratch_bytes=0,
+        ),
+    }
     if all(map(_is_new, outputs)):
-        return plgpu.kernel(body, out_type=outputs, **mesh, **options)(*inputs)
+        return plgpu.kernel(body, out_type=outputs, **options)(*inputs)
     arrays = [lax.empty(each.shape, each.dtype) if _is_new(each) else each for each in outputs]
-    return call_in_place(body, inputs, arrays, mesh, **options)
+    return call_in_place(body, inputs, arrays, **options)

@@ -10,14 +10,14 @@ from jax import Array, lax
 
 from jembed._core._kernel_types import NO_ROW
 from jembed.pallas_kernels._batch import NO_BAG, Batch, survey_crews
-from jembed.pallas_kernels._launch import Crew, Interpret, launch
+from jembed.pallas_kernels._launch import Crew, launch
 from jembed.pallas_kernels._team import NOWHERE, Ref, Scalar, Team
 from jembed.pallas_kernels._tiling import THREAD
 
 _IDS_PER_SIGNPOST = 32
 
 
-def locate_ids(batch: Batch, interpret: Interpret) -> tuple[Array, Array]:
+def locate_ids(batch: Batch, interpret: bool) -> tuple[Array, Array]:
     """As `Kernels.locate`."""
     signposts = None
     if crews := survey_crews(batch):

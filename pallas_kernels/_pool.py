@@ -21,7 +21,7 @@ from jembed._core._kernel_types import AVERAGES, Pooled, Reduction
 from jembed._kernels._averages import divide
 from jembed.pallas_kernels import _reduced
 from jembed.pallas_kernels._batch import Batch, survey_crews
-from jembed.pallas_kernels._launch import Crew, Interpret, launch
+from jembed.pallas_kernels._launch import Crew, launch
 from jembed.pallas_kernels._reduced import NO_WINNER, Reduced
 from jembed.pallas_kernels._table_rows import find_row, load_rows
 from jembed.pallas_kernels._team import Scalar, Team, item_and_tile
@@ -55,11 +55,11 @@ class Lookup:
         return _reduced.join(earlier, later, squared=self.reduction == "sqrtn")
 
 
-def pool_bags(lookup: Lookup, dtype: np.dtype, tiling: Tiling, interpret: Interpret) -> Pooled:
+def pool_bags(lookup: Lookup, dtype: np.dtype, tiling: Tiling, interpret: bool) -> Pooled:
     """As `Kernels.pool`."""
     lookup = _with_survey_and_chunks(lookup, tiling, interpret)
     num_bags = lookup.batch.num_bags
-    needs = lookup.needs._replace(first_bad=False, weight=False, scale=False)
+    needs = lookup.needs._replace(first_bad=False)
     crew = Crew(
         _pool_bag, lookup, _reduced.array_types(needs, num_bags, tiling.width, dtype),
         num_bags * tiling.num_tiles, tiling,
@@ -67,10 +67,11 @@ def pool_bags(lookup: Lookup, dtype: np.dtype, tiling: Tiling, interpret: Interp
         readers=lookup.batch.readers,
     )  # fmt: skip
     (pooled,) = launch([crew], name=f"jembed_pool_{lookup.reduction}", interpret=interpret)
-    return Pooled(pooled.values, pooled.count, pooled.winners)
+    scales = None if pooled.scale is None else lax.bitcast_convert_type(pooled.scale, np.float32)
+    return Pooled(pooled.values, pooled.count, pooled.winners, scales, pooled.weight)
 
 
-def _with_survey_and_chunks(lookup: Lookup, tiling: Tiling, interpret: Interpret) -> Lookup:
+def _with_survey_and_chunks(lookup: Lookup, tiling: Tiling, interpret: bool) -> Lookup:
     batch = lookup.batch
     surveyors, chunkers = survey_crews(batch), []
     if (batch.bag_size or batch.num_ids) >= tiling.chunk:

@@ -11,12 +11,12 @@ from jax.experimental import pallas as pl
 
 from jembed._core._host_reports import Letter
 from jembed._core._mailbox import LETTER_WORDS
-from jembed.pallas_kernels._launch import Crew, Interpret, launch
+from jembed.pallas_kernels._launch import Crew, launch
 from jembed.pallas_kernels._team import Ref, Team
 from jembed.pallas_kernels._tiling import THREAD
 
 
-def post_letters(letters: Sequence[Letter], interpret: Interpret = False) -> Array:
+def post_letters(letters: Sequence[Letter], interpret: bool = False) -> Array:
     """Posts those whose first word is not 0. The int32 zero that it returns must be used."""
     readers = [reader for reader, _ in letters]
 

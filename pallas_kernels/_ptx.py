@@ -10,9 +10,11 @@ from jaxlib.mlir.dialects import arith, llvm, vector
 from jembed.pallas_kernels._tiling import WIDEST_ACCESS_BYTES
 
 _CONSTRAINTS = {16: "h", 32: "r"}
+Predicate = ir.Value | None
+"""None is always true."""
 
 
-def _integer(bits: int) -> ir.Type:
+def integer(bits: int) -> ir.Type:
     return ir.IntegerType.get_signless(bits)
 
 
@@ -32,16 +34,23 @@ def vector_of(values: Sequence[ir.Value]) -> ir.Value:
     return vector.from_elements(ir.VectorType.get((len(values),), values[0].type), values)
 
 
-def _address(array: ir.Value, indices: Sequence[ir.Value]) -> ir.Value:
+def address_of(array: ir.Value, indices: Sequence[ir.Value]) -> ir.Value:
     """The address of `array[indices]` in global memory, computed in 64 bits."""
-    i64 = _integer(64)
+    i64 = integer(64)
     base = llvm.addrspacecast(ir.Type.parse("!llvm.ptr<1>"), utils.memref_ptr(array))
     result = llvm.ptrtoint(i64, base)
     strides, _ = array.type.get_strides_and_offset()
-    for index, stride in zip(indices, strides, strict=True):
+    # The column comes first, since it is the same for all the rows of a loop.
+    for index, stride in reversed([*zip(indices, strides, strict=True)]):
         stride_bytes = utils.c(stride * utils.bytewidth(array.type.element_type), i64)
         result = arith.addi(result, arith.muli(arith.extui(i64, index), stride_bytes))
     return result
+
+
+def both(first: Predicate, second: Predicate) -> Predicate:
+    if first is None or second is None:
+        return second if first is None else first
+    return arith.andi(first, second)
 
 
 def _accesses(num_bytes: int) -> tuple[int, int, range]:
@@ -54,91 +63,58 @@ def _suffix(bits: int, count: int) -> str:
     return f"b{bits}" if count == 1 else f"v{count}.b{bits}"
 
 
-def _load_words(address: ir.Value, num_bytes: int, where: ir.Value) -> list[ir.Value]:
-    """The aligned bytes at `address` if `where`, and otherwise zeros, in words of 16 or 32 bits."""
+def load_words(address: ir.Value, offset: int, num_bytes: int, where: Predicate) -> list[ir.Value]:
+    """The aligned bytes at `address + offset` if `where`, or else zeros, in 16- or 32-bit words."""
     bits, count, offsets = _accesses(num_bytes)
     # No register has 8 bits, so a lone byte is extended with zeros.
     suffix, bits = ("u8", 16) if bits == 8 else (_suffix(bits, count), bits)
-    word = _integer(bits)
-    names = [f"${i}" for i in range(count)]
-    clear = "".join(f"mov.b{bits} {name}, 0; " for name in names)
+    word, names = integer(bits), [f"${i}" for i in range(count)]
     # "=&" keeps the results, which are cleared first, out of the operands' registers.
-    kinds = ",".join([f"=&{_CONSTRAINTS[bits]}"] * count + ["l", "b"])
+    guard, operands, kinds = "", [address], [f"=&{_CONSTRAINTS[bits]}"] * count + ["l"]
+    if where is not None:
+        guard = "".join(f"mov.b{bits} {name}, 0; " for name in names) + f"@${count + 1} "
+        operands, kinds = [address, where], [*kinds, "b"]
     words = []
-    for offset in offsets:
-        text = (
-            f"{clear}@${count + 1} ld.global.{suffix} {{{', '.join(names)}}}, [${count}+{offset}];"
+    for part in offsets:
+        text = f"{guard}ld.global.{suffix} {{{', '.join(names)}}}, [${count}+{offset + part}];"
+        result = word if count == 1 else llvm.StructType.get_literal([word] * count)
+        loaded = _asm(result, operands, text, ",".join(kinds))
+        words += (
+            [llvm.extractvalue(word, loaded, [i]) for i in range(count)] if count > 1 else [loaded]
         )
-        if count == 1:
-            words.append(_asm(word, [address, where], text, kinds))
-        else:
-            loaded = _asm(
-                llvm.StructType.get_literal([word] * count), [address, where], text, kinds
-            )
-            words += [llvm.extractvalue(word, loaded, [i]) for i in range(count)]
     return words
 
 
-def load(array: ir.Value, indices: Sequence[ir.Value], length: int, where: ir.Value) -> ir.Value:
-    """The aligned vector that starts at `array[indices]` if `where`, and otherwise zeros."""
-    element = array.type.element_type
-    words = _load_words(_address(array, indices), length * utils.bytewidth(element), where)
-    return vector.bitcast(ir.VectorType.get((length,), element), vector_of(words))
+def load(address: ir.Value, offset: int, kind: ir.VectorType, where: Predicate) -> ir.Value:
+    """The aligned vector at `address + offset` if `where`, and otherwise zeros."""
+    words = load_words(address, offset, utils.bytewidth(kind), where)
+    return vector.bitcast(kind, vector_of(words))
 
 
-def _int32(value: int) -> ir.Value:
-    return utils.c(value, _integer(32))
-
-
-def _widened(word: ir.Value) -> ir.Value:
-    return word if word.type == _integer(32) else arith.extui(_integer(32), word)
-
-
-def load_codes(
-    array: ir.Value, row: ir.Value, column: ir.Value, length: int, bits: int, where: ir.Value
-) -> ir.Value:
-    """As `load`, for codes of `bits` in a matrix of bytes. The vector is float32."""
-    per_byte = 8 // bits
-    address = _address(array, [row, arith.divui(column, _int32(per_byte))])
-    words = [_widened(word) for word in _load_words(address, max(1, length // per_byte), where)]
-    if length < per_byte:
-        words[0] = arith.shrui(words[0], arith.muli(arith.andi(column, _int32(1)), _int32(bits)))
-    shifted = [arith.shrui(words[i * bits // 32], _int32(i * bits % 32)) for i in range(length)]
-    codes = [arith.andi(word, _int32(2**bits - 1)) for word in shifted]
-    # A conversion runs at an eighth of the rate of an addition. Beside 2^23, a last bit is worth 1.
-    f32 = ir.F32Type.get()
-    lifted = [arith.bitcast(f32, arith.ori(code, _int32(0x4B000000))) for code in codes]
-    return vector_of([arith.subf(value, utils.c(2.0**23, f32)) for value in lifted])
-
-
-def load_unaligned(
-    array: ir.Value, row: ir.Value, start: int, number: ir.Type, alignment: int, where: ir.Value
-) -> ir.Value:
-    """The `number` at `array[row, start]` in a matrix of bytes, read `alignment` at a time."""
-    size, total = utils.bytewidth(number), _int32(0)
-    for at in range(0, size, alignment):
-        (word,) = _load_words(_address(array, [row, _int32(start + at)]), alignment, where)
-        total = arith.ori(total, arith.shli(_widened(word), _int32(8 * at)))
-    return arith.bitcast(number, total if size == 4 else arith.trunci(_integer(8 * size), total))
-
-
-def store(array: ir.Value, indices: Sequence[ir.Value], values: ir.Value, where: ir.Value) -> None:
-    """Stores an aligned vector, starting at `array[indices]`, if `where`."""
-    store_at(_address(array, indices), values, where)
-
-
-def store_at(address: ir.Value | int, values: ir.Value, where: ir.Value) -> None:
-    """As `store`, at an address in global memory or in the host's pinned memory."""
-    address = utils.c(address, _integer(64)) if isinstance(address, int) else address
+def store(address: ir.Value | int, offset: int, values: ir.Value, where: Predicate) -> None:
+    """Stores an aligned vector if `where`, in global memory or in the host's pinned memory."""
+    address = utils.c(address, integer(64)) if isinstance(address, int) else address
     bits, count, offsets = _accesses(utils.bytewidth(values.type))
     words = elements(
-        vector.bitcast(ir.VectorType.get((count * len(offsets),), _integer(bits)), values)
+        vector.bitcast(ir.VectorType.get((count * len(offsets),), integer(bits)), values)
     )
-    names = ", ".join(f"${2 + i}" for i in range(count))
-    kinds = ",".join(["l", "b"] + [_CONSTRAINTS[bits]] * count)
-    for i, offset in enumerate(offsets):
-        text = f"@$1 st.global.{_suffix(bits, count)} [$0+{offset}], {{{names}}};"
-        _asm(None, [address, where, *words[i * count : (i + 1) * count]], text, kinds)
+    names, guard = ", ".join(f"${1 + i}" for i in range(count)), [] if where is None else [where]
+    kinds = ",".join(["l"] + [_CONSTRAINTS[bits]] * count + ["b"] * len(guard))
+    for i, part in enumerate(offsets):
+        text = f"st.global.{_suffix(bits, count)} [$0+{offset + part}], {{{names}}};"
+        operands = [address, *words[i * count : (i + 1) * count], *guard]
+        _asm(None, operands, f"@${count + 1} " * len(guard) + text, kinds)
+
+
+def permute_bytes(low: ir.Value, high: ir.Value, selectors: int) -> ir.Value:
+    """The word of four of these two words' eight bytes, which the nibbles of `selectors` name."""
+    return llvm.inline_asm(low.type, [low, high], f"prmt.b32 $0, $1, $2, {selectors};", "=r,r,r")
+
+
+def from_lane(value: ir.Value, lane: int, lanes: int, members: ir.Value) -> ir.Value:
+    """The int32 that one lane has, of the aligned group of `lanes` in the mask `members`."""
+    text = f"shfl.sync.idx.b32 $0, $1, {lane}, {(32 - lanes) << 8 | 31}, $2;"
+    return _asm(value.type, [value, members], text, "=r,r,r") if lanes > 1 else value
 
 
 def reduce_lanes(
@@ -151,7 +127,7 @@ def reduce_lanes(
 
     The exchange is symmetric, so every lane gets the same bits.
     """
-    kinds = "=r,r,r" if value.type == _integer(32) else "=f,f,r"
+    kinds = "=r,r,r" if value.type == integer(32) else "=f,f,r"
     for step in range(lanes.bit_length() - 1):
         text = f"shfl.sync.bfly.b32 $0, $1, {1 << step}, 31, $2;"
         value = combine(value, _asm(value.type, [value, members], text, kinds))

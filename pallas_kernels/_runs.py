@@ -10,7 +10,7 @@ import dataclasses
 import functools
 import math
 from collections.abc import Callable
-from typing import Any
+from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
@@ -19,10 +19,10 @@ from jax import Array, lax
 from jax.experimental import pallas as pl
 
 from jembed._core._kernel_types import NO_ROW, Entries
-from jembed.pallas_kernels._launch import Crew, Interpret, launch
+from jembed.pallas_kernels._launch import Crew, launch
 from jembed.pallas_kernels._search import first_true
 from jembed.pallas_kernels._team import ALWAYS, Ref, Scalar, Team, item_and_tile
-from jembed.pallas_kernels._tiling import Tiling, choose_tiling
+from jembed.pallas_kernels._tiling import Tiling, gradient_tiling, lookup_tiling
 
 
 @jax.tree_util.register_dataclass
@@ -57,7 +57,7 @@ class Runs:
         return inside & (self.target(team, position, inside) == row)
 
 
-def find_runs(entries: Entries, num_rows: int, chunk: int, interpret: Interpret) -> Runs:
+def find_runs(entries: Entries, num_rows: int, chunk: int, interpret: bool) -> Runs:
     """Sorts `entries`, and sums the chunks of long runs."""
     targets, sources, values, weights, winners = entries
     valid = (targets >= 0) & (targets < num_rows) & (sources >= 0) & (sources < values.shape[0])
@@ -69,7 +69,7 @@ def find_runs(entries: Entries, num_rows: int, chunk: int, interpret: Interpret)
     unsorted = sources if needs_position else None
     runs = Runs(keys, payload, unsorted, values, weights, winners, num_rows)
 
-    tiling = choose_tiling("pool", values.shape[1], values.dtype)
+    tiling = lookup_tiling(values.shape[1], values.dtype)
     if winners is not None:  # They take as many registers as the values.
         tiling = dataclasses.replace(tiling, rows_in_flight=math.ceil(tiling.rows_in_flight / 2))
     # The last level keeps the longest float32 sums accurate. Few batches are large enough for it.
@@ -109,39 +109,77 @@ def _sum_chunk(span: int, team: Team, index: Array, runs: Runs, out: Ref) -> Non
             team.store(out, window, tile, total)
 
 
-def for_each_run(
-    team: Team, runs: Runs, index: Array, window: int, body: Callable[[Array, Array], None]
-) -> None:
-    """Calls `body(row, start)` for the runs that start in a window of entries."""
+class Run(NamedTuple):
+    """The entries of one row. A team that reads ahead also knows the last two fields."""
 
-    def look_at(position: Array) -> Array:
+    row: Array
+    start: Array
+    first_payload: Array | None = None
+    goes_on: Array | None = None
+    """Whether it has a second entry."""
+
+
+def for_each_run(
+    team: Team, runs: Runs, index: Array, window: int, body: Callable[[Run], None]
+) -> None:
+    """Calls `body` for the runs that start in a window of entries."""
+
+    def target_at(position: Array) -> Array:
+        inside = (position >= 0) & (position < runs.size)
+        return jnp.where(inside, runs.target(team, position, inside), np.int32(NO_ROW))
+
+    def look_at(position: Array) -> tuple:
         row = runs.target(team, position)
         starts_run = ~runs.has(team, row, position - 1) & (row < runs.num_rows)
-        pl.when(starts_run)(lambda: body(row, position))
-        return position + 1
+        pl.when(starts_run)(lambda: body(Run(row, position)))
+        return (position + 1,)
+
+    def look_ahead(
+        position: Array, before: Array, row: Array, after: Array, payload: Array
+    ) -> tuple:
+        # The next turn then waits only for its rows. Loads that nobody uses are not dropped.
+        following = (after, payload) if window == 1 else (
+            target_at(position + 2), team.read(runs.payload, position + 1, after != NO_ROW)
+        )  # fmt: skip
+        run = Run(row, position, payload, after == row)
+        pl.when((row != before) & (row < runs.num_rows))(lambda: body(run))
+        return position + 1, row, after, *following
 
     first = index * window
+    turn: Callable[..., tuple] = look_at
+    state: tuple = (first,)
+    if team.tiling.reads_ahead:
+        around = target_at(first - 1), runs.target(team, first), target_at(first + 1)
+        turn, state = look_ahead, (first, *around, team.read(runs.payload, first))
     if window == 1:
-        look_at(first)
+        turn(*state)
     else:
         end = first + jnp.minimum(runs.size - first, team.opaque(np.int32(window)))
-        lax.while_loop(lambda position: position < end, look_at, first)
+        lax.while_loop(lambda state: state[0] < end, lambda state: turn(*state), state)
 
 
-def sum_run(team: Team, runs: Runs, row: Array, start: Array, tile: Scalar) -> Array:
-    """One float32 tile of the sum of `row`'s run."""
+def sum_run(team: Team, runs: Runs, run: Run, tile: Scalar) -> Array:
+    """One float32 tile of the sum of a run."""
+    nothing = run.start, team.broadcast(np.float32(0))
 
     def add(state: tuple[Array, Array], level: int) -> tuple[Array, Array]:
-        return _add(team, runs, level, functools.partial(runs.has, team, row), tile, state)
+        return _add(team, runs, level, functools.partial(runs.has, team, run.row), tile, state)
 
-    state = short = start, team.broadcast(np.float32(0))
-    if runs.chunks:
-        state = lax.cond(
-            runs.has(team, row, start + (runs.spans[1] - 1)),
-            lambda: functools.reduce(add, range(len(runs.chunks), 0, -1), short),
-            lambda: short,
-        )
-    return add(state, 0)[1]
+    def add_the_rest(short: tuple[Array, Array]) -> Array:
+        """A long run starts again, since its first entry is in a chunk."""
+        state = short
+        if runs.chunks:
+            state = lax.cond(
+                runs.has(team, run.row, run.start + (runs.spans[1] - 1)),
+                lambda: functools.reduce(add, range(len(runs.chunks), 0, -1), nothing),
+                lambda: short,
+            )
+        return add(state, 0)[1]
+
+    if run.first_payload is None:
+        return add_the_rest(nothing)
+    (first,) = _load_entries(team, runs, [run.first_payload], [ALWAYS], tile)
+    return lax.cond(run.goes_on, lambda: add_the_rest((run.start + 1, first)), lambda: first)
 
 
 def _add(
@@ -160,7 +198,9 @@ def _add(
         starts = [position + i * span for i in range(team.tiling.rows_in_flight)]
         wanted = [belongs(start + (span - 1)) for start in starts]
         if level == 0:
-            items = _load_entries(team, runs, starts, wanted, tile)
+            # These reads need not wait until it is known which entries are wanted.
+            payload = [team.read(runs.payload, at, (at >= 0) & (at < runs.size)) for at in starts]
+            items = _load_entries(team, runs, payload, wanted, tile)
         else:
             items = [
                 team.load(runs.chunks[level - 1], lax.div(start, span), tile, where)
@@ -174,7 +214,7 @@ def _add(
 
 
 def _load_entries(
-    team: Team, runs: Runs, positions: list[Array], wanted: list[Array], tile: Scalar
+    team: Team, runs: Runs, payload: list[Array], wanted: list[Scalar], tile: Scalar
 ) -> list[Array]:
     def read_each(ref: Ref, places: list[Array]) -> list[Array]:
         return [team.read(ref, *place) for place in zip(places, wanted, strict=True)]
@@ -184,8 +224,6 @@ def _load_entries(
             team.load(ref, row, tile, where) for row, where in zip(sources, wanted, strict=True)
         ]
 
-    # These reads need not wait until it is known which entries are wanted.
-    payload = [team.read(runs.payload, at, (at >= 0) & (at < runs.size)) for at in positions]
     sources = payload if runs.sources is None else read_each(runs.sources, payload)
     weights = None if runs.weights is None else read_each(runs.weights, payload)
     rows = load_each(runs.values)
@@ -201,9 +239,9 @@ def _load_entries(
     return items
 
 
-def sum_runs(entries: Entries, num_rows: int, interpret: Interpret) -> tuple[Array, Array]:
+def sum_runs(entries: Entries, num_rows: int, interpret: bool) -> tuple[Array, Array]:
     """As `Kernels.coalesce`."""
-    tiling = choose_tiling("gradient", entries.values.shape[1], entries.values.dtype)
+    tiling = gradient_tiling(entries.values.shape[1], entries.values.dtype)
     runs = find_runs(entries, num_rows, tiling.chunk, interpret)
     targets, size = runs.targets.astype(np.int32), min(runs.size, num_rows)
     starts_run = (targets != jnp.pad(targets[:-1], (1, 0), constant_values=NO_ROW)) & (
@@ -226,8 +264,8 @@ def _sum_or_pad(team: Team, index: Array, inputs: tuple[Runs, Ref], out: tuple[R
         team.write(rows, place, jnp.asarray(row), tile == 0)
         team.store(sums, place, tile, values)
 
-    def put_run(row: Array, start: Array) -> None:
-        put(team.read(runs_so_far, start) - 1, row, sum_run(team, runs, row, start, tile))
+    def put_run(run: Run) -> None:
+        put(team.read(runs_so_far, run.start) - 1, run.row, sum_run(team, runs, run, tile))
 
     for_each_run(team, runs, position, 1, put_run)
     num_runs = team.read(runs_so_far, np.int32(runs.size - 1))
@@ -237,17 +275,17 @@ def _sum_or_pad(team: Team, index: Array, inputs: tuple[Runs, Ref], out: tuple[R
         put(position, np.int32(NO_ROW), team.broadcast(np.float32(0)))
 
 
-def scatter_runs(entries: Entries, num_rows: int, dtype: np.dtype, interpret: Interpret) -> Array:
+def scatter_runs(entries: Entries, num_rows: int, dtype: np.dtype, interpret: bool) -> Array:
     """Zeros, with each run's sum in its target's row."""
-    tiling = choose_tiling("gradient", entries.values.shape[1], entries.values.dtype)
+    tiling = gradient_tiling(entries.values.shape[1], entries.values.dtype)
     runs = find_runs(entries, num_rows, tiling.chunk, interpret)
     window, num_windows = windows_of(runs, tiling)
 
     def kernel(team: Team, index: Array, runs: Runs, out: Ref) -> None:
         index, tile = item_and_tile(team, index)
 
-        def put_run(row: Array, start: Array) -> None:
-            team.store(out, row, tile, sum_run(team, runs, row, start, tile))
+        def put_run(run: Run) -> None:
+            team.store(out, run.row, tile, sum_run(team, runs, run, tile))
 
         for_each_run(team, runs, index, window, put_run)
 

@@ -8,7 +8,9 @@ import jax.numpy as jnp
 import numpy as np
 from jax import Array, lax
 
+from jembed._core._kernel_types import NO_ROW
 from jembed._core._mapped_table import is_mapped
+from jembed.pallas_kernels._search import first_true
 from jembed.pallas_kernels._team import ALWAYS, Ref, Scalar, Team
 
 
@@ -26,10 +28,23 @@ def find_row(team: Team, table: Any, row: Scalar, wanted: Scalar = ALWAYS) -> Pl
     return Place(row, wanted, team.read(table.slot_of_row, row, wanted) if has_cache else None)
 
 
+def find_staged(team: Team, place: Place, missing: Ref) -> Place:
+    """The same place in a table whose `rows` are only the `missing` ones, which ascend."""
+
+    def is_reached(index: Array, wanted: Array) -> Array:
+        found = team.read(missing, index, wanted)
+        return (found >= place.row) | (found == NO_ROW)
+
+    end: Scalar = np.int32(missing.shape[0])
+    if place.slot is not None:
+        end = jnp.where(place.slot < 0, end, np.int32(0))
+    return place._replace(row=first_true(team, is_reached, np.int32(0), end))
+
+
 def load_rows(team: Team, table: Any, places: Sequence[Place], tile: Scalar) -> list[Array]:
     """A tile of each row, or zeros. All are asked for before the first is used."""
     if team.tiling.codec is not None:
-        return [_decode(team, table, row, tile, wanted) for row, wanted, _ in places]
+        return team.decode(table, [at.row for at in places], tile, [at.wanted for at in places])
     if places[0].slot is None:
         return [team.load(_rows_of(table), row, tile, wanted) for row, wanted, _ in places]
     hits = [slot >= 0 for _, _, slot in places]  # type: ignore[operator]
@@ -53,15 +68,3 @@ def store_row(team: Team, table: Any, place: Place, tile: Scalar, values: Array)
 
 def _rows_of(table: Any) -> Ref:
     return table.rows if is_mapped(table) else table
-
-
-def _decode(team: Team, ref: Ref, row: Scalar, tile: Scalar, where: Scalar) -> Array:
-    codec = team.tiling.codec
-    assert codec is not None
-    dtype = codec.scale_dtype
-    codes = team.load_codes(ref, row, tile, where, codec.bits)
-    scale, bias = (
-        team.read_bytes(ref, row, start, where, dtype).astype(np.float32)
-        for start in (codec.code_bytes, codec.code_bytes + dtype.itemsize)
-    )
-    return scale * codes + bias

@@ -9,6 +9,7 @@ import numpy as np
 from jax import Array, lax
 
 from jembed._core._varying import vary_along
+from jembed._ids._parts import join_offsets
 from jembed.sharding._mapping import tracks_varying_axes
 from jembed.sharding._schemes import Axes
 
@@ -37,6 +38,18 @@ def all_gather(tree: Any, axes: Axes) -> Any:
         return lax.all_gather(vary_along(array, axes), axes, to="invarying")
 
     return jax.tree.map(_as_bits(one), tree)
+
+
+def gather_bags(
+    rows: Array, offsets: Array | None, weights: Array | None, axes: Axes, bag_size: int | None
+) -> tuple:
+    """Every device's bags as one batch. They are as `Kernels.join` gives them."""
+    rows, weights = all_gather((rows, weights), axes)
+    if bag_size:
+        offsets = lax.iota(np.int32, rows.size // bag_size + 1) * bag_size
+    elif offsets is not None:
+        offsets = join_offsets(all_gather(offsets, axes), rows.shape[1])
+    return rows.reshape(-1), offsets, None if weights is None else weights.reshape(-1)
 
 
 def all_to_all(tree: Any, axes: Axes) -> Any:

@@ -16,7 +16,14 @@ from jembed._core._kernel_types import Window, sum_dtype
 from jembed.optim._base import Rule
 from jembed.sharding import _traffic
 from jembed.sharding._mapping import AnyMesh, size_of
-from jembed.sharding._schemes import Scheme, TableWise, column_axes, row_axes, transport_of
+from jembed.sharding._schemes import (
+    Scheme,
+    TableWise,
+    column_axes,
+    for_cache,
+    row_axes,
+    transport_of,
+)
 from jembed.sharding._shard_layout import Member, order_of
 
 
@@ -68,7 +75,8 @@ def memory_of(loads: Sequence[Load], schemes: Sequence[Scheme], mesh: AnyMesh) -
 def traffic_of(loads: Sequence[Load], schemes: Sequence[Scheme], mesh: AnyMesh) -> int:
     """The bytes in collectives, forward and backward, with one round of each exchange."""
     scheme, width, dtype = schemes[0], loads[0].width, loads[0].dtype
-    transport, wide = transport_of(scheme), sum_dtype(dtype)
+    transport = transport_of(for_cache(scheme) if loads[0].is_cache else scheme)
+    wide = sum_dtype(dtype)
     owners, columns = size_of(mesh, row_axes(scheme)), size_of(mesh, column_axes(scheme))
     replicas, own_width = mesh.size // owners // columns, width // columns
     rows_each = sum(-(-load.num_rows // owners) for load in loads)
@@ -108,5 +116,5 @@ def traffic_of(loads: Sequence[Load], schemes: Sequence[Scheme], mesh: AnyMesh) 
         total += min(sparse, _traffic.of_dense_sum(rows_each, own_width))
         all_ids *= replicas
     if columns > 1 and any(state_bytes(load.rule, width, dtype)[1] for load in loads):
-        total += 2 * 2 * 4 * min(all_ids, rows_each)  # all-reduces of the rows and of their means
+        total += 2 * 4 * min(all_ids, rows_each)  # an all-reduce of the rows' means
     return total

@@ -8,15 +8,15 @@ import numpy as np
 from jax import Array, lax
 
 from jembed._core import _entries
-from jembed._core._kernel_types import NO_ROW, Entries, sum_dtype
+from jembed._core._kernel_types import NO_ROW, Entries, IdPolicy, sum_dtype
 from jembed._core._varying import vary_alike, vary_along, varying_axes
 from jembed._kernels._implementations import Implementation
 from jembed._kernels._xla_kernels import take
-from jembed._primitives._lookup_primitives import scatter, take_rows
+from jembed._primitives._lookup_primitives import pool, scatter
 from jembed._primitives._update_primitives import coalesce, set_rows
 from jembed.sharding import _traffic
+from jembed.sharding._buckets import Rounds
 from jembed.sharding._collectives import all_gather, all_to_all
-from jembed.sharding._fetching import owner_starts
 from jembed.sharding._route import Route
 from jembed.sharding._schemes import Axes
 
@@ -104,34 +104,42 @@ def deliver(
     if not goes_in_rounds(route, entries):
         return consume(carry, deliver_at_once(route, entries, rows_each, implementation))
 
-    nothing = route.num_owners * rows_each
-    rows, sums = coalesce(entries, num_rows=nothing, implementation=implementation)
-    rows = jnp.where(rows == NO_ROW, nothing, rows)
-    firsts, starts = owner_starts(route, rows, rows_each)
-    firsts, ends = firsts[:-1, None], starts[1:, None]
-    bucket = _traffic.bucket_size(entries.targets.size, route.num_owners, route.transport)
-    dtype = _traffic.wire_dtype(sums.dtype, route.transport)
-
+    rounds = Rounds(route, rows_each, entries.targets.size, implementation)
+    if entries.winners is not None:  # A pool cannot leave columns out.
+        summed = coalesce(
+            entries, num_rows=route.num_owners * rows_each, implementation=implementation
+        )
+        entries = _entries.one_entry_each(*summed)
+    rows, sources, values, weights, _ = vary_alike(entries)
+    dtype = _traffic.wire_dtype(sum_dtype(values.dtype), route.transport)
     everywhere = route.in_mesh_order({*route.senders, *varying_axes(rows)})
 
-    def one_round(state: tuple[Array, Array, Carry]) -> tuple[Array, Array, Carry]:
-        _, cursors, carry = state
-        due = cursors[:, None] + jnp.arange(bucket + 1, dtype=np.int32)[None]
-        places = jnp.where(due < ends, take(rows, due) - firsts, rows_each)
+    def one_round(rows: Array, carry: Carry) -> tuple[Array, Carry]:
+        (places, _, slots, order, offsets), limit = rounds.plan(rows, everywhere)
+        # Each slot is a bag of its row's entries.
+        sums = pool(
+            values, take(jnp.where(slots == NO_ROW, NO_ROW, sources), order), offsets,
+            None if weights is None else take(weights, order),
+            policy=IdPolicy(values.shape[0]), reduction="sum", dtype=dtype,
+            implementation=implementation, role="rows",
+        )  # fmt: skip
         # The round stops short of the first row that does not fit in somebody's bucket.
-        limit = lax.pmin(places[:, -1].min(), everywhere)
-        is_sent = places[:, :-1] < limit
-        chosen = jnp.where(is_sent, due[:, :-1], NO_ROW).reshape(-1)
-        values = take_rows(sums, chosen, dtype=dtype, implementation=implementation)
-        outgoing = jnp.where(is_sent, places[:, :-1], NO_ROW), values.reshape(*is_sent.shape, -1)
+        places = rounds.by_owner(jnp.where(sums.counts > 0, places, NO_ROW))
+        outgoing = jnp.where(places < limit, places, NO_ROW), rounds.by_owner(sums.values)
         arrived = _entries.one_entry_each(
             *map(_entries.merge_first_axes, all_to_all(outgoing, route.owners))
         )
-        carry = consume(carry, sum_over(arrived, route.replicas, rows_each, implementation))
-        return limit, cursors + is_sent.sum(axis=1, dtype=np.int32), carry
+        return limit, consume(carry, sum_over(arrived, route.replicas, rows_each, implementation))
 
-    state = (jnp.zeros((), np.int32), starts[:-1], carry)
-    return lax.while_loop(lambda state: state[0] < rows_each, one_round, state)[2]
+    def one_more(state: tuple[Array, Carry]) -> tuple[Array, Carry]:
+        limit, carry = state
+        return one_round(jnp.where(rows % rows_each < limit, NO_ROW, rows), carry)
+
+    # XLA can overlap the first round with other work, since it is in no loop.
+    state = one_round(rows, carry)
+    if rounds.can_overflow:
+        state = lax.while_loop(lambda state: rounds.go_on(state[0]), one_more, state)
+    return state[1]
 
 
 @scatter.register_exchange

@@ -30,9 +30,11 @@ def pool_tablewise(
     capacity = max(each.capacity for each in bags.values())
     num_bags = max(each.num_bags for each in bags.values())
     is_weighted = any(each.weights is not None for each in bags.values())
+    # Shardy crashes on an empty constant in jax 0.11.2.
+    nothing = Bags(jnp.zeros(0, np.int32), jnp.zeros(1, np.int32))
 
     def padded(home: int) -> tuple:
-        own = bags[home] if home in bags else Bags([], [0])
+        own = bags.get(home, nothing)
         ids, offsets, weights = own.ids, own.offsets, own.weights
         wide = sum_dtype(shard.dtype)
         weights = jnp.ones(ids.size, wide) if weights is None else weights.astype(wide)

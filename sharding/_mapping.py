@@ -46,6 +46,11 @@ def axes_in(entry: Any) -> Axes:
     return () if entry is None else entry if isinstance(entry, tuple) else (entry,)
 
 
+def axes_by_dimension(spec: PartitionSpec) -> tuple[Axes, ...]:
+    """A spec with reduced axes refuses to be iterated over."""
+    return tuple(map(axes_in, spec.update(reduced=frozenset(), unreduced=frozenset())))
+
+
 def spec_of(*dimensions: Axes) -> PartitionSpec:
     while dimensions and not dimensions[-1]:
         dimensions = dimensions[:-1]
@@ -56,7 +61,7 @@ def typed_axes(array: Any) -> tuple[Axes, ...]:
     """The Explicit axes along each of an array's dimensions."""
     if not isinstance(array, Array):
         return ((),) * jnp.ndim(array)
-    return tuple(map(axes_in, jax.typeof(array).sharding.spec))
+    return axes_by_dimension(jax.typeof(array).sharding.spec)
 
 
 def mesh_of(*trees: Any) -> AbstractMesh | None:
@@ -76,12 +81,6 @@ def open_mesh_of(*trees: Any) -> AbstractMesh | None:
     return mesh
 
 
-def varying_at_most(zero: Array, allowed: Iterable[str] = ()) -> Array:
-    """The same zero, typed as equal on all shards along the other axes."""
-    axes = tuple(sorted(varying_axes(zero) - set(allowed), key=str))
-    return lax.pmin(zero, axes) if axes else zero
-
-
 def tracks_varying_axes() -> bool:
     """False inside a shard_map with check_vma=False."""
     manual = manual_axes()
@@ -89,7 +88,7 @@ def tracks_varying_axes() -> bool:
 
 
 def keeping(spec: PartitionSpec, axes: Iterable[str]) -> PartitionSpec:
-    return spec_of(*(tuple(a for a in axes_in(entry) if a in axes) for entry in spec))
+    return spec_of(*(tuple(a for a in own if a in axes) for own in axes_by_dimension(spec)))
 
 
 def retyped(array: Any, mesh: AnyMesh, spec: PartitionSpec) -> Any:
@@ -97,8 +96,9 @@ def retyped(array: Any, mesh: AnyMesh, spec: PartitionSpec) -> Any:
     if not mesh.explicit_axes:
         return array
     array, spec = jnp.asarray(array), keeping(spec, mesh.explicit_axes)
-    is_on_mesh = not jax.typeof(array).sharding.mesh.empty
-    if is_on_mesh and spec_of(*typed_axes(array)) == spec:
+    now = jax.typeof(array).sharding
+    is_plain = not (now.mesh.empty or now.spec.reduced or now.spec.unreduced)
+    if is_plain and spec_of(*typed_axes(array)) == spec:
         return array
     return jax.sharding.reshard(array, NamedSharding(mesh, spec))
 

@@ -77,6 +77,12 @@ def transport_of(scheme: Scheme) -> Transport:
     return scheme._transport
 
 
+def for_cache(scheme: Any) -> Any:
+    """Partial sums would depend on which slots the rows happen to have, so the rows are fetched."""
+    has_choice = isinstance(scheme, RowWise | Grid)
+    return dataclasses.replace(scheme, exchange="all_to_all") if has_choice else scheme
+
+
 def _show(value: Any) -> str:
     return np.dtype(value).name if isinstance(value, type | np.dtype) else repr(value)
 
@@ -122,7 +128,8 @@ class RowWise(Scheme):
         exchange: How lookups and gradients cross devices. "gather" all-gathers the ids, and each
             device returns its partial sum of each bag. "all_to_all" sends each distinct id to its
             owner alone, which returns the row. By default each lookup and each gradient takes the
-            one that moves fewer bytes.
+            one that moves fewer bytes. An offloaded table always takes "all_to_all", whose sums do
+            not depend on the state of its cache.
         slack: One round of "all_to_all" has room for this many times a device's ids. What does not
             fit goes in further rounds, so no id is dropped. Lower it if most ids are repeats.
         wire_dtype: The float dtype in which rows and gradients travel between devices.
@@ -211,7 +218,8 @@ class Grid(Scheme):
         exchange: How lookups and gradients cross devices. "gather" all-gathers the ids, and each
             device returns its partial sum of each bag. "all_to_all" sends each distinct id to its
             owner alone, which returns the row. By default each lookup and each gradient takes the
-            one that moves fewer bytes.
+            one that moves fewer bytes. An offloaded table always takes "all_to_all", whose sums do
+            not depend on the state of its cache.
         slack: One round of "all_to_all" has room for this many times a device's ids. What does not
             fit goes in further rounds, so no id is dropped. Lower it if most ids are repeats.
         wire_dtype: The float dtype in which rows and gradients travel between devices.

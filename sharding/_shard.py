@@ -11,12 +11,11 @@ from jax import Array
 from jembed._core._kernel_types import IdPolicy, Pooled
 from jembed._core._values import physical
 from jembed._core._varying import vary_along, varying_axes
-from jembed._ids._bad_ids import sanitize_offsets
-from jembed._ids._parts import join_bags
 from jembed._kernels._xla_kernels import count_rows
+from jembed._primitives._id_primitives import join_features
 from jembed._primitives._lookup_primitives import find_rows, pool
 from jembed.sharding import _traffic
-from jembed.sharding._collectives import all_gather, all_to_all
+from jembed.sharding._collectives import all_gather, all_to_all, gather_bags
 from jembed.sharding._mapping import size_of, tracks_varying_axes, without
 from jembed.sharding._route import Route
 from jembed.sharding._schemes import Axes
@@ -45,9 +44,12 @@ class Shard:
 
     def pool(self, ids: Array, offsets: Any, weights: Any, **params: Any) -> Pooled:
         """As the primitive, but with no winners."""
-        layout = self.layout
-        rows = find_rows(ids, offsets, params.pop("policy"), params["implementation"])
-        counts = count_rows(rows, None if offsets is None else sanitize_offsets(offsets, rows.size))
+        layout, policy, bag_size = self.layout, params.pop("policy"), params.get("bag_size")
+        if offsets is None or bag_size:
+            rows = find_rows(ids, offsets, policy, params["implementation"], bag_size)
+        else:
+            rows, offsets = join_features([ids], [offsets], [policy], [0], params["implementation"])
+        counts = count_rows(rows, offsets, bag_size)
         bags = rows if self.has_own_rows else layout.order.stored_rows(rows), offsets, weights
         if not layout.columns:
             return Pooled(self._pool_own_columns(bags, params), counts, None)
@@ -56,7 +58,7 @@ class Shard:
         split = tuple(axis for axis in layout.columns if axis in self.batch_axes)
         unsplit, dtype = without(layout.columns, split), params["dtype"]
         params["dtype"] = _traffic.wire_dtype(dtype, layout.transport)
-        values = self._pool_own_columns(join_bags(*all_gather(bags, split)), params)
+        values = self._pool_own_columns(gather_bags(*bags, split, bag_size), params)
         values = values.reshape(size_of(layout.mesh, split), -1, values.shape[1])
         blocks = all_gather(all_to_all(values, split), unsplit)
         arrived = unsplit + split

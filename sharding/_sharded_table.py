@@ -14,7 +14,7 @@ from jax.sharding import Mesh, NamedSharding, PartitionSpec
 from jembed._core._values import physical, value_of
 from jembed.sharding._mapping import (
     AnyMesh,
-    axes_in,
+    axes_by_dimension,
     manual_axes,
     mesh_in_context,
     not_manual,
@@ -281,8 +281,8 @@ def known_axes(array: Any) -> tuple[Axes, ...]:
     is_concrete = isinstance(array, Array) and not isinstance(array, jax.core.Tracer)
     if not is_concrete or not isinstance(array.sharding, NamedSharding):
         return typed_axes(array)
-    spec = tuple(array.sharding.spec)
-    return tuple(map(axes_in, spec + (None,) * (array.ndim - len(spec))))
+    axes = axes_by_dimension(array.sharding.spec)
+    return axes + ((),) * (array.ndim - len(axes))
 
 
 def from_array_sharding(matrix: Array, mesh: AnyMesh) -> ShardedTable:

@@ -15,9 +15,9 @@ from jembed._autodiff._sparse_eval import Evaluator
 from jembed._autodiff._sparse_grad import from_entries, rerouted, zero_gradient
 from jembed._autodiff._sparse_rules import RULES
 from jembed._core._inputs import is_traced
-from jembed._core._varying import varying_axes
+from jembed._core._varying import varying_at_most, varying_axes
 from jembed._tables._leaves import Leaf
-from jembed.sharding._mapping import axes_in, varying_at_most
+from jembed.sharding._mapping import axes_by_dimension
 from jembed.sharding._route import Route
 
 Argnums = int | nnx.DiffState | Sequence[int | nnx.DiffState]
@@ -176,14 +176,16 @@ def _differentiate(
             dense = jnp.asarray(evaluator.dense(value, None, aval))
             return note_gradient(dense)
         entries = value.entries()
-        after_lookups = varying_at_most(zero, varying_axes(entries.targets))
-        entries = entries._replace(targets=entries.targets + after_lookups)
+        # The targets stay as the lookup had them, so that XLA merges what both compute from them.
+        after_lookups = varying_at_most(zero, varying_axes(entries.sources))
+        entries = entries._replace(sources=entries.sources + after_lookups)
         num_rows, implementation = value.matrix_shape[0], value.implementation
         grad = from_entries(
             entries, value.shape, num_rows, value.dtype, implementation, value.route
         )
-        if value.route is None and aval.shape == value.matrix_shape and any(aval.sharding.spec):
-            rows, columns = map(axes_in, aval.sharding.spec)
+        axes = axes_by_dimension(aval.sharding.spec)
+        if value.route is None and aval.shape == value.matrix_shape and any(axes):
+            rows, columns = axes
             return rerouted(grad, Route(aval.sharding.mesh, rows, columns, delivered=True))
         return grad
 

@@ -11,13 +11,13 @@ from jax.sharding import PartitionSpec
 
 from jembed._autodiff._factored import Factored
 from jembed._autodiff._sparse_eval import Evaluator, gradient_shapes, is_factored, looks_up
+from jembed._core._varying import varying_at_most
 from jembed.sharding._delivery import sum_over
 from jembed.sharding._mapping import (
     axes_in,
     keeping,
     manual_axes,
     spec_of,
-    varying_at_most,
     without,
 )
 from jembed.sharding._route import Route

@@ -99,21 +99,26 @@ def _lower(
         )
         return mlir.lower_fun(lambda _, *arrays: post(letters(*arrays)), False)(context, *values)
 
-    def on_host(*arrays: Array) -> np.ndarray:
-        report(*map(np.asarray, arrays))
-        return np.zeros((), np.int32)
-
     def check(faulty: Array, *arrays: Array) -> Array:
         zero = vary_alike(jnp.zeros((), np.int32), faulty)
         if not reports:
             return zero
-        # Unlike a debug callback, a pure one has no effect, which would leave jit's fast dispatch.
-        result = jax.ShapeDtypeStruct((), np.int32)
-        return lax.cond(
-            faulty, lambda: zero + jax.pure_callback(on_host, result, *arrays), lambda: zero
-        )
+        return lax.cond(faulty, lambda: zero + _call.bind(*arrays, report=report), lambda: zero)
 
     return mlir.lower_fun(check, multiple_results=False)(context, *values)
+
+
+def _lower_call(context: mlir.LoweringRuleContext, *values: Any, report: Callable) -> Any:
+    """JAX's own callbacks need a CPU device, and one with an effect leaves jit's fast dispatch."""
+
+    def on_host(*arrays: np.ndarray) -> tuple[np.ndarray]:
+        report(*arrays)
+        return (np.zeros((), np.int32),)
+
+    avals: Any = context.avals_in, context.avals_out
+    return mlir.emit_python_callback(
+        context, on_host, None, values, *avals, has_side_effect=False, returns_token=False
+    )[0]
 
 
 def _batch(
@@ -141,3 +146,7 @@ _report.def_impl(_at_once)
 _report.def_abstract_eval(lambda faulty, *_, **__: faulty.update(dtype=np.dtype(np.int32)))
 mlir.register_lowering(_report, _lower)
 batching.primitive_batchers[_report] = _batch
+
+_call = Primitive("jembed_call_host")
+_call.def_abstract_eval(lambda first, *_, **__: first.update(shape=(), dtype=np.dtype(np.int32)))
+mlir.register_lowering(_call, _lower_call, cacheable=False)

@@ -81,6 +81,25 @@ class Pooled(NamedTuple):
     """int32 [B]: how many rows went into each bag."""
     winners: Array | None
     """int32 [B, D], for max alone: the position in `ids` of the first largest value, or -1."""
+    scales: Array | None = None
+    """[B], for a weighted average: the power of two by which each bag's weights were divided."""
+    totals: Array | None = None
+    """[B], beside `scales`: the sum of those weights, or of their squares."""
+
+
+class Buckets(NamedTuple):
+    """N rows, dealt to their owners. Each owner's bucket has slots for its first distinct rows."""
+
+    places: Array
+    """int32 [owners × size]: each slot's row, counted from its owner's first, or NO_ROW."""
+    left_out: Array
+    """int32 [owners]: the first place that found no slot, or else an owner's number of rows."""
+    slots: Array
+    """int32 [N]: each row's slot, or NO_ROW."""
+    order: Array
+    """int32 [N]: the positions of the rows, sorted by row."""
+    offsets: Array
+    """int32 [owners × size + 1]: each slot's part of `order`, with any rows left out after it."""
 
 
 class Entries(NamedTuple):
@@ -123,6 +142,11 @@ class RowRule:
     step: RowStep
     fused_name: str | None = None
     """The name under which the native kernels have the same arithmetic, if they do."""
+    mean_axes: tuple[str, ...] = ()
+    """Inside a shard_map: the axes along which `row_mean` finds the rest of each row.
+
+    The devices along them have the same targets.
+    """
 
 
 ASSIGN = RowRule(lambda row, grad, slots, *_: (grad, slots))
@@ -180,6 +204,9 @@ class Kernels(Protocol):
 
     def sort(self, keys: Array) -> tuple[Array, Array]:
         """Integers in ascending order, and where each one was. Equal ones keep their order."""
+
+    def deal(self, rows: Array, *, num_owners: int, rows_each: int, bucket_size: int) -> Buckets:
+        """Buckets for owners of consecutive rows. Other numbers take no part."""
 
     def dots(
         self, table: Array, rows: Array, by_bag: Array, bags: Array, winners: Array | None

@@ -16,6 +16,7 @@ from jax import Array
 from jembed._core._inputs import is_tracing
 from jembed._core._kernel_types import NO_ROW
 from jembed._core._memory_spaces import move_to
+from jembed._core._pinned_pool import check_pool_can_hold
 from jembed._core._values import TableValue, value_of
 
 DESCRIPTION = "in pinned_host with cache_rows"
@@ -106,6 +107,8 @@ def full_on_host(shape: tuple[int, ...], value: float, dtype: Any, device: Any) 
     """An array in the pinned memory of `device`'s host, which is never on the device."""
     if device is None:  # under a trace
         return move_to("pinned_host", jnp.full(shape, value, dtype))
+    if device.platform == "gpu":
+        check_pool_can_hold(math.prod(shape) * np.dtype(dtype).itemsize)
     pinned = jax.sharding.make_single_device_sharding(device, memory_kind="pinned_host")
     # NumPy's zeros take no memory until they are written.
     return jax.device_put(np.full(shape, value, dtype) if value else np.zeros(shape, dtype), pinned)

@@ -23,10 +23,15 @@ def unchecked_bags(ids: Any, offsets: Any, weights: Any) -> Bags:
 
 def join_bags(rows: Array, offsets: Array | None, weights: Array | None) -> tuple:
     """The parts as one batch. Spare ids join their part's last bag, as NO_ROW."""
-    count, capacity = rows.shape
+    capacity = rows.shape[1]
     if offsets is not None:
         safe = jax.vmap(lambda own: sanitize_offsets(own, capacity))(offsets)
         rows = jnp.where(jnp.arange(capacity, dtype=np.int32)[None] < safe[:, -1:], rows, NO_ROW)
-        starts = safe[:, :-1] + capacity * jnp.arange(count, dtype=np.int32)[:, None]
-        offsets = jnp.pad(starts.reshape(-1), (0, 1), constant_values=count * capacity)
+        offsets = join_offsets(safe, capacity)
     return rows.reshape(-1), offsets, None if weights is None else weights.reshape(-1)
+
+
+def join_offsets(safe: Array, capacity: int) -> Array:
+    """The offsets of all the parts, from each one's, which are known to be good."""
+    starts = safe[:, :-1] + capacity * jnp.arange(safe.shape[0], dtype=np.int32)[:, None]
+    return jnp.pad(starts.reshape(-1), (0, 1), constant_values=safe.shape[0] * capacity)

@@ -28,14 +28,20 @@ def average(
 ) -> Pooled:
     """`Kernels.pool` for "mean" and "sqrtn", from operations that know only "sum" and "max"."""
     wide, squared = sum_dtype(table.dtype), reduction == "sqrtn"
+    scales = totals = None
     if weights is not None:
         located = locate(ids, offsets, policy=dataclasses.replace(policy, out_of_range="skip"))
-        weights, totals = _weights_and_totals(pool_weights, *located, offsets, weights, squared)
-    sums, counts, _ = pool_table(
+        weights, *each_bag = _scaled_weights(pool_weights, *located, offsets, weights, squared)
+        scales, totals = interleave_features(each_bag, features)
+    pooled = pool_table(
         table, ids, offsets, weights, policy=policy, reduction="sum", dtype=wide, features=features
-    )
-    totals = counts.astype(wide) if weights is None else interleave_features(totals, features)
-    return Pooled(divide(sums, totals[:, None], squared).astype(dtype), counts, None)
+    )._replace(scales=scales, totals=totals)
+    return pooled._replace(values=average_of(pooled.values, pooled, reduction).astype(dtype))
+
+
+def average_of(sums: Array, pooled: Pooled, reduction: Reduction) -> Array:
+    totals = pooled.counts.astype(sums.dtype) if pooled.totals is None else pooled.totals
+    return divide(sums, totals[:, None], reduction == "sqrtn")
 
 
 def divide(sums: Array, totals: Array, take_root: bool) -> Array:
@@ -46,15 +52,15 @@ def divide(sums: Array, totals: Array, take_root: bool) -> Array:
     return jnp.where(nonzero, sums / divisors, np.zeros((), sums.dtype))
 
 
-def _weights_and_totals(
+def _scaled_weights(
     pool: Callable[..., Pooled],
     rows: Array,
     owners: Array,
     offsets: Array,
     weights: Array,
     squared: bool,
-) -> tuple[Array, Array]:
-    """The weights, with each bag's largest brought near 1, and each bag's Σw or Σw² of those.
+) -> tuple[Array, Array, Array]:
+    """The weights, with each bag's largest brought near 1, and `Pooled`'s scales and totals.
 
     A bag's result does not depend on its weights' scale, but their squares could leave float32.
     """
@@ -68,7 +74,7 @@ def _weights_and_totals(
 
     scales = _power_of_two_below(reduce(jnp.abs(lax.stop_gradient(weights)), None, "max"))
     weights = weights / scales.at[owners].get(mode="clip")
-    return weights, reduce(weights, weights if squared else None, "sum")
+    return weights, scales, reduce(weights, weights if squared else None, "sum")
 
 
 def _power_of_two_below(values: Array) -> Array:

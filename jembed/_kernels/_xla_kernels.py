@@ -15,6 +15,7 @@ from jembed._core._kernel_types import (
     ASSIGN,
     AVERAGES,
     NO_ROW,
+    Buckets,
     Codec,
     Entries,
     IdPolicy,
@@ -68,11 +69,13 @@ def bag_of_each_id(offsets: Array, num_ids: int) -> Array:
     return jnp.cumsum(bags_ending_here, dtype=np.int32)
 
 
-def count_rows(rows: Array, offsets: Array | None) -> Array:
+def count_rows(rows: Array, offsets: Array | None, bag_size: int | None = None) -> Array:
     """How many of each bag's screened `rows` are not NO_ROW."""
     present = (rows != NO_ROW).astype(np.int32)
     if offsets is None:
         return present
+    if bag_size:
+        return present.reshape(-1, bag_size).sum(axis=1, dtype=np.int32)
     return jnp.diff(jnp.pad(jnp.cumsum(present, dtype=np.int32), (1, 0))[offsets])
 
 
@@ -163,6 +166,37 @@ def sort(keys: Array) -> tuple[Array, Array]:
     return ascending, order
 
 
+def rank_rows(rows: Array, num_rows: int, sort: Callable = sort) -> tuple[Array, Array, Array]:
+    """`sort`, with `num_rows` for what is no row, and how many distinct keys are less than each."""
+    keys, order = sort(jnp.where((rows >= 0) & (rows < num_rows), rows, num_rows))
+    return keys, order, jnp.cumsum(jnp.diff(keys, prepend=keys[:1]) != 0, dtype=np.int32)
+
+
+def deal(
+    rows: Array, *, num_owners: int, rows_each: int, bucket_size: int, sort: Callable = sort
+) -> Buckets:
+    keys, order, ranks = rank_rows(rows, num_owners * rows_each, sort)
+    firsts = rows_each * lax.iota(np.int32, num_owners + 1)
+    starts = jnp.searchsorted(keys, firsts).astype(np.int32)
+    first_ranks, owners = take(ranks, starts), keys // rows_each
+    turns = ranks - first_ranks[owners]
+    slots = jnp.where(
+        (owners < num_owners) & (turns < bucket_size), owners * bucket_size + turns, NO_ROW
+    )
+
+    # A bucket has one more column here, for the first row that does not fit.
+    ends = jnp.broadcast_to(starts[1:, None], (num_owners, bucket_size + 1))
+    positions = ends.at[owners, turns].min(lax.iota(np.int32, rows.size), mode="drop")
+    places = jnp.where(positions < ends, take(keys, positions) - firsts[:-1, None], NO_ROW)
+    return Buckets(
+        places[:, :-1].reshape(-1),
+        jnp.where(places[:, -1] == NO_ROW, rows_each, places[:, -1]),
+        put(jnp.empty_like(slots), order, slots),
+        order,
+        jnp.append(positions[:, :-1], positions[-1, -1]),
+    )
+
+
 def dots(table: Array, rows: Array, by_bag: Array, bags: Array, winners: Array | None) -> Array:
     return dots_of_rows(
         take(table, rows), (rows >= 0) & (rows < table.shape[0]), by_bag, bags, winners
@@ -233,13 +267,18 @@ def step_rows(
     rule: RowRule,
 ) -> tuple[Array, Slots]:
     """Runs `rule` on [n, D] `values` and their slots, which are the table's `rows`."""
+
+    def row_mean(values: Array) -> Array:
+        mean = jnp.mean(values, axis=-1, keepdims=True)
+        return lax.pmean(mean, rule.mean_axes) if rule.mean_axes else mean
+
     dtype = sum_dtype(values.dtype)
     stepped, stepped_slots = rule.step(
         values.astype(dtype),
         grads.astype(dtype),
         tuple(slot[:, None] if slot.ndim == 1 else slot for slot in slots),
         scalars,
-        lambda x: jnp.mean(x, axis=-1, keepdims=True),
+        row_mean,
     )
     return narrow(stepped, values.dtype, rows, seed), tuple(
         new.reshape(old.shape).astype(old.dtype)

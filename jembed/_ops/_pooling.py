@@ -20,7 +20,6 @@ def pool_table(table: Array | Shard, *batch: Any, **params: Any) -> Pooled:
         return pool(table, *batch, **params)
     if params["reduction"] in AVERAGES:  # Only sums can be exchanged.
         return average_of_sums(pool_table, table, *batch, **params)
-    params.pop("bag_size", None)
     features = params.pop("features", 1)
     return interleave_features(table.pool(*batch, **params), features)
 

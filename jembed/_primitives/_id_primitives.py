@@ -7,7 +7,7 @@ import jax
 from jax import Array, ShapeDtypeStruct, lax
 
 from jembed._core._entries import joined_types
-from jembed._core._kernel_types import IdPolicy, Kernels
+from jembed._core._kernel_types import Buckets, IdPolicy, Kernels
 from jembed._core._varying import varying_axes
 from jembed._kernels import _xla_kernels
 from jembed._primitives._lookup_primitives import possible_policy
@@ -47,6 +47,23 @@ class _Sort(RowPrimitive):
         return jax.vmap(_xla_kernels.sort)(*operands)
 
 
+class _Deal(RowPrimitive):
+    """(rows,) -> Buckets, as Kernels.deal."""
+
+    exports_as_xla = True
+
+    def results(self, *operands: Any, **params: Any) -> Any:
+        count, num_owners = operands[0].shape[0], params["num_owners"]
+        num_slots = num_owners * params["bucket_size"]
+        return Buckets._make(map(int32s, (num_slots, num_owners, count, count, num_slots + 1)))
+
+    def run(self, kernels: Kernels, *operands: Any, **params: Any) -> Any:
+        return kernels.deal(*operands, **params)
+
+    def batch(self, size: int, operands: tuple, batched: tuple, **params: Any) -> Any:
+        return lax.map(lambda rows: self(rows, **params), *operands)
+
+
 def join_features(
     ids: Sequence[Any],
     offsets: Sequence[Any],
@@ -64,3 +81,4 @@ def join_features(
 
 _join = _Join("jembed_join")
 sort = _Sort("jembed_sort")
+deal = _Deal("jembed_deal")

@@ -35,7 +35,7 @@ from jembed._core._values import is_table_value, physical, value_of
 from jembed._core._varying import varying_axes
 from jembed._ids._bad_ids import sanitize_ids, sanitize_offsets
 from jembed._kernels import _xla_kernels
-from jembed._kernels._averages import average
+from jembed._kernels._averages import average, average_of
 from jembed._kernels._implementations import check_can_reach
 from jembed._primitives import _donation
 from jembed._primitives._row_primitive import RowPrimitive, int32s, jvp_of, with_batch_axis
@@ -75,15 +75,19 @@ class _Pool(RowPrimitive):
     """
 
     def results(self, *operands: Any, **params: Any) -> Any:
-        table, ids, offsets, _ = operands
+        table, ids, offsets, weights = operands
         shape = (ids.shape[0] if offsets is None else offsets.shape[0] - 1, table.shape[1])
         winners = int32s(*shape) if params["reduction"] == "max" else None
-        return Pooled._make((ShapeDtypeStruct(shape, params["dtype"]), int32s(shape[0]), winners))
+        weighs = params["reduction"] in AVERAGES and weights is not None
+        total = ShapeDtypeStruct(shape[:1], weights.dtype) if weighs else None
+        values = ShapeDtypeStruct(shape, params["dtype"])
+        return Pooled._make((values, int32s(shape[0]), winners, total, total))
 
     def run(self, kernels: Kernels, *operands: Any, **params: Any) -> Any:
-        del params["role"]
         table, *batch = operands
         check_can_reach(kernels, table)
+        if params.pop("role") == "trained" and is_mapped(table):
+            table, batch[0], params["policy"] = kernels.stage(table, batch[0])  # type: ignore[attr-defined]
         codec = value_of(table).codec
         return kernels.pool(physical(table), *batch, **params, codec=codec)  # type: ignore[call-arg, misc]
 
@@ -102,10 +106,11 @@ class _Pool(RowPrimitive):
         return {**params, "policy": possible_policy(context, params["policy"])}
 
     def jvp(self, operands: tuple, tangents: tuple, **params: Any) -> tuple[Any, Any]:
-        if params["reduction"] in AVERAGES:
-            return jvp_of(functools.partial(average_of_sums, self, **params), operands, tangents)
         table, ids, offsets, weights = operands
         table_tangent, _, _, weights_tangent = tangents
+        divides = params["reduction"] in AVERAGES
+        if divides and weights_tangent is not None:
+            return jvp_of(functools.partial(average_of_sums, self, **params), operands, tangents)
         policy, role = params["policy"], params["role"]
         # Here locate reports the bad ids, since a gradient may not need the pooled values at all.
         rows, bags = _locate_for(ids, offsets, params)
@@ -118,20 +123,22 @@ class _Pool(RowPrimitive):
         to_bags = functools.partial(
             scatter,
             num_rows=pooled.values.shape[0],
-            dtype=params["dtype"],
+            dtype=sum_dtype(table.dtype) if divides else params["dtype"],
             implementation=params["implementation"],
             into="bags",
             of_table=role != "rows",
             route=params.get("route"),
         )
+        if pooled.scales is not None:
+            weights = weights / pooled.scales.at[bags].get(mode="clip")
         entries = Entries(bags, rows, table, weights, pooled.winners)
-        if not is_table_value(table):
-            tangent = _product_rule(to_bags, entries, table_tangent, weights_tangent)
-            return pooled, Pooled(tangent, None, None)  # type: ignore[arg-type]
         terms = []
-        if is_mapped(table) and table_tangent.rows is not None:
+        if not is_table_value(table):
+            terms.append(_product_rule(to_bags, entries, table_tangent, weights_tangent))
+        elif is_mapped(table) and table_tangent.rows is not None:
             terms.append(to_bags(entries._replace(values=move_to("device", table_tangent.rows))))
-        if weights_tangent is not None:  # No scatter can read such a table, so its rows are taken.
+        if is_table_value(table) and weights_tangent is not None:
+            # No scatter can read such a table, so its rows are taken.
             route, implementation = params.get("route"), params["implementation"]
             own_role = screened["role"] if is_mapped(table) else "rows"
             values = take_rows(table, rows, table.dtype, implementation, route, own_role)
@@ -139,6 +146,8 @@ class _Pool(RowPrimitive):
             taken = Entries(bags, places, values, weights_tangent, pooled.winners)
             terms.append(to_bags(taken, of_table=False, route=None))
         total = functools.reduce(jax.lax.add, terms) if terms else None
+        if divides and total is not None:
+            total = average_of(total, pooled, params["reduction"]).astype(params["dtype"])
         return pooled, Pooled(total, None, None)  # type: ignore[arg-type]
 
     def transpose(self, cotangent: Array, operands: tuple, **params: Any) -> Array:
@@ -199,12 +208,10 @@ class _Pool(RowPrimitive):
             **{**params, "policy": IdPolicy(table.shape[0] if batched[0] else policy.num_rows)},
         )
         end = None if offsets is None else -1
-        values, counts, winners = jax.tree.map(
-            lambda array: array.reshape(size, -1, *array.shape[1:])[:, :end], pooled
-        )
-        if winners is not None:
+        pooled = jax.tree.map(lambda a: a.reshape(size, -1, *a.shape[1:])[:, :end], pooled)
+        if (winners := pooled.winners) is not None:
             winners = jnp.where(winners < 0, NO_ROW, winners - starts[:, None, None])
-        return Pooled(values, counts, winners)
+        return pooled._replace(winners=winners)
 
 
 class _GatherEach(RowPrimitive):
@@ -419,11 +426,13 @@ def take_rows(
     ).values  # fmt: skip
 
 
-def find_rows(ids: Any, offsets: Any, policy: IdPolicy, implementation: Any) -> Array:
+def find_rows(
+    ids: Any, offsets: Any, policy: IdPolicy, implementation: Any, bag_size: int | None = None
+) -> Array:
     """Each id's row, or NO_ROW. Inside a shard_map, an error stops all the devices."""
     if policy.out_of_range == "error" and varying_axes(ids):
         return sanitize_ids(ids, offsets, policy)[0]
-    return locate(ids, offsets, policy=policy, implementation=implementation)[0]
+    return locate(ids, offsets, policy=policy, implementation=implementation, bag_size=bag_size)[0]
 
 
 def _product_rule(

@@ -15,6 +15,7 @@ from jembed._core._kernel_types import NO_ROW, OutOfRange
 from jembed._tables._first_values import default_initializer
 from jembed._tables._held_whole import is_held_whole
 from jembed._tables._placement import Placement, offload_of
+from jembed.sharding._schemes import for_cache
 
 _DEFAULT_CACHE_ROWS = 1 << 20
 _DEFAULT_CACHE_BYTES = 256 << 20
@@ -138,5 +139,10 @@ def on_device(table: Table) -> Table:
         num_embeddings=table.num_embeddings if holds_every_row(table) else device_rows(table),
         embedding_init=jax.nn.initializers.zeros,
         padding_id=NO_ROW,
-        placement=dataclasses.replace(table.placement, memory=None, cache_rows=None),
+        placement=dataclasses.replace(
+            table.placement,
+            memory=None,
+            cache_rows=None,
+            sharding=for_cache(table.placement.sharding),
+        ),
     )

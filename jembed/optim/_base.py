@@ -24,11 +24,11 @@ from jembed._core._kernel_types import NO_ROW, Entries, RowRule, Slots, Window, 
 from jembed._core._mapped_table import device_of, full_on_host, is_mapped, refuse
 from jembed._core._rounding import mix
 from jembed._core._values import value_of
+from jembed._core._varying import varying_at_most, varying_axes
 from jembed._core._warnings import warn_slow
 from jembed._kernels import _xla_kernels
 from jembed._kernels._implementations import prepare_for_random_access
-from jembed._primitives._lookup_primitives import take_rows
-from jembed._primitives._update_primitives import coalesce, set_rows, update
+from jembed._primitives._update_primitives import update
 from jembed.optim import _on_mesh
 from jembed.sharding._sharded_table import is_sharded, stored_array
 
@@ -330,27 +330,29 @@ class FormulaRule(Rule):
             for name, value in self.scalars(state.count, array.dtype).items()
         }
         seed = rounding_seed(array, state.count, scope, self.stochastic_rounding)
-        window, is_split = scope.window, scope.columns and self._takes_means(slots, scalars)
-
-        def step_rows(values: Array, slots: Slots, grads: Array, rows: Array) -> tuple:
-            tags = rows if scope.tags is None else _xla_kernels.take(scope.tags, rows)
-            formula = _with_mean_over(self.formula, scope.columns) if is_split else self.formula
-            return _xla_kernels.step_rows(values, slots, grads, tags, scalars, seed, formula)
+        window, formula = scope.window, self.formula
+        if scope.columns and self._takes_means(slots, scalars):
+            formula = RowRule(formula.step, mean_axes=scope.columns)
 
         if not isinstance(grad, SparseGrad):
             values, every_row = rows_in(array, window), lax.iota(np.int32, window.num_rows)
-            stepped = step_rows(values, slots, rows_in(grad, window), every_row)
+            tags = every_row if scope.tags is None else scope.tags
+            stepped = _xla_kernels.step_rows(
+                values, slots, rows_in(grad, window), tags, scalars, seed, formula
+            )
             values, slots = unless_disabled(scope.enabled, stepped, (values, slots))
             values = values.reshape(window.num_rows, *array.shape[1:])
             array = lax.dynamic_update_slice_in_dim(array, values, window.first_row, 0)
-        elif is_split:
-            array, slots = _step_apart(step_rows, array, slots, grad, scope)
         else:
-            array, slots = update(
+            array, stepped_slots = update(
                 array, slots, entries_in(grad, scope), scalars, seed, scope.tags,
-                rule=self.formula, window=window, implementation=implementation_of(grad),
-                trains=True,
+                rule=formula, window=window, implementation=implementation_of(grad), trains=True,
             )  # fmt: skip
+            # State with one number for each row is the same beside all of the row's columns.
+            slots = tuple(
+                varying_at_most(new, varying_axes(new) - {*scope.columns}) if new.ndim == 1 else new
+                for new in stepped_slots
+            )
         return array, dict(zip(names, slots, strict=True))
 
     def _takes_means(self, slots: Slots, scalars: Mapping[str, Array]) -> bool:
@@ -365,29 +367,3 @@ class FormulaRule(Rule):
 
         jax.eval_shape(probe, scalars["learning_rate"], scalars)
         return bool(means)
-
-
-def _with_mean_over(formula: RowRule, axes: tuple[str, ...]) -> RowRule:
-    def step(row: Array, grad: Array, slots: Slots, scalars: Any, mean: Callable) -> tuple:
-        return formula.step(row, grad, slots, scalars, lambda x: lax.pmean(mean(x), axes))
-
-    return RowRule(step)
-
-
-def _step_apart(
-    step_rows: Callable, array: Array, slots: Slots, grad: SparseGrad, scope: Scope
-) -> tuple[Array, Slots]:
-    """No kernel can wait for the other devices' part of a mean, so the rows are taken out."""
-    (first_row, num_rows), implementation = scope.window, implementation_of(grad)
-    rows, grads = coalesce(
-        entries_in(grad, scope), num_rows=num_rows, implementation=implementation
-    )
-    rows = lax.pmax(rows, scope.columns)  # They are equal already, but their type must say so.
-    in_array = jnp.where(rows == NO_ROW, NO_ROW, rows + first_row)
-    values = take_rows(array, in_array, array.dtype, implementation)
-    touched = tuple(_xla_kernels.take(slot, rows) for slot in slots)
-    values, touched = step_rows(values, touched, grads, rows)
-    return set_rows(array, in_array, values, implementation), tuple(
-        set_rows(slot, rows, new.reshape(rows.size, -1), implementation)
-        for slot, new in zip(slots, touched, strict=True)
-    )

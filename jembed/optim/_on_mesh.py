@@ -14,6 +14,7 @@ from jembed._autodiff._sparse_grad import is_sparse
 from jembed._core import _entries
 from jembed._core._kernel_types import NO_ROW, Entries, Window
 from jembed._core._mapped_table import is_mapped
+from jembed._core._varying import varying_at_most
 from jembed._primitives._update_primitives import expect_donated
 from jembed.optim._sharded_gradients import routed
 from jembed.sharding._delivery import deliver
@@ -25,7 +26,6 @@ from jembed.sharding._mapping import (
     per_shard,
     size_of,
     spec_of,
-    varying_at_most,
 )
 from jembed.sharding._rows import local_to_logical
 from jembed.sharding._shard_layout import ShardLayout

@@ -79,6 +79,8 @@ class Program:
     """The same for the body of each "while" among those."""
     host_temporary_bytes: int
     host_aliased_bytes: int
+    repeated: int
+    """How many operations XLA does again to save memory."""
 
 
 def _target(card: Card) -> str:
@@ -172,6 +174,7 @@ def _program(folder: Path, memory: Any, hlo: str) -> Program:
         [_launches(hlo, body) for body in bodies],
         memory.host_temp_size_in_bytes,
         memory.host_alias_size_in_bytes,
+        len(re.findall(r"\.remat[\d.]* = ", hlo)),
     )
 
 
@@ -186,8 +189,12 @@ def _launches(hlo: str, computation: str) -> list[str]:
         if opcode == "custom-call":
             target = re.findall(r'custom_call_target="([^"]+)"', line)[0]
             opcode = re.findall(r"jembed_\w+", line)[0] if "mosaic" in target else target
-        if opcode not in _WITHOUT_A_LAUNCH:
+        if opcode not in _WITHOUT_A_LAUNCH and not opcode.endswith("-done"):
             launches.append(opcode)
+        if opcode == "conditional":  # Its first branch is that of the usual case.
+            launches += _launches(
+                hlo, re.findall(r"(?:false_computation=|tions={)(%[\w.-]+)", line)[0]
+            )
     return launches
 
 

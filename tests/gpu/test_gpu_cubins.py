@@ -1,15 +1,17 @@
-"""Compiles every kernel for the H100, and reads the PTX and ptxas's report.
+"""Compiles every kernel for the H100, and some for other cards, and reads PTX and ptxas's report.
 
 The tests run this file as a script, which does the compiling.
 """
 
 import functools
 import re
+import sys
 from typing import get_args
 
 import jax
 import jax.numpy as jnp
 import numpy as np
+import pytest
 from jax import ShapeDtypeStruct as Spec
 
 from jembed import optim
@@ -51,7 +53,7 @@ CASES = [
 ]
 # (operation, codec, the dtype of the output, the load of the codes)
 QUANTIZED_CASES = [
-    ("sum", Codec(8, 128), F32, "v2.b32"),
+    ("sum", Codec(8, 128), F32, "b32"),
     ("sum", Codec(4, 67), BF16, "u8"),
     ("max", Codec(4, 1024), F16, "b32"),
     ("copy", Codec(8, 30), BF16, "b16"),
@@ -73,7 +75,8 @@ def rows_of(width):
     return min(TABLE_ELEMENTS // width, 2**31 - 1)
 
 
-def compile_case(operation, width, dtype, other_dtype, codec=None):
+def compile_case(operation, width, dtype, other_dtype, codec=None, card="H100"):
+    compile_for = functools.partial(absent_gpu.compile_for, card=card)
     num_rows = rows_of(width)
     table = Spec((num_rows, codec.row_bytes if codec else width), dtype)
     if operation in LOOKUPS:
@@ -87,17 +90,17 @@ def compile_case(operation, width, dtype, other_dtype, codec=None):
         )
         integers = jax.dtypes.canonicalize_dtype(int)
         bags = (None, None) if operation == "copy" else (Spec((NUM_BAGS + 1,), integers), WEIGHTS)
-        return absent_gpu.compile_for(pool, table, Spec(IDS.shape, integers), *bags)
+        return compile_for(pool, table, Spec(IDS.shape, integers), *bags)
 
     # Winners take the most registers.
     winners = Spec((NUM_BAGS, width), np.int32)
     entries = Entries(IDS, IDS, Spec((NUM_BAGS, width), other_dtype), WEIGHTS, winners)
     if operation == "coalesce":
         coalesce = functools.partial(KERNELS.coalesce, num_rows=num_rows)
-        return absent_gpu.compile_for(coalesce, entries)
+        return compile_for(coalesce, entries)
     if operation == "scatter":
         scatter = functools.partial(KERNELS.scatter, num_rows=num_rows, dtype=dtype)
-        return absent_gpu.compile_for(scatter, entries)
+        return compile_for(scatter, entries)
 
     rule = getattr(optim, operation)(0.1)
     slots = tuple(Spec(table.shape[: 1 if slot.is_one_per_row else 2], F32) for slot in rule.slots)
@@ -109,9 +112,7 @@ def compile_case(operation, width, dtype, other_dtype, codec=None):
         window = Window(0, num_rows)
         return KERNELS.update(*arguments[:-1], rule=rule.formula, window=window, tags=arguments[-1])
 
-    return absent_gpu.compile_for(
-        update, table, slots, entries, scalars, seed, tags, donate_argnums=(0, 1)
-    )
+    return compile_for(update, table, slots, entries, scalars, seed, tags, donate_argnums=(0, 1))
 
 
 def compile_all():
@@ -128,6 +129,14 @@ def compile_all():
     return programs
 
 
+def compile_some(card):
+    cases = [case for case in CASES if case[0] in ("mean", "copy", "scatter", "adam", "ftrl")]
+    programs = {name_of(case): compile_case(*case, card=card) for case in cases}
+    for operation, codec, out, _ in QUANTIZED_CASES[:3]:
+        programs[str(codec)] = compile_case(operation, codec.width, np.uint8, out, codec, card)
+    return programs
+
+
 def each_main_kernel(programs):
     for case in CASES:
         name = MAIN_KERNELS.get(case[0], "jembed_update")
@@ -135,12 +144,12 @@ def each_main_kernel(programs):
         yield case, kernel
 
 
-def check_resources(programs):
+def check_resources(programs, card="H100"):
     kernels = [kernel for program in programs.values() for kernel in program.kernels]
     for chunk_kernel in ("jembed_long_bags", "jembed_long_runs"):
         assert any(kernel.name.startswith(chunk_kernel) for kernel in kernels)
     for kernel in kernels:
-        assert ".target sm_90" in kernel.ptx
+        assert f".target sm_{absent_gpu.CARDS[card].major}0" in kernel.ptx
         assert kernel.spilled_bytes == kernel.stack_bytes == 0, kernel.name
         # With more, under three blocks would fit on a multiprocessor.
         assert kernel.registers <= 168, kernel.name
@@ -193,6 +202,11 @@ def test_every_kernel_compiles_well():
     check_quantized_rows_are_decoded_in_the_kernel(programs)
 
 
+@pytest.mark.parametrize("card", ["A100", "B200"])
+def test_other_cards_while_the_default_device_is_a_cpu(card):
+    check_resources(absent_gpu.run_compiler_script(__file__, card), card)
+
+
 if __name__ == "__main__":
     with absent_gpu.as_if_present():
-        absent_gpu.report(compile_all())
+        absent_gpu.report(compile_some(sys.argv[1]) if sys.argv[1:] else compile_all())

@@ -1,11 +1,11 @@
 """The Pallas kernels against float64 NumPy.
 
-They run on the GPU if there is one, and otherwise in Mosaic's interpreter, which raises for an
-access out of bounds and notes races.
+They run on the GPU or in its simulation, which checks bounds and races, or else interpreted.
 """
 
 import dataclasses
 import functools
+import sys
 import warnings
 
 import gpu_rules
@@ -13,8 +13,6 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 import pytest
-from jax._src.pallas.mosaic_gpu.interpret import interpret_pallas_call
-from jax._src.pallas.mosaic_gpu.interpret.params import InterpretGPUParams
 from jax.extend.core import Primitive
 from jax.interpreters import mlir
 from jax.sharding import Mesh
@@ -22,53 +20,30 @@ from jax.sharding import PartitionSpec as P
 from quantized_rows import random_quantized_rows
 
 import jembed
+from jembed import pallas_kernels
 from jembed._core._kernel_types import ASSIGN, NO_ROW, Codec, Entries, IdPolicy, RowRule, Window
 from jembed._core._mapped_table import with_empty_cache
 from jembed._ids._bad_ids import fault_letters
 from jembed._kernels import _xla_kernels
-from jembed.pallas_kernels import PallasKernels, _locate, _tiling, post_letters, unsupported_reason
-from jembed.pallas_kernels._launch import Crew, launch
+from jembed.pallas_kernels import (
+    PallasKernels,
+    _join,
+    _locate,
+    _tiling,
+    post_letters,
+    unsupported_reason,
+)
 
 F32, BF16, F16 = map(np.dtype, (jnp.float32, jnp.bfloat16, jnp.float16))
 WIDTHS = (1, 3, 16, 64, 67, 100, 128, 1024, 4100)
-DEVICE = jax.devices()[0]
-ON_GPU = DEVICE.platform == "gpu" and not unsupported_reason(
-    DEVICE.device_kind, DEVICE.compute_capability
-)
-# Only from jax 0.12 on does a race raise; before, it sets a flag, which it is made to do here too.
-_ONLY_FLAG = {"on_race": "warn"} if hasattr(InterpretGPUParams, "on_race") else {}
-CHECKING = InterpretGPUParams(detect_races=True, **_ONLY_FLAG)
-FAST = PallasKernels(interpret=not ON_GPU)
+KERNELS = pallas_kernels.kernels_for(jax.default_backend())
 SCALARS = {name: np.float32(value) for name, value in gpu_rules.SCALARS.items()}
-
-needs_gpu = pytest.mark.skipif(not ON_GPU, reason="needs a GPU that the kernels support")
 
 
 @pytest.fixture(autouse=True)
 def strict_promotion():
     with jax.numpy_dtype_promotion("strict"), jax.numpy_rank_promotion("raise"):
         yield
-
-
-@pytest.fixture
-def checked(monkeypatch):
-    """The kernels on the GPU, or in the checking interpreter, where a race fails the test."""
-    if ON_GPU:
-        yield FAST
-        return
-    # The interpreter forgets its races at the next launch, so look after every one.
-    races = []
-    callbacks = interpret_pallas_call.gpu_callbacks
-    clean_up = callbacks._clean_up_shared_memory
-
-    def note_races_and_clean_up(*args, **kwargs):
-        races.append(callbacks.get_races().races_found)
-        return clean_up(*args, **kwargs)
-
-    monkeypatch.setattr(callbacks, "_clean_up_shared_memory", note_races_and_clean_up)
-    yield PallasKernels(interpret=CHECKING)
-    jax.effects_barrier()
-    assert races and not any(races)
 
 
 @pytest.fixture
@@ -198,8 +173,9 @@ def check_update(kernels, width, dtype, step, **options):
     ("width", "dtype", "out", "reduction"),
     [(3, BF16, F32, "sqrtn"), (300, F32, F16, "max"), (300, F16, BF16, None)],
 )
-def test_pool_stays_in_bounds(checked, small_blocks, width, dtype, out, reduction):
-    check_pool(checked, width, dtype, out, reduction, lengths=(3, 0, 10, 1))
+@pytest.mark.gpu
+def test_pool_stays_in_bounds(small_blocks, width, dtype, out, reduction):
+    check_pool(KERNELS, width, dtype, out, reduction, lengths=(3, 0, 10, 1))
 
 
 def check_quantized_pool(kernels, codec, ids):
@@ -212,15 +188,18 @@ def check_quantized_pool(kernels, codec, ids):
 
 
 @pytest.mark.parametrize("codec", [Codec(8, 3), Codec(4, 259)], ids=str)
-def test_quantized_rows_stay_in_bounds(checked, small_blocks, codec):
-    check_quantized_pool(checked, codec, [2])
+@pytest.mark.gpu
+def test_quantized_rows_stay_in_bounds(small_blocks, codec):
+    check_quantized_pool(KERNELS, codec, [2])
 
 
-def test_coalesce_stays_in_bounds(checked, small_blocks):
-    check_coalesce(checked, 3, F32, size=8, with_winners=True)
+@pytest.mark.gpu
+def test_coalesce_stays_in_bounds(small_blocks):
+    check_coalesce(KERNELS, 3, F32, size=8, with_winners=True)
 
 
-def test_dots_stay_in_bounds(checked):
+@pytest.mark.gpu
+def test_dots_stay_in_bounds():
     rng, rows, bags = (
         np.random.default_rng(0),
         np.int32([2, -1, 3, 0, 1]),
@@ -230,28 +209,31 @@ def test_dots_stay_in_bounds(checked):
     winners = rng.integers(0, 5, by_bag.shape, np.int32)
     won = lambda at: (exact(table[rows[at]]) * by_bag[bags[at]]) @ (winners[bags[at]] == at)
     assert_close(
-        jax.jit(checked.dots)(table, rows, by_bag, bags, winners), [won(0), 0, 0, 0, won(4)], F32
+        jax.jit(KERNELS.dots)(table, rows, by_bag, bags, winners), [won(0), 0, 0, 0, won(4)], F32
     )
 
 
-def test_scatter_stays_in_bounds(checked):
-    check_scatter(checked, 300, F16, BF16, size=10)
+@pytest.mark.gpu
+def test_scatter_stays_in_bounds():
+    check_scatter(KERNELS, 300, F16, BF16, size=10)
 
 
 @pytest.mark.parametrize(
     ("width", "step"), [(3, gpu_rules.rowwise_lamb), (300, gpu_rules.rowwise_adagrad)]
 )
-def test_update_stays_in_bounds(checked, small_blocks, width, step):
-    check_update(checked, width, F32, step, size=8)
+@pytest.mark.gpu
+def test_update_stays_in_bounds(small_blocks, width, step):
+    check_update(KERNELS, width, F32, step, size=8)
 
 
 @pytest.mark.parametrize("width", [3, 300])
-def test_the_cache_stays_in_bounds(checked, small_blocks, width):
+@pytest.mark.gpu
+def test_the_cache_stays_in_bounds(small_blocks, width):
     """The second update has a hit, two misses that evict, and one that finds no victim."""
     expected = random_rows(np.random.default_rng(0), 8, width, F32) + 3
     table, ones = with_empty_cache(jnp.array(expected), 3), np.ones((1, width), F32)
     add = RowRule(lambda row, grad, slots, *_: (row + grad, slots))
-    update = jax.jit(functools.partial(checked.update, rule=add, window=Window(1, 7)))
+    update = jax.jit(functools.partial(KERNELS.update, rule=add, window=Window(1, 7)))
     for targets in ([6, -1, 0, 2, 7], [3, 2, 5, 3, 1]):
         table, _ = update(
             table, (), Entries(np.int32(targets), np.zeros(5, np.int32), ones), {}, None
@@ -259,12 +241,12 @@ def test_the_cache_stays_in_bounds(checked, small_blocks, width):
         np.add.at(expected, [target + 1 for target in targets if 0 <= target < 7], 1)
     assert sorted(table.usage.row_of_slot.tolist()) == [2, 3, 4]
 
-    assign = jax.jit(functools.partial(checked.update, rule=ASSIGN, window=Window(0, 8)))
+    assign = jax.jit(functools.partial(KERNELS.update, rule=ASSIGN, window=Window(0, 8)))
     table, _ = assign(
         table, (), Entries(np.int32([2, 8, 7]), np.zeros(3, np.int32), ones), {}, None
     )
     expected[[2, 7]] = 1
-    pool = functools.partial(checked.pool, policy=IdPolicy(8), reduction="sum", dtype=F32)
+    pool = functools.partial(KERNELS.pool, policy=IdPolicy(8), reduction="sum", dtype=F32)
     rows = jax.jit(pool)(table, np.arange(9, dtype=np.int32), None, None).values
     np.testing.assert_array_equal(rows, np.pad(expected, ((0, 1), (0, 0))))
 
@@ -276,14 +258,15 @@ def warnings_of(function, *arguments):
     return results, [str(each.message) for each in caught]
 
 
-def test_bad_offsets_stay_in_bounds(checked, small_blocks):
+@pytest.mark.gpu
+def test_bad_offsets_stay_in_bounds(small_blocks):
     table, ids = np.float32([[1], [2], [4], [8]]), np.int32([0, 1, 2, 3])
     policy = IdPolicy(4, None, "warn")
 
     @jax.jit
     def look_up(offsets):
-        pooled = checked.pool(table, ids, offsets, None, policy=policy, reduction="sum", dtype=F32)
-        return pooled.values, checked.locate(ids, offsets, policy=policy)[0]
+        pooled = KERNELS.pool(table, ids, offsets, None, policy=policy, reduction="sum", dtype=F32)
+        return pooled.values, KERNELS.locate(ids, offsets, policy=policy)[0]
 
     for bad in (99, 2):
         (values, rows), texts = warnings_of(look_up, np.int32([0, 3, bad, 4]))
@@ -309,7 +292,7 @@ def test_any_ids_and_offsets_give_what_xla_gives(small_blocks, request, integers
 
     @jax.jit
     def post(ids, offsets):
-        return post_letters(fault_letters(policy, ids, offsets), interpret=not ON_GPU)
+        return post_letters(fault_letters(policy, ids, offsets), interpret=KERNELS.interpret)
 
     for turn in range(150):
         ids = rng.integers(0, 9, 40).astype(integers)
@@ -317,11 +300,59 @@ def test_any_ids_and_offsets_give_what_xla_gives(small_blocks, request, integers
         damaged = (ids, offsets, offsets)[turn % 3]
         bad = [-1, 0, 9, 20, 41, limits.min, limits.max, limits.max // 2 + 2]
         damaged[rng.integers(damaged.size)] = rng.choice(np.array(bad, integers))
-        actual, texts = warnings_of(look_up, FAST, ids, offsets)
+        actual, texts = warnings_of(look_up, KERNELS, ids, offsets)
         expected, expected_texts = warnings_of(look_up, _xla_kernels, ids, offsets)
         jax.tree.map(functools.partial(np.testing.assert_allclose, rtol=1e-6), actual, expected)
         assert set(texts) == set(expected_texts)
         assert set(warnings_of(post, ids, offsets)[1]) == set(expected_texts)
+
+
+def test_features_are_joined_as_xla_joins_them(small_blocks, monkeypatch):
+    """In two launches, with one fault at a time."""
+    monkeypatch.setattr(_join, "CREWS_PER_LAUNCH", 2)
+    rng, first_rows = np.random.default_rng(0), (0, 9, 30)
+    policies = [
+        IdPolicy(9, 4, "warn", "a"),
+        IdPolicy(9, None, "warn", "b"),
+        IdPolicy(9, -1, "skip"),
+    ]
+
+    @functools.partial(jax.jit, static_argnums=0)
+    def join(kernels, ids, offsets):
+        return kernels.join(ids, offsets, policies=policies, first_rows=first_rows)
+
+    for turn in range(60):
+        ids = [rng.integers(0, 9, shape, np.int32) for shape in (5, (6, 2), (7, 1))]
+        ends = [np.int32([0, *np.sort(rng.integers(0, n + 1, m))]) for n, m in ((5, 8), (7, 1))]
+        damaged = (*ids, *ends)[turn % 5].reshape(-1)
+        damaged[rng.integers(damaged.size)] = rng.choice([-1, 0, 9, 13, -(2**31), 2**31 - 1])
+        (actual, texts), (expected, expected_texts) = (
+            warnings_of(join, kernels, ids, [ends[0], None, ends[1]])
+            for kernels in (KERNELS, _xla_kernels)
+        )
+        jax.tree.map(np.testing.assert_array_equal, actual, expected)
+        assert set(texts) == set(expected_texts)
+
+
+@pytest.mark.parametrize("kernels", [KERNELS, _xla_kernels], ids=["pallas", "xla"])
+def test_rows_are_dealt_to_their_owners(kernels):
+    owners, rows_each, size, rng = 3, 7, 4, np.random.default_rng(0)
+    deal = jax.jit(
+        functools.partial(kernels.deal, num_owners=owners, rows_each=rows_each, bucket_size=size)
+    )
+    for _ in range(40):
+        rows = rng.choice(rng.integers(-2, 24, rng.integers(1, 30)), 25).astype(np.int32)
+        dealt = jax.tree.map(np.asarray, deal(rows))
+        slots = np.full(rows.size, NO_ROW)
+        for owner in range(owners):
+            places = np.unique(rows[rows // rows_each == owner]) % rows_each
+            assert dealt.left_out[owner] == [*places[size:], rows_each][0]
+            for slot, place in enumerate([*places, *[NO_ROW] * size][:size], owner * size):
+                assert dealt.places[slot] == place
+                slots[(rows == owner * rows_each + place) & (place != NO_ROW)] = slot
+        np.testing.assert_array_equal(dealt.slots, slots)
+        for slot, part in enumerate(np.split(dealt.order, dealt.offsets)[1:-1]):
+            np.testing.assert_array_equal(part[slots[part] >= 0], np.flatnonzero(slots == slot))
 
 
 def test_bags_of_one_size_need_no_offsets(small_blocks):
@@ -331,8 +362,8 @@ def test_bags_of_one_size_need_no_offsets(small_blocks):
 
     @jax.jit
     def look_up(ids, offsets):
-        pooled = FAST.pool(table, ids, offsets, None, reduction="sum", dtype=F32, **options)
-        return pooled.values, FAST.locate(ids, offsets, **options)[1]
+        pooled = KERNELS.pool(table, ids, offsets, None, reduction="sum", dtype=F32, **options)
+        return pooled.values, KERNELS.locate(ids, offsets, **options)[1]
 
     (values, bags), texts = warnings_of(look_up, ids, np.zeros(4, np.int32))
     assert_close(values, np.r_[table, [[0, 0]]][ids].reshape(3, 7, 2).sum(axis=1), F32)
@@ -340,33 +371,20 @@ def test_bags_of_one_size_need_no_offsets(small_blocks):
     assert texts and all("ids[16] (in bag 2) is 9" in text for text in texts)
 
 
-@pytest.mark.skipif(ON_GPU, reason="tests the interpreter")
-def test_the_interpreter_sees_teams_race():
-    crew = Crew(
-        lambda team, index, values, out: team.write(out, np.int32(0), team.read(values, index)),
-        jnp.ones(2),
-        jax.ShapeDtypeStruct((1,), F32),
-        num_teams=2,
-        tiling=_tiling.THREAD,
-    )
-    jax.block_until_ready(launch([crew], name="race", interpret=CHECKING))
-    assert interpret_pallas_call.get_races().races_found
-
-
 @pytest.mark.parametrize("turn", range(len(WIDTHS)), ids=WIDTHS)
 def test_every_width(turn):
     width, dtypes = WIDTHS[turn], (F32, BF16, F16)
     dtype, out = dtypes[turn % 3], dtypes[turn // 3]
     steps = list(gpu_rules.SLOT_RANKS)
-    check_pool(FAST, width, dtype, out, ("sum", "max", None)[(turn + turn // 3) % 3])
-    check_update(FAST, width, dtype, steps[(turn + 1) % len(steps)], with_winners=turn % 2)
+    check_pool(KERNELS, width, dtype, out, ("sum", "max", None)[(turn + turn // 3) % 3])
+    check_update(KERNELS, width, dtype, steps[(turn + 1) % len(steps)], with_winners=turn % 2)
 
 
 def test_segments_of_every_length(small_blocks):
     lengths = np.random.default_rng(0).permutation(30)
-    check_pool(FAST, 2, F32, F32, "sum", lengths)
-    check_pool(FAST, 2, F32, F32, "max", lengths, num_rows=50)
-    check_pool(FAST, 2, F32, F32, "mean", lengths)
+    check_pool(KERNELS, 2, F32, F32, "sum", lengths)
+    check_pool(KERNELS, 2, F32, F32, "max", lengths, num_rows=50)
+    check_pool(KERNELS, 2, F32, F32, "mean", lengths)
 
 
 def test_runs_of_every_length(small_blocks):
@@ -376,7 +394,7 @@ def test_runs_of_every_length(small_blocks):
     targets = np.repeat(np.arange(lengths.size, dtype=np.int32), lengths)
     sources = np.concatenate([np.arange(length, dtype=np.int32) for length in lengths])
     values = rng.normal(size=(350, 8)).astype(F32)
-    scatter = functools.partial(FAST.scatter, num_rows=lengths.size, dtype=F32)
+    scatter = functools.partial(KERNELS.scatter, num_rows=lengths.size, dtype=F32)
     sums = jax.jit(scatter)(Entries(targets, sources, values))
     assert_close(sums, [exact(values[:length]).sum(axis=0) for length in lengths], F32)
     np.testing.assert_array_equal(sums[-1], sums[-2])
@@ -386,26 +404,26 @@ def test_runs_of_every_length(small_blocks):
 def test_the_last_row_that_a_short_key_can_name(num_rows):
     targets = np.int32([num_rows - 1, num_rows, 0, 2**16 + 1, num_rows - 1])
     entries = Entries(targets, np.arange(5, dtype=np.int32), np.float32([[1], [2], [4], [8], [16]]))
-    rows, sums = jax.jit(functools.partial(FAST.coalesce, num_rows=num_rows))(entries)
+    rows, sums = jax.jit(functools.partial(KERNELS.coalesce, num_rows=num_rows))(entries)
     np.testing.assert_array_equal(rows, [0, num_rows - 1, *[NO_ROW] * 3])
     np.testing.assert_array_equal(sums[:, 0], [4, 17, 0, 0, 0])
 
 
 def test_hot_id():
-    check_scatter(FAST, 4, BF16, F32, size=2 * 40_960)
+    check_scatter(KERNELS, 4, BF16, F32, size=2 * 40_960)
 
 
 def test_a_sum_does_not_depend_on_its_place_in_the_batch(small_blocks):
     table = np.random.default_rng(0).normal(size=(40, 8)).astype(F32)
     ids = np.tile(np.arange(41, dtype=np.int32), 3)
-    pool = functools.partial(FAST.pool, policy=IdPolicy(40), reduction="sum", dtype=F32)
+    pool = functools.partial(KERNELS.pool, policy=IdPolicy(40), reduction="sum", dtype=F32)
     sums = jax.jit(pool)(table, ids, np.int32([0, 41, 82, 123]), None).values
     np.testing.assert_array_equal(sums, np.tile(sums[0], (3, 1)))
 
 
 def test_max_takes_the_first_nan_and_keeps_minus_infinity():
     table = np.float32([[1, -np.inf], [np.nan, -np.inf], [2, -np.inf]])
-    pool = functools.partial(FAST.pool, policy=IdPolicy(3), reduction="max", dtype=F32)
+    pool = functools.partial(KERNELS.pool, policy=IdPolicy(3), reduction="max", dtype=F32)
     pooled = jax.jit(pool)(table, np.int32([-1, 0, 1, 2, 1]), np.int32([0, 5]), None)
     np.testing.assert_array_equal(pooled.values, [[np.nan, -np.inf]])
     np.testing.assert_array_equal(pooled.winners, [[2, 1]])
@@ -422,24 +440,26 @@ def test_stochastic_rounding_draws_the_same_bits_as_xla(width, dtype):
         update = functools.partial(kernels.update, rule=rule, window=Window(1, len(dense)))
         return exact(jax.jit(update)(table, (), entries, {}, seed)[0])
 
-    rounded = run(FAST, np.uint32(7))
+    rounded = run(KERNELS, np.uint32(7))
     np.testing.assert_array_equal(rounded, run(_xla_kernels, np.uint32(7)))
     assert (rounded != run(_xla_kernels, None)).any()
 
 
 def test_x64(small_blocks):
     with jax.enable_x64(True):
-        check_pool(FAST, 300, F32, F32, "max")
-        check_update(FAST, 300, BF16, gpu_rules.rowwise_lamb, size=8)
+        check_pool(KERNELS, 300, F32, F32, "max")
+        check_update(KERNELS, 300, BF16, gpu_rules.rowwise_lamb, size=8)
 
 
 def test_in_a_lowering_rule_under_scan_and_shard_map():
     def step(table, ids):
         policy, offsets = IdPolicy(4), jnp.int32([0, 2])
-        values = FAST.pool(table, ids, offsets, None, policy=policy, reduction="sum", dtype=F32)[0]
+        values = KERNELS.pool(table, ids, offsets, None, policy=policy, reduction="sum", dtype=F32)[
+            0
+        ]
         entries = Entries(ids, jnp.zeros(2, np.int32), values)
         rule = gpu_rules.as_row_rule(gpu_rules.sgd)
-        return FAST.update(table, (), entries, SCALARS, None, rule=rule, window=Window(0, 4))[0]
+        return KERNELS.update(table, (), entries, SCALARS, None, rule=rule, window=Window(0, 4))[0]
 
     step_p = Primitive("step")
     step_p.def_abstract_eval(lambda table, ids: table)
@@ -479,39 +499,37 @@ def test_unsupported_reason(monkeypatch):
     assert "NVIDIA GPU" in unsupported_reason("AMD Instinct MI300X", "gfx942")
     monkeypatch.setattr(jax, "__version_info__", (0, 10, 2))
     assert "jax 0.11.2" in unsupported_reason("NVIDIA H100", "9.0")
+    assert ("Python 3.12" in unsupported_reason(None, None)) == (sys.version_info < (3, 12))
 
 
 @pytest.mark.gpu
-@needs_gpu
 @pytest.mark.parametrize("dtype", [F32, BF16], ids=str)
 @pytest.mark.parametrize("width", [1, 16, 67, 128, 1024])
 def test_large_batches(width, dtype):
     lengths = [5000, *np.random.default_rng(0).integers(0, 40, 500)]
     for reduction in ("sum", "max", "sqrtn", None):
-        check_pool(FAST, width, dtype, F32, reduction, lengths, num_rows=5000)
-    check_coalesce(FAST, width, dtype, size=20_000, num_rows=5000)
-    check_update(FAST, width, dtype, gpu_rules.rowwise_lamb, size=20_000, num_rows=5000)
+        check_pool(KERNELS, width, dtype, F32, reduction, lengths, num_rows=5000)
+    check_coalesce(KERNELS, width, dtype, size=20_000, num_rows=5000)
+    check_update(KERNELS, width, dtype, gpu_rules.rowwise_lamb, size=20_000, num_rows=5000)
 
 
 @pytest.mark.gpu
-@needs_gpu
 @pytest.mark.parametrize("bits", [8, 4])
 @pytest.mark.parametrize("width", [1, 30, 67, 100, 128, 1024])
 def test_quantized_rows_of_every_alignment(width, bits):
-    check_quantized_pool(FAST, Codec(bits, width), [2, 0, 1] * 23)
+    check_quantized_pool(KERNELS, Codec(bits, width), [2, 0, 1] * 23)
 
 
 @pytest.mark.gpu
-@needs_gpu
 def test_rows_past_element_2_to_the_31():
     num_rows = 2**24 + 8
     ids = np.int32([num_rows - 1, 3])
     entries = Entries(ids, np.int32([0, 1]), np.float32([[4] * 128, [8] * 128]))
     rule = gpu_rules.as_row_rule(gpu_rules.sgd)
-    update = functools.partial(FAST.update, rule=rule, window=Window(0, num_rows))
+    update = functools.partial(KERNELS.update, rule=rule, window=Window(0, num_rows))
     table = jnp.zeros((num_rows, 128), BF16)
     table, _ = jax.jit(update, donate_argnums=0)(table, (), entries, SCALARS, None)
-    pool = functools.partial(FAST.pool, policy=IdPolicy(num_rows), reduction="sum", dtype=F32)
+    pool = functools.partial(KERNELS.pool, policy=IdPolicy(num_rows), reduction="sum", dtype=F32)
     expected = [[-1] * 128, [-2] * 128]
     np.testing.assert_array_equal(exact(table[ids]), expected)
     np.testing.assert_array_equal(jax.jit(pool)(table, ids, None, None).values, expected)

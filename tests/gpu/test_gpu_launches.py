@@ -34,6 +34,7 @@ MOST_LAUNCHES = {
     "a weighted mean of 16-bit rows with padding": 2,
     "the largest of quantized rows": 2,
     "26 packed tables": 2,
+    "features that are not packed": 4,
     "batch_index_select": 1,
     "the gradient of weights": 6,
     "index_add": 7,
@@ -41,9 +42,8 @@ MOST_LAUNCHES = {
     "a step": 14,
     "a step of means": 14,
     "a step of Adam on 16-bit rows": 14,
-    "a step on 26 packed tables": 14,
 }
-CHECKED_BY_XLA = ("unique", "pad_sequences", "features that are not packed", "xla")
+CHECKED_BY_XLA = ("unique", "pad_sequences", "xla")
 POSTS = re.compile(r"(%rd\d+), 116982\d{9};.*st\.global\.v4\.b32 \[\1\+0\]", re.DOTALL)
 
 
@@ -112,7 +112,6 @@ def compile_all():
         "a step of Adam on 16-bit rows": compile_step(
             functools.partial(bag, param_dtype=jnp.bfloat16), optim.adam(0.1), BAGS
         ),
-        "a step on 26 packed tables": compile_step(make_collection, adagrad, packed, concat=True),
         "unique": compile(functools.partial(jembed.unique, size=99, return_inverse=True), BAGS.ids),
         "a probe of the index": compile(_device_index._probe, INDEX, KEYS, Spec((IDS.size,), bool)),
         "an insertion in it": compile(

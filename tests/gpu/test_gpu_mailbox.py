@@ -1,15 +1,18 @@
 """The host's side of the warnings that a GPU leaves in pinned memory."""
 
 import ctypes
+import functools
 import pickle
 import subprocess
 import sys
 import warnings
+from unittest import mock
 
 import jax
 import jax.numpy as jnp
 import numpy as np
 import pytest
+from jax._src import xla_bridge
 
 import jembed
 from jembed._core import _mailbox
@@ -73,8 +76,9 @@ ctypes.memmove(address, struct.pack("4i", 1, 12, 0, -1), 16)
     assert "ids[0] is 11" in run.stdout and "ids[0] is 12" in run.stdout
 
 
-@pytest.mark.skipif(jax.default_backend() == "gpu", reason="needs a machine without a GPU")
-def test_without_the_driver_the_wait_is_announced():
+def test_without_the_driver_the_wait_is_announced(pytestconfig):
+    if jax.default_backend() == "gpu" or pytestconfig.getoption("simulate_gpu"):
+        pytest.skip("needs a machine without a GPU")
     with pytest.warns(jembed.PerformanceWarning, match="waits for the GPU"):
         assert _mailbox.for_gpus() is None
 
@@ -88,3 +92,13 @@ def test_a_gpu_warns_without_a_callback():
     with pytest.warns(jembed.BadIdWarning, match=r"ids\[1\] is 7"):
         compiled(table, ids).block_until_ready()
         jembed.flush_warnings()
+
+
+def test_a_callback_needs_no_cpu_device(monkeypatch):
+    """With JAX_PLATFORMS=cuda there is none."""
+    look_up = functools.partial(jembed.embedding, out_of_range="error", implementation="xla")
+    table, ids = jnp.ones((3, 2)), jnp.array([2, 7])
+    compiled = jax.jit(look_up).lower(table, ids).compile()
+    monkeypatch.setattr(xla_bridge, "local_devices", mock.Mock(side_effect=RuntimeError))
+    with pytest.raises(Exception, match=r"ids\[1\] is 7"):
+        compiled(table, ids).block_until_ready()

@@ -5,8 +5,10 @@ The last test runs this file as a script, which compiles for the H100.
 
 import copy
 import math
+import os
 import pickle
 import re
+import warnings
 
 import jax
 import jax.numpy as jnp
@@ -19,6 +21,7 @@ from numpy.testing import assert_array_equal
 
 import jembed
 from jembed import Placement, optim
+from jembed._core._pinned_pool import check_pool_can_hold
 from jembed._tables import _mapped_tables
 from jembed.sharding import RowWise
 from tests.gpu import absent_gpu
@@ -85,6 +88,25 @@ def test_it_trains_to_the_bits_of_a_resident_table_and_is_saved_as_one(tmp_path)
     jembed.restore(tmp_path / "cached", *resident)
     train_both(1)
     assert_array_equal(everything(jembed.for_serving(cached[0])), everything(resident[0]))
+
+
+@pytest.mark.parametrize("cache_rows", [0, 7])
+def test_lookups_inside_a_scan(cache_rows):
+    @nnx.jit(donate_argnums=(0, 1))
+    def train(model, optimizer, ids):
+        def loss(model):
+            def add(total, own):
+                return jnp.tanh(total + model(own).sum()), None
+
+            return jax.lax.scan(add, jnp.float32(0), ids)[0]
+
+        optimizer.update(model, jembed.grad(loss)(model))
+
+    pairs = make(mapped(cache_rows)), make(Placement(implementation="pallas"))
+    for pair in pairs:
+        train(*pair, np.stack(batches(3)))
+    assert_array_equal(*(everything(model) for model, _ in pairs))
+    assert (everything(pairs[0][0]) != FIRST).any()
 
 
 def test_the_least_recently_updated_rows_leave_first():
@@ -158,6 +180,26 @@ def test_bad_placements_are_refused(options, message):
         Placement(**options)
 
 
+def test_what_xlas_pool_would_pin_is_checked_first(monkeypatch):
+    monkeypatch.setattr(os, "sysconf", {"SC_PHYS_PAGES": 200, "SC_PAGE_SIZE": 2**30}.get)
+
+    def check(gib, limit):
+        monkeypatch.setenv("XLA_PJRT_GPU_HOST_MEMORY_LIMIT_GB", str(limit))
+        with warnings.catch_warnings(action="error"):
+            check_pool_can_hold(gib << 30)
+
+    check(130, 131)
+    check(128, 1000)
+    for gib, limit, kind, message in [
+        (130, 1000, ValueError, "rounds up to 256 GiB, but the host has 200.*alone is 131"),
+        (130, 64, ValueError, "at most 64 GiB"),
+        (201, 1000, ValueError, "the host has 200 GiB. Use"),
+        (70, 1000, jembed.PerformanceWarning, "rounds up to 128 GiB"),
+    ]:
+        with pytest.raises(kind, match=message):
+            check(gib, limit)
+
+
 def test_on_a_cpu_it_is_an_ordinary_table():
     model, _ = make(Placement("cpu", memory="pinned_host", cache_rows=5))
     assert_array_equal(model.embedding[...], FIRST)
@@ -189,6 +231,17 @@ def compile_large():
         optimizer.update(model, jembed.grad(lambda model: jnp.tanh(model(ids)).sum())(model))
         return model, optimizer
 
+    def train_with_layers(model, optimizer, ids):
+        keys = jax.random.split(jax.random.key(ids[0, 0]))
+        layers = [*map(jax.random.normal, keys, [(LARGE[1], 64), (64, 64)])]
+
+        def loss(model, layers):
+            return (jax.nn.relu(jax.nn.relu(model(ids) @ layers[0]) @ layers[1]).sum(1) ** 2).sum()
+
+        grads, of_layers = jembed.grad(loss, argnums=(0, 1))(model, layers)
+        optimizer.update(model, grads)
+        return model, optimizer, of_layers
+
     def write(model, optimizer, ids):
         model.write(ids[:99, 0], jnp.ones((99, LARGE[1])))
         return model, optimizer
@@ -198,6 +251,7 @@ def compile_large():
         "lookup": compile(lambda model, _, ids: model(ids), 10**7, adagrad, donated=()),
         "write": compile(write, 10**7, adagrad),
         "step": compile(train, 10**7, adagrad),
+        "step with layers": compile(train_with_layers, 10**7, adagrad),
         "step with no cache": compile(train, 0, adagrad),
         "step of Adam": compile(train, 10**7, ADAM, param_dtype=jnp.bfloat16),
     }
@@ -209,14 +263,19 @@ def test_a_table_larger_than_the_card_compiles_with_no_copy_and_no_callback():
         "lookup": 0,
         "write": 4,
         "step": 4,
+        "step with layers": 4,
         "step with no cache": 4,
         "step of Adam": 2 + 4 + 4,
     }
     for name, program in programs.items():
         assert program.host_aliased_bytes == in_place[name] * size, name
-        # The cache's smallest array has 40 MB.
-        assert program.temporary_bytes < 30e6 and program.host_temporary_bytes == 0, name
+        # A step stages the batch's rows. The cache's smallest array has 40 MB.
+        staged = in_place[name] * name.startswith("step") * 8192 * 20 * LARGE[1]
+        assert program.temporary_bytes < staged + 30e6 and program.host_temporary_bytes == 0, name
         assert not re.search("callback|conditional|copy-start|async", " ".join(program.launches))
+        # The host's arrays do not count as the device's, and the missing rows are fetched once.
+        fetches = name.startswith("step") + 2 * ("Adam" in name)
+        assert (program.repeated, program.launches.count("jembed_fetch")) == (0, fetches), name
         assert not any(kernel.spilled_bytes for kernel in program.kernels), name
     assert programs["lookup"].launches == ["jembed_pool_sum"]
     assert "jembed_swap" in programs["step"].launches

@@ -20,7 +20,7 @@ pytestmark = pytest.mark.gpu
 
 DAMAGE = [
     ("jembed_pool_sum", r"add(\.rn)?\.f32", "max.f32", "the lookup: .* are wrong"),
-    ("jembed_long_runs", r"@%p\d+ st\.global.*", "", "step 1: .* are wrong"),
+    ("jembed_long_runs", r"(@%p\d+ )?st\.global[^;]*;", "", "step 1: .* are wrong"),
     ("jembed_pool_sum", r"(ld\.global\.v4.*)\+0\]", r"\1+4]", "misaligned"),
     ("jembed_pool_sum", r"@%p\d+ (ld\.global\.v4)", r"\1", "out of bounds"),
     ("jembed_update", r"bar\.warp\.sync.*", "", "race with"),
@@ -42,7 +42,9 @@ def test_a_damaged_kernel_is_caught(simulator, monkeypatch, name, pattern, repla
     def edit(kernel):
         if kernel.name != name:
             return kernel
-        return dataclasses.replace(kernel, ptx=re.sub(pattern, replacement, kernel.ptx))
+        ptx, count = re.subn(pattern, replacement, kernel.ptx)
+        assert count, "the kernel has no such instruction"
+        return dataclasses.replace(kernel, ptx=ptx)
 
     monkeypatch.setattr(simulator, "edit", edit)
     with pytest.raises(Exception, match=complaint):

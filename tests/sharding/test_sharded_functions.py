@@ -268,3 +268,23 @@ def test_bad_ids_on_one_device():
     assert_equal(failing(table, ids % 16), TABLE[ids % 16])
     with pytest.raises(Exception, match="is 99"):
         jax.block_until_ready(failing(table, ids))
+
+
+def test_a_table_that_is_reduced_along_the_batchs_axis():
+    """Such a table's dense gradient is left unsummed along that axis, as JAX's gather leaves it."""
+    rule = jembed.optim.rowwise_adagrad(0.1)
+
+    def loss(table, ids):
+        return jnp.sin(jembed.embedding(table, ids)).sum()
+
+    def step(table, ids):
+        stepped, _ = rule.apply(table, rule.init(table), jembed.grad(loss)(table, ids))
+        return jembed.embedding(table, ids), jax.grad(loss)(table, ids), stepped
+
+    expected = TABLE[IDS], jax.grad(lambda t: jnp.sin(t[IDS]).sum())(TABLE), step(TABLE, IDS)[2]
+    with jax.set_mesh(mesh := make_mesh(2, 4, explicit=True)):
+        table = jax.device_put(TABLE, NamedSharding(mesh, P("y", None, reduced={"x"})))
+        rows, grad, stepped = jax.jit(step)(table, put(IDS, mesh, "x"))
+        assert grad.sharding.spec.unreduced == {"x"}
+        assert_trees_close((rows, jax.sharding.reshard(grad, P()), stepped), expected)
+        assert_equal(jembed.embedding(table, IDS), TABLE[IDS])

@@ -1,0 +1,96 @@
+"""Joins features into one batch, with a crew for each feature and a thread for each id."""
+
+import dataclasses
+import functools
+import itertools
+from collections.abc import Sequence
+from typing import Any, NamedTuple
+
+import jax.numpy as jnp
+import numpy as np
+from jax import Array
+from jax.experimental import pallas as pl
+
+from jembed._core._entries import joined_types
+from jembed._core._kernel_types import NO_ROW, IdPolicy
+from jembed.pallas_kernels._batch import NO_BAG, Batch, survey_crews
+from jembed.pallas_kernels._launch import CREWS_PER_LAUNCH, Crew, launch
+from jembed.pallas_kernels._team import ALWAYS, Ref, Team
+from jembed.pallas_kernels._tiling import THREAD
+
+
+class _Part(NamedTuple):
+    """A feature's place in the joined batch."""
+
+    first_row: int
+    first_id: int
+    first_bag: int
+    num_bags: int
+    bag_size: int | None
+
+
+def join_features(
+    ids: Sequence[Array],
+    offsets: Sequence[Array | None],
+    policies: Sequence[IdPolicy],
+    first_rows: Sequence[int],
+    interpret: bool,
+) -> tuple[Array, Array]:
+    """As `Kernels.join`, for features that are not empty."""
+    features, first_id, first_bag = [], 0, 0
+    for own, ends, policy, first_row in zip(ids, offsets, policies, first_rows, strict=True):
+        num_bags, bag_size = own.shape if ends is None or own.ndim == 2 else (ends.size - 1, None)
+        part = _Part(first_row, first_id, first_bag, num_bags, bag_size)
+        features.append((part, Batch(own.reshape(-1), ends, policy, None)))
+        first_id, first_bag = first_id + own.size, first_bag + num_bags
+
+    joined: Any = joined_types(ids, offsets)
+    for first in range(0, len(features), CREWS_PER_LAUNCH):
+        parts, batches = zip(*features[first : first + CREWS_PER_LAUNCH], strict=True)
+        crews = [*map(_crew, parts, _surveyed(batches, interpret))]
+        crews[0] = crews[0]._replace(outputs=joined)
+        joined = launch(crews, name="jembed_join", interpret=interpret)[0]
+    return joined
+
+
+def _surveyed(batches: Sequence[Batch], interpret: bool) -> list[Batch]:
+    crews = [*map(survey_crews, batches)]
+    surveys = iter(launch([*itertools.chain(*crews)], name="jembed_survey", interpret=interpret))
+    return [
+        dataclasses.replace(batch, survey=next(surveys)) if own else batch
+        for batch, own in zip(batches, crews, strict=True)
+    ]
+
+
+def _crew(part: _Part, batch: Batch) -> Crew:
+    return Crew(
+        functools.partial(_join_one, part), batch, None, max(batch.num_ids, part.num_bags), THREAD,
+        prepare=lambda warp, batch: batch.checked(warp), readers=batch.readers,
+    )  # fmt: skip
+
+
+def _join_one(part: _Part, team: Team, index: Array, batch: Batch, out: tuple[Ref, Ref]) -> None:
+    """Writes one id's row, and where one bag starts."""
+    (rows, starts), is_id, is_bag = out, index < batch.num_ids, index < part.num_bags
+
+    def safe_offset(bag: Any, wanted: Any = ALWAYS) -> Array:
+        at = jnp.minimum(bag, batch.first_bad_offset - 1)
+        return team.read(batch.offsets, at, wanted & (at >= 0)).astype(np.int32)
+
+    in_use = is_id if batch.offsets is None else index < safe_offset(np.int32(batch.num_bags))
+    row, is_present, is_bad = batch.read_id(team, index, in_use)
+    row = jnp.where(is_present, row + part.first_row, np.int32(NO_ROW))
+    team.write(rows, index + part.first_id, row, is_id)
+
+    start = safe_offset(index, is_bag) if part.bag_size is None else index * part.bag_size
+    team.write(starts, index + part.first_bag, start + part.first_id, is_bag)
+    if (end := part.first_id + batch.num_ids) == rows.shape[0]:
+        team.write(starts, np.int32(starts.shape[0] - 1), jnp.int32(end), index == 0)
+
+    def report() -> None:
+        bag = NO_BAG if batch.offsets is None else batch.bag_at(team, index, probes=1)
+        batch.report_id(team, index, bag)
+
+    if batch.readers:
+        pl.when(is_bad)(report)
+        batch.report_offset(team, index == 0)
