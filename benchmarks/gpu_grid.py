@@ -1,5 +1,6 @@
 """Times lookups and steps on a GPU, beside FBGEMM, over the shapes of `benchmarks.grid`.
 
+PyTorch stands in for FBGEMM where rows are too wide for that.
 It prints a line of JSON for each, and then a summary. Kernel time is the sum of a call's kernels in
 the profiler, and wall time is a call's share of a queue of calls.
 """
@@ -28,6 +29,8 @@ from benchmarks.workload import Batch, Workload
 Row = dict[str, Any]
 OPERATIONS = (LOOKUP, "rowwise_adagrad")
 _PROFILED_CALLS = 16
+_TABLE_VALUES = 2**29
+_WIDEST_FOR_FBGEMM = 2048
 
 
 def groups(only: list[str] | None, data: Path) -> Iterator[tuple[str, Streams]]:
@@ -38,6 +41,10 @@ def groups(only: list[str] | None, data: Path) -> Iterator[tuple[str, Streams]]:
         "10M × 16": Workload(10_000_000, 16, 65_536, 20),
         "MLPerf at 4M": Workload(rows, 128, 8192, mlperf.BAG_SIZES),
     }
+    # The shapes of language models: a row for each token, and a product-key memory.
+    for width in (256, 1024, 4096, 16_384):
+        large[f"tokens of {width}"] = Workload(_TABLE_VALUES // width, width, 16_384, None)
+    large["weighted bags"] = Workload(2**20, 1024, 4096, 128, weighted=True)
     for name, workload in large.items():
         if not only or name.startswith(tuple(only)):
             yield name, grid.drawn(workload)
@@ -60,10 +67,14 @@ def measure(
         load(workers, streams)
         prepare(workers, OPERATIONS[1], list(streams))
 
+    def worker(name: str, workload: Workload) -> Worker:
+        is_too_wide = name == "fbgemm" and workload.width > _WIDEST_FOR_FBGEMM
+        return Worker("torch" if is_too_wide else name, workload, device)
+
     with contextlib.ExitStack() as stack:
         all_streams = [streams for _, streams in some]
         teams = [
-            [stack.enter_context(contextlib.closing(Worker(n, workload, device))) for n in names]
+            [stack.enter_context(contextlib.closing(worker(n, workload))) for n in names]
             for workload, _ in (next(iter(streams.values())) for streams in all_streams)
         ]
         with ThreadPoolExecutor(len(some)) as threads:

@@ -97,7 +97,16 @@ class _Flax(_Jax):
             optimizer.update(model, grads)
             return loss
 
-        self.step: Any = nnx.jit_partial(step, self.model, optimizer, donate_argnums=0, graph=False)
+        def weighted_step(model: Any, optimizer: Any, bags: Any, cotangent: Array) -> Array:
+            def loss(model: Any, weights: Array) -> Array:
+                return _loss(model(jembed.Bags(bags.ids, bags.offsets, weights)), cotangent)
+
+            _, (grads, of_weights) = value_and_grad(loss, argnums=(0, 1))(model, bags.weights)
+            optimizer.update(model, grads)
+            return of_weights
+
+        own = weighted_step if self.workload.weighted else step
+        self.step: Any = nnx.jit_partial(own, self.model, optimizer, donate_argnums=0, graph=False)
 
 
 class Jembed(_Flax):
@@ -153,12 +162,13 @@ class Jembed(_Flax):
         if isinstance(workload.rows, tuple):
             bags = {str(i): jembed.Bags(*own) for i, own in enumerate(workload.by_table(batch))}
             return jax.device_put(self.model.pack(bags))
-        return jax.device_put(jembed.Bags(*batch) if workload.bag_size else batch.ids)
+        return jax.device_put(self._one_table(workload, batch))
 
     def load_for_lookup(self, workload: Workload, batch: Batch) -> Any:
-        if not self.is_bound:
-            return self.load(workload, batch)
-        return jembed.Bags(*batch) if workload.bag_size else batch.ids
+        return self._one_table(workload, batch) if self.is_bound else self.load(workload, batch)
+
+    def _one_table(self, workload: Workload, batch: Batch) -> Any:
+        return jembed.Bags(*batch, workload.weights(batch)) if workload.bag_size else batch.ids
 
 
 class JembedUnderJit(Jembed):

@@ -80,13 +80,16 @@ class Fbgemm(_Torch):
         self.fill(self.module.split_embedding_weights())
 
     def load(self, workload: Workload, batch: Batch) -> Any:
-        return [self.to_device(array).long() for array in batch]  # It would convert them each time.
+        arrays = [self.to_device(array).long() for array in batch]  # Or it converts them each time.
+        weights = workload.weights(batch)
+        return arrays if weights is None else [*arrays, self.to_device(weights).requires_grad_()]
 
     def lookup(self, batch: Any) -> Any:
         with torch.no_grad():
             return self.module(*batch)
 
     def step(self, batch: Any, cotangent: Any) -> None:
+        batch[-1].grad = None  # Any weights get a new gradient, and not a sum.
         _loss(self.module(*batch), cotangent).backward()
 
 

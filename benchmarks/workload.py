@@ -13,7 +13,7 @@ CACHED_SHARE = 0.2
 RULES = ("sgd", "rowwise_adagrad", "adam")
 DISTRIBUTIONS = ("uniform", "zipf", "one-id")
 _ZIPF_EXPONENT = 1.05
-_BLOCK_ROWS = 1 << 15
+_BLOCK_ROWS, _BLOCK_VALUES = 1 << 15, 1 << 25
 _ROTATED_BYTES = 256 << 20
 """Enough that a batch's rows have left the caches when its turn comes again."""
 _MOST_BATCHES = 1500
@@ -37,6 +37,8 @@ class Workload:
     bag_size: int | tuple[int, ...] | Literal["skewed"] | None
     """For all the tables or for each. None stands for one id that is not pooled."""
     dtype: str = dataclasses.field(default="float32", kw_only=True)
+    weighted: bool = dataclasses.field(default=False, kw_only=True)
+    """Whether a table's ids have weights, whose gradient a step computes too."""
 
     @property
     def sizes(self) -> tuple[int, ...]:
@@ -49,15 +51,15 @@ class Workload:
 
     def table_blocks(self) -> Iterator[tuple[int, int, np.ndarray]]:
         """Each block's table, first row and values. So no one needs a second table."""
-        rng = np.random.default_rng(0)
-        values = (rng.random((2 * _BLOCK_ROWS, self.width), np.float32) - 0.5).astype(self.dtype)
+        rng, block = np.random.default_rng(0), min(_BLOCK_ROWS, _BLOCK_VALUES // self.width)
+        values = (rng.random((2 * block, self.width), np.float32) - 0.5).astype(self.dtype)
         for table, size in enumerate(self.sizes):
-            for start in range(0, size, _BLOCK_ROWS):
-                yield (
-                    table,
-                    start,
-                    values[rng.integers(_BLOCK_ROWS) :][: min(_BLOCK_ROWS, size - start)],
-                )
+            for start in range(0, size, block):
+                yield table, start, values[rng.integers(block) :][: min(block, size - start)]
+
+    def weights(self, batch: Batch) -> np.ndarray | None:
+        rng = np.random.default_rng(5)
+        return rng.random(batch.ids.size, np.float32) if self.weighted else None
 
     def cotangent(self) -> np.ndarray:
         """The loss's gradient by the pooled rows, as [bags, tables × width]."""

@@ -8,6 +8,7 @@ from pathlib import Path
 
 import numpy as np
 import pytest
+from peers import peer
 
 from benchmarks import deltas, gpu_grid, gpu_offload, grid
 from benchmarks.race import check_agreement
@@ -52,6 +53,20 @@ def test_the_gpus_grid_can_be_rehearsed_on_a_cpu(capsys):
     gpu_grid.summarize([lookup, lookup | {"kernel_ms": {"jembed": 1, "fbgemm": 1}}, step])
     printed = capsys.readouterr().err
     assert "lookup: 2.00× FBGEMM" in printed and "slower in 1 of 1" in printed
+
+
+@pytest.mark.host_only
+@pytest.mark.large
+def test_the_shapes_of_language_models_agree_with_the_peers():
+    """`measure` raises if the contenders' lookups or steps differ."""
+    peer("fbgemm_gpu")
+    shapes = {
+        "wide": Workload(50, 4096, 8, None),
+        "weighted": Workload(300, 8, 4, 128, weighted=True),
+    }
+    some = [(name, grid.drawn(each, distributions=("uniform",))) for name, each in shapes.items()]
+    rows = list(gpu_grid.measure(some, ["jembed", "fbgemm"], "cpu", rounds=1))
+    assert [[*row["ms"]][1] for row in rows] == ["torch", "torch", "fbgemm", "fbgemm"]
 
 
 @pytest.mark.host_only
