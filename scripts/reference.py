@@ -87,7 +87,7 @@ PAGES = {
             "jembed.Offload": "",
             "jembed.BackendType": "from_str",
             "jembed.prefetch": "",
-            "Prefetcher": "close",
+            "Prefetcher": "get_state set_state start_prefetch close",
             "jembed.Slots": "",
             "Flush": "",
             "TierStats": "hit_rate",
@@ -113,6 +113,8 @@ PAGES = {
             **_plain("jembed.optim", "sgd momentum adagrad rowwise_adagrad adam"),
             **_plain("jembed.optim", "partial_rowwise_adam lamb lars ftrl from_optax frozen"),
             **_plain("jembed.optim", "global_norm clip_by_global_norm accumulate scale all_finite"),
+            **_plain("jembed.optim", "dense_only"),
+            **_plain("jembed", "uninterrupted"),
         },
     ),
     "saving": Page(

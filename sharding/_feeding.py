@@ -11,7 +11,7 @@ import numpy as np
 from jax.experimental import multihost_utils
 from jax.sharding import Mesh, NamedSharding, PartitionSpec
 
-from jembed._core._inputs import check_fits, is_tracing
+from jembed._core._inputs import as_array, check_fits, is_tracing
 from jembed._core._kernel_types import IdPolicy
 from jembed._core._sizes import rounded_up
 from jembed._ids import _bad_ids
@@ -163,7 +163,7 @@ def _on_host(leaf: Any, name: str) -> Any:
         bags = jax.tree.map(np.asarray, leaf)
         _bad_ids.check_concrete_offsets(bags.offsets, bags.capacity, IdPolicy(0, table_name=name))
         return bags
-    array = np.asarray(leaf)
+    array = np.asarray(as_array(leaf, name))
     if not any(jnp.issubdtype(array.dtype, kind) for kind in (jnp.number, bool)):
         raise TypeError(f"{name} holds {array.dtype}, but only numbers and Bags can be sharded.")
     check_fits(array, name)

@@ -14,6 +14,7 @@ import xxhash
 import jembed
 from jembed import Bags, Keys
 
+from meshes import make_mesh
 from support import W
 
 pytestmark = pytest.mark.host_only
@@ -106,6 +107,11 @@ def test_a_table_of_columns_is_checked_too():
     for ids in (table, table.to_pandas(types_mapper=pd.ArrowDtype)):
         with pytest.raises(TypeError, match="missing"):
             jembed.embedding_bag(W, ids)
+
+
+def test_a_batch_is_checked_before_it_is_sharded():
+    with pytest.raises(TypeError, match="missing"):
+        jembed.sharding.shard_batch({"ids": in_chunks([1, None, 2])}, make_mesh(1))
 
 
 def test_a_uuid_is_its_bytes():
