@@ -308,6 +308,8 @@ def mesh_context(name):
 def case(chosen, request, _calls=itertools.count(1)):  # noqa: B008
     if chosen["implementation"] == "native" and jax.default_backend() != "cpu":
         chosen = chosen | {"implementation": None}
+    if request.config.getoption("simulate_gpu"):
+        chosen = chosen | {"implementation": "pallas"}
     if chosen["mesh"] and jax.device_count() < 4:
         pytest.skip("needs 4 devices")
     if chosen["implementation"] == "pallas":

@@ -521,6 +521,7 @@ def test_quantized_rows_of_every_alignment(width, bits):
 
 
 @pytest.mark.gpu
+@pytest.mark.skipif(jax.default_backend() == "cpu", reason="the simulator would copy the table")
 def test_rows_past_element_2_to_the_31():
     num_rows = 2**24 + 8
     ids = np.int32([num_rows - 1, 3])

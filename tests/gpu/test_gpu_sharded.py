@@ -6,7 +6,7 @@ import numpy as np
 import optax
 import pytest
 from flax import nnx
-from gpu_checks import PADDING, RATE, SETTINGS, assert_close, cases, hard_bags, train_model, warned
+from gpu_checks import PADDING, RATE, SETTINGS, assert_close, cases, hard_bags, warned
 
 import jembed
 from jembed import Placement, optim
@@ -29,6 +29,17 @@ pytestmark = [
     pytest.mark.standard_promotion,
     pytest.mark.skipif(jax.device_count() < 4, reason="needs 4 devices"),
 ]
+
+
+@nnx.jit
+def step(model, optimizer, batch):
+    def loss(model):
+        pooled = model(batch)
+        return (pooled * normal(200, pooled.shape[1], seed=1)[: len(pooled)]).sum(), pooled
+
+    grads, pooled = jembed.grad(loss, has_aux=True)(model)
+    optimizer.update(model, grads)
+    return pooled
 
 
 @cases(
@@ -59,7 +70,7 @@ def test_sharded_steps(scheme, width, mode, rule_name, has_offsets):
     def train(placement, feed):
         options = {"mode": mode, "padding_id": PADDING, "embedding_init": normal(ROWS, width)}
         model = jembed.EmbeddingBag(ROWS, width, placement=placement, rngs=nnx.Rngs(0), **options)
-        optimizer, step = jembed.Optimizer(model, optax.sgd(1), sparse=rule), nnx.jit(train_model)
+        optimizer = jembed.Optimizer(model, optax.sgd(1), sparse=rule)
         pooled = [warned(step, model, optimizer, feed(batch))[0] for batch in batches]
         return *pooled, model.read(jnp.arange(ROWS))
 

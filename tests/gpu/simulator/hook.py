@@ -5,6 +5,7 @@ import dataclasses
 import functools
 import re
 from collections.abc import Callable, Iterator, Sequence
+from concurrent.futures import ThreadPoolExecutor
 from typing import Any, NamedTuple
 from unittest import mock
 
@@ -129,9 +130,9 @@ def _compile(module: Any, avals: Sequence[Any], out_types: Any) -> Kernel:
 
     sharding = jax.sharding.SingleDeviceSharding(absent_gpu.devices("H100")[0])
     types = [jax.ShapeDtypeStruct(aval.shape, aval.dtype, sharding=sharding) for aval in avals]
-    # This runs inside the lowering of another program, whose mesh is not the kernel's.
-    with absent_gpu.mosaic_dumps() as folder, absent_gpu.without_a_mesh():
-        jax.jit(call).trace(*types).lower().compile()
+    # This runs inside the lowering of another program, whose mesh a new thread does not have.
+    with absent_gpu.mosaic_dumps() as folder, ThreadPoolExecutor(1) as thread:
+        thread.submit(jax.enable_x64(True)(lambda: jax.jit(call).lower(*types).compile())).result()
         (ptx,), (log,) = folder.glob("*.ptx"), folder.glob("*.mlir-passes.log")
         return _as_launched(ptx.read_text(), log.read_text().rpartition("IR Dump")[2])
 
