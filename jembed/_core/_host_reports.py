@@ -61,7 +61,8 @@ def can_report(context: mlir.LoweringRuleContext, fails: bool) -> bool:
     if fails and not is_for_here:
         raise ValueError(
             'an exported program has no Python to call, so it cannot honour "error" for what is out'
-            ' of range. Export it with "skip", and check the input before the call.'
+            ' of range. Export it with "skip", or keep= for pad_sequences, and check the input'
+            " before the call."
         )
     if is_for_here and not fails and _may_post(context):
         _mailbox.tie_to_this_process(context.module_context)

@@ -43,7 +43,7 @@ MOST_LAUNCHES = {
     "a step of means": 14,
     "a step of Adam on 16-bit rows": 14,
 }
-CHECKED_BY_XLA = ("unique", "pad_sequences", "xla")
+CHECKED_BY_XLA = ("unique", "xla")
 POSTS = re.compile(r"(%rd\d+), 116982\d{9};.*st\.global\.v4\.b32 \[\1\+0\]", re.DOTALL)
 
 
@@ -112,13 +112,16 @@ def compile_all():
         "a step of Adam on 16-bit rows": compile_step(
             functools.partial(bag, param_dtype=jnp.bfloat16), optim.adam(0.1), BAGS
         ),
-        "unique": compile(functools.partial(jembed.unique, size=99, return_inverse=True), BAGS.ids),
+        "unique": compile(
+            functools.partial(jembed.unique, size=99, return_inverse=True, on_overflow="warn"),
+            BAGS.ids,
+        ),
         "a probe of the index": compile(_device_index._probe, INDEX, KEYS, Spec((IDS.size,), bool)),
         "an insertion in it": compile(
             _device_index._insert, INDEX, KEYS, BAGS.ids, BAGS.ids, donate_argnums=0
         ),
         "pad_sequences": compile(
-            functools.partial(jembed.pad_sequences, max_length=9),
+            functools.partial(jembed.pad_sequences, max_length=9, keep="first"),
             Spec((IDS.size, WIDTH), np.float32),
             BAGS,
         ),
