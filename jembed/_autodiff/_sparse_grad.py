@@ -19,6 +19,8 @@ from jembed._core._inputs import common_dtype
 from jembed._core._kernel_types import Entries, sum_dtype
 from jembed._core._sealed import seal, unseal
 from jembed._kernels._implementations import Implementation
+from jembed._primitives._id_primitives import sort
+from jembed._primitives._lookup_primitives import take_rows
 from jembed.sharding import _gradients as sharded
 from jembed.sharding._route import Route
 from jembed.sharding._rows import to_logical
@@ -421,6 +423,26 @@ def _in_logical_order(grad: SparseGrad, layout: ShardLayout) -> SparseGrad:
     entries = entries._replace(targets=layout.order.logical_rows(entries.targets))
     shape = num_rows, *grad._table_shape[1:]
     return from_entries(entries, shape, num_rows, grad.dtype, grad._implementation)
+
+
+def coalesced_by_first_use(grad: Any) -> Any:
+    """With the rows in the order of the batch. That of a cache's slots differs from run to run."""
+    if not is_sparse(grad) or grad._route or grad._is_coalesced or stacked_shape(grad):
+        return grad
+    targets, implementation = entries_of(grad).targets, grad._implementation
+    summed = entries_of(grad.coalesce())
+    if (size := summed.targets.size) == 0 or targets.size == 0:
+        return grad
+    is_row = (targets >= 0) & (targets < grad._num_rows)
+    targets = jnp.where(is_row, targets, grad._num_rows)
+    ascending, positions = sort(targets, implementation=implementation)
+    is_first = ascending != jnp.pad(ascending[:-1], (1, 0), constant_values=-1)
+    places = jnp.where(is_first, jnp.cumsum(is_first, dtype=np.int32) - 1, size)
+    first_uses = jnp.full(size, targets.size, np.int32).at[places].set(positions, mode="drop")
+    order = sort(first_uses, implementation=implementation)[1]
+    values = take_rows(summed.values, order, summed.values.dtype, implementation)
+    moved = with_entries(grad, summed._replace(targets=summed.targets[order], values=values))
+    return dataclasses.replace(moved, _is_coalesced=True)
 
 
 def coalesced_rows(grad: SparseGrad) -> Array | None:

@@ -11,7 +11,7 @@ import numpy as np
 import optax
 from flax import nnx
 
-from jembed._autodiff._sparse_grad import is_sparse
+from jembed._autodiff._sparse_grad import coalesced_by_first_use, is_sparse
 from jembed._core._followed import Line, mark_stepped
 from jembed._nn._collection import CollectionTable, rows_of
 from jembed._nn._pinned import to_device_memory
@@ -223,9 +223,13 @@ class Optimizer(nnx.Pytree):
             self._check_tx(model, nnx.as_pure(kwargs))
         grads = grads if isinstance(grads, nnx.State) else nnx.state(grads)
         dense_grads, table_grads, _ = nnx.split_state(grads, self._is_dense, TableParam, ...)
+        by_path = dict(nnx.to_flat_state(to_device_memory(nnx.as_pure(table_grads))))
+        if self.clip_norm is not None or self._chain is not None:  # These may sum over the rows.
+            for path in (path for _, path in self._offloaded if path in by_path):
+                by_path[path] = coalesced_by_first_use(by_path[path])
         prepared = _step.prepare(
             nnx.as_pure(dense_grads),
-            dict(nnx.to_flat_state(to_device_memory(nnx.as_pure(table_grads)))),
+            by_path,
             self._assignments,
             self.clip_norm,
             self.skip_nonfinite,

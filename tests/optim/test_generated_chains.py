@@ -107,8 +107,8 @@ def draw(rng, depth=0):
 
 
 def pytest_generate_tests(metafunc):
-    count = 6 + metafunc.config.getoption("combinations")
-    seed = metafunc.config.getoption("draw_seed")
+    option = metafunc.config.getoption
+    count, seed = (30 if option("large") else 4) + option("combinations"), option("draw_seed")
     metafunc.parametrize("seed", [f"{seed}-{number}" for number in range(count)])
 
 

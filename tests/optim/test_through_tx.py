@@ -121,7 +121,7 @@ def test_a_clip_counts_the_tables(front):
     assert np.round(table[:4, 0].tolist(), 3).tolist() == [1, 0.853, 0.951, 1]
 
 
-@pytest.mark.parametrize("is_tied", [False, True])
+@pytest.mark.parametrize("is_tied", [False, pytest.param(True, marks=pytest.mark.large)])
 def test_moving_from_flax_changes_three_names(is_tied):
     def run(embed, grad, make_optimizer):
         rngs = nnx.Rngs(0)
@@ -176,6 +176,36 @@ def test_offloaded_tables_take_their_state_along(tmp_path):
         assert_trees_close(fit(*second, SOME_ROWS[3:]), by_optax())
 
 
+@pytest.mark.parametrize(
+    "options",
+    [
+        {"tx": CLIPPED_ADAMW, "sparse": "tx"},
+        {"tx": optax.sgd(0.1), "sparse": optim.sgd(0.1), "clip_norm": 0.5},
+    ],
+    ids=["tx", "clip_norm"],
+)
+def test_a_clipped_run_goes_on_to_the_same_bits_from_other_slots(options, tmp_path):
+    def make():
+        placement = jembed.Placement(memory=jembed.Offload("dram", cache_rows=64))
+        embed = jembed.Embed(None, 3, placement=placement, padding_id=5, rngs=nnx.Rngs(0))
+        return embed, jembed.Optimizer(embed, **options)
+
+    @nnx.jit(donate_argnums=(0, 1))
+    def step(embed, optimizer, slots):
+        optimizer.update(embed, jembed.grad(lambda embed: jnp.exp(embed(slots)).sum())(embed))
+
+    def train(both, all_keys):
+        for slots in jembed.prefetch(map(jembed.Keys, all_keys), *both):
+            step(*both, slots)
+        return both[0].read(np.arange(90))
+
+    all_keys = np.random.default_rng(0).integers(0, 90, (20, 50))
+    train(unbroken := make(), all_keys[:10])
+    jembed.save(tmp_path, *unbroken)
+    jembed.restore(tmp_path, *(restored := make()))
+    assert_equal(train(restored, all_keys[10:]), train(unbroken, all_keys[10:]))
+
+
 SCHEMES = {
     "grid": [Grid("x", "y")] * 2,
     "table-wise": [TableWise("x", 1), TableWise("x", 0)],
@@ -188,7 +218,7 @@ SCHEMES = {
 @pytest.mark.parametrize(
     ("name", "explicit"),
     [
-        pytest.param(name, explicit, marks=[pytest.mark.large] * (number != explicit))
+        pytest.param(name, explicit, marks=[pytest.mark.large] * (number > 0 or explicit))
         for number, name in enumerate(SCHEMES)
         for explicit in (False, True)
     ],
