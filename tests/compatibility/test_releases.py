@@ -15,6 +15,8 @@ PICKLES = {
     for release in RELEASES
     for name, data in pickle.loads((release / "pickles.pickle").read_bytes()).items()
 }
+NEW_DEFAULTS = {("jembed.unique", "on_overflow"): "'error'"}
+"""Those that were changed on purpose. CHANGELOG.md has the upgrade step of each."""
 
 
 def accepts_every_call(new, old):
@@ -34,6 +36,8 @@ def accepts_every_call(new, old):
 def test_every_public_name_keeps_its_signature(release):
     old, new = json.loads((release / "signatures.json").read_text()), released.signatures()
     assert len(old) > 150
+    for (name, parameter), default in NEW_DEFAULTS.items():
+        next(each for each in old[name] if each[0] == parameter)[2] = default
     assert [n for n in old if n not in new or not accepts_every_call(new[n], old[n])] == []
 
 
