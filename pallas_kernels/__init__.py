@@ -72,10 +72,11 @@ class PallasKernels:
         width = codec.width if codec else table.shape[1]
         ids_in_a_bag = math.inf if offsets is None else ids.size / (offsets.size - 1)
         tiling = lookup_tiling(width, table.dtype, codec, ids_in_a_bag)
-        if is_mapped(table) and table.cached is not None:
-            # Each row takes registers for both of the places where it may lie.
+        has_cache = is_mapped(table) and table.cached is not None
+        # Registers go to both of the places where a row may lie, or to the winners of many codes.
+        if has_cache or (codec and reduction == "max"):
             tiling = dataclasses.replace(tiling, rows_in_flight=max(1, tiling.rows_in_flight // 2))
-            table = table.without_usage()
+        table = table.without_usage() if has_cache else table
         batch = self._batch(ids, offsets, policy, bag_size)
         if offsets is not None:
             lookup = Lookup(table, batch, weights, reduction, features)

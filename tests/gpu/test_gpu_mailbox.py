@@ -94,11 +94,11 @@ def test_a_gpu_warns_without_a_callback():
         jembed.flush_warnings()
 
 
-def test_a_callback_needs_no_cpu_device(monkeypatch):
+def test_a_callback_needs_no_cpu_device():
     """With JAX_PLATFORMS=cuda there is none."""
     look_up = functools.partial(jembed.embedding, out_of_range="error", implementation="xla")
     table, ids = jnp.ones((3, 2)), jnp.array([2, 7])
     compiled = jax.jit(look_up).lower(table, ids).compile()
-    monkeypatch.setattr(xla_bridge, "local_devices", mock.Mock(side_effect=RuntimeError))
-    with pytest.raises(Exception, match=r"ids\[1\] is 7"):
+    no_device = mock.patch.object(xla_bridge, "local_devices", side_effect=RuntimeError)
+    with no_device, pytest.raises(Exception, match=r"ids\[1\] is 7"):
         compiled(table, ids).block_until_ready()

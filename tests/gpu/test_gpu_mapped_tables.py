@@ -200,7 +200,9 @@ def test_what_xlas_pool_would_pin_is_checked_first(monkeypatch):
             check(gib, limit)
 
 
-def test_on_a_cpu_it_is_an_ordinary_table():
+def test_on_a_cpu_it_is_an_ordinary_table(pytestconfig):
+    if pytestconfig.getoption("simulate_gpu"):
+        pytest.skip("the CPU stands in for a GPU")
     model, _ = make(Placement("cpu", memory="pinned_host", cache_rows=5))
     assert_array_equal(model.embedding[...], FIRST)
 

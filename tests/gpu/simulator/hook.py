@@ -87,7 +87,8 @@ class Simulator:
             yield
 
     def _lower(self, context: Any, *operands: Any, module: Any, **params: Any) -> Any:
-        if (text := str(module)) not in _compiled:
+        text = re.sub(r'dump_basename = "[^"]*"', "", str(module))  # Mosaic's cache ignores it too.
+        if text not in _compiled:
             _compiled[text] = _compile(module, context.avals_in, params["out_types"])
         self.lowered.append(_compiled[text])
         aliases = {result: operand for operand, result in params["input_output_aliases"]}
@@ -155,7 +156,9 @@ def _as_launched(ptx: str, host_code: str) -> Kernel:
         for value, place in re.findall(r"llvm\.store (%\w+), (%\w+)", host_code)
         if (field := re.match(r"getelementptr %\w+\[0, (\d+)\]", made_by[place]))
     }
-    (call,) = re.findall(r"llvm\.call @mosaic_gpu_launch_kernel\((.*?)\)", host_code)
+    (call,) = re.findall(
+        r"llvm\.call @mosaic_gpu_(?:launch_kernel|build_kernel_spec)\((.*?)\)", host_code
+    )
     sizes = [*map(number, call.split(", ")[1:11])]
     assert sizes[1:6] == [1, 1, 0, 0, 0] and sizes[7:] == [1, 1, 0], "one axis, no shared memory"
     (name,) = re.findall(r"\.entry (\w+)_mosaic_gpu_kernel", ptx)
