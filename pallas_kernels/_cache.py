@@ -47,8 +47,8 @@ def admit(
     num_teams = min(most, 2 * BUSY_THREADS // tiling.lanes)
     outputs = table.without_usage(), usage.row_of_slot, last_used, missing
     crew = Crew(functools.partial(_swap, num_teams), inputs, outputs, num_teams, tiling)
-    ((table, *by_slot, leaving),) = launch([crew], name="jembed_swap", interpret=interpret)
-    return dataclasses.replace(table, usage=CacheUsage(*by_slot, clock, counts)), leaving
+    table, rows, last_used, leaving = launch([crew], name="jembed_swap", interpret=interpret)[0]
+    return dataclasses.replace(table, usage=CacheUsage(rows, last_used, clock, counts)), leaving
 
 
 def _victims(row_of_slot: Array, last_used: Array, clock: Array, count: int) -> Array:

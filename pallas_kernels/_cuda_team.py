@@ -84,7 +84,8 @@ class CudaTeam:
         self, ref: Ref, rows: Sequence[Scalar], tile: Scalar, wanted: Sequence[Scalar]
     ) -> list[Array]:
         def emit(array: ir.Value, rows: list, wanted: list, own: tuple) -> list:
-            lane = Lane(self.tiling, *own, self._inside(own[-1]))
+            number, members, first = own
+            lane = Lane(self.tiling, number, members, first, self._inside(first))
             decoded = decode_rows(lane, array, rows, wanted)
             return [from_registers(vectors, self._layout, np.float32) for vectors in decoded]
 

@@ -25,7 +25,7 @@ class _Sizes(NamedTuple):
 def deal_rows(rows: Array, num_owners: int, rows_each: int, size: int, interpret: bool) -> Buckets:
     """As `Kernels.deal`."""
     keys, order, ranks = inputs = rank_rows(rows, num_owners * rows_each)
-    sizes, num_slots = _Sizes._make(np.int32([num_owners, rows_each, size])), num_owners * size
+    sizes, num_slots = _Sizes._make(map(np.int32, (num_owners, rows_each, size))), num_owners * size
     slots, *by_slot = (
         jax.ShapeDtypeStruct((count,), np.int32)
         for count in (rows.size, num_slots, num_owners, num_slots + 1)

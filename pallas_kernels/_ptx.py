@@ -106,7 +106,7 @@ def store(address: ir.Value | int, offset: int, values: ir.Value, where: Predica
         _asm(None, operands, f"@${count + 1} " * len(guard) + text, kinds)
 
 
-def permute_bytes(low: ir.Value, high: ir.Value, selectors: int) -> ir.Value:
+def permute_bytes(low: ir.Value, high: ir.Value, selectors: int) -> Any:
     """The word of four of these two words' eight bytes, which the nibbles of `selectors` name."""
     return llvm.inline_asm(low.type, [low, high], f"prmt.b32 $0, $1, $2, {selectors};", "=r,r,r")
 

@@ -74,7 +74,7 @@ def update_rows(
             for i, name in enumerate(names)
         }
         seed = team.read(shared.settings, np.int32(len(names))) if rounds else None
-        arrays = (*only_read, outputs) if only_read else (*outputs, None)
+        arrays: Any = (*only_read, outputs) if only_read else (*outputs, None)
         step = functools.partial(
             _update_row, rule, window.first_row, team, shared, scalars, seed, *arrays
         )
