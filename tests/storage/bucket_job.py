@@ -45,6 +45,24 @@ def serve_gs(port):
     create_server(HOST, port, in_memory=True, default_bucket="bucket").start()
 
 
+def upload_slowly(model, served, chain, bucket, local):
+    """A client of its own stands for the trainer's process."""
+    import fsspec
+    import pytest
+
+    import jembed
+
+    other = fsspec.filesystem(str(bucket).partition(":")[0], skip_instance_cache=True)
+    delta = jembed.save_delta(local / "late", model, since=chain).path
+    manifest, first, *others = sorted(filter(Path.is_file, delta.rglob("[!.]*")))
+    for file in (first, manifest, *others):
+        if file in (first, manifest, others[0]):
+            with pytest.raises((FileNotFoundError, jembed.CheckpointError)):
+                jembed.apply_delta(bucket / "late", served)
+        other.pipe(str(bucket / file.relative_to(local)), file.read_bytes())
+    jembed.apply_delta(bucket / "late", served)
+
+
 def use(bucket, local):
     import jax
     import managed_trainer as trainer
@@ -70,6 +88,10 @@ def use(bucket, local):
     jembed.save_delta(bucket / "delta", model, since=step)
     jembed.apply_delta(bucket / "delta", served)
     assert served.user.read([5]).tolist() == [[1] * 4]
+
+    model.user.write([5], [[2.0] * 4])
+    upload_slowly(model, served, [step, bucket / "delta"], bucket, local)
+    assert served.user.read([5]).tolist() == [[2] * 4]
 
     assert main(["inspect", str(bucket), "--verify"]) == 0
     assert not jembed.warm_start(step, *trainer.build()).differences
