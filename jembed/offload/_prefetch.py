@@ -51,8 +51,8 @@ def prefetch(
     cache is sharded over several processes, each feeds its own part, and all need equally many
     batches.
 
-    While a training batch of an offloaded table is out, Ctrl-C waits until the loop asks for the
-    next one, for two seconds at most. So it leaves the last whole step.
+    In a loop that trains an offloaded table, Ctrl-C waits until the loop asks for the next batch,
+    for two seconds at most. So it leaves the last whole step.
 
     Args:
         batches: An iterable of pytrees that hold `Keys`. If its iterator has `get_state` and
@@ -169,6 +169,8 @@ class Prefetcher(Iterator[Any]):
 
     def __next__(self) -> Any:
         self._grace.end(may_raise=True)
+        if self._tables:  # Ctrl-C inside a call to a store's thread could leave its lock held.
+            self._grace.begin()
         if self._epoch != self._source.epoch:
             self._epoch, self._has_ended = self._source.epoch, False
             self._waiting.clear()
@@ -179,7 +181,10 @@ class Prefetcher(Iterator[Any]):
             except Exception:
                 # The traceback keeps this iterator alive, and another may need the slots.
                 self._abandon_held(True)
+                self._grace.end(may_raise=True)
                 raise
+        if not self._trained:
+            self._grace.end(may_raise=True)
         self._yielded += 1
         for table in self._trained:
             table.batches_yielded = self._yielded
@@ -354,8 +359,6 @@ class Prefetcher(Iterator[Any]):
         except Exception:  # It would fail again, so the loop goes on with the next.
             self._source.note_yielded(batch.state)
             raise
-        if self._trained:
-            self._grace.begin()
         with uninterrupted():
             self._held.append([])
             for table, (slots, lease) in zip(swapped, swaps.apply(), strict=True):

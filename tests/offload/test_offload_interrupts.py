@@ -54,6 +54,27 @@ def test_ctrl_c_waits_for_the_step(memory, interruptible, tmp_path):
     assert rows_of(restored[0].item) == rows_of(whole[0].item)
 
 
+@pytest.mark.parametrize("trains", [True, False])
+def test_ctrl_c_does_not_come_within_a_call_to_the_stores_thread(trains, interruptible):
+    model, optimizer = make(jembed.Offload("dram", cache_rows=CACHE_ROWS))
+    fed, sent = jembed.prefetch(batches(2), model, optimizer, train=trains), []
+
+    def before_a_lock_is_released(frame, *_):
+        if frame.f_code is threading.Condition.__exit__.__code__ and not sent:
+            sent.append(True)
+            signal.raise_signal(signal.SIGINT)
+
+    sys.settrace(before_a_lock_is_released)
+    try:
+        with pytest.raises(KeyboardInterrupt) as raised:
+            list(fed)
+    finally:
+        sys.settrace(None)
+    assert not any(entry.name == "before_a_lock_is_released" for entry in raised.traceback)
+    assert signal.getsignal(signal.SIGINT) is signal.default_int_handler
+    model.item.flush()
+
+
 def test_a_second_ctrl_c_does_not_wait(interruptible):
     model, optimizer = make(jembed.Offload("dram", cache_rows=CACHE_ROWS))
     fed = jembed.prefetch(batches(2), model, optimizer)
