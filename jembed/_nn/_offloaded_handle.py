@@ -3,7 +3,6 @@
 from collections.abc import Iterator
 from typing import Any, NoReturn
 
-import jax
 import numpy as np
 from flax import nnx
 from jax import Array
@@ -12,6 +11,7 @@ from jembed._core._inputs import is_tracing
 from jembed._ids._slots import ids_for
 from jembed._nn import _mapped_handle  # noqa: F401 The ordinary kinds must be defined first.
 from jembed._scoring._streamed_top_k import best_streamed_rows
+from jembed._tables._any_size import on_device
 from jembed._tables._handle import NewVariable, TableHandle
 from jembed._tables._key_index import KeyIndex
 from jembed._tables._placement import offload_of
@@ -62,7 +62,7 @@ class OffloadedHandle(TableHandle):
         return best_streamed_rows(self, padding_id, share, queries, k, exclude)
 
     def read(self, ids: Any) -> Array:
-        return jax.device_put(self._table.read(ids))
+        return on_device(self._table.read(ids), "rows")
 
     def write(self, ids: Any, rows: Any) -> None:
         self._table.write(ids, rows)

@@ -48,6 +48,7 @@ def flattened(inputs: Any, weights: Any, is_pooled: bool, *, in_collection: bool
     """None for what must reach the module as it is, mostly so that its error is the same."""
     if any(isinstance(x, jax.Array) and not x.is_fully_replicated for x in jax.tree.leaves(inputs)):
         return None
+    ids: np.ndarray
     if isinstance(inputs, SplitKeys):
         ids, shape = np.asarray(inputs.halves).reshape(-1, 2), inputs.halves.shape[:-1]
     else:

@@ -4,7 +4,11 @@ JAX compiles for each shape, and keeps the program. That holds even for a slice 
 `jnp.asarray`, so inputs are padded and results are cut on the host.
 """
 
+import ctypes
+import functools
+import itertools
 import math
+import sys
 from typing import Any
 
 import jax
@@ -15,7 +19,8 @@ from jax.sharding import NamedSharding, PartitionSpec
 from jembed._core._inputs import as_array, is_traced
 from jembed._core._sizes import rounded_up
 
-_MANY_IDS = 1 << 16
+_MANY_IDS, _SHAPES_BETWEEN_TRIMS = 1 << 16, 32
+_new_shapes = itertools.count(1)
 
 
 def padded_size(size: int, smallest: int = 64, many: int = _MANY_IDS) -> int:
@@ -36,8 +41,10 @@ def padded_to(array: np.ndarray, size: int, value: Any = 0) -> np.ndarray:
 
 def on_device(values: Any, what: str) -> Array:
     """As `jnp.asarray`."""
-    array = as_array(values, what)
-    return array if isinstance(array, Array) else jax.device_put(array)
+    if isinstance(array := as_array(values, what), Array):
+        return array
+    _note_shape(array.shape)
+    return jax.device_put(array)
 
 
 def trimmed(result: Array, batch: tuple[int, ...]) -> Array:
@@ -49,7 +56,19 @@ def trimmed(result: Array, batch: tuple[int, ...]) -> Array:
         return result[:size].reshape(shape)
     rows, where = np.asarray(result)[:size].reshape(shape), result.sharding
     if not result.committed:
-        return jax.device_put(rows)
+        return on_device(rows, "rows")
     if isinstance(where, NamedSharding):
         where = where.update(spec=PartitionSpec())
+    _note_shape(shape)
     return jax.make_array_from_callback(shape, where, lambda _: rows)
+
+
+@functools.lru_cache(maxsize=2048)
+def _note_shape(shape: tuple[int, ...]) -> None:
+    """Now and then, gives the heap's free pages back to the system.
+
+    JAX keeps a few small objects for each recent shape. With glibc, those end up between XLA's
+    aligned buffers, whose room is then a little too small to be used again.
+    """
+    if next(_new_shapes) % _SHAPES_BETWEEN_TRIMS == 0 and sys.platform == "linux":
+        getattr(ctypes.CDLL(None), "malloc_trim", lambda _: None)(ctypes.c_size_t(0))

@@ -78,6 +78,8 @@ class _Gates:
 
 
 _gates, _this_thread = _Gates(), threading.local()
+_outdated: dict[int, set[threading.Thread]] = {}
+"""By a variable's id, the threads that have not taken its value since another changed it."""
 if hasattr(os, "register_at_fork"):
     os.register_at_fork(after_in_child=lambda: _Gates.__init__(_gates))
 
@@ -94,7 +96,33 @@ class Guarded(nnx.Variable):
                 _this_thread.is_among = _gates.users
             if _gates.closed:
                 _gates.wait_for((id(self),))
+            if name == "_raw_value" and (threads := _outdated.get(id(self))):
+                threads.discard(threading.current_thread())
             return object.__getattribute__(self, name)
+
+    def update_from_state(self, variable_state: nnx.Variable) -> None:
+        with _writing(self):
+            super().update_from_state(variable_state)
+
+    def set_raw_value(self, value: Any, **options: Any) -> None:
+        with _writing(self):
+            super().set_raw_value(value, **options)
+
+    def __del__(self, outdated: dict = _outdated) -> None:
+        outdated.pop(id(self), None)
+
+
+@contextlib.contextmanager
+def _writing(variable: Guarded) -> Iterator[None]:
+    """A call of `nnx.jit` ends by writing back the values that it began with."""
+    with looking_up(variable):
+        if threading.current_thread() in _outdated.get(id(variable), ()):
+            raise RuntimeError(
+                "another thread has changed this model since this one last read it, and this"
+                " update would undo that. nnx.jit writes a model back after each call, so serve it"
+                " with jax.jit."
+            )
+        yield
 
 
 class _GuardedType(type(nnx.Variable)):  # type: ignore[misc]
@@ -102,7 +130,7 @@ class _GuardedType(type(nnx.Variable)):  # type: ignore[misc]
 
 
 @functools.cache
-def _guarded_type(plain: type) -> type:
+def _guarded_type(plain: type) -> Any:
     return _GuardedType(plain.__name__, (Guarded, plain), {"__module__": __name__})
 
 
@@ -116,11 +144,10 @@ def guard(variables: Iterable[Any]) -> None:
             object.__setattr__(each, "__class__", _guarded_type(type(each)))
 
 
-def has_other_readers() -> bool:
-    """Whether a living thread other than this one has used any `Guarded` variable."""
+def other_readers() -> set[threading.Thread]:
+    """The living threads, but for this one, that have used any `Guarded` variable."""
     with _gates.lock:
-        others = set(_gates.users) & set(threading.enumerate())
-    return bool(others - {threading.current_thread()})
+        return (set(_gates.users) & set(threading.enumerate())) - {threading.current_thread()}
 
 
 def looking_up(*variables: Any) -> contextlib.AbstractContextManager[None]:
@@ -151,10 +178,12 @@ def without_readers(variables: Iterable[Any]) -> Iterator[None]:
     ids = frozenset(map(id, guarded))
     try:
         _gates.close(ids)
-        if is_shared := has_other_readers() or _gates.has_lookups(ids):
+        if is_shared := bool(other_readers()) or _gates.has_lookups(ids):
             _wait_for_readers(guarded, is_shared)
         else:  # Only a large array is donated.
             _wait_for_readers([each for each in guarded if _is_large(each)], is_shared)
+        others = other_readers()
+        _outdated.update({each: set(others) for each in ids})
         yield
     finally:
         _gates.open(ids)

@@ -24,7 +24,7 @@ from jembed._nn._pinned import is_pinned
 from jembed._tables._key_index import KeyIndex
 from jembed._tables._owners import FoundTables, dotted, find_tables
 from jembed._tables._placement import Placement, device_for, mesh_for
-from jembed._tables._readers import has_other_readers
+from jembed._tables._readers import other_readers
 from jembed._tables._table_param import FrozenTable, offloaded_of
 from jembed.optim._assignment import trainer_of
 from jembed.sharding._mapping import size_of, spec_of
@@ -67,7 +67,7 @@ class Inventory(NamedTuple):
     def is_being_served(self) -> bool:
         """Whether all its tables are frozen, and other threads may be looking up in them."""
         is_frozen = [table.is_frozen for table in self.tables.values()]
-        return bool(is_frozen) and all(is_frozen) and has_other_readers()
+        return bool(is_frozen) and all(is_frozen) and bool(other_readers())
 
 
 def take_inventory(model: Any, optimizer: Any = None) -> Inventory:

@@ -1,7 +1,7 @@
 """A life in which one call to the disk or the server fails, against the same life without that.
 
 After the failure, the table is closed, the operation is repeated, or a checkpoint is restored.
-With `--lives` above the default, every call of each operation gets its turn.
+With `--lives` of 24 or more, every call of each operation gets its turn.
 """
 
 import collections
@@ -99,7 +99,7 @@ class Life:
         flushed = self.records()
         if operation != "apply_delta":
             self.train(self.feed(3, 2))
-        self.fed = self.feed(4, 4)
+        self.fed, self.present = self.feed(4, 4), KEYS[self.table.contains(KEYS)]
         if self.memory.url is not None:  # A server may keep more than was flushed.
             self.table.flush()
             return self.records()
@@ -148,6 +148,7 @@ REPLACING = "restore", "restore_rows", "apply_delta"
 EVICTING = "evict", "write_and_evict", "train_and_evict"
 OPERATIONS = *REPLACING, *EVICTING, "save_delta", "compact"
 BACKENDS = "ssd", "dram_ssd", "ps"
+BY_DEFAULT = ("ssd", "restore"), ("ssd", "compact"), ("dram_ssd", "evict"), ("ps", "apply_delta")
 Sound = collections.namedtuple("Sound", "saved flushed before after later num_calls")
 
 
@@ -157,10 +158,6 @@ def live_soundly(new_life, operation, folder):
     life.end()
     life = new_life()
     flushed, before = life.begin(operation), life.records()
-    life.end()
-    life = new_life()
-    life.begin(operation)
-    life.present = np.array([key for key in KEYS if life.table.contains(key)])
     with (faults := Faults(folder)).injected():
         getattr(life, operation)()
     after = life.records()
@@ -173,7 +170,7 @@ def live_soundly(new_life, operation, folder):
 def live(life, operation, faults, sequel, sound):
     """Returns whether the fault came to light."""
     life.begin(operation)
-    life.present = np.array([key for key in KEYS if life.table.contains(key)])
+    assert life.records() == sound.before
     try:
         with faults.injected():
             getattr(life, operation)()
@@ -231,8 +228,8 @@ def test_a_failure_at_any_call_loses_nothing(
 ):
     num_lives, draw_seed = map(request.config.getoption, ("lives", "draw_seed"))
     share = num_lives // (len(OPERATIONS) * len(BACKENDS))
-    if not share and (OPERATIONS.index(operation) - draw_seed) % 3 != BACKENDS.index(backend):
-        pytest.skip("needs more --lives")
+    if not (share or (backend, operation) in BY_DEFAULT or request.config.getoption("large")):
+        pytest.skip("needs --large, or more --lives")
     monkeypatch.setattr(_record_files, "_SMALLEST_SEGMENT_BYTES", 400)
     monkeypatch.setattr(_ps, "_NUM_HASHES", 4)  # A scan makes a call for each.
     rng, counts = random.Random(f"{draw_seed} {backend} {operation}"), collections.Counter()
@@ -242,7 +239,7 @@ def test_a_failure_at_any_call_loses_nothing(
         sound = live_soundly(new_life, operation, folder)
         assert operation == "save_delta" or sound.after != sound.before
         calls = range(sound.num_calls)
-        for number, at in enumerate(calls if share else rng.sample(calls, min(len(calls), 2))):
+        for number, at in enumerate(calls if share else rng.sample(calls, min(len(calls), 3))):
             sequel = SEQUELS[(number + seed) % len(SEQUELS)]
             options = {"is_lasting": rng.random() < 0.7, "share_done": rng.choice([0, 0.5, 1])}
             try:

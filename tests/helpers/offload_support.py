@@ -8,21 +8,32 @@ import pytest
 import redis_servers
 
 import jembed
+from jembed.offload import _endings
 
 BACKENDS = ["dram", "ssd", "dram_ssd", "ps", "cluster"]
 LASTING = BACKENDS[1:]
+
+
+def close_tables_on(servers):
+    """Otherwise they would be flushed at exit, when their servers are gone."""
+    for table in _endings.open_tables():
+        if table.options.url in [each.url for each in servers]:
+            with contextlib.suppress(jembed.StoreError):
+                table.close(flush=False)
 
 
 @pytest.fixture(scope="module")
 def server(tmp_path_factory):
     with redis_servers.Server(tmp_path_factory.mktemp("server")) as started:
         yield started
+        close_tables_on([started])
 
 
 @pytest.fixture(scope="module")
 def cluster(tmp_path_factory):
     with redis_servers.cluster(tmp_path_factory.mktemp("cluster")) as nodes:
         yield nodes
+        close_tables_on(nodes)
 
 
 @pytest.fixture

@@ -55,7 +55,7 @@ def little_room(server):
     ("backend", "count"),
     [
         ("ssd", 200_000),
-        ("dram_ssd", 10_000),
+        pytest.param("dram_ssd", 10_000, marks=pytest.mark.large),
         ("ps", 10_000),
         pytest.param("ps", 200_000, marks=pytest.mark.large),
     ],

@@ -1,11 +1,14 @@
 """A request of a new size compiles nothing, since each program would stay in memory."""
 
+import sys
+
 import jax
 import numpy as np
 import pytest
 from flax import nnx
 
 import jembed
+from benchmarks import request_sizes
 from jembed import Bags, Keys, Placement, Table
 from jembed.sharding import RowWise
 
@@ -70,7 +73,8 @@ def test_rows_by_key(compilations, kind):
         ids = some_ids(size)
         if "frozen" not in kind:
             table.write(keys[ids], FIRST[ids])
-        assert isinstance(rows := table.read(keys[ids, None]), jax.Array)
+        rows = table.read(keys[ids, None])
+        assert isinstance(rows, jax.Array)
         assert_equal(rows, FIRST[ids, None])
         assert table.contains(np.append(keys[ids], -1)).tolist() == [True] * size + [False]
 
@@ -162,3 +166,9 @@ def test_a_result_that_no_memory_could_hold_is_refused(kind):
     with pytest.raises(ValueError, match=r"k is 100,000,000,000, but .* Ask for no more than"):
         table.top_k(normal(2, WIDTH), 10**11)
     assert sorted(table.top_k(normal(WIDTH), 100)[1].tolist()) == [-1] * 50 + keys.tolist()
+
+
+@pytest.mark.large
+@pytest.mark.skipif(sys.platform != "linux", reason="reads /proc")
+def test_the_benchmark_of_request_sizes_runs():
+    assert request_sizes.measure("frozen virtual", 20).count(" MB, ") == 3

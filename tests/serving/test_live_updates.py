@@ -176,8 +176,19 @@ def dense_chain(tmp_path_factory):
     return paths
 
 
-@pytest.mark.parametrize("freeze", [jembed.for_serving, lambda m: jembed.quantize(m, "float32")])
-@pytest.mark.parametrize("keeps", [lambda _: None, nnx.clone], ids=["alone", "cloned"])
+def quantized(model):
+    return jembed.quantize(model, "float32")
+
+
+@pytest.mark.parametrize(
+    ("freeze", "keeps"),
+    [
+        (jembed.for_serving, id),
+        pytest.param(jembed.for_serving, nnx.clone, marks=pytest.mark.large),
+        pytest.param(quantized, id, marks=pytest.mark.large),
+        pytest.param(quantized, nnx.clone, marks=pytest.mark.large),
+    ],
+)
 def test_an_answer_has_the_dense_weights_of_its_rows(dense_chain, request, freeze, keeps):
     answer = jax.jit(lambda m: jnp.concatenate([m.a[...], m.b[...], m.table([1])[0], m.z[...]]))
     served, is_over, has_begun = freeze(with_dense_weights()), threading.Event(), threading.Event()
@@ -224,3 +235,25 @@ def test_an_array_outside_a_variable_is_not_changed_under_other_threads(tmp_path
             jembed.apply_delta(changed, served)
     jembed.apply_delta(changed, served)
     assert served.scale.tolist() == [2]
+
+
+def test_a_call_of_nnx_jit_cannot_undo_a_delta(dense_chain):
+    served = jembed.for_serving(with_dense_weights())
+    has_begun, is_applied = threading.Event(), threading.Event()
+    jembed.restore(dense_chain[0], served)
+
+    @nnx.jit
+    def answer(model):
+        has_begun.set()
+        assert is_applied.wait(60)
+        return model.table([1])
+
+    with ThreadPoolExecutor(1) as thread:
+        call = thread.submit(answer, served)
+        assert has_begun.wait(60)
+        jembed.apply_delta(dense_chain[1], served)
+        is_applied.set()
+        with contextlib.suppress(RuntimeError):  # Not every release of Flax writes it back.
+            assert call.result().tolist() == [[0]]
+    assert call.exception() is None or "serve it with jax.jit" in str(call.exception())
+    assert (served.a[...].tolist(), answer(served).tolist()) == ([1], [[1]])
