@@ -134,8 +134,7 @@ def train(folder: Path, days: list[pd.DataFrame]) -> None:
     optimizer = jembed.Optimizer(model, optax.adam(1e-3), sparse=jembed.optim.rowwise_adagrad(0.05))
     options = ocp.CheckpointManagerOptions(max_to_keep=2, cleanup_tmp_directories=True)
     with ocp.CheckpointManager(folder / "checkpoints", options=options) as manager:
-        if done := manager.latest_step() or 0:
-            manager.restore(done, args=jembed.orbax.Restore(model, optimizer))
+        if done := jembed.orbax.resume(manager, model, optimizer):
             print(f"trainer: resumed after day {done}", flush=True)
             publish(folder, model, done, days[done - 1])
         for day, rows in enumerate(days[done:], done + 1):
