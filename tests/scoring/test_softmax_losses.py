@@ -142,7 +142,7 @@ def test_what_is_never_drawn_is_left_out():
             queries, table, LABELS, NEGATIVES, log_q=corrections, padding_id=PADDING
         )
 
-    labels, each = np.append(PADDING, LABELS[1:]), np.tile(NEGATIVES[:-1], (8, 1))
+    labels, each = np.r_[PADDING, LABELS[1:]], np.tile(NEGATIVES[:-1], (8, 1))
     expected = reference.softmax(QUERIES, TABLE, labels, COTANGENTS, each, log_q, PADDING)
     assert_agree(with_gradients(loss, jembed.grad)(QUERIES, TABLE), expected)
 
