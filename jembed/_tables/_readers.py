@@ -13,6 +13,7 @@ import functools
 import gc
 import itertools
 import os
+import sys
 import threading
 import time
 import weakref
@@ -101,28 +102,26 @@ class Guarded(nnx.Variable):
             return object.__getattribute__(self, name)
 
     def update_from_state(self, variable_state: nnx.Variable) -> None:
-        with _writing(self):
-            super().update_from_state(variable_state)
+        with looking_up(self):
+            if not _would_undo_a_change(self):
+                super().update_from_state(variable_state)
 
     def set_raw_value(self, value: Any, **options: Any) -> None:
-        with _writing(self):
-            super().set_raw_value(value, **options)
+        with looking_up(self):
+            if not _would_undo_a_change(self):
+                super().set_raw_value(value, **options)
 
     def __del__(self, outdated: dict = _outdated) -> None:
         outdated.pop(id(self), None)
 
 
-@contextlib.contextmanager
-def _writing(variable: Guarded) -> Iterator[None]:
+def _would_undo_a_change(variable: Guarded) -> bool:
     """A call of `nnx.jit` ends by writing back the values that it began with."""
-    with looking_up(variable):
-        if threading.current_thread() in _outdated.get(id(variable), ()):
-            raise RuntimeError(
-                "another thread has changed this model since this one last read it, and this"
-                " update would undo that. nnx.jit writes a model back after each call, so serve it"
-                " with jax.jit."
-            )
-        yield
+    if threading.current_thread() not in _outdated.get(id(variable), ()):
+        return False
+    # Flax has no public way to tell that from `nnx.update`.
+    context = getattr(sys.modules[nnx.update_context.__module__], "GRAPH_CONTEXT", None)
+    return bool(getattr(context, "update_context_stacks", None))
 
 
 class _GuardedType(type(nnx.Variable)):  # type: ignore[misc]

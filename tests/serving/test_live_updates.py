@@ -253,7 +253,8 @@ def test_a_call_of_nnx_jit_cannot_undo_a_delta(dense_chain):
         assert has_begun.wait(60)
         jembed.apply_delta(dense_chain[1], served)
         is_applied.set()
-        with contextlib.suppress(RuntimeError):  # Not every release of Flax writes it back.
-            assert call.result().tolist() == [[0]]
-    assert call.exception() is None or "serve it with jax.jit" in str(call.exception())
-    assert (served.a[...].tolist(), answer(served).tolist()) == ([1], [[1]])
+        assert call.result().tolist() == [[0]]
+        assert (served.a[...].tolist(), answer(served).tolist()) == ([1], [[1]])
+        jembed.apply_delta(dense_chain[2], served)
+        thread.submit(nnx.update, served, nnx.State({"a": nnx.Param(jnp.full(1, 9.0))})).result()
+    assert served.a[...].tolist() == [9]
