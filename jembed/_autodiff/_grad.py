@@ -160,9 +160,14 @@ def _differentiate(
     else:
         # Outside jit the loss runs on real values, as under jax.grad, and nothing is donated.
         loss, backward, aux = jax.vjp(loss_of, *leaves, has_aux=True)
-        _, _, grads = _evaluate(
-            evaluator, lambda one: ((), (), backward(one)), [jnp.ones_like(loss)]
-        )
+        try:
+            one = jnp.ones_like(loss)
+            _, _, grads = _evaluate(evaluator, lambda one: ((), (), backward(one)), [one])
+        except ValueError:
+            if all(aval.memory_space == jax.memory.Space.Device for aval in avals):
+                raise
+            # JAX cannot transpose a scan over an array on the host, unless a trace retypes that.
+            loss, aux, grads = _evaluate(evaluator, whole, leaves)
 
     zero = evaluator.zero_after_lookups()
 

@@ -9,7 +9,7 @@ from flax import nnx
 from flax.errors import TraceContextError
 
 from jembed._core._mapped_table import is_mapped
-from jembed._core._memory_spaces import with_tangent_on_device
+from jembed._core._memory_spaces import typed_as_on_device
 from jembed._tables._leaves import describe_leaves
 from jembed._tables._owners import dotted
 
@@ -83,9 +83,7 @@ class Arguments:
     def call(self, function: Callable, leaves: Sequence[Any]) -> tuple[Any, nnx.State]:
         """Calls `function` with these leaves. Returns its result, and the variables it changed."""
         chosen, arrays = self._chosen_tree.unflatten(
-            dataclasses.replace(value, rows=with_tangent_on_device(leaf))
-            if is_mapped(value)
-            else leaf
+            dataclasses.replace(value, rows=typed_as_on_device(leaf)) if is_mapped(value) else leaf
             for value, leaf in zip(self._values, leaves, strict=True)
         )
         nodes = nnx.merge(self._graph, chosen, self._rest, copy=True)

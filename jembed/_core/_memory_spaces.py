@@ -5,7 +5,7 @@ from typing import Any
 import jax
 from jax import Array
 from jax.extend.core import Primitive
-from jax.interpreters import ad
+from jax.interpreters import ad, mlir
 
 _SPACES = {"device": jax.memory.Space.Device, "pinned_host": jax.memory.Space.Host}
 
@@ -25,11 +25,20 @@ def move_to(kind: str, leaf: Any) -> Any:
     return jax.device_put(leaf, leaf.sharding.with_memory_kind(kind))
 
 
-def with_tangent_on_device(array: Array) -> Array:
-    """For an array that is being differentiated. A scan puts every cotangent on the device."""
-    return _same.bind(array)
+def typed_as_on_device(array: Array) -> Array:
+    """Moves nothing. JAX's rules disagree on where the cotangent of an array on the host lies."""
+    return _retyped.bind(array)
 
 
-_same = Primitive("jembed_tangent_on_device")
-_same.def_impl(lambda array: array)
-ad.primitive_jvps[_same] = lambda arrays, tangents: (*arrays, move_to("device", *tangents))
+def _jvp(arrays: tuple, tangents: tuple) -> tuple:
+    result = typed_as_on_device(*arrays)
+    return result, move_to("device", *tangents) if isinstance(
+        result, jax.core.Tracer
+    ) else tangents[0]
+
+
+_retyped = Primitive("jembed_typed_as_on_device")
+_retyped.def_impl(lambda array: array)
+_retyped.def_abstract_eval(lambda array: array.update(memory_space=_SPACES["device"]))
+mlir.register_lowering(_retyped, lambda context, array: [array])
+ad.primitive_jvps[_retyped] = _jvp

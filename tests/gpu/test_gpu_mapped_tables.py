@@ -90,15 +90,19 @@ def test_it_trains_to_the_bits_of_a_resident_table_and_is_saved_as_one(tmp_path)
     assert_array_equal(everything(jembed.for_serving(cached[0])), everything(resident[0]))
 
 
-@pytest.mark.parametrize("cache_rows", [0, 7])
-def test_lookups_inside_a_scan(cache_rows):
-    @nnx.jit(donate_argnums=(0, 1))
+@pytest.mark.parametrize(
+    ("cache_rows", "transform", "compile"),
+    [(0, jax.checkpoint, nnx.jit), (7, jax.jit, nnx.jit), (0, jax.checkpoint, lambda f: f)],
+    ids=["remat", "jit", "eager"],
+)
+def test_lookups_inside_a_scan(cache_rows, transform, compile):
+    @compile
     def train(model, optimizer, ids):
         def loss(model):
             def add(total, own):
                 return jnp.tanh(total + model(own).sum()), None
 
-            return jax.lax.scan(add, jnp.float32(0), ids)[0]
+            return jax.lax.scan(add, transform(lambda model: model(ids[0]).sum())(model), ids)[0]
 
         optimizer.update(model, jembed.grad(loss)(model))
 
