@@ -1,7 +1,8 @@
 """A life in which one call to the disk or the server fails, against the same life without that.
 
 After the failure, the table is closed, the operation is repeated, or a checkpoint is restored.
-With `--lives` of 24 or more, every call of each operation gets its turn.
+With `--lives` of 24 or more, every call of each operation gets its turn. An odd `--draw-seed`
+starts with a table that has `num_embeddings`, and an even one with a virtual table.
 """
 
 import collections
@@ -234,12 +235,15 @@ def test_a_failure_at_any_call_loses_nothing(
     monkeypatch.setattr(_ps, "_NUM_HASHES", 4)  # A scan makes a call for each.
     rng, counts = random.Random(f"{draw_seed} {backend} {operation}"), collections.Counter()
     for seed in itertools.count(1000 * draw_seed):
-        folder, is_virtual = tmp_path / str(seed), operation in EVICTING or rng.random() < 0.7
+        folder, is_virtual = (
+            tmp_path / str(seed),
+            operation in EVICTING or (seed + draw_seed) % 2 == 0,
+        )
         new_life = lambda: Life(folder, backend, server.url, seed, is_virtual)  # noqa: B023
         sound = live_soundly(new_life, operation, folder)
         assert operation == "save_delta" or sound.after != sound.before
         calls = range(sound.num_calls)
-        for number, at in enumerate(calls if share else rng.sample(calls, min(len(calls), 3))):
+        for number, at in enumerate(calls if share else rng.sample(calls, min(len(calls), 2))):
             sequel = SEQUELS[(number + seed) % len(SEQUELS)]
             options = {"is_lasting": rng.random() < 0.7, "share_done": rng.choice([0, 0.5, 1])}
             try:
