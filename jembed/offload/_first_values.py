@@ -1,5 +1,6 @@
 """The first values of an offloaded table's rows, which follow from the seed and the key alone."""
 
+import copy
 import functools
 from collections.abc import Callable, Hashable, Sequence
 from typing import Any
@@ -100,6 +101,21 @@ class FirstValues:
             part = Part(num_rows, _unboxed(self._source), key)
             self._whole = self.seed, np.array(make_array([part], width, self._dtype, None))
         return padded(self._whole[1][keys])
+
+    def sample(self, seed: Sequence[int] | None) -> list:
+        """A few of the values under `seed`, which tell this `embedding_init` from another."""
+        num_rows, own = self._shape[0], copy.copy(self)
+        assert num_rows is not None
+        own.seed = None if seed is None else tuple(seed)
+        with jax.set_mesh(None):
+            rows = own.rows(np.array([min(1, num_rows - 1), num_rows - 1]))
+        self._whole = own._whole
+        return np.asarray(rows)[:2, :8].astype(np.float64).tolist()
+
+
+def are_alike(sample: list, other: list) -> bool:
+    """Another kind of device may round first values differently."""
+    return np.allclose(sample, other, 0.02, 0, equal_nan=True)
 
 
 def first_rows(tables: Sequence[FirstValues], keys: Sequence[np.ndarray]) -> Any:

@@ -331,7 +331,7 @@ class OpenTable:
         identity = Identity(self.features, self.dtype.name, self.num_embeddings, peers.count)
         jax.effects_barrier()  # Under jit, the seed comes by a callback.
         first = self.first_values
-        store = TableStore(self.options, self.name, self.label, identity, peers, first.seed)
+        store = TableStore(self.options, self.name, self.label, identity, peers, first)
         first.seed = store.seed
         implementation = implementation_for(self._cache_table.placement)
         device = DeviceCache(

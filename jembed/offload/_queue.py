@@ -11,6 +11,7 @@ from typing import Any, NamedTuple, TypeVar
 
 import numpy as np
 
+from jembed._core._interrupts import uninterrupted
 from jembed.offload._change_log import ChangeLog
 from jembed.offload._native import ABSENT, KeyIndex
 from jembed.offload._padding import room_for
@@ -93,7 +94,9 @@ class StoreQueue:
 
     def call(self, work: Callable[[Store], Result]) -> Result:
         """Waits for all the writes, and then for `work`."""
-        return self._submit(self._after_writes, work).result()
+        with uninterrupted(may_hang=True):  # Ctrl-C could leave one of the pool's locks held.
+            done = self._submit(self._after_writes, work)
+        return done.result()
 
     def _after_writes(self, work: Callable[[Store], Result]) -> Result:
         while self._unwritten:

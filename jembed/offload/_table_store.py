@@ -2,12 +2,14 @@
 
 import contextlib
 import dataclasses
+import functools
 import warnings
 from typing import Any, NamedTuple
 
 from jembed._core._offload_options import Offload
 from jembed._core._warnings import RecoveryWarning
 from jembed.offload._backends import open_store
+from jembed.offload._first_values import FirstValues, are_alike
 from jembed.offload._format import RecordFormat, StateColumn
 from jembed.offload._peers import Peers
 from jembed.offload._queue import StoreQueue
@@ -76,10 +78,13 @@ class TableStore:
         label: str,
         identity: Identity,
         peers: Peers,
-        seed: tuple[int, ...] | None,
+        first_values: FirstValues,
     ) -> None:
         self.label, self.identity, self.peers = label, identity, peers
-        self.seed, self.batches, self.last_flush = seed, 0, Flush(0, 0)
+        self.seed, self.batches, self.last_flush = first_values.seed, 0, Flush(0, 0)
+        self._sample = functools.lru_cache(1)(first_values.sample)
+        # A row that was never trained is in no store, so it depends on the embedding_init.
+        self._lacks_rows = identity.num_embeddings is not None and bool(options.path or options.url)
         self.training: Training | None = None
         opened: list[Store] = []
         try:
@@ -114,6 +119,12 @@ class TableStore:
                     " Open it as it was made, or give the table another store; jembed.save and"
                     " jembed.restore move a table between them."
                 )
+        if (first := manifest.get("first")) and not are_alike(self._sample(self.seed), first):
+            raise ValueError(
+                f"{self.label} has another embedding_init than its store was made with, so the rows"
+                " that were never trained would change. Pass the same one, or give the table"
+                " another store."
+            )
 
     def _start_if_new(self, store: Store) -> None:
         is_new, flushes = self.peers.numbers(store.manifest is None, self.last_flush.number).T
@@ -143,8 +154,13 @@ class TableStore:
         )
 
     def _manifest(self, flush: Flush) -> dict[str, Any]:
-        identity = dataclasses.asdict(self.identity)
-        return {"identity": identity, "flush": flush, "seed": self.seed, "training": self.training}
+        return {
+            "identity": dataclasses.asdict(self.identity),
+            "flush": flush,
+            "seed": self.seed,
+            "training": self.training,
+            "first": self._sample(self.seed) if self._lacks_rows and self.seed else None,
+        }
 
     def check_training(self, training: Training) -> None:
         if self.training is not None and not self.training.matches(training):
@@ -173,6 +189,7 @@ class TableStore:
 
     def flush(self) -> Flush:
         flush = Flush(int(self.peers.numbers(self.last_flush.number).max()) + 1, self.batches)
-        self.call(lambda store: store.flush(self._manifest(flush)))
+        manifest = self._manifest(flush)
+        self.call(lambda store: store.flush(manifest))
         self.last_flush = flush
         return flush

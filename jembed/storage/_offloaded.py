@@ -1,7 +1,6 @@
 """The rows of an offloaded table."""
 
 import contextlib
-import copy
 from collections.abc import Iterable, Iterator
 from typing import Any
 
@@ -10,6 +9,7 @@ import jax.numpy as jnp
 import numpy as np
 
 from jembed import offload
+from jembed.offload._first_values import are_alike
 from jembed.offload._peers import Peers
 from jembed.storage._tables import HAS_ROW, ROWS, Block, Field, Spec, TableRows
 
@@ -89,23 +89,14 @@ class OffloadedRows(TableRows):
     def notes(self) -> Any:
         notes = self._table.progress()._asdict()
         if self.spec.leaves_rows_out:
-            notes["first"] = self._some_first_values(notes["seed"]).tolist()
+            notes["first"] = self._table.first_values.sample(notes["seed"])
         return notes
 
     def has_first_values(self, notes: Any, *, with_own_seed: bool = False) -> bool:
         if not notes or "first" not in notes:  # An older save does not say.
             return True
         seed = self._table.progress().seed if with_own_seed else notes["seed"]
-        # Another kind of device may round them differently.
-        return np.allclose(self._some_first_values(seed), notes["first"], 0.02, 0, equal_nan=True)
-
-    def _some_first_values(self, seed: Any) -> np.ndarray:
-        assert self.spec.num_rows is not None
-        first_values = copy.copy(self._table.first_values)
-        first_values.seed = seed and tuple(seed)
-        with jax.set_mesh(None):
-            rows = first_values.rows(np.array([1, self.spec.num_rows - 1]))
-        return np.asarray(rows)[:2, :8].astype(np.float64)
+        return are_alike(self._table.first_values.sample(seed), notes["first"])
 
     def count_rows(self) -> int:
         return self._table.count_keys() if self.spec.num_rows is None else super().count_rows()

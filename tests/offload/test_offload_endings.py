@@ -113,3 +113,20 @@ def test_a_table_that_was_dropped_is_closed_before_its_store_is_opened_again(tmp
     table_in(options).write([7], [[1, 2]])
     gc.collect()
     np.testing.assert_array_equal(table_in(options).read([7]), [[1, 2]])
+
+
+def test_a_store_refuses_another_embedding_init(tmp_path):
+    """It holds only the rows that were written or trained."""
+    rows = np.arange(24, dtype=np.float32).reshape(12, 2)
+
+    def table(**options):
+        placement = Placement(memory=Offload("ssd", path=tmp_path, cache_rows=4))
+        return jembed.Embed(12, 2, placement=placement, rngs=nnx.Rngs(0), **options)
+
+    with table(embedding_init=rows) as made:
+        made.write([3], [[-1, -1]])
+    for options in ({}, {"embedding_init": rows + 1}):
+        with pytest.raises(ValueError, match="another embedding_init"):
+            table(**options).read([5])
+    with table(embedding_init=rows) as reopened:
+        assert reopened.read([3, 5]).tolist() == [[-1, -1], [10, 11]]
