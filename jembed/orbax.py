@@ -3,6 +3,7 @@
 import dataclasses
 from typing import Any
 
+from jembed._core._compat import is_read_only
 from jembed.offload import _endings, offloaded_tables
 from jembed.storage import _checkpoints, _dense
 from jembed.storage._manifest import CheckpointError
@@ -170,7 +171,7 @@ def resume(manager: Any, model: Any, optimizer: Any = None, *, item: str | None 
     if (step := manager.latest_step()) is not None:
         manager.restore(step, args=named(Restore(model, optimizer)))
         return step
-    if getattr(getattr(manager, "_options", None), "read_only", False):  # `force` overrides that.
+    if is_read_only(manager):  # `force` overrides that.
         raise ValueError(
             f"{manager.directory} has no step, and its manager may not save one. Give resume a"
             " manager that is not read-only."

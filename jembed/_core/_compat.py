@@ -1,10 +1,15 @@
-"""All that jembed takes from the insides of Python: frames, references and the end of threads."""
+"""All that jembed takes from the insides of Python, Flax, Orbax and epath."""
 
 import sys
 import threading
 from collections.abc import Callable, Iterator
 from types import FrameType
 from typing import Any
+
+from flax import nnx
+
+VALUE_OF_A_VARIABLE = "_raw_value"
+"""The attribute in which an `nnx.Variable` keeps it."""
 
 
 def current_frame() -> FrameType:
@@ -32,3 +37,19 @@ def references_beside(objects: list[Any]) -> list[int]:
 def before_threads_end(function: Callable[[], Any]) -> None:
     """Unlike with `atexit`, thread pools still take work when `function` is called."""
     threading._register_atexit(function)  # type: ignore[attr-defined]
+
+
+def is_in_nnx_transform() -> bool:
+    context = getattr(sys.modules[nnx.update_context.__module__], "GRAPH_CONTEXT", None)
+    return bool(getattr(context, "update_context_stacks", None))
+
+
+def is_read_only(manager: Any) -> bool:
+    """For Orbax's `CheckpointManager`."""
+    return getattr(getattr(manager, "_options", None), "read_only", False)
+
+
+def fsspec_system_of(path: Any) -> Any:
+    """None if epath reaches that path through TensorFlow."""
+    find = getattr(getattr(path, "_backend", None), "fs", None)
+    return find and find(path)

@@ -10,6 +10,7 @@ from collections.abc import Iterator
 from pathlib import Path
 from typing import IO, Any
 
+from jembed._core._compat import fsspec_system_of
 from jembed._core._forks import keep_from_children
 from jembed._core._paths import is_remote
 
@@ -50,9 +51,8 @@ class FileLock:
 
 def forget_listings(path: Path) -> None:
     """fsspec remembers what it has listed for ever, and so misses what other processes write."""
-    # epath has no public way to its file system, and TensorFlow's has no such cache.
-    if is_remote(path) and (find := getattr(getattr(path, "_backend", None), "fs", None)):
-        find(path).invalidate_cache()
+    if is_remote(path) and (system := fsspec_system_of(path)) is not None:
+        system.invalidate_cache()
 
 
 def check_room(folder: Path, nbytes: int, what: str) -> None:

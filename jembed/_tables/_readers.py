@@ -13,7 +13,6 @@ import functools
 import gc
 import itertools
 import os
-import sys
 import threading
 import time
 import weakref
@@ -25,7 +24,7 @@ import numpy as np
 from flax import nnx
 from jax import Array
 
-from jembed._core._compat import references_beside
+from jembed._core._compat import VALUE_OF_A_VARIABLE, is_in_nnx_transform, references_beside
 from jembed._core._warnings import LARGE_TABLE_BYTES, warn_slow
 
 LEAST_PATIENCE_SECONDS, MOST_PATIENCE_SECONDS = 0.02, 2.0
@@ -97,7 +96,7 @@ class Guarded(nnx.Variable):
                 _this_thread.is_among = _gates.users
             if _gates.closed:
                 _gates.wait_for((id(self),))
-            if name == "_raw_value" and (threads := _outdated.get(id(self))):
+            if name == VALUE_OF_A_VARIABLE and (threads := _outdated.get(id(self))):
                 threads.discard(threading.current_thread())
             return object.__getattribute__(self, name)
 
@@ -117,11 +116,7 @@ class Guarded(nnx.Variable):
 
 def _would_undo_a_change(variable: Guarded) -> bool:
     """A call of `nnx.jit` ends by writing back the values that it began with."""
-    if threading.current_thread() not in _outdated.get(id(variable), ()):
-        return False
-    # Flax has no public way to tell that from `nnx.update`.
-    context = getattr(sys.modules[nnx.update_context.__module__], "GRAPH_CONTEXT", None)
-    return bool(getattr(context, "update_context_stacks", None))
+    return threading.current_thread() in _outdated.get(id(variable), ()) and is_in_nnx_transform()
 
 
 class _GuardedType(type(nnx.Variable)):  # type: ignore[misc]

@@ -40,9 +40,8 @@ def dense_only(tx: optax.GradientTransformation) -> optax.GradientTransformation
     Examples:
         >>> import jembed, jax.numpy as jnp, optax
         >>> tx = optax.chain(optax.clip_by_global_norm(1.0), optax.sgd(0.1))
-        >>> optimizer = jembed.TreeOptimizer(
-        ...     jembed.optim.dense_only(tx), sparse=jembed.optim.sgd(0.5)
-        ... )
+        >>> dense_tx = jembed.optim.dense_only(tx)
+        >>> optimizer = jembed.TreeOptimizer(dense_tx, sparse=jembed.optim.sgd(0.5))
         >>> list(optimizer.init({"embedding": jnp.ones((3, 2)), "bias": jnp.zeros(2)}).table_states)
         ['embedding']
     """
