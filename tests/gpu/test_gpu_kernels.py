@@ -503,6 +503,7 @@ def test_unsupported_reason(monkeypatch):
 
 
 @pytest.mark.gpu
+@pytest.mark.large
 @pytest.mark.parametrize("dtype", [F32, BF16], ids=str)
 @pytest.mark.parametrize("width", [1, 16, 67, 128, 1024])
 def test_large_batches(width, dtype):

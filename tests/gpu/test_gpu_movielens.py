@@ -17,6 +17,7 @@ pytestmark = [pytest.mark.gpu, pytest.mark.standard_promotion]
 
 def test_losses_and_rows_agree_with_the_cpus_kernels(simulator, monkeypatch):
     monkeypatch.syspath_prepend(Path(__file__).parents[2] / "examples")
+    monkeypatch.setattr(simulator, "seeds", ())  # Other tests repeat these kernels' launches.
     import movielens
 
     data = movielens.load_movielens(None)

@@ -88,7 +88,8 @@ def compile_all():
 
 def test_steps_use_the_kernels_in_place():
     for name, program in absent_gpu.run_compiler_script(__file__).items():
-        for expected in ("jembed_pool_sum", "jembed_update"):
+        pool = "jembed_pool_mean" if name == "a collection with two rules" else "jembed_pool_sum"
+        for expected in (pool, "jembed_update"):
             assert any(kernel.name.startswith(expected) for kernel in program.kernels), name
         assert not any(kernel.spilled_bytes for kernel in program.kernels), name
         assert program.aliased_bytes >= TABLE_BYTES, name
