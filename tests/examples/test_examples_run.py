@@ -41,6 +41,7 @@ def test_movielens_beats_its_baseline_after_one_epoch():
     assert exact["bytes"] / small["bytes"] == pytest.approx(256 / 36, rel=0.01)
 
 
+@pytest.mark.large
 def test_movielens_never_trains_on_the_held_out_film(tmp_path):
     ratings = made_up_ratings()
     changed = [(u, (f + 20) % 50 if t == 11 else f, r, t) for u, f, r, t in ratings]
@@ -59,6 +60,7 @@ def test_movielens_never_trains_on_the_held_out_film(tmp_path):
     assert without_figures(one) == without_figures(other)
 
 
+@pytest.mark.large
 def test_sasrec_learns_which_item_is_next(tmp_path):
     firsts = np.random.default_rng(0).integers(200, size=1000)
     lines = [" ".join(map(str, [user, *range(n, n + 9)])) for user, n in enumerate(firsts)]
@@ -74,6 +76,7 @@ def test_dlrm_on_movielens():
     assert figures["auc"] > 0.76
 
 
+@pytest.mark.large
 def test_dlrm_on_criteo():
     output, figures = train("dlrm.py", "--data", real_data("criteo_10k.tsv"), "--seed", 1)
     assert "26 tables" in output

@@ -28,6 +28,7 @@ def train(*arguments):
     return output, json.loads(next(line for line in output.splitlines() if line.startswith("{")))
 
 
+@pytest.mark.large
 def test_two_processes_train_as_one_device_does(tmp_path):
     # 600 rows train, so the second process has no share of the last batch.
     data = write_movielens(tmp_path, made_up_ratings(num_films=500))

@@ -23,6 +23,7 @@ HERE = Path(__file__).parent
 
 
 @on_cpu_only
+@pytest.mark.large
 def test_a_new_process_goes_on_bit_for_bit(tmp_path, server):
     """The save is in the middle of prefetch, and the stores that last are newer than it."""
     cases, expected = [], []

@@ -54,6 +54,7 @@ def test_a_sharded_cache_trains_as_one_device_does(scheme, kind, rule, dtype):
 
 @pytest.mark.standard_promotion
 @pytest.mark.skipif(jax.default_backend() != "cpu", reason="each process takes one CPU device")
+@pytest.mark.large
 def test_two_processes_with_skewed_timing_match_one(tmp_path):
     port, environment = str(redis_servers.free_port()), {**os.environ, "JAX_NUM_CPU_DEVICES": "1"}
     commands = [[sys.executable, two_processes.__file__, port, i, tmp_path / "two"] for i in "01"]

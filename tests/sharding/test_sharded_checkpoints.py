@@ -109,6 +109,7 @@ def test_large_shards_are_written_in_place_and_dense_arrays_keep_their_sharding(
 
 
 @on_cpu_only
+@pytest.mark.large
 def test_from_one_process_to_two_and_back(tmp_path):
     def contents(model, optimizer):
         keys = np.arange(-20, 20) << 33

@@ -55,6 +55,7 @@ def test_bfloat16_nearly_halves_the_traffic(bag_size):
     assert narrow["collective_bytes"] < 0.6 * wide["collective_bytes"]
 
 
+@pytest.mark.large
 def test_a_devices_traffic_does_not_grow_with_the_mesh():
     options = "--schemes row-wise nnx.Embed --rows 1048576 --bag-sizes 1 --json"
     command = [sys.executable, "-m", "benchmarks.traffic", *options.split()]

@@ -87,6 +87,7 @@ def test_a_save_that_fails_in_the_background_is_no_step(tmp_path, monkeypatch):
 @on_cpu_only
 @pytest.mark.skipif(sys.platform == "win32", reason="stops a process")
 @pytest.mark.filterwarnings("ignore::jembed.RecoveryWarning")
+@pytest.mark.large
 def test_a_run_that_is_killed_during_a_save_goes_on_to_the_same_bits(tmp_path):
     """The files of a process that is stopped are those that killing it would leave."""
     live, stride = tmp_path / "live", 1 if "JEMBED_KILLS" in os.environ else 5
