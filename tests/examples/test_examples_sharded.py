@@ -6,6 +6,7 @@ import subprocess
 import sys
 
 import numpy as np
+import pytest
 from examples_under_test import EXAMPLES, made_up_ratings, write_movielens
 
 
