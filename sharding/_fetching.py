@@ -12,7 +12,7 @@ from jembed._core._entries import merge_first_axes
 from jembed._core._kernel_types import MAX_ROWS, NO_ROW, IdPolicy, Pooled, sum_dtype
 from jembed._core._varying import vary_alike
 from jembed._kernels._xla_kernels import count_rows
-from jembed._primitives._lookup_primitives import pool, take_rows
+from jembed._primitives._lookup_primitives import own_places, pool, take_rows
 from jembed.sharding import _traffic
 from jembed.sharding._buckets import Rounds
 from jembed.sharding._collectives import all_gather, all_to_all, gather_bags
@@ -47,14 +47,10 @@ def pool_from_owners(
         return _pool_in_rounds(rounds, table, rows, stored, pool_here)
     if offsets is not None and not sends_sums:
         fetched = take_rows(table, rows, stored, params["implementation"], route)
-        return pool_here(fetched, _own_places(rows))
+        return pool_here(fetched, own_places(rows))
     dtype = params.pop("dtype")
     values, winners = _pool_everywhere(route, table, rows, offsets, weights, partial, params)
     return Pooled(values.astype(dtype), count_rows(rows, offsets, params.get("bag_size")), winners)
-
-
-def _own_places(rows: Array) -> Array:
-    return jnp.where(rows < 0, NO_ROW, lax.iota(np.int32, rows.size))
 
 
 def _pool_everywhere(
@@ -125,7 +121,7 @@ def _pool_in_rounds(
     def after_more_rounds(answers: Array, slots: Array) -> Pooled:
         state = copy(answers, slots), jnp.where(slots == NO_ROW, rows, NO_ROW), limit
         fetched, _, _ = lax.while_loop(lambda state: rounds.go_on(state[2]), one_more, state)
-        return pool_here(fetched, _own_places(rows))
+        return pool_here(fetched, own_places(rows))
 
     rows = vary_alike(rows, table)
     answers, slots, limit = fetch(rows)

@@ -31,10 +31,9 @@ def typed_as_on_device(array: Array) -> Array:
 
 
 def _jvp(arrays: tuple, tangents: tuple) -> tuple:
-    result = typed_as_on_device(*arrays)
-    return result, move_to("device", *tangents) if isinstance(
-        result, jax.core.Tracer
-    ) else tangents[0]
+    result, (tangent,) = typed_as_on_device(*arrays), tangents
+    is_retyped = isinstance(result, jax.core.Tracer)
+    return result, move_to("device", tangent) if is_retyped else tangent
 
 
 _retyped = Primitive("jembed_typed_as_on_device")

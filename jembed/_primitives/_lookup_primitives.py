@@ -142,7 +142,7 @@ class _Pool(RowPrimitive):
             route, implementation = params.get("route"), params["implementation"]
             own_role = screened["role"] if is_mapped(table) else "rows"
             values = take_rows(table, rows, table.dtype, implementation, route, own_role)
-            places = jnp.where(rows < 0, NO_ROW, jax.lax.iota(np.int32, rows.size))
+            places = own_places(rows)
             taken = Entries(bags, places, values, weights_tangent, pooled.winners)
             terms.append(to_bags(taken, of_table=False, route=None))
         total = functools.reduce(jax.lax.add, terms) if terms else None
@@ -283,7 +283,7 @@ class _Scatter(RowPrimitive):
             return self.exchange(route, entries, **params)
         table, rows = entries.values, entries.sources
         fetched = take_rows(table, rows, table.dtype, implementation, route=route)
-        places = jnp.where(rows < 0, NO_ROW, jax.lax.iota(np.int32, rows.size))
+        places = own_places(rows)
         return self(entries._replace(sources=places, values=fetched), **params)
 
     def jvp(self, operands: tuple, tangents: tuple, **params: Any) -> tuple[Any, Any]:
@@ -424,6 +424,11 @@ def take_rows(
         policy=_any_row_of(table, route), reduction="sum", dtype=np.dtype(dtype),
         implementation=implementation, role=role, route=route,
     ).values  # fmt: skip
+
+
+def own_places(rows: Array) -> Array:
+    """Where each of `rows` is in the result of `take_rows`, or NO_ROW."""
+    return jnp.where(rows < 0, NO_ROW, jax.lax.iota(np.int32, rows.size))
 
 
 def find_rows(

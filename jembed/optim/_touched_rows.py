@@ -13,6 +13,7 @@ from jax.sharding import PartitionSpec
 
 from jembed._autodiff._sparse_grad import entries_of, implementation_of, is_sparse, route_of
 from jembed._core._kernel_types import NO_ROW, Window, sum_dtype
+from jembed._core._varying import varying_at_most, varying_axes
 from jembed._kernels import _xla_kernels
 from jembed._primitives._lookup_primitives import take_rows
 from jembed._primitives._update_primitives import expect_donated, set_rows
@@ -96,7 +97,7 @@ class TableRows:
             targets = lax.iota(np.int32, len(array))
         elif self._layout is not None and self._layout.columns:
             # They are equal already, but their type must say so.
-            targets = lax.pmax(targets, self._layout.columns)
+            targets = varying_at_most(targets, varying_axes(targets) - {*self._layout.columns})
         # Shards have padding, and those of a table-wise array other tables in the same places.
         logical = targets if self._layout is None else local_to_logical(self._layout, targets)
         rows = [
