@@ -61,17 +61,17 @@ class DirectLookup:
         self, table: Any, ids: np.ndarray, offsets: Any, weights: Any, layout: tuple[int, ...]
     ) -> np.ndarray:
         """[*layout, width], from contiguous arrays. An average takes no weights."""
-        shape, counts, winners = (*layout, self._width), None, None
+        shape, counts, argmax = (*layout, self._width), None, None
         if ids.size < _SMALLEST_TO_ALIGN // self._width:
             out = np.empty(shape, self._out_dtype)
         else:
             out = _aligned(shape, self._out_dtype)
         if not self._is_plain:
             counts = np.empty((*layout, 1), np.int32)
-            winners = np.empty(shape, np.int32) if self._reduction == "max" else None
-        if status := self._call(self._address, table, ids, offsets, weights, out, counts, winners):
+            argmax = np.empty(shape, np.int32) if self._reduction == "max" else None
+        if status := self._call(self._address, table, ids, offsets, weights, out, counts, argmax):
             self._report(status, ids, offsets)
-        if counts is None or winners is not None:
+        if counts is None or argmax is not None:
             return out
         totals = np.maximum(counts, 1).astype(np.float32)
         out /= totals if self._reduction == "mean" else np.sqrt(totals)

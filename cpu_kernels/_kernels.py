@@ -18,8 +18,8 @@ from jembed._core._kernel_types import (
     Pooled,
     Reduction,
     RowRule,
+    RowState,
     Scalars,
-    Slots,
     Window,
 )
 from jembed._kernels import _xla_kernels
@@ -78,8 +78,8 @@ def _lines_of(policies: Sequence[IdPolicy]) -> str:
 
 
 def _operands(entries: Entries) -> tuple[Array, ...]:
-    weights, winners = _or_empty(entries.weights, np.float32), _or_empty(entries.winners, np.int32)
-    return entries.targets, entries.sources, entries.values, weights, winners
+    weights, argmax = _or_empty(entries.weights, np.float32), _or_empty(entries.argmax, np.int32)
+    return entries.targets, entries.sources, entries.values, weights, argmax
 
 
 def pool(
@@ -112,7 +112,7 @@ def pool(
         ShapeDtypeStruct(shape[:1], np.int32),
         ShapeDtypeStruct(shape if reduction == "max" else (0,), np.int32),
     )
-    values, counts, winners = jax.ffi.ffi_call("jembed_pool", results)(
+    values, counts, argmax = jax.ffi.ffi_call("jembed_pool", results)(
         table,
         ids,
         _or_empty(offsets, np.int32),
@@ -120,7 +120,7 @@ def pool(
         policy=_policy_attributes(policy),
         features=np.int64(features),
     )
-    return Pooled(values, counts, winners if reduction == "max" else None)
+    return Pooled(values, counts, argmax if reduction == "max" else None)
 
 
 def gather_each(
@@ -180,9 +180,9 @@ def sort(keys: Array) -> tuple[Array, Array]:
 deal = functools.partial(_xla_kernels.deal, sort=sort)
 
 
-def dots(table: Array, rows: Array, by_bag: Array, bags: Array, winners: Array | None) -> Array:
+def dots(table: Array, rows: Array, by_bag: Array, bags: Array, argmax: Array | None) -> Array:
     call = jax.ffi.ffi_call("jembed_dots", ShapeDtypeStruct(rows.shape, np.float32))
-    return call(table, rows, by_bag, bags, _or_empty(winners, np.int32))
+    return call(table, rows, by_bag, bags, _or_empty(argmax, np.int32))
 
 
 def coalesce(entries: Entries, *, num_rows: int) -> tuple[Array, Array]:
@@ -201,7 +201,7 @@ def scatter(entries: Entries, *, num_rows: int, dtype: np.dtype) -> Array:
 
 def update(
     table: Array,
-    slots: Slots,
+    slots: RowState,
     entries: Entries,
     scalars: Scalars,
     seed: Array | None,
@@ -209,7 +209,7 @@ def update(
     rule: RowRule,
     window: Window,
     tags: Array | None = None,
-) -> tuple[Array, Slots]:
+) -> tuple[Array, RowState]:
     if rule.fused_name is None:
         return _xla_kernels.update(
             table,

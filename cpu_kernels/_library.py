@@ -10,8 +10,8 @@ from typing import Any
 import jax
 
 from jembed._core._kernel_types import IdPolicy
-from jembed._core._libraries import find
 from jembed._ids import _bad_ids
+from jembed._system._libraries import find
 
 _FILE_NAME = "libjembed_cpu.so"
 _HANDLERS = (

@@ -90,9 +90,9 @@ JEMBED_EXPORT void jembed_set_python(const Python* given) { python = *given; }
 // Without offsets, a pooled lookup has a bag of the same size for each row of `out`.
 JEMBED_EXPORT int jembed_look_up(const Binding* binding, void* table_array, void* ids_array,
                                  void* offsets_array, void* weights_array, void* out_array,
-                                 void* counts_array, void* winners_array) try {
+                                 void* counts_array, void* argmax_array) try {
   const View table(table_array), ids(ids_array), offsets(offsets_array), weights(weights_array);
-  const View out(out_array), counts(counts_array), winners(winners_array);
+  const View out(out_array), counts(counts_array), argmax(argmax_array);
   const WithoutTheGil unlocked;
   const Matrix result = out.AsMatrix(binding->out_dtype, binding->width);
   Integers bounds = offsets.AsIntegers();
@@ -108,7 +108,7 @@ JEMBED_EXPORT int jembed_look_up(const Binding* binding, void* table_array, void
                   Lookup(ids.AsIntegers(), bounds, binding->num_rows, padding_id), result);
   pooling.job.weights = weights.DataOrNull<float>(4 * ids.size());
   pooling.job.counts = counts.DataOrNull<int32_t>(4 * result.rows);
-  pooling.job.winners = winners.DataOrNull<int32_t>(4 * result.rows * result.width);
+  pooling.job.argmax = argmax.DataOrNull<int32_t>(4 * result.rows * result.width);
   pooling.Run();
   return pooling.lookup.FirstFault(pooling.met_stray_id) ? kHasFault : kDone;
 } catch (const std::bad_alloc&) {

@@ -20,8 +20,8 @@ void Dots(const DotJob& job, int64_t first, int64_t last) {
         ForEachVector(width, [&](int64_t column, int lanes) JEMBED_LAMBDA {
           const int64_t at = bag * width + column;
           const Floats product = Load(row + column, lanes) * Load(job.by_bag + at, lanes);
-          sum += !job.winners ? product
-                              : Select(LoadLanes<Ints>(job.winners + at, lanes) == position, product, Floats{});
+          sum += !job.argmax ? product
+                              : Select(LoadLanes<Ints>(job.argmax + at, lanes) == position, product, Floats{});
         });
       }
       job.out[position] = SumOfLanes(sum);

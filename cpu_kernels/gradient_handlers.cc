@@ -12,11 +12,11 @@ namespace jembed {
 namespace {
 
 Entries AsEntries(const Int32s& targets, const Int32s& sources, const ffi::AnyBuffer& values,
-                  const Float32s& weights, const Int32s& winners) {
+                  const Float32s& weights, const Int32s& argmax) {
   const int64_t size = SizeOf(targets);
   Require(SizeOf(sources) == size && size <= INT32_MAX, "one source for each target");
   return {targets.typed_data(), sources.typed_data(),      size,
-          AsMatrix(values),     DataOrNull(weights, size), DataOrNull(winners, SizeOf(values))};
+          AsMatrix(values),     DataOrNull(weights, size), DataOrNull(argmax, SizeOf(values))};
 }
 
 void Apply(const UpdateJob& job, const Entries& entries) {
@@ -41,10 +41,10 @@ void FillWithZeros(void* data, int64_t bytes) {
 }
 
 ffi::Error Coalesce(ffi::ThreadPool pool, Int32s targets, Int32s sources, ffi::AnyBuffer values,
-                    Float32s weights, Int32s winners, int64_t num_rows,
+                    Float32s weights, Int32s argmax, int64_t num_rows,
                     ffi::Result<Int32s> rows_out, ffi::Result<Float32s> sums_out) {
   return Guarded(pool, [&] {
-    const Entries entries = AsEntries(targets, sources, values, weights, winners);
+    const Entries entries = AsEntries(targets, sources, values, weights, argmax);
     const int64_t size = SizeOf(*rows_out), width = entries.values.width;
     Require(num_rows > 0 && num_rows <= INT32_MAX && size == std::min(entries.size, num_rows) && SizeOf(*sums_out) == size * width,
             "room for every distinct row");
@@ -72,20 +72,20 @@ ffi::Error Coalesce(ffi::ThreadPool pool, Int32s targets, Int32s sources, ffi::A
 }
 
 ffi::Error Scatter(ffi::ThreadPool pool, Int32s targets, Int32s sources, ffi::AnyBuffer values,
-                   Float32s weights, Int32s winners, ffi::Result<ffi::AnyBuffer> out) {
+                   Float32s weights, Int32s argmax, ffi::Result<ffi::AnyBuffer> out) {
   return Guarded(pool, [&] {
     UpdateJob job = {};
     job.rule = Rule::kAssign;
     job.table = AsMatrix(*out);
     PrepareToWrite(job.table.data, out->size_bytes());
     FillWithZeros(job.table.data, out->size_bytes());
-    Apply(job, AsEntries(targets, sources, values, weights, winners));
+    Apply(job, AsEntries(targets, sources, values, weights, argmax));
   });
 }
 
 // `arrays` are the table and the rule's slots, each of which shares its buffer with a result.
 ffi::Error Update(ffi::ThreadPool pool, Int32s targets, Int32s sources, ffi::AnyBuffer values,
-                  Float32s weights, Int32s winners, Float32s settings, ffi::Buffer<ffi::U32> seed,
+                  Float32s weights, Int32s argmax, Float32s settings, ffi::Buffer<ffi::U32> seed,
                   ffi::Buffer<ffi::U32> tags, ffi::RemainingArgs arrays, int32_t rule,
                   int64_t first_row, int64_t num_rows, ffi::RemainingRets results) {
   return Guarded(pool, [&] {
@@ -117,7 +117,7 @@ ffi::Error Update(ffi::ThreadPool pool, Int32s targets, Int32s sources, ffi::Any
       Require(state.element_type() == ffi::F32 && SizeOf(state) == size, "float32 state for each row");
       job.slots[slot] = state.typed_data<float>();
     }
-    Apply(job, AsEntries(targets, sources, values, weights, winners));
+    Apply(job, AsEntries(targets, sources, values, weights, argmax));
   });
 }
 
@@ -150,7 +150,7 @@ ffi::Error Put(ffi::ThreadPool pool, ffi::AnyBuffer table, Int32s rows, ffi::Any
 }
 
 ffi::Error Dots(ffi::ThreadPool pool, ffi::AnyBuffer table, Int32s rows, Float32s by_bag,
-                Int32s bags, Int32s winners, ffi::Result<Float32s> out) {
+                Int32s bags, Int32s argmax, ffi::Result<Float32s> out) {
   return Guarded(pool, [&] {
     const int64_t size = SizeOf(rows);
     DotJob job = {};
@@ -161,7 +161,7 @@ ffi::Error Dots(ffi::ThreadPool pool, ffi::AnyBuffer table, Int32s rows, Float32
     job.by_bag = by_bag.typed_data();
     job.num_bags = SizeOf(by_bag) / job.rows.table.width;
     job.bags = bags.typed_data();
-    job.winners = DataOrNull(winners, SizeOf(by_bag));
+    job.argmax = DataOrNull(argmax, SizeOf(by_bag));
     job.out = out->typed_data();
     Require(SizeOf(bags) == size && SizeOf(*out) == size && size <= INT32_MAX, "a bag for each row");
     const int64_t tasks = TasksFor(size * std::max(RowBytes(job.rows.table), kLeastRowBytes));

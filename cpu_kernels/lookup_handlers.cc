@@ -50,16 +50,16 @@ void Report(const Lookup& lookup, bool met_stray_id, const IdPolicy& policy) {
 ffi::Error Pool(ffi::ThreadPool pool, ffi::AnyBuffer table, ffi::AnyBuffer ids,
                 ffi::AnyBuffer offsets, Float32s weights, IdPolicy policy, int64_t features,
                 ffi::Result<ffi::AnyBuffer> out, ffi::Result<Int32s> counts,
-                ffi::Result<Int32s> winners) {
+                ffi::Result<Int32s> argmax) {
   return Guarded(pool, [&] {
     const Matrix result = AsMatrix(*out);
     Pooling pooling(AsTable(table, result.width), Screen(ids, AsIntegers(offsets), policy), result);
     pooling.job.weights = DataOrNull(weights, SizeOf(ids));
     pooling.job.counts = DataOrNull(*counts, pooling.lookup.num_bags());
-    pooling.job.winners = DataOrNull(*winners, SizeOf(*out));
+    pooling.job.argmax = DataOrNull(*argmax, SizeOf(*out));
     pooling.job.features = features;
     Require(features == 1 || (features > 1 && pooling.job.out.rows % features == 0 &&
-                              pooling.job.offsets && !pooling.job.winners),
+                              pooling.job.offsets && !pooling.job.argmax),
             "sums of one batch for each feature");
     pooling.Run();
     Report(pooling.lookup, pooling.met_stray_id, policy);

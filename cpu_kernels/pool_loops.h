@@ -354,10 +354,10 @@ bool ReduceInScratch(const PoolJob& shared_job, int64_t first, int64_t last, flo
   const int64_t width = job.table.width;
   RowReader<T> reader(job);
   for (int64_t bag = first; bag < last; ++bag) {
-    int32_t* winners = kReduction == Reduction::kMax ? job.winners + bag * width : nullptr;
+    int32_t* argmax = kReduction == Reduction::kMax ? job.argmax + bag * width : nullptr;
     ForEachVector(width, [&](int64_t column, int lanes) JEMBED_LAMBDA {
       Store(scratch + column, Floats{}, kLanes);
-      if constexpr (kReduction == Reduction::kMax) StoreLanes(winners + column, Ints{} - 1, lanes);
+      if constexpr (kReduction == Reduction::kMax) StoreLanes(argmax + column, Ints{} - 1, lanes);
     });
     int32_t count = 0;
     for (int32_t position = job.offsets[bag]; position < job.offsets[bag + 1]; ++position) {
@@ -374,8 +374,8 @@ bool ReduceInScratch(const PoolJob& shared_job, int64_t first, int64_t last, flo
         } else {
           // The first NaN wins, and else the first of the largest values.
           const Ints wins = count == 0 ? Ints{} - 1 : (result == result) & ~(value <= result);
-          const Ints before = LoadLanes<Ints>(winners + column, lanes);
-          StoreLanes(winners + column, Select(wins, Ints{} + position, before), lanes);
+          const Ints before = LoadLanes<Ints>(argmax + column, lanes);
+          StoreLanes(argmax + column, Select(wins, Ints{} + position, before), lanes);
           result = Select(wins, value, result);
         }
         Store(scratch + column, result, kLanes);
@@ -412,7 +412,7 @@ PoolFunction SumFor(const PoolJob& job) {
 template <class T>
 PoolFunction PoolFunctionFor(const T*, const PoolJob& job) {
   if (!job.offsets) return CopyRows<T>;
-  if (job.winners) return ReduceInScratch<T, Reduction::kMax>;
+  if (job.argmax) return ReduceInScratch<T, Reduction::kMax>;
   if constexpr (!kIsCode<T>) {
     if (job.mask) return ReduceInScratch<T, Reduction::kMaskedSum>;
   }
@@ -478,7 +478,7 @@ bool Pool(const PoolJob& job, int64_t first, int64_t last, float* scratch) {
     RowReader<std::remove_pointer_t<decltype(type)>>(job).Start(job.offsets ? job.offsets[first] : first);
   });
   const PoolFunction reduce = PoolFunctionFor(job);
-  if (!job.offsets || job.winners) return reduce(job, first, last, scratch);
+  if (!job.offsets || job.argmax) return reduce(job, first, last, scratch);
   bool met_stray_id = false;
   for (int64_t bag; first < last; first = bag + 1) {
     bag = NextLongBag(job.offsets, first, last);

@@ -37,7 +37,7 @@ struct PoolJob {
   int64_t features;
 
   // Set for max alone: where to write each column's winning position.
-  int32_t* winners;
+  int32_t* argmax;
 
   // Set for the gradient of max alone: id p adds the columns where mask[ids[p]] == positions[p].
   const int32_t* mask;
@@ -50,7 +50,7 @@ struct DotJob {
   const float* by_bag;
   int64_t num_bags;
   const int32_t* bags;
-  const int32_t* winners;  // if not null, only the columns in which it has p count
+  const int32_t* argmax;  // if not null, only the columns in which it has p count
   float* out;
 };
 

@@ -24,7 +24,7 @@ struct Entries {
   int64_t size;
   Matrix values;
   const float* weights;    // may be null
-  const int32_t* winners;  // may be null
+  const int32_t* argmax;  // may be null
 };
 
 // Calls visit(i) for each i below `count` that passes the test, which cannot be predicted. The tests
@@ -140,7 +140,7 @@ class Runs {
     job.weights = entries_.weights ? weights : nullptr;
     job.offsets = offsets;
     job.out = {nullptr, Dtype::kFloat32, num_runs, width};
-    job.mask = entries_.winners;
+    job.mask = entries_.argmax;
     job.positions = positions;
     visit(rows, num_runs, job, scratch);
   }
@@ -153,7 +153,7 @@ class Runs {
     return at + (-reinterpret_cast<uintptr_t>(at) % 64) / sizeof(float);
   }
 
-  bool NeedsPositions() const { return entries_.weights || entries_.winners; }
+  bool NeedsPositions() const { return entries_.weights || entries_.argmax; }
 
   const Entries entries_;
   const int64_t first_row_;

@@ -1,13 +1,13 @@
 """Fast embedding tables for JAX on CPUs and GPUs."""
 
 import importlib
+import sys
 from types import ModuleType
 
-from jembed import _legacy, linen, optim, sharding
+from jembed import _legacy, _pickled, linen, optim, sharding
 from jembed._autodiff._grad import grad, value_and_grad
 from jembed._autodiff._sparse_grad import SparseGrad
-from jembed._core._interrupts import uninterrupted
-from jembed._core._mailbox import flush_warnings
+from jembed._core._fault_log import flush_warnings
 from jembed._core._offload_options import BackendType, Offload
 from jembed._core._warnings import BadIdWarning, PerformanceWarning, RecoveryWarning
 from jembed._ids._bags import Bags
@@ -30,11 +30,11 @@ from jembed._scoring._softmax import softmax_cross_entropy
 from jembed._scoring._top_k import top_k
 from jembed._serving._binding import bind_lookup
 from jembed._serving._freezing import for_serving, quantize
+from jembed._system._interrupts import uninterrupted
 from jembed._tables._placement import Placement
 from jembed._tables._table import Table
 from jembed._tables._table_param import TableParam
-from jembed.offload._prefetch import prefetch
-from jembed.offload._store import StoreError
+from jembed.offload import StoreError, prefetch
 from jembed.optim._tree_optimizer import TreeOptimizer
 from jembed.storage._checkpoints import Checkpoint, restore, save
 from jembed.storage._deltas import apply_delta, fold_deltas, save_delta
@@ -43,8 +43,6 @@ from jembed.storage._warm_start import WarmStartReport, warm_start
 from jembed.storage._weights import load_tables, read_table, save_tables
 
 __version__ = "0.2.0"
-
-_legacy.install()
 
 __all__ = [
     "BackendType",
@@ -105,6 +103,10 @@ __all__ = [
     "value_and_grad",
     "warm_start",
 ]
+
+for _package in (optim, sharding, sys.modules[__name__]):
+    _pickled.publish(_package)
+_legacy.install()
 
 
 def __getattr__(name: str) -> ModuleType:

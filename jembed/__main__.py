@@ -8,7 +8,7 @@ from typing import Any
 
 import jax
 
-from jembed.offload._store import StoreError
+from jembed.offload import StoreError
 from jembed.storage._inspection import inspect
 
 

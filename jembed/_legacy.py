@@ -1,42 +1,34 @@
-"""Lets pickles find the classes and functions that have moved since they were written."""
+"""Opens the pickles of 0.1.0, which name the private modules that it had. This list is final."""
 
-import importlib
 import sys
-import types
+from types import ModuleType
 from typing import Any
 
-_MOVED = {
-    "_core": ("kernel_types", "offload_options", "sealed", "warnings"),
-    "_ids": ("bags", "keys", "slots", "split_keys"),
-    "_primitives": ("quantized",),
-    "_tables": ("first_values", "layout", "placement", "table", "table_param"),
-    "_ops": ("packing",),
-    "_autodiff": ("sparse_grad",),
-    "optim": ("assignment", "tree_optimizer"),
-    "_nn": ("collection", "modules", "optimizer", "pinned"),
-}
-"""By package, the modules that were `jembed._NAME` in 0.1.0."""
-_MOVED_ALONE = {
-    "Group": "_ids._packed",
-    "KeyIndex": "_tables._key_index",
-    "PackedFeatures": "_ids._packed",
-    "TableStack": "_tables._leaves",
-}
+from jembed import _pickled
+
+_MODULES = """
+    _assignment _bags _collection _kernel_types _keys _layout _modules _offload_options _optimizer
+    _packing _pinned _placement _quantized _sealed _slots _sparse_grad _split_keys _table
+    _table_param _tree_optimizer _warnings _autodiff._sparse_grad _core._kernel_types
+    _core._mapped_table _core._offload_options _core._sealed _core._warnings _ids._bags _ids._keys
+    _ids._packed _ids._split_keys _nn._collection _nn._modules _nn._optimizer _nn._pinned
+    _primitives._quantized _scoring._sampler _tables._first_values _tables._key_index
+    _tables._layout _tables._leaves _tables._placement _tables._table _tables._table_param
+    offload._store offload._table_store optim._base optim._formulas optim._rules
+    optim._tree_optimizer optim._wrappers sharding._plan sharding._route sharding._row_order
+    sharding._schemes sharding._shard_layout sharding._sharded_table storage._checkpoints
+    storage._warm_start
+"""
 
 
-class _OldModule(types.ModuleType):
-    def __init__(self, name: str, package: str) -> None:
-        super().__init__(f"jembed._{name}")
-        self._successor = f"{package}._{name}"
-
+class _OldModule(ModuleType):
     def __getattr__(self, name: str) -> Any:
         if name.startswith("__"):  # Tools that walk over all modules must not meet one file twice.
             raise AttributeError(name)
-        module = importlib.import_module(f"jembed.{_MOVED_ALONE.get(name, self._successor)}")
-        return getattr(module, name)
+        return getattr(_pickled, name)
 
 
 def install() -> None:
-    for package, names in _MOVED.items():
-        for name in names:
-            sys.modules[f"jembed._{name}"] = _OldModule(name, package)
+    """Comes after jembed's own imports, so that a module which still exists is left alone."""
+    for name in _MODULES.split():
+        sys.modules.setdefault(f"jembed.{name}", _OldModule(f"jembed.{name}"))

@@ -24,8 +24,8 @@ from jembed._ops._lookups import as_table
 from jembed._scoring._sampled_softmax import sampled_losses
 from jembed._scoring._softmax import full_losses
 from jembed._scoring._top_k import best_rows
-from jembed._tables._first_values import default_initializer
 from jembed._tables._handle import Location
+from jembed._tables._initial_values import default_initializer
 from jembed._tables._layout import Layout, Stack, lay_out, make_stack
 from jembed._tables._leaves import TableStack
 from jembed._tables._placement import Placement, check_resident
@@ -76,7 +76,7 @@ class _TableModule(nn.Module):
         shape = (device_rows(table), table.features)
         name = _single_table.name_of(type(self), table, self.name)
         self.embedding = _param(
-            self, "embedding", shape, lambda key: _single_table.first_value(table, key, name)
+            self, "embedding", shape, lambda key: _single_table.initial_value(table, key, name)
         )
 
     def top_k(

@@ -3,8 +3,8 @@
 import dataclasses
 from typing import Any
 
-from jembed._core._compat import is_read_only
-from jembed.offload import _endings, offloaded_tables
+from jembed._system._compat import is_read_only
+from jembed.offload import offloaded_tables, open_tables
 from jembed.storage import _checkpoints, _dense
 from jembed.storage._manifest import CheckpointError
 
@@ -85,7 +85,7 @@ class Save(ocp.args.CheckpointArgs):  # type: ignore[name-defined]
 
     def __post_init__(self) -> None:
         # A loop makes one of these at every step, and finding a model's tables takes a while.
-        opened = _endings.open_tables()
+        opened = open_tables()
         suspects = [t for t in opened if t.has_unsaved_past and t.state_owner.exists]
         for table in offloaded_tables(self.model).values() if suspects else ():
             if table in suspects:

@@ -9,7 +9,7 @@ import jax.numpy as jnp
 import numpy as np
 from jax import Array
 
-from jembed._core import _mailbox
+from jembed._core import _fault_log
 from jembed._core._kernel_types import (
     ASSIGN,
     Buckets,
@@ -19,29 +19,29 @@ from jembed._core._kernel_types import (
     Pooled,
     Reduction,
     RowRule,
+    RowState,
     Scalars,
-    Slots,
     Window,
 )
 from jembed._core._mapped_table import MappedTable, is_mapped
 from jembed._ids._bad_ids import mask_invalid_ids, sanitize_ids
 from jembed._kernels import _xla_kernels
 from jembed.pallas_kernels._batch import Batch
-from jembed.pallas_kernels._copy import copy_crew
+from jembed.pallas_kernels._copy import copy_task
 from jembed.pallas_kernels._deal import deal_rows
 from jembed.pallas_kernels._dots import row_dots
+from jembed.pallas_kernels._fault_records import write_records
 from jembed.pallas_kernels._host_rows import put_rows, staged_lookup
 from jembed.pallas_kernels._jax_compat import unsupported_reason
 from jembed.pallas_kernels._join import join_features
-from jembed.pallas_kernels._launch import CREWS_PER_LAUNCH, launch
+from jembed.pallas_kernels._launch import TASKS_PER_LAUNCH, launch
 from jembed.pallas_kernels._locate import locate_ids
 from jembed.pallas_kernels._pool import Lookup, pool_bags
-from jembed.pallas_kernels._post import post_letters
 from jembed.pallas_kernels._runs import scatter_runs, sum_runs
 from jembed.pallas_kernels._tiling import lookup_tiling
 from jembed.pallas_kernels._update import update_rows
 
-__all__ = ["PallasKernels", "kernels_for", "post_letters", "unsupported_reason"]
+__all__ = ["PallasKernels", "kernels_for", "unsupported_reason", "write_records"]
 
 
 @dataclasses.dataclass(frozen=True)
@@ -73,7 +73,7 @@ class PallasKernels:
         ids_in_a_bag = math.inf if offsets is None else ids.size / (offsets.size - 1)
         tiling = lookup_tiling(width, table.dtype, codec, ids_in_a_bag)
         has_cache = is_mapped(table) and table.cached is not None
-        # Registers go to both of the places where a row may lie, or to the winners of many codes.
+        # Registers go to both of the places where a row may lie, or to the argmax of many codes.
         if has_cache or (codec and reduction == "max"):
             tiling = dataclasses.replace(tiling, rows_in_flight=max(1, tiling.rows_in_flight // 2))
         table = table.without_usage() if has_cache else table
@@ -81,8 +81,8 @@ class PallasKernels:
         if offsets is not None:
             lookup = Lookup(table, batch, weights, reduction, features)
             return pool_bags(lookup, dtype, tiling, self.interpret)
-        crew = copy_crew(table, batch, dtype, tiling)
-        (values,) = launch([crew], name="jembed_copy", interpret=self.interpret)
+        task = copy_task(table, batch, dtype, tiling)
+        (values,) = launch([task], name="jembed_copy", interpret=self.interpret)
         rows, _, _ = mask_invalid_ids(jnp, ids, None, policy)
         return Pooled(values, _xla_kernels.count_rows(rows, None), None)
 
@@ -94,16 +94,16 @@ class PallasKernels:
     def gather_each(
         self, tables: Sequence[Array], ids: Sequence[Array], *, policies: Sequence[IdPolicy]
     ) -> list[Array]:
-        crews = [
-            copy_crew(
+        tasks = [
+            copy_task(
                 table, self._batch(own, None, policy, None), table.dtype,
                 lookup_tiling(table.shape[1], table.dtype),
             )
             for table, own, policy in zip(tables, ids, policies, strict=True)
         ]  # fmt: skip
         results = []
-        for first in range(0, len(crews), CREWS_PER_LAUNCH):
-            some = crews[first : first + CREWS_PER_LAUNCH]
+        for first in range(0, len(tasks), TASKS_PER_LAUNCH):
+            some = tasks[first : first + TASKS_PER_LAUNCH]
             results += launch(some, name="jembed_copy", interpret=self.interpret)
         return results
 
@@ -134,9 +134,9 @@ class PallasKernels:
         return deal_rows(rows, num_owners, rows_each, bucket_size, self.interpret)
 
     def dots(
-        self, table: Array, rows: Array, by_bag: Array, bags: Array, winners: Array | None
+        self, table: Array, rows: Array, by_bag: Array, bags: Array, argmax: Array | None
     ) -> Array:
-        return row_dots((table, rows, by_bag, bags, winners), self.interpret)
+        return row_dots((table, rows, by_bag, bags, argmax), self.interpret)
 
     def _batch(
         self, ids: Array, offsets: Array | None, policy: IdPolicy, bag_size: int | None
@@ -147,7 +147,9 @@ class PallasKernels:
 
     def _leaves_to_xla(self, policy: IdPolicy) -> bool:
         """A kernel cannot fail a call, so XLA checks what must, and the host waits for it."""
-        cannot_post = policy.out_of_range == "warn" and not (self.interpret or _mailbox.for_gpus())
+        cannot_post = policy.out_of_range == "warn" and not (
+            self.interpret or _fault_log.for_gpus()
+        )
         return policy.out_of_range == "error" or cannot_post
 
     def coalesce(self, entries: Entries, *, num_rows: int) -> tuple[Array, Array]:
@@ -159,7 +161,7 @@ class PallasKernels:
     def update(
         self,
         table: Any,
-        slots: Slots,
+        slots: RowState,
         entries: Entries,
         scalars: Scalars,
         seed: Array | None,
@@ -167,7 +169,7 @@ class PallasKernels:
         rule: RowRule,
         window: Window,
         tags: Array | None = None,
-    ) -> tuple[Any, Slots]:
+    ) -> tuple[Any, RowState]:
         if rule is ASSIGN and is_mapped(table):
             return put_rows(table, entries, self.interpret), slots
         # XLA's scatter sets rows in place, but XLA would copy a table to reshape it for a kernel.

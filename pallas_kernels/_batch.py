@@ -1,7 +1,7 @@
 """Ids and offsets as the user gave them, which the kernels check while they read them.
 
 An id is checked where it is used. A bad offset empties every bag from there on, so all offsets are
-checked first: by each warp if they are few, and otherwise by a crew in the launch before.
+checked first: by each warp if they are few, and otherwise by a task in the launch before.
 """
 
 import dataclasses
@@ -15,8 +15,8 @@ from jax import Array, lax
 from jax.experimental import pallas as pl
 
 from jembed._core._kernel_types import IdPolicy
-from jembed._ids._bad_ids import FaultKind, FaultReader, fault_letter
-from jembed.pallas_kernels._launch import Crew
+from jembed._ids._bad_ids import FaultKind, FaultReader, fault_record
+from jembed.pallas_kernels._launch import Task
 from jembed.pallas_kernels._search import first_true
 from jembed.pallas_kernels._team import ALWAYS, NOWHERE, Scalar, Team
 from jembed.pallas_kernels._tiling import BLOCK_SIZES, WARP
@@ -106,7 +106,7 @@ class Batch:
         )
 
     def survey_type(self) -> jax.ShapeDtypeStruct | None:
-        """None if the offsets need no crew of their own."""
+        """None if the offsets need no task of their own."""
         most = BLOCK_SIZES["pool"].chunk
         if self.offsets is None or self.offsets.shape[0] <= most:
             return None
@@ -144,8 +144,8 @@ class Batch:
 
         @pl.when((position != NOWHERE) & where & self.has_good_offsets)
         def _() -> None:
-            letter = fault_letter(position, team.read(self.ids, position), bag)
-            team.post(self.readers[FaultKind.ID], letter)
+            record = fault_record(position, team.read(self.ids, position), bag)
+            team.write_record(self.readers[FaultKind.ID], record)
 
     def report_offset(self, team: Team, where: Scalar) -> None:
         """Warns of the first bad offset, if there is one."""
@@ -156,14 +156,14 @@ class Batch:
         def _() -> None:
             at = self.first_bad_offset
             value, before = team.read(self.offsets, at), team.read(self.offsets, at - 1, at > 0)
-            team.post(self.readers[FaultKind.OFFSET], fault_letter(at, value, before))
+            team.write_record(self.readers[FaultKind.OFFSET], fault_record(at, value, before))
 
 
-def survey_crews(batch: Batch) -> list[Crew]:
-    """The crew, if one is needed, whose result is the batch's `survey`."""
+def survey_tasks(batch: Batch) -> list[Task]:
+    """The task, if one is needed, whose result is the batch's `survey`."""
     if (survey := batch.survey_type()) is None:
         return []
-    return [Crew(_survey_part, batch, survey, survey.shape[0], WARP)]
+    return [Task(_survey_part, batch, survey, survey.shape[0], WARP)]
 
 
 def _survey_part(warp: Team, part: Array, batch: Batch, survey: Any) -> None:

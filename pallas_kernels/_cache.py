@@ -15,7 +15,7 @@ from jax import Array, lax
 from jembed._core._kernel_types import NO_ROW
 from jembed._core._mapped_table import CacheUsage, MappedTable
 from jembed._kernels._xla_kernels import take
-from jembed.pallas_kernels._launch import Crew, launch
+from jembed.pallas_kernels._launch import Task, launch
 from jembed.pallas_kernels._team import Team, over_tiles
 from jembed.pallas_kernels._tiling import BUSY_THREADS, lookup_tiling
 
@@ -46,8 +46,8 @@ def admit(
     tiling = lookup_tiling(table.shape[1], table.dtype)
     num_teams = min(most, 2 * BUSY_THREADS // tiling.lanes)
     outputs = table.without_usage(), usage.row_of_slot, last_used, missing
-    crew = Crew(functools.partial(_swap, num_teams), inputs, outputs, num_teams, tiling)
-    table, rows, last_used, leaving = launch([crew], name="jembed_swap", interpret=interpret)[0]
+    task = Task(functools.partial(_swap, num_teams), inputs, outputs, num_teams, tiling)
+    table, rows, last_used, leaving = launch([task], name="jembed_swap", interpret=interpret)[0]
     return dataclasses.replace(table, usage=CacheUsage(rows, last_used, clock, counts)), leaving
 
 

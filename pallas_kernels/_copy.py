@@ -10,17 +10,17 @@ from jax import Array
 from jax.experimental import pallas as pl
 
 from jembed.pallas_kernels._batch import NO_BAG, Batch
-from jembed.pallas_kernels._launch import Crew
+from jembed.pallas_kernels._launch import Task
 from jembed.pallas_kernels._table_rows import find_row, load_rows
 from jembed.pallas_kernels._team import NOWHERE, Ref, Team, item_and_tile
 from jembed.pallas_kernels._tiling import Tiling
 
 
-def copy_crew(table: Array, batch: Batch, dtype: np.dtype, tiling: Tiling) -> Crew:
+def copy_task(table: Array, batch: Batch, dtype: np.dtype, tiling: Tiling) -> Task:
     """Its result is `table[ids]`, with zeros for the ids that name no row."""
     rows = jax.ShapeDtypeStruct((batch.num_ids, tiling.width), dtype)
     num_teams = math.ceil(batch.num_ids / tiling.rows_in_flight) * tiling.num_tiles
-    return Crew(_copy_several, (table, batch), rows, num_teams, tiling, readers=batch.readers)
+    return Task(_copy_several, (table, batch), rows, num_teams, tiling, readers=batch.readers)
 
 
 def _copy_several(team: Team, index: Array, inputs: tuple[Ref, Batch], out: Ref) -> None:

@@ -20,8 +20,8 @@ from jax.experimental.pallas import mosaic_gpu as plgpu
 from jaxlib.mlir import ir
 from jaxlib.mlir.dialects import arith
 
-from jembed._core import _mailbox
-from jembed._core._mailbox import Reader
+from jembed._core import _fault_log
+from jembed._core._fault_log import Reader
 from jembed.pallas_kernels import _ptx
 from jembed.pallas_kernels._cuda_codes import Lane, decode_rows
 from jembed.pallas_kernels._jax_compat import from_registers, inline
@@ -149,15 +149,15 @@ class CudaTeam:
     def opaque(self, value: Scalar) -> Array:
         return inline(_ptx.opaque, value, result=_scalar(np.int32))
 
-    def post(self, reader: Reader, letter: Sequence[Scalar]) -> None:
-        mailbox = _mailbox.for_gpus()
-        assert mailbox is not None
-        address = mailbox.address_of(reader)
+    def write_record(self, reader: Reader, record: Sequence[Scalar]) -> None:
+        log = _fault_log.for_gpus()
+        assert log is not None
+        address = log.address_of(reader)
 
         def emit(first: ir.Value, *words: ir.Value) -> None:
             _ptx.store(address, 0, _ptx.vector_of(words), first)
 
-        inline(emit, self._lane == 0, *letter, has_effect=True)
+        inline(emit, self._lane == 0, *record, has_effect=True)
 
     def _first_column(self, tile: Scalar) -> Array:
         return self._lane * self.tiling.vector + tile * self.tiling.tile_width

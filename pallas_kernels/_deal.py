@@ -10,7 +10,7 @@ from jax import Array, lax
 
 from jembed._core._kernel_types import NO_ROW, Buckets
 from jembed._kernels._xla_kernels import rank_rows
-from jembed.pallas_kernels._launch import Crew, launch
+from jembed.pallas_kernels._launch import Task, launch
 from jembed.pallas_kernels._search import first_true
 from jembed.pallas_kernels._team import Ref, Team
 from jembed.pallas_kernels._tiling import THREAD
@@ -30,10 +30,10 @@ def deal_rows(rows: Array, num_owners: int, rows_each: int, size: int, interpret
         jax.ShapeDtypeStruct((count,), np.int32)
         for count in (rows.size, num_slots, num_owners, num_slots + 1)
     )
-    crews = [
-        Crew(functools.partial(_find_slot, sizes), inputs, slots, rows.size, THREAD),
+    tasks = [
+        Task(functools.partial(_find_slot, sizes), inputs, slots, rows.size, THREAD),
         # Each bucket has one more thread, for the first row that does not fit.
-        Crew(
+        Task(
             functools.partial(_fill_slot, sizes),
             (keys, ranks),
             by_slot,
@@ -41,7 +41,7 @@ def deal_rows(rows: Array, num_owners: int, rows_each: int, size: int, interpret
             THREAD,
         ),
     ]
-    slots, (places, left_out, offsets) = launch(crews, name="jembed_deal", interpret=interpret)
+    slots, (places, left_out, offsets) = launch(tasks, name="jembed_deal", interpret=interpret)
     return Buckets(places, left_out, slots, order, offsets)
 
 

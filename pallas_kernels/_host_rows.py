@@ -17,12 +17,12 @@ from jax import Array, lax
 from jax.experimental import pallas as pl
 
 from jembed._core._entries import shift
-from jembed._core._kernel_types import NO_ROW, Entries, Slots, Window
+from jembed._core._kernel_types import NO_ROW, Entries, RowState, Window
 from jembed._core._mapped_table import MappedTable
 from jembed._kernels._xla_kernels import take
 from jembed.pallas_kernels._cache import admit
 from jembed.pallas_kernels._deal import deal_rows
-from jembed.pallas_kernels._launch import Crew, launch
+from jembed.pallas_kernels._launch import Task, launch
 from jembed.pallas_kernels._team import Ref, Team, item_and_tile
 from jembed.pallas_kernels._tiling import lookup_tiling
 
@@ -65,14 +65,14 @@ def staged_lookup(table: MappedTable, rows: Array, interpret: bool) -> tuple[Any
 
 
 def staged_update(
-    update: Callable[[MappedTable, Slots, Array], tuple[MappedTable, Slots]],
+    update: Callable[[MappedTable, RowState, Array], tuple[MappedTable, RowState]],
     table: MappedTable,
-    slots: Slots,
+    slots: RowState,
     targets: Array,
     sorted_targets: Array,
     window: Window,
     interpret: bool,
-) -> tuple[MappedTable, Slots]:
+) -> tuple[MappedTable, RowState]:
     """Runs `update(table, slots, missing)` on the device's arrays, and writes the host's back.
 
     That table's `rows` are the `missing` ones. A slot of the table's size has a row's state at
@@ -117,8 +117,8 @@ def _put(
     """Sets `into[targets]` to `values[sources]`. None stands for 0, 1, 2 and so on."""
     tiling = lookup_tiling(into.shape[1], into.dtype)
     num_teams = (sources if targets is None else targets).size * tiling.num_tiles
-    crew = Crew(_put_row, (targets, sources, values), into, num_teams, tiling)
-    return launch([crew], name=name, interpret=interpret)[0]
+    task = Task(_put_row, (targets, sources, values), into, num_teams, tiling)
+    return launch([task], name=name, interpret=interpret)[0]
 
 
 def _put_row(team: Team, index: Array, inputs: tuple[Any, Any, Ref], into: Ref) -> None:

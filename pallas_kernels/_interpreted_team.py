@@ -9,28 +9,28 @@ import numpy as np
 from jax import Array, lax
 from jax.experimental import pallas as pl
 
-from jembed._core._mailbox import LETTER_WORDS, Reader
+from jembed._core._fault_log import RECORD_WORDS, Reader
 from jembed.pallas_kernels._team import ALWAYS, NOWHERE, Ref, Scalar
 from jembed.pallas_kernels._tiling import Tiling
 
 
-class Outbox:
-    """An interpreted team's own part of `ref`: its reader's number, or 0, and then its letter."""
+class TeamLog:
+    """An interpreted team's own part of `ref`: its reader's number, or 0, and then its record."""
 
     def __init__(self, ref: Ref, team_index: Array, readers: Sequence[Reader]) -> None:
-        self._ref, self._first, self._readers = ref, team_index * (1 + LETTER_WORDS), readers
+        self._ref, self._first, self._readers = ref, team_index * (1 + RECORD_WORDS), readers
         ref[self._first] = np.int32(0)
 
-    def post(self, reader: Reader, letter: Sequence[Scalar]) -> None:
-        words = [jnp.asarray(word, np.int32) for word in (self._readers.index(reader) + 1, *letter)]
+    def write_record(self, reader: Reader, record: Sequence[Scalar]) -> None:
+        words = [jnp.asarray(word, np.int32) for word in (self._readers.index(reader) + 1, *record)]
         self._ref[pl.ds(self._first, len(words))] = jnp.stack(words)
 
 
 class InterpretedTeam:
     """It has all of a tile's columns, and does what the lanes would do together."""
 
-    def __init__(self, tiling: Tiling, outbox: Outbox | None = None) -> None:
-        self.tiling, self._outbox = tiling, outbox
+    def __init__(self, tiling: Tiling, team_log: TeamLog | None = None) -> None:
+        self.tiling, self._team_log = tiling, team_log
 
     def read(self, ref: Ref, index: Scalar, where: Scalar = ALWAYS) -> Array:
         if where is ALWAYS:
@@ -107,9 +107,9 @@ class InterpretedTeam:
     def opaque(self, value: Scalar) -> Array:
         return jnp.asarray(value)
 
-    def post(self, reader: Reader, letter: Sequence[Scalar]) -> None:
-        assert self._outbox is not None
-        self._outbox.post(reader, letter)
+    def write_record(self, reader: Reader, record: Sequence[Scalar]) -> None:
+        assert self._team_log is not None
+        self._team_log.write_record(reader, record)
 
     def _on_columns(self, tile: Scalar, access: Any) -> Any:
         size, last = self.tiling.tile_width, self.tiling.num_tiles - 1

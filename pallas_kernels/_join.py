@@ -1,4 +1,4 @@
-"""Joins features into one batch, with a crew for each feature and a thread for each id."""
+"""Joins features into one batch, with a task for each feature and a thread for each id."""
 
 import dataclasses
 import functools
@@ -13,8 +13,8 @@ from jax.experimental import pallas as pl
 
 from jembed._core._entries import joined_types
 from jembed._core._kernel_types import NO_ROW, IdPolicy
-from jembed.pallas_kernels._batch import NO_BAG, Batch, survey_crews
-from jembed.pallas_kernels._launch import CREWS_PER_LAUNCH, Crew, launch
+from jembed.pallas_kernels._batch import NO_BAG, Batch, survey_tasks
+from jembed.pallas_kernels._launch import TASKS_PER_LAUNCH, Task, launch
 from jembed.pallas_kernels._team import ALWAYS, Ref, Team
 from jembed.pallas_kernels._tiling import THREAD
 
@@ -45,25 +45,25 @@ def join_features(
         first_id, first_bag = first_id + own.size, first_bag + num_bags
 
     joined: Any = joined_types(ids, offsets)
-    for first in range(0, len(features), CREWS_PER_LAUNCH):
-        parts, batches = zip(*features[first : first + CREWS_PER_LAUNCH], strict=True)
-        crews = [*map(_crew, parts, _surveyed(batches, interpret))]
-        crews[0] = crews[0]._replace(outputs=joined)
-        joined = launch(crews, name="jembed_join", interpret=interpret)[0]
+    for first in range(0, len(features), TASKS_PER_LAUNCH):
+        parts, batches = zip(*features[first : first + TASKS_PER_LAUNCH], strict=True)
+        tasks = [*map(_task, parts, _surveyed(batches, interpret))]
+        tasks[0] = tasks[0]._replace(outputs=joined)
+        joined = launch(tasks, name="jembed_join", interpret=interpret)[0]
     return joined
 
 
 def _surveyed(batches: Sequence[Batch], interpret: bool) -> list[Batch]:
-    crews = [*map(survey_crews, batches)]
-    surveys = iter(launch([*itertools.chain(*crews)], name="jembed_survey", interpret=interpret))
+    tasks = [*map(survey_tasks, batches)]
+    surveys = iter(launch([*itertools.chain(*tasks)], name="jembed_survey", interpret=interpret))
     return [
         dataclasses.replace(batch, survey=next(surveys)) if own else batch
-        for batch, own in zip(batches, crews, strict=True)
+        for batch, own in zip(batches, tasks, strict=True)
     ]
 
 
-def _crew(part: _Part, batch: Batch) -> Crew:
-    return Crew(
+def _task(part: _Part, batch: Batch) -> Task:
+    return Task(
         functools.partial(_join_one, part), batch, None, max(batch.num_ids, part.num_bags), THREAD,
         prepare=lambda warp, batch: batch.checked(warp), readers=batch.readers,
     )  # fmt: skip

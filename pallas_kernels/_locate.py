@@ -9,8 +9,8 @@ import numpy as np
 from jax import Array, lax
 
 from jembed._core._kernel_types import NO_ROW
-from jembed.pallas_kernels._batch import NO_BAG, Batch, survey_crews
-from jembed.pallas_kernels._launch import Crew, launch
+from jembed.pallas_kernels._batch import NO_BAG, Batch, survey_tasks
+from jembed.pallas_kernels._launch import Task, launch
 from jembed.pallas_kernels._team import NOWHERE, Ref, Scalar, Team
 from jembed.pallas_kernels._tiling import THREAD
 
@@ -20,20 +20,20 @@ _IDS_PER_SIGNPOST = 32
 def locate_ids(batch: Batch, interpret: bool) -> tuple[Array, Array]:
     """As `Kernels.locate`."""
     signposts = None
-    if crews := survey_crews(batch):
+    if tasks := survey_tasks(batch):
         # With the bag of every 32nd id, each id's own search is over a few bags.
         count = (batch.num_ids - 1) // _IDS_PER_SIGNPOST + 1
-        crews.append(
-            Crew(_signpost, batch, jax.ShapeDtypeStruct((count,), np.int32), count, THREAD)
+        tasks.append(
+            Task(_signpost, batch, jax.ShapeDtypeStruct((count,), np.int32), count, THREAD)
         )
-        survey, signposts = launch(crews, name="jembed_survey", interpret=interpret)
+        survey, signposts = launch(tasks, name="jembed_survey", interpret=interpret)
         batch = dataclasses.replace(batch, survey=survey)
     each = jax.ShapeDtypeStruct((batch.num_ids,), np.int32)
-    crew = Crew(
+    task = Task(
         _locate_id, (batch, signposts), (each, each), batch.num_ids, THREAD,
         prepare=lambda warp, inputs: (inputs[0].checked(warp), inputs[1]), readers=batch.readers,
     )  # fmt: skip
-    return launch([crew], name="jembed_locate", interpret=interpret)[0]
+    return launch([task], name="jembed_locate", interpret=interpret)[0]
 
 
 def _signpost(team: Team, index: Array, batch: Batch, signposts: Ref) -> None:

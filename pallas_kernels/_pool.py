@@ -20,9 +20,9 @@ from jax.experimental import pallas as pl
 from jembed._core._kernel_types import AVERAGES, Pooled, Reduction
 from jembed._kernels._averages import divide
 from jembed.pallas_kernels import _reduced
-from jembed.pallas_kernels._batch import Batch, survey_crews
-from jembed.pallas_kernels._launch import Crew, launch
-from jembed.pallas_kernels._reduced import NO_WINNER, Reduced
+from jembed.pallas_kernels._batch import Batch, survey_tasks
+from jembed.pallas_kernels._launch import Task, launch
+from jembed.pallas_kernels._reduced import NO_ARGMAX, Reduced
 from jembed.pallas_kernels._table_rows import find_row, load_rows
 from jembed.pallas_kernels._team import Scalar, Team, item_and_tile
 from jembed.pallas_kernels._tiling import Tiling
@@ -60,24 +60,24 @@ def pool_bags(lookup: Lookup, dtype: np.dtype, tiling: Tiling, interpret: bool) 
     lookup = _with_survey_and_chunks(lookup, tiling, interpret)
     num_bags = lookup.batch.num_bags
     needs = lookup.needs._replace(first_bad=False)
-    crew = Crew(
+    task = Task(
         _pool_bag, lookup, _reduced.array_types(needs, num_bags, tiling.width, dtype),
         num_bags * tiling.num_tiles, tiling,
         prepare=lambda warp, own: dataclasses.replace(own, batch=own.batch.checked(warp)),
         readers=lookup.batch.readers,
     )  # fmt: skip
-    (pooled,) = launch([crew], name=f"jembed_pool_{lookup.reduction}", interpret=interpret)
+    (pooled,) = launch([task], name=f"jembed_pool_{lookup.reduction}", interpret=interpret)
     scales = None if pooled.scale is None else lax.bitcast_convert_type(pooled.scale, np.float32)
-    return Pooled(pooled.values, pooled.count, pooled.winners, scales, pooled.weight)
+    return Pooled(pooled.values, pooled.count, pooled.argmax, scales, pooled.weight)
 
 
 def _with_survey_and_chunks(lookup: Lookup, tiling: Tiling, interpret: bool) -> Lookup:
     batch = lookup.batch
-    surveyors, chunkers = survey_crews(batch), []
+    surveyors, chunkers = survey_tasks(batch), []
     if (batch.bag_size or batch.num_ids) >= tiling.chunk:
         count = batch.num_ids // tiling.chunk
         chunks = _reduced.array_types(lookup.needs, count, tiling.width, np.dtype(np.float32))
-        chunkers.append(Crew(_reduce_chunk, lookup, chunks, count * tiling.num_tiles, tiling))
+        chunkers.append(Task(_reduce_chunk, lookup, chunks, count * tiling.num_tiles, tiling))
     results = launch(surveyors + chunkers, name="jembed_long_bags", interpret=interpret)
     batch = dataclasses.replace(batch, survey=results[0] if surveyors else None)
     return dataclasses.replace(lookup, batch=batch, chunks=results[-1] if chunkers else None)
@@ -172,8 +172,8 @@ def _reduce_ids(team: Team, lookup: Lookup, first: Array, count: Array, tile: Sc
                     term = weight * weight if lookup.reduction == "sqrtn" else weight
                     total = total._replace(weight=total.weight + term)
                 values *= weight
-            winners = team.broadcast(jnp.where(each.is_present, position, NO_WINNER))
-            total = _reduced.with_values(total, values, winners)
+            argmax = team.broadcast(jnp.where(each.is_present, position, NO_ARGMAX))
+            total = _reduced.with_values(total, values, argmax)
         return total
 
     nothing = _reduced.empty(team, lookup.needs)

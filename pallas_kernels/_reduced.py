@@ -9,7 +9,7 @@ from jax import Array, lax
 
 from jembed.pallas_kernels._team import NOWHERE, Scalar, Team
 
-NO_WINNER = np.int32(-1)
+NO_ARGMAX = np.int32(-1)
 _EXPONENT_BITS = np.int32(0x7F80_0000)
 # The bits of the powers of two whose inverses are normal numbers too.
 _LEAST_SCALE, _MOST_SCALE = np.int32(0x0080_0000), np.int32(0x7E80_0000)
@@ -20,7 +20,7 @@ class Reduced(NamedTuple):
 
     values: Any
     """Sums, or maxima."""
-    winners: Any
+    argmax: Any
     """The position of the first id that has each maximum."""
     count: Any
     """How many of the ids name a row."""
@@ -45,7 +45,7 @@ def array_types(like: Reduced, num_rows: int, width: int, dtype: np.dtype) -> Re
 def empty(team: Team, like: Reduced) -> Reduced:
     """The reduction of no ids, with the fields that are true in `like`."""
     zero = np.float32(0)
-    tiles = team.broadcast(zero), team.broadcast(NO_WINNER)
+    tiles = team.broadcast(zero), team.broadcast(NO_ARGMAX)
     fields = (*tiles, np.int32(0), NOWHERE, zero, _LEAST_SCALE)
     return Reduced._make(
         field if is_needed else None for field, is_needed in zip(fields, like, strict=True)
@@ -57,8 +57,8 @@ def load(team: Team, refs: Reduced, row: Array, tile: Scalar, wanted: Array) -> 
     tiles = [None if ref is None else team.load(ref, row, tile, wanted) for ref in refs[:2]]
     scalars = [None if ref is None else team.read(ref, row, wanted) for ref in refs[2:]]
     part = Reduced(*tiles, *scalars)
-    if part.winners is not None:
-        part = part._replace(winners=jnp.where(wanted, part.winners, NO_WINNER))
+    if part.argmax is not None:
+        part = part._replace(argmax=jnp.where(wanted, part.argmax, NO_ARGMAX))
     if part.first_bad is not None:
         part = part._replace(first_bad=jnp.where(wanted, part.first_bad, NOWHERE))
     return part
@@ -82,16 +82,16 @@ def with_id(total: Reduced, position: Array, is_present: Array, is_bad: Array) -
     return total._replace(first_bad=first_bad)
 
 
-def with_values(total: Reduced, values: Array, winners: Any) -> Reduced:
+def with_values(total: Reduced, values: Array, argmax: Any) -> Reduced:
     """Adds later values, or keeps the larger ones."""
-    if total.winners is None:
+    if total.argmax is None:
         return total._replace(values=total.values + values)
     # A NaN beats every number, and nothing beats a NaN.
     larger = ~(values <= total.values) & (total.values == total.values)
-    wins = (winners != NO_WINNER) & (larger | (total.winners == NO_WINNER))
+    wins = (argmax != NO_ARGMAX) & (larger | (total.argmax == NO_ARGMAX))
     return total._replace(
         values=jnp.where(wins, values, total.values),
-        winners=jnp.where(wins, winners, total.winners),
+        argmax=jnp.where(wins, argmax, total.argmax),
     )
 
 
@@ -104,7 +104,7 @@ def join(earlier: Reduced, later: Reduced, squared: bool) -> Reduced:
     if earlier.first_bad is not None:
         earlier = earlier._replace(first_bad=jnp.minimum(earlier.first_bad, later.first_bad))
     earlier = earlier._replace(count=earlier.count + later.count)
-    return with_values(earlier, later.values, later.winners)
+    return with_values(earlier, later.values, later.argmax)
 
 
 def _rescaled(part: Reduced, scale: Array, squared: bool) -> Reduced:

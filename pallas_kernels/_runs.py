@@ -19,7 +19,7 @@ from jax import Array, lax
 from jax.experimental import pallas as pl
 
 from jembed._core._kernel_types import NO_ROW, Entries
-from jembed.pallas_kernels._launch import Crew, launch
+from jembed.pallas_kernels._launch import Task, launch
 from jembed.pallas_kernels._search import first_true
 from jembed.pallas_kernels._team import ALWAYS, Ref, Scalar, Team, item_and_tile
 from jembed.pallas_kernels._tiling import Tiling, gradient_tiling, lookup_tiling
@@ -37,7 +37,7 @@ class Runs:
     sources: Any
     values: Any
     weights: Any
-    winners: Any
+    argmax: Any
     num_rows: int = dataclasses.field(metadata={"static": True})
     spans: tuple[int, ...] = dataclasses.field(default=(1,), metadata={"static": True})
     """How many entries an item of each level stands for."""
@@ -59,26 +59,26 @@ class Runs:
 
 def find_runs(entries: Entries, num_rows: int, chunk: int, interpret: bool) -> Runs:
     """Sorts `entries`, and sums the chunks of long runs."""
-    targets, sources, values, weights, winners = entries
+    targets, sources, values, weights, argmax = entries
     valid = (targets >= 0) & (targets < num_rows) & (sources >= 0) & (sources < values.shape[0])
     # XLA's radix sort takes a pass for each byte of the keys' type, whatever their values are.
     keys = jnp.where(valid, targets, num_rows).astype(np.uint16 if num_rows < 2**16 else np.int32)
-    needs_position = weights is not None or winners is not None
+    needs_position = weights is not None or argmax is not None
     payload = lax.iota(np.int32, targets.size) if needs_position else sources
     keys, payload = lax.sort((keys, payload), num_keys=1)
     unsorted = sources if needs_position else None
-    runs = Runs(keys, payload, unsorted, values, weights, winners, num_rows)
+    runs = Runs(keys, payload, unsorted, values, weights, argmax, num_rows)
 
     tiling = lookup_tiling(values.shape[1], values.dtype)
-    if winners is not None:  # They take as many registers as the values.
+    if argmax is not None:  # They take as many registers as the values.
         tiling = dataclasses.replace(tiling, rows_in_flight=math.ceil(tiling.rows_in_flight / 2))
     # The last level keeps the longest float32 sums accurate. Few batches are large enough for it.
     for span in (chunk, chunk**2, 2 * chunk**4):
         if count := runs.size // span:
             sums = jax.ShapeDtypeStruct((count, tiling.width), np.float32)
             kernel = functools.partial(_sum_chunk, span)
-            crew = Crew(kernel, runs, sums, count * tiling.num_tiles, tiling)
-            (level,) = launch([crew], name="jembed_long_runs", interpret=interpret)
+            task = Task(kernel, runs, sums, count * tiling.num_tiles, tiling)
+            (level,) = launch([task], name="jembed_long_runs", interpret=interpret)
             runs = dataclasses.replace(
                 runs, spans=(*runs.spans, span), chunks=(*runs.chunks, level)
             )
@@ -227,14 +227,14 @@ def _load_entries(
     sources = payload if runs.sources is None else read_each(runs.sources, payload)
     weights = None if runs.weights is None else read_each(runs.weights, payload)
     rows = load_each(runs.values)
-    winners = None if runs.winners is None else load_each(runs.winners)
+    argmax = None if runs.argmax is None else load_each(runs.argmax)
     items = [row.astype(np.float32) for row in rows]
     if weights is not None:
         items = [item * weight for item, weight in zip(items, weights, strict=True)]
-    if winners is not None:
+    if argmax is not None:
         items = [
             jnp.where(won == position, item, np.float32(0))
-            for item, won, position in zip(items, winners, payload, strict=True)
+            for item, won, position in zip(items, argmax, payload, strict=True)
         ]
     return items
 
@@ -252,8 +252,8 @@ def sum_runs(entries: Entries, num_rows: int, interpret: bool) -> tuple[Array, A
         jax.ShapeDtypeStruct((size, tiling.width), np.float32),
     )
     inputs = runs, jnp.cumsum(starts_run, dtype=np.int32)
-    crew = Crew(_sum_or_pad, inputs, results, runs.size * tiling.num_tiles, tiling)
-    return launch([crew], name="jembed_coalesce", interpret=interpret)[0]
+    task = Task(_sum_or_pad, inputs, results, runs.size * tiling.num_tiles, tiling)
+    return launch([task], name="jembed_coalesce", interpret=interpret)[0]
 
 
 def _sum_or_pad(team: Team, index: Array, inputs: tuple[Runs, Ref], out: tuple[Ref, Ref]) -> None:
@@ -290,8 +290,8 @@ def scatter_runs(entries: Entries, num_rows: int, dtype: np.dtype, interpret: bo
         for_each_run(team, runs, index, window, put_run)
 
     zeros = jnp.zeros((num_rows, tiling.width), dtype)
-    crew = Crew(kernel, runs, zeros, num_windows * tiling.num_tiles, tiling)
-    return launch([crew], name="jembed_scatter", interpret=interpret)[0]
+    task = Task(kernel, runs, zeros, num_windows * tiling.num_tiles, tiling)
+    return launch([task], name="jembed_scatter", interpret=interpret)[0]
 
 
 def windows_of(runs: Runs, tiling: Tiling) -> tuple[int, int]:

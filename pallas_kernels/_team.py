@@ -7,7 +7,7 @@ import jax.numpy as jnp
 import numpy as np
 from jax import Array, lax
 
-from jembed._core._mailbox import Reader
+from jembed._core._fault_log import Reader
 from jembed.pallas_kernels._tiling import Tiling
 
 Ref = Any
@@ -69,8 +69,8 @@ class Team(Protocol):
     def opaque(self, value: Scalar) -> Array:
         """An int32 that the compiler does not know."""
 
-    def post(self, reader: Reader, letter: Sequence[Scalar]) -> None:
-        """Leaves a letter for the host."""
+    def write_record(self, reader: Reader, record: Sequence[Scalar]) -> None:
+        """Leaves a record for the host."""
 
 
 def item_and_tile(team: Team, index: Array) -> tuple[Array, Scalar]:

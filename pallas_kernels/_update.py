@@ -9,17 +9,17 @@ import jax.numpy as jnp
 import numpy as np
 from jax import Array, lax
 
-from jembed._core._kernel_types import Entries, RowMean, RowRule, Scalars, Slots, Window
+from jembed._core._kernel_types import Entries, RowMean, RowRule, RowState, Scalars, Window
 from jembed._core._mapped_table import is_mapped
 from jembed._core._rounding import round_stochastically
 from jembed.pallas_kernels._host_rows import staged_update
-from jembed.pallas_kernels._launch import Crew, launch
+from jembed.pallas_kernels._launch import Task, launch
 from jembed.pallas_kernels._runs import Run, Runs, find_runs, for_each_run, sum_run, windows_of
 from jembed.pallas_kernels._table_rows import find_row, find_staged, load_rows, store_row
 from jembed.pallas_kernels._team import FIRST_TILE, Ref, Scalar, Team, in_row, over_tiles
 from jembed.pallas_kernels._tiling import gradient_tiling
 
-TileStep = Callable[[Scalar, RowMean], tuple[Array, Slots]]
+TileStep = Callable[[Scalar, RowMean], tuple[Array, RowState]]
 """Loads one tile of a row, of its slots and of its gradient, and runs the rule on them."""
 
 
@@ -37,7 +37,7 @@ class _Shared(NamedTuple):
 
 def update_rows(
     table: Any,
-    slots: Slots,
+    slots: RowState,
     entries: Entries,
     scalars: Scalars,
     seed: Array | None,
@@ -45,7 +45,7 @@ def update_rows(
     rule: RowRule,
     window: Window,
     interpret: bool,
-) -> tuple[Any, Slots]:
+) -> tuple[Any, RowState]:
     """Applies `rule` once to each distinct target in the table's `window`, in place."""
     tiling = gradient_tiling(table.shape[1], table.dtype)
     runs = find_runs(entries, window.num_rows, tiling.chunk, interpret)
@@ -56,16 +56,16 @@ def update_rows(
     settings = jnp.stack([*words, np.uint32(0) if seed is None else seed])
     rounds = seed is not None
 
-    def run(table: Any, slots: Slots, missing: Array | None = None) -> tuple[Any, Slots]:
+    def run(table: Any, slots: RowState, missing: Array | None = None) -> tuple[Any, RowState]:
         shared = _Shared(runs, settings, tags if rounds else None, [], missing)
         # No kernel can wait for other devices, so each of their means takes a launch before.
         for _ in range(_count_means(rule, slots, scalars) if rule.mean_axes else 0):
             means = jax.ShapeDtypeStruct((runs.size,), np.float32)
-            crew = Crew(kernel, (shared, (table, slots)), means, num_teams, tiling)
-            (own,) = launch([crew], name="jembed_means", interpret=interpret)
+            task = Task(kernel, (shared, (table, slots)), means, num_teams, tiling)
+            (own,) = launch([task], name="jembed_means", interpret=interpret)
             shared = shared._replace(means=[*shared.means, lax.pmean(own, rule.mean_axes)])
-        crew = Crew(kernel, (shared, None), (table, tuple(slots)), num_teams, tiling)
-        return launch([crew], name="jembed_update", interpret=interpret)[0]
+        task = Task(kernel, (shared, None), (table, tuple(slots)), num_teams, tiling)
+        return launch([task], name="jembed_update", interpret=interpret)[0]
 
     def kernel(team: Team, index: Array, inputs: tuple, outputs: Any) -> None:
         shared, only_read = inputs
@@ -106,7 +106,7 @@ def _update_row(
         place, state_row = find_staged(team, place, shared.missing), run.start
     row_slots = {i: team.read(slot, row) for i, slot in enumerate(slots) if slot.ndim == 1}
 
-    def step(tile: Scalar, row_mean: RowMean) -> tuple[Array, Slots]:
+    def step(tile: Scalar, row_mean: RowMean) -> tuple[Array, RowState]:
         # These loads are in flight while the gradient is summed.
         (values,) = load_rows(team, table, [place], tile)
         state = tuple(

@@ -25,7 +25,7 @@ Carry = TypeVar("Carry")
 
 def _bytes_of(entries: Entries, dtype: np.dtype) -> int:
     num_bags, width = entries.values.shape
-    element_bytes = dtype.itemsize + 4 * (entries.winners is not None)
+    element_bytes = dtype.itemsize + 4 * (entries.argmax is not None)
     weighted = entries.weights is not None
     return _traffic.of_entries(entries.targets.size, num_bags, width * element_bytes, weighted)
 
@@ -105,7 +105,7 @@ def deliver(
         return consume(carry, deliver_at_once(route, entries, rows_each, implementation))
 
     rounds = Rounds(route, rows_each, entries.targets.size, implementation)
-    if entries.winners is not None:  # A pool cannot leave columns out.
+    if entries.argmax is not None:  # A pool cannot leave columns out.
         summed = coalesce(
             entries, num_rows=route.num_owners * rows_each, implementation=implementation
         )

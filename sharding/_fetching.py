@@ -49,8 +49,8 @@ def pool_from_owners(
         fetched = take_rows(table, rows, stored, params["implementation"], route)
         return pool_here(fetched, own_places(rows))
     dtype = params.pop("dtype")
-    values, winners = _pool_everywhere(route, table, rows, offsets, weights, partial, params)
-    return Pooled(values.astype(dtype), count_rows(rows, offsets, params.get("bag_size")), winners)
+    values, argmax = _pool_everywhere(route, table, rows, offsets, weights, partial, params)
+    return Pooled(values.astype(dtype), count_rows(rows, offsets, params.get("bag_size")), argmax)
 
 
 def _pool_everywhere(
@@ -69,11 +69,11 @@ def _pool_everywhere(
     own = route.to_local_rows(all_rows, table.shape[0])
     partial = pool(table, own, *bags, policy=IdPolicy(table.shape[0]), dtype=dtype, **params)
     values = partial.values.reshape(count, -1, table.shape[1])
-    if partial.winners is not None:
+    if partial.argmax is not None:
         first_ids = rows.size * jnp.arange(count, dtype=np.int32)[:, None, None]
-        winners = partial.winners.reshape(values.shape)
-        winners = jnp.where(winners < 0, MAX_ROWS, winners - first_ids)
-        candidates = all_gather(all_to_all((values, winners), split), unsplit)
+        argmax = partial.argmax.reshape(values.shape)
+        argmax = jnp.where(argmax < 0, MAX_ROWS, argmax - first_ids)
+        candidates = all_gather(all_to_all((values, argmax), split), unsplit)
         return _first_largest(*(each.reshape(-1, *values.shape[1:]) for each in candidates))
     if split and dtype.itemsize >= 4:
         sums = lax.psum_scatter(values, split)

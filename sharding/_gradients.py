@@ -91,10 +91,10 @@ def join(
     limit = rows_named(route, num_rows)
 
     def local(parts: Sequence[Entries]) -> Entries:
-        if any(part.winners is None for part in parts):
+        if any(part.argmax is None for part in parts):
             # A mask is for all the entries or for none, so max's gradient is summed up first.
             parts = [
-                part if part.winners is None else _coalesced(part, limit, implementation)
+                part if part.argmax is None else _coalesced(part, limit, implementation)
                 for part in parts
             ]
         return _entries.concatenate(parts)
@@ -170,11 +170,11 @@ def gathered(route: Route, entries: Entries, num_rows: int) -> Entries:
         return jnp.where(is_own, array[:, None], fill).reshape(array.shape[0], -1)
 
     def local(entries: Entries) -> Entries:
-        targets, _, values, _, winners = entries
+        targets, _, values, _, argmax = entries
         if route.delivered:
             targets = _entries.shift(targets, index_along(route.rows) * rows_each, rows_each)
-        winners = None if winners is None else widened(winners, NO_ROW)
-        entries = entries._replace(targets=targets, values=widened(values, 0), winners=winners)
+        argmax = None if argmax is None else widened(argmax, NO_ROW)
+        entries = entries._replace(targets=targets, values=widened(values, 0), argmax=argmax)
         return _entries.flatten(all_gather(entries, route.entry_axes))
 
     return each_shard(local, route, PartitionSpec())(entries)
@@ -208,8 +208,8 @@ def rerouted(entries: Entries, old: Route | None, new: Route | None, num_rows: i
         return lax.dynamic_slice_in_dim(array, index_along(columns) * width, width, axis=1)
 
     def local(entries: Entries) -> Entries:
-        values, winners = jax.tree.map(own_columns, (entries.values, entries.winners))
-        entries = entries._replace(values=values, winners=winners)
+        values, argmax = jax.tree.map(own_columns, (entries.values, entries.argmax))
+        entries = entries._replace(values=values, argmax=argmax)
         if new.delivered:
             entries = _delivery.show_to_owners(source, entries, rows_each)
         # What all the devices along an axis have must be sent by only one of them.

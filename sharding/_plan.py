@@ -5,11 +5,13 @@ import textwrap
 from collections.abc import Mapping, Sequence
 from typing import NamedTuple
 
+from jembed._pickled import pickled
 from jembed._tables._placement import Placement, offload_of
 from jembed._tables._table import Table
 from jembed.sharding._schemes import TableWise
 
 
+@pickled
 class Share(NamedTuple):
     """What one stack of tables takes of each device."""
 
@@ -19,6 +21,7 @@ class Share(NamedTuple):
     traffic_bytes: int
 
 
+@pickled
 class Plan(dict[str, Placement]):
     """The result of `jembed.sharding.plan`: a dict with a `Placement` for each table's name.
 

@@ -8,10 +8,12 @@ from jax import Array
 from jax.sharding import AbstractMesh, PartitionSpec
 
 from jembed._core._kernel_types import NO_ROW
+from jembed._pickled import pickled
 from jembed.sharding._mapping import index_along, not_manual, size_of, spec_of, without
 from jembed.sharding._schemes import Axes, Transport
 
 
+@pickled
 @dataclasses.dataclass(frozen=True)
 class Route:
     """Each device along `senders` has ids, or a gradient's entries, of its own.

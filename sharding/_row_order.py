@@ -9,8 +9,10 @@ import numpy as np
 
 from jembed._core._inputs import namespace
 from jembed._core._kernel_types import NO_ROW, Window
+from jembed._pickled import pickled
 
 
+@pickled
 @dataclasses.dataclass(frozen=True)
 class RowOrder:
     """Shard s holds the stored rows from `s * rows_each` on. Those that no table fills are zero."""

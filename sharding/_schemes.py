@@ -9,6 +9,8 @@ import jax.numpy as jnp
 import numpy as np
 from jax.typing import DTypeLike
 
+from jembed._pickled import pickled
+
 Axes = tuple[str, ...]
 Axis = str | Axes
 Exchange = Literal["gather", "all_to_all"]
@@ -16,6 +18,7 @@ Exchange = Literal["gather", "all_to_all"]
 DEFAULT_SLACK = 1.5
 
 
+@pickled
 class Transport(NamedTuple):
     """How rows and their gradients travel; see `RowWise`."""
 

@@ -43,7 +43,7 @@ class Shard:
         return self.local.dtype
 
     def pool(self, ids: Array, offsets: Any, weights: Any, **params: Any) -> Pooled:
-        """As the primitive, but with no winners."""
+        """As the primitive, but with no argmax."""
         layout, policy, bag_size = self.layout, params.pop("policy"), params.get("bag_size")
         if offsets is None or bag_size:
             rows = find_rows(ids, offsets, policy, params["implementation"], bag_size)

@@ -8,6 +8,7 @@ from typing import NamedTuple
 from jax.sharding import AbstractMesh, PartitionSpec
 
 from jembed._core._kernel_types import MAX_ROWS
+from jembed._pickled import pickled
 from jembed.sharding._mapping import AnyMesh, size_of, spec_of
 from jembed.sharding._row_order import RowOrder
 from jembed.sharding._schemes import (
@@ -21,6 +22,7 @@ from jembed.sharding._schemes import (
 )
 
 
+@pickled
 @dataclasses.dataclass(frozen=True)
 class ShardLayout:
     mesh: AbstractMesh

@@ -13,7 +13,6 @@ from jax import Array
 from jax.extend.core import get_opaque_trace_state
 from jax.typing import ArrayLike, DTypeLike
 
-from jembed._core._compat import current_frame, frames_from, module_of
 from jembed._core._entries import no_entries
 from jembed._core._inputs import common_dtype
 from jembed._core._kernel_types import Entries, sum_dtype
@@ -21,6 +20,7 @@ from jembed._core._sealed import seal, unseal
 from jembed._kernels._implementations import Implementation
 from jembed._primitives._id_primitives import sort
 from jembed._primitives._lookup_primitives import take_rows
+from jembed._system._compat import current_frame, frames_from, module_of
 from jembed.sharding import _gradients as sharded
 from jembed.sharding._route import Route
 from jembed.sharding._rows import to_logical
@@ -54,7 +54,7 @@ class SparseGrad:
     _sources: Array
     _values: Array
     _weights: Array | None
-    _winners: Array | None
+    _winners: Array | None  # The argmax of "max", under the name that stored pickles have.
     _table_shape: tuple[int, ...]
     _num_rows: int
     _dtype: np.dtype
@@ -318,13 +318,13 @@ def from_entries(
     implementation: Implementation | None,
     route: Route | None = None,
 ) -> SparseGrad:
-    targets, sources, values, weights, winners = entries
+    targets, sources, values, weights, argmax = entries
     return SparseGrad(
         seal(targets),
         seal(sources),
         values,
         None if weights is None else seal(weights),
-        None if winners is None else seal(winners),
+        None if argmax is None else seal(argmax),
         table_shape,
         num_rows,
         np.dtype(dtype),

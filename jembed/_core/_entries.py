@@ -51,31 +51,31 @@ def interleave_features(tree: Any, features: int) -> Any:
 
 def flatten(stacked: Entries) -> Entries:
     """The sum over a leading axis that all the arrays have."""
-    targets, sources, values, weights, winners = stacked
+    targets, sources, values, weights, argmax = stacked
     return Entries(
         merge_first_axes(targets),
         merge_first_axes(stack_indices(sources, values.shape[1])),
         merge_first_axes(values),
         None if weights is None else merge_first_axes(weights),
-        None if winners is None else merge_first_axes(stack_indices(winners, targets.shape[1])),
+        None if argmax is None else merge_first_axes(stack_indices(argmax, targets.shape[1])),
     )
 
 
 def concatenate(parts: Sequence[Entries]) -> Entries:
-    """The sum of `parts`, of which all or none have winners."""
+    """The sum of `parts`, of which all or none have argmax."""
     if len(parts) == 1:
         return parts[0]
     dtypes = {part.values.dtype for part in parts}
     wide = max(map(sum_dtype, dtypes), key=lambda dtype: dtype.itemsize)
     dtype = dtypes.pop() if len(dtypes) == 1 else wide
-    sources, weights, winners = [], [], []
+    sources, weights, argmax = [], [], []
     values_before = entries_before = 0
     for part in parts:
         size, num_values = part.targets.size, part.values.shape[0]
         sources.append(shift(part.sources, values_before, num_values))
         weights.append(jnp.ones(size, wide) if part.weights is None else part.weights.astype(wide))
-        if part.winners is not None:
-            winners.append(shift(part.winners, entries_before, size))
+        if part.argmax is not None:
+            argmax.append(shift(part.argmax, entries_before, size))
         values_before += num_values
         entries_before += size
     return Entries(
@@ -83,7 +83,7 @@ def concatenate(parts: Sequence[Entries]) -> Entries:
         jnp.concatenate(sources),
         jnp.concatenate([part.values.astype(dtype) for part in parts]),
         jnp.concatenate(weights) if any(part.weights is not None for part in parts) else None,
-        jnp.concatenate(winners) if winners else None,
+        jnp.concatenate(argmax) if argmax else None,
     )
 
 

@@ -11,19 +11,21 @@ from jax import Array, lax
 from jax.extend.core import Primitive
 from jax.interpreters import batching, mlir
 
-from jembed._core import _mailbox
+from jembed._core import _fault_log
 from jembed._core._varying import vary_alike, varying_axes, without_varying_axes
 
-Letter = tuple[_mailbox.Reader, Sequence[Any]]
+FaultRecord = tuple[_fault_log.Reader, Sequence[Any]]
 """A reader and four int32 scalars, of which the first is 0 if there is nothing to tell."""
-Postman = Callable[[Sequence[Letter]], Array]
+RecordWriter = Callable[[Sequence[FaultRecord]], Array]
 
-_postmen: list[Callable[[], Postman | None]] = []
+_writers: list[Callable[[], RecordWriter | None]] = []
 
 
-def register_postman(find: Callable[[], Postman | None]) -> Callable[[], Postman | None]:
-    """`find` returns the kernel that posts letters on a GPU, if it can run."""
-    _postmen.append(find)
+def register_record_writer(
+    find: Callable[[], RecordWriter | None],
+) -> Callable[[], RecordWriter | None]:
+    """`find` returns the kernel that writes records on a GPU, if it can run."""
+    _writers.append(find)
     return find
 
 
@@ -32,13 +34,13 @@ def report_if(
     report: Callable[..., None],
     *arrays: Any,
     fails: bool,
-    letters: Callable[..., Sequence[Letter]] | None = None,
+    records: Callable[..., Sequence[FaultRecord]] | None = None,
 ) -> Array:
     """Calls `report(*arrays)` on the host if `faulty`. The int32 zero it returns must be used.
 
     `arrays` is a pytree of integers. `fails` says that `report` raises, and does not just warn.
-    The host must wait for a GPU to learn whether to call, so a GPU that only warns posts the
-    traced `letters(*arrays)` instead.
+    The host must wait for a GPU to learn whether to call, so a GPU that only warns writes the
+    traced `records(*arrays)` instead.
     """
     leaves, tree = jax.tree.flatten(arrays)
     if fails and (axes := tuple(sorted(varying_axes(faulty), key=str))):
@@ -51,8 +53,8 @@ def report_if(
     def on_host(*leaves: np.ndarray) -> None:
         report(*tree.unflatten(leaves))
 
-    write = None if fails or letters is None else lambda *leaves: letters(*tree.unflatten(leaves))
-    return _report.bind(*vary_alike([faulty, *leaves]), report=on_host, fails=fails, letters=write)
+    write = None if fails or records is None else lambda *leaves: records(*tree.unflatten(leaves))
+    return _report.bind(*vary_alike([faulty, *leaves]), report=on_host, fails=fails, records=write)
 
 
 def can_report(context: mlir.LoweringRuleContext, fails: bool) -> bool:
@@ -64,8 +66,8 @@ def can_report(context: mlir.LoweringRuleContext, fails: bool) -> bool:
             ' of range. Export it with "skip", or keep= for pad_sequences, and check the input'
             " before the call."
         )
-    if is_for_here and not fails and _may_post(context):
-        _mailbox.tie_to_this_process(context.module_context)
+    if is_for_here and not fails and _may_write(context):
+        _fault_log.tie_to_this_process(context.module_context)
     return is_for_here
 
 
@@ -78,8 +80,8 @@ def _is_for_this_process(context: mlir.LoweringRuleContext) -> bool:
         return False
 
 
-def _may_post(context: mlir.LoweringRuleContext) -> bool:
-    return "cuda" in context.module_context.platforms and _postmen[0]() is not None
+def _may_write(context: mlir.LoweringRuleContext) -> bool:
+    return "cuda" in context.module_context.platforms and _writers[0]() is not None
 
 
 def _at_once(faulty: Array, *arrays: Array, report: Callable, **_: Any) -> Array:
@@ -89,16 +91,16 @@ def _at_once(faulty: Array, *arrays: Array, report: Callable, **_: Any) -> Array
 
 
 def _lower(
-    context: mlir.LoweringRuleContext, *values: Any, report: Callable, fails: bool, letters: Any
+    context: mlir.LoweringRuleContext, *values: Any, report: Callable, fails: bool, records: Any
 ) -> Any:
     reports = can_report(context, fails)
-    if reports and letters and _may_post(context) and _mailbox.for_gpus():
-        post: Any = _postmen[0]()
+    if reports and records and _may_write(context) and _fault_log.for_gpus():
+        write: Any = _writers[0]()
         context = context.replace(
             avals_in=[*map(without_varying_axes, context.avals_in)],
             avals_out=[*map(without_varying_axes, context.avals_out)],
         )
-        return mlir.lower_fun(lambda _, *arrays: post(letters(*arrays)), False)(context, *values)
+        return mlir.lower_fun(lambda _, *arrays: write(records(*arrays)), False)(context, *values)
 
     def check(faulty: Array, *arrays: Array) -> Array:
         zero = vary_alike(jnp.zeros((), np.int32), faulty)
@@ -123,7 +125,7 @@ def _lower_call(context: mlir.LoweringRuleContext, *values: Any, report: Callabl
 
 
 def _batch(
-    operands: Sequence, axes: Sequence, *, report: Callable, fails: bool, letters: Any
+    operands: Sequence, axes: Sequence, *, report: Callable, fails: bool, records: Any
 ) -> tuple:
     """A batched cond would call the host every time."""
     size = next(a.shape[axis] for a, axis in zip(operands, axes, strict=True) if axis is not None)
@@ -137,7 +139,7 @@ def _batch(
 
     zero = _report.bind(
         faulty.any(), faulty, *arrays, report=functools.partial(of_first, report), fails=fails,
-        letters=letters and functools.partial(of_first, letters),
+        records=records and functools.partial(of_first, records),
     )  # fmt: skip
     return zero, None
 

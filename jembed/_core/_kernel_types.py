@@ -9,6 +9,8 @@ import numpy as np
 from jax import Array
 from jax.typing import DTypeLike
 
+from jembed._pickled import pickled
+
 OutOfRange = Literal["warn", "skip", "error"]
 Reduction = Literal["sum", "max", "mean", "sqrtn"]
 AVERAGES = ("mean", "sqrtn")
@@ -27,6 +29,7 @@ def sum_dtype(dtype: DTypeLike) -> np.dtype:
     return np.dtype(np.float64 if np.dtype(dtype) == np.float64 else np.float32)
 
 
+@pickled
 @dataclasses.dataclass(frozen=True)
 class IdPolicy:
     """Which ids name a row, and what happens to the others."""
@@ -37,6 +40,7 @@ class IdPolicy:
     table_name: str = "the table"
 
 
+@pickled
 @dataclasses.dataclass(frozen=True)
 class Codec:
     """PyTorch's fused layout of a quantized row: `width` codes, a scale and a bias, as uint8.
@@ -79,7 +83,7 @@ class Pooled(NamedTuple):
     """[B, D]; zero for a bag with no rows."""
     counts: Array
     """int32 [B]: how many rows went into each bag."""
-    winners: Array | None
+    argmax: Array | None
     """int32 [B, D], for max alone: the position in `ids` of the first largest value, or -1."""
     scales: Array | None = None
     """[B], for a weighted average: the power of two by which each bag's weights were divided."""
@@ -105,8 +109,8 @@ class Buckets(NamedTuple):
 class Entries(NamedTuple):
     """A table's gradient in factored form, with N entries and M rows of values.
 
-    Entry p adds `weights[p] * values[sources[p]]` to row `targets[p]`. With `winners` it adds
-    only the columns where `winners[sources[p]] == p`. An entry whose target or source is out of
+    Entry p adds `weights[p] * values[sources[p]]` to row `targets[p]`. With `argmax` it adds
+    only the columns where `argmax[sources[p]] == p`. An entry whose target or source is out of
     range takes no part.
     """
 
@@ -114,9 +118,10 @@ class Entries(NamedTuple):
     sources: Array  # int32 [N]
     values: Array  # [M, D], of any table dtype
     weights: Array | None = None  # [N], of the sum's dtype
-    winners: Array | None = None  # int32 [M, D]
+    argmax: Array | None = None  # int32 [M, D]
 
 
+@pickled
 class Window(NamedTuple):
     """Consecutive rows of an array: one table, or several, of those that it stacks."""
 
@@ -124,12 +129,13 @@ class Window(NamedTuple):
     num_rows: int
 
 
-Slots = tuple[Array, ...]
+RowState = tuple[Array, ...]
 Scalars = Mapping[str, Array]
 RowMean = Callable[[Array], Array]
-RowStep = Callable[[Array, Array, Slots, Scalars, RowMean], tuple[Array, Slots]]
+RowStep = Callable[[Array, Array, RowState, Scalars, RowMean], tuple[Array, RowState]]
 
 
+@pickled
 @dataclasses.dataclass(frozen=True)
 class RowRule:
     """An optimizer's arithmetic: `step(row, grad, slots, scalars, row_mean) -> (row, slots)`.
@@ -209,11 +215,11 @@ class Kernels(Protocol):
         """Buckets for owners of consecutive rows. Other numbers take no part."""
 
     def dots(
-        self, table: Array, rows: Array, by_bag: Array, bags: Array, winners: Array | None
+        self, table: Array, rows: Array, by_bag: Array, bags: Array, argmax: Array | None
     ) -> Array:
         """Each `table[rows[p]] @ by_bag[bags[p]]`, in `by_bag`'s dtype, which is that of sums.
 
-        It is 0 where either is out of range. With `winners`, only the columns that p won count.
+        It is 0 where either is out of range. With `argmax`, only the columns that p won count.
         """
 
     def coalesce(self, entries: Entries, *, num_rows: int) -> tuple[Array, Array]:
@@ -228,7 +234,7 @@ class Kernels(Protocol):
     def update(
         self,
         table: Array,
-        slots: Slots,
+        slots: RowState,
         entries: Entries,
         scalars: Scalars,
         seed: Array | None,
@@ -236,7 +242,7 @@ class Kernels(Protocol):
         rule: RowRule,
         window: Window,
         tags: Array | None = None,
-    ) -> tuple[Array, Slots]:
+    ) -> tuple[Array, RowState]:
         """Applies `rule` once to each distinct target, in place.
 
         The targets and the slots count from the first row of the table's `window`, and end with it.

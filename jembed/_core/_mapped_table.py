@@ -18,10 +18,12 @@ from jembed._core._kernel_types import NO_ROW
 from jembed._core._memory_spaces import move_to
 from jembed._core._pinned_pool import check_pool_can_hold
 from jembed._core._values import TableValue, value_of
+from jembed._pickled import pickled
 
 DESCRIPTION = "in pinned_host with cache_rows"
 
 
+@pickled
 @jax.tree_util.register_dataclass
 @dataclasses.dataclass(frozen=True)
 class CacheUsage:
@@ -37,6 +39,7 @@ class CacheUsage:
     """uint32 [2, 2]: the low and the high words of the numbers of hits and of misses."""
 
 
+@pickled
 @jax.tree_util.register_dataclass
 @dataclasses.dataclass(frozen=True, repr=False)
 class MappedTable:

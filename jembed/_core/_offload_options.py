@@ -9,7 +9,7 @@ from typing import Any, Literal
 from urllib.parse import SplitResult, urlsplit
 
 from jembed._core._kernel_types import MAX_ROWS
-from jembed._core._paths import as_path
+from jembed._system._paths import as_path
 
 
 class _OthersByName(enum.EnumType):

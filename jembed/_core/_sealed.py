@@ -11,7 +11,10 @@ import jax.extend.random
 import numpy as np
 from jax import Array, lax
 
+from jembed._pickled import pickled
 
+
+@pickled
 def _refuse(*_: Any) -> NoReturn:
     raise TypeError("this is a part of a jembed.SparseGrad, not a random key")
 

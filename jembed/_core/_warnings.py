@@ -2,7 +2,7 @@
 
 import warnings
 
-from jembed._core._compat import current_frame, frames_from, module_of
+from jembed._system._compat import current_frame, frames_from, module_of
 
 LARGE_TABLE_BYTES = 4 << 20
 """Copying a smaller table costs too little to be worth a warning."""

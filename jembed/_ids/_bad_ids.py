@@ -12,7 +12,7 @@ import jax.numpy as jnp
 import numpy as np
 from jax import Array
 
-from jembed._core._host_reports import Letter, report_if
+from jembed._core._host_reports import FaultRecord, report_if
 from jembed._core._kernel_types import NO_ROW, IdPolicy
 from jembed._core._warnings import BadIdWarning
 
@@ -84,7 +84,7 @@ def warn(fault: Fault, table_name: str, num_rows: int) -> None:
 
 @dataclasses.dataclass(frozen=True)
 class FaultReader:
-    """Warns of the fault in a `fault_letter`."""
+    """Warns of the fault in a `fault_record`."""
 
     kind: FaultKind
     table_name: str
@@ -95,19 +95,19 @@ class FaultReader:
     def of(cls, kind: FaultKind, policy: IdPolicy, num_ids: int) -> Self:
         return cls(kind, policy.table_name, policy.num_rows, 0 if kind == FaultKind.ID else num_ids)
 
-    def __call__(self, letter: Sequence[int]) -> None:
-        after, low, high, context = letter
+    def __call__(self, record: Sequence[int]) -> None:
+        after, low, high, context = record
         fault = Fault(self.kind, after - 1, high << 32 | low % 2**32, context, self.num_ids)
         warn(fault, self.table_name, self.num_rows)
 
 
-def fault_letter(position: Any, value: Array, context: Any) -> list[Array]:
+def fault_record(position: Any, value: Array, context: Any) -> list[Array]:
     """A traced `Fault` as four int32 words. With a position of -1, it says nothing."""
     high = value >> (32 if value.dtype.itemsize == 8 else 31)
     return [word.astype(np.int32) for word in (position + 1, value, high, context)]
 
 
-def fault_letters(policy: IdPolicy, ids: Array, offsets: Array | None) -> list[Letter]:
+def fault_records(policy: IdPolicy, ids: Array, offsets: Array | None) -> list[FaultRecord]:
     """`report_first_fault`, traced."""
 
     def first(is_bad: Array) -> Array:
@@ -118,21 +118,21 @@ def fault_letters(policy: IdPolicy, ids: Array, offsets: Array | None) -> list[L
     def reader(kind: FaultKind) -> FaultReader:
         return FaultReader.of(kind, policy, ids.size)
 
-    letters: list[Letter] = []
+    records: list[FaultRecord] = []
     is_bad = (ids < 0) | (ids >= policy.num_rows)
     if policy.padding_id is not None:
         is_bad &= ids != policy.padding_id
     at, bag = first(is_bad), jnp.int32(-1)
     if offsets is not None:
         bad = first(_bad_offsets(jnp, offsets, ids.size))
-        letters.append(
-            (reader(FaultKind.OFFSET), fault_letter(bad, offsets[bad], offsets[bad - 1]))
+        records.append(
+            (reader(FaultKind.OFFSET), fault_record(bad, offsets[bad], offsets[bad - 1]))
         )
         bag = jnp.sum(offsets[1:] <= at.astype(offsets.dtype), dtype=np.int32)
         at = jnp.where((bad < 0) & (bag < offsets.size - 1), at, -1)
     if ids.size:
-        letters.append((reader(FaultKind.ID), fault_letter(at, ids[at], bag)))
-    return letters
+        records.append((reader(FaultKind.ID), fault_record(at, ids[at], bag)))
+    return records
 
 
 def error(fault: Fault, table_name: str, num_rows: int, where: str | None = None) -> Exception:
@@ -245,7 +245,7 @@ def sanitize_ids(ids: Array, offsets: Array | None, policy: IdPolicy) -> tuple[A
     if policy.out_of_range != "skip":
         rows += report_if(
             faulty, functools.partial(report_first_fault, policy), ids, offsets,
-            fails=policy.out_of_range == "error", letters=functools.partial(fault_letters, policy),
+            fails=policy.out_of_range == "error", records=functools.partial(fault_records, policy),
         )  # fmt: skip
     return rows, safe_offsets
 
@@ -263,16 +263,16 @@ def sanitize_each(
         for i, own in zip(reported, arrays, strict=True):
             report_first_fault(policies[i], *own)
 
-    def letters(arrays: list) -> list[Letter]:
+    def records(arrays: list) -> list[FaultRecord]:
         each = zip(reported, arrays, strict=True)
-        return [letter for i, own in each for letter in fault_letters(policies[i], *own)]
+        return [record for i, own in each for record in fault_records(policies[i], *own)]
 
     zero = report_if(
         functools.reduce(jnp.logical_or, (masked[i][2] for i in reported)),
         report_each,
         [(ids[i], offsets[i]) for i in reported],
         fails=any(policy.out_of_range == "error" for policy in policies),
-        letters=letters,
+        records=records,
     )
     return [(rows + zero, safe) for rows, safe, _ in masked]
 

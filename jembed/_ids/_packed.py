@@ -10,8 +10,10 @@ import numpy as np
 from jembed._core._arguments import Mode
 from jembed._ids._bags import Bags
 from jembed._ids._slots import Lease, Leased
+from jembed._pickled import pickled
 
 
+@pickled
 class Group(NamedTuple):
     """Features that one kernel call serves."""
 

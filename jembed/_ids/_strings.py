@@ -10,8 +10,8 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from jembed._core._libraries import find
 from jembed._ids import _arrow
+from jembed._system._libraries import find
 
 
 class Hashed(NamedTuple):

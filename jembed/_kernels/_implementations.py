@@ -135,13 +135,13 @@ def _kernels(name: Implementation, platform: str | None) -> Kernels:
     return pallas_kernels.kernels_for(platform)
 
 
-@_host_reports.register_postman
-def _postman() -> Callable | None:
+@_host_reports.register_record_writer
+def _record_writer() -> Callable | None:
     if _why_not("pallas", "cuda", ()) is not None:
         return None
     from jembed import pallas_kernels
 
-    return pallas_kernels.post_letters
+    return pallas_kernels.write_records
 
 
 def is_in_host_memory(array: Array) -> bool:

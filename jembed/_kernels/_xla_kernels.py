@@ -22,8 +22,8 @@ from jembed._core._kernel_types import (
     Pooled,
     Reduction,
     RowRule,
+    RowState,
     Scalars,
-    Slots,
     Window,
     sum_dtype,
 )
@@ -128,10 +128,10 @@ def pool(
     largest = jnp.full(shape, -jnp.inf, values.dtype).at[bags].max(values, mode="drop")
     wins = (values == take(largest, bags)) | jnp.isnan(values)
     positions = jnp.where(wins, lax.broadcasted_iota(np.int32, values.shape, 0), rows.size)
-    winners = jnp.full(shape, rows.size, np.int32).at[bags].min(positions, mode="drop")
+    argmax = jnp.full(shape, rows.size, np.int32).at[bags].min(positions, mode="drop")
     filled = (counts > 0)[:, None]
-    largest, winners = jnp.where(filled, largest, 0), jnp.where(filled, winners, -1)
-    return interleave_features(Pooled(largest.astype(dtype), counts, winners), features)
+    largest, argmax = jnp.where(filled, largest, 0), jnp.where(filled, argmax, -1)
+    return interleave_features(Pooled(largest.astype(dtype), counts, argmax), features)
 
 
 def gather_each(
@@ -197,20 +197,20 @@ def deal(
     )
 
 
-def dots(table: Array, rows: Array, by_bag: Array, bags: Array, winners: Array | None) -> Array:
+def dots(table: Array, rows: Array, by_bag: Array, bags: Array, argmax: Array | None) -> Array:
     return dots_of_rows(
-        take(table, rows), (rows >= 0) & (rows < table.shape[0]), by_bag, bags, winners
+        take(table, rows), (rows >= 0) & (rows < table.shape[0]), by_bag, bags, argmax
     )
 
 
 def dots_of_rows(
-    values: Array, is_row: Array, by_bag: Array, bags: Array, winners: Array | None
+    values: Array, is_row: Array, by_bag: Array, bags: Array, argmax: Array | None
 ) -> Array:
     """`dots`, from the rows themselves."""
     products = values.astype(by_bag.dtype) * take(by_bag, bags)
-    if winners is not None:
+    if argmax is not None:
         positions = jnp.arange(bags.size, dtype=np.int32)[:, None]
-        products = jnp.where(take(winners, bags) == positions, products, 0)
+        products = jnp.where(take(argmax, bags) == positions, products, 0)
     return jnp.where(is_row & (bags >= 0) & (bags < by_bag.shape[0]), products.sum(axis=1), 0)
 
 
@@ -234,8 +234,8 @@ def coalesce(entries: Entries, *, num_rows: int) -> tuple[Array, Array]:
     values = take(entries.values, sources).astype(sum_dtype(entries.values.dtype))
     if entries.weights is not None:
         values *= entries.weights[order][:, None]
-    if entries.winners is not None:
-        values = jnp.where(take(entries.winners, sources) == order[:, None], values, 0)
+    if entries.argmax is not None:
+        values = jnp.where(take(entries.argmax, sources) == order[:, None], values, 0)
 
     size = min(targets.size, num_rows)
     run = jnp.cumsum(jnp.diff(targets, prepend=targets[:1]) != 0, dtype=np.int32)
@@ -259,13 +259,13 @@ def narrow(values: Array, dtype: np.dtype, rows: Array, seed: Array | None) -> A
 
 def step_rows(
     values: Array,
-    slots: Slots,
+    slots: RowState,
     grads: Array,
     rows: Array,
     scalars: Scalars,
     seed: Array | None,
     rule: RowRule,
-) -> tuple[Array, Slots]:
+) -> tuple[Array, RowState]:
     """Runs `rule` on [n, D] `values` and their slots, which are the table's `rows`."""
 
     def row_mean(values: Array) -> Array:
@@ -288,7 +288,7 @@ def step_rows(
 
 def update(
     table: Array,
-    slots: Slots,
+    slots: RowState,
     entries: Entries,
     scalars: Scalars,
     seed: Array | None,
@@ -299,7 +299,7 @@ def update(
     coalesce: Callable[..., tuple[Array, Array]] = coalesce,
     take_rows: Callable[[Array, Array, int], Array] = take_rows,
     put_rows: Callable[[Array, Array, Array], Array] = put_rows,
-) -> tuple[Array, Slots]:
+) -> tuple[Array, RowState]:
     """Another implementation may bring its own parts, for a rule that it cannot fuse."""
     if rule is ASSIGN:  # A sum would lose a zero's sign and the subnormals.
         rows = shift(entries.targets, window.first_row, window.num_rows)

@@ -20,6 +20,7 @@ from jembed._nn._row_access import ends_normally
 from jembed._nn._table_scoring import ScoredRows
 from jembed._ops import _packing
 from jembed._ops._collection_lookup import look_up_features
+from jembed._pickled import pickled
 from jembed._tables._handle import Location, NewVariable, TableHandle, handle_of, make_variable
 from jembed._tables._key_index import KeyIndex
 from jembed._tables._layout import (
@@ -281,6 +282,7 @@ class EmbeddingCollection(nnx.Module):
         return MappingProxyType({name: CollectionTable(self, name) for name in self._layout.tables})
 
 
+@pickled
 @dataclasses.dataclass(frozen=True)
 class CollectionTable(ScoredRows):
     """One table of an `EmbeddingCollection`, as `collection.tables[name]` gives it.

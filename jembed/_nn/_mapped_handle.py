@@ -9,7 +9,7 @@ from jembed._core._mapped_table import DESCRIPTION, is_mapped
 from jembed._nn._resident_handles import DeviceHandle
 from jembed._scoring._streamed_top_k import best_streamed_rows
 from jembed._tables._key_index import KeyIndex
-from jembed.offload._store import TierStats
+from jembed.offload import TierStats
 
 
 class MappedHandle(DeviceHandle):

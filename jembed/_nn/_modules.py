@@ -17,8 +17,8 @@ from jembed._ids._bags import Bags, Numbers
 from jembed._ids._slots import Slots, carried_rows, is_for_evaluation, stop_gradient_if
 from jembed._nn import _single_table
 from jembed._nn._table_scoring import ScoredRows
-from jembed._tables._first_values import default_initializer
 from jembed._tables._handle import Location, NewVariable, TableHandle, handle_of, make_variable
+from jembed._tables._initial_values import default_initializer
 from jembed._tables._key_index import KeyIndex
 from jembed._tables._owners import TableOwner, dotted, owners_in, path_names
 from jembed._tables._placement import Placement
@@ -38,7 +38,7 @@ class _TableModule(ScoredRows, nnx.Module):
     ) -> None:
         table_name = _single_table.name_of(type(self), table, name)
         key = rngs.params()
-        initial_value = functools.partial(_single_table.first_value, table, key, table_name)
+        initial_value = functools.partial(_single_table.initial_value, table, key, table_name)
         self.embedding = make_variable(
             NewVariable(table, key, name, table_name, initial_value, metadata)
         )

@@ -16,11 +16,7 @@ from jembed._tables._handle import NewVariable, TableHandle
 from jembed._tables._key_index import KeyIndex
 from jembed._tables._placement import offload_of
 from jembed._tables._table_param import new_param, offloaded_of, refuse_offloaded
-from jembed.offload._device_cache import CacheVariable, first_tags
-from jembed.offload._eviction import Limits
-from jembed.offload._store import TierStats
-from jembed.offload._table import OffloadedTable
-from jembed.offload._table_store import Flush
+from jembed.offload import CacheVariable, Flush, Limits, OffloadedTable, TierStats, first_tags
 
 
 class OffloadedHandle(TableHandle):

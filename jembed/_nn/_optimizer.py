@@ -18,7 +18,7 @@ from jembed._nn._pinned import to_device_memory
 from jembed._tables._handle import handle_of
 from jembed._tables._owners import FoundTables, find_tables, path_names
 from jembed._tables._table_param import TableParam, offloaded_of
-from jembed.offload._trainer import FollowedState, FollowedTags
+from jembed.offload import FollowedState, FollowedTags
 from jembed.optim import _step
 from jembed.optim._assignment import (
     NamedTable,

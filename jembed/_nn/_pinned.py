@@ -8,16 +8,19 @@ from flax import nnx
 
 from jembed._autodiff._sparse_grad import is_sparse
 from jembed._core._memory_spaces import move_to
+from jembed._pickled import pickled
 
 
 def to_device_memory(tree: Any) -> Any:
     return jax.tree.map(functools.partial(move_to, "device"), tree, is_leaf=is_sparse)
 
 
+@pickled
 def _to_device(_: nnx.Variable, value: Any) -> Any:
     return to_device_memory(value)
 
 
+@pickled
 def _to_host(_: nnx.Variable, value: Any) -> Any:
     return jax.tree.map(functools.partial(move_to, "pinned_host"), value, is_leaf=is_sparse)
 

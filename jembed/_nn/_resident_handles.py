@@ -12,7 +12,6 @@ from flax import nnx
 from jax import Array, lax
 
 from jembed._core._inputs import as_array, is_traced, is_tracing, namespace
-from jembed._core._interrupts import uninterrupted
 from jembed._core._kernel_types import NO_ROW, IdPolicy, Window
 from jembed._core._values import physical, value_of
 from jembed._core._varying import vary_alike
@@ -26,11 +25,12 @@ from jembed._nn._pinned import is_pinned, pin
 from jembed._ops import _lookups
 from jembed._primitives._update_primitives import set_rows
 from jembed._scoring._top_k import best_rows
+from jembed._system._interrupts import uninterrupted
 from jembed._tables._any_size import padded_size, padded_to, trimmed
 from jembed._tables._handle import NewVariable, TableHandle
 from jembed._tables._key_index import KeyIndex, contents_of, find_keys, keys_by_row, served_ids
 from jembed._tables._table_param import FrozenTable, new_param
-from jembed.offload._store import TierStats
+from jembed.offload import TierStats
 from jembed.sharding._mapping import replicate, to_host
 from jembed.sharding._sharded_table import maybe_sharded
 

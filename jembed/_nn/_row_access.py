@@ -11,8 +11,7 @@ from jax.typing import ArrayLike
 from jembed._ids._bags import Numbers
 from jembed._tables._handle import TableHandle
 from jembed._tables._readers import looking_up
-from jembed.offload._store import TierStats
-from jembed.offload._table_store import Flush
+from jembed.offload import Flush, TierStats
 
 
 class RowAccess:

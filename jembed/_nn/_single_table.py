@@ -15,8 +15,8 @@ from jembed._core._kernel_types import NO_ROW, IdPolicy, OutOfRange, Window
 from jembed._core._values import is_table_value, physical, value_of
 from jembed._ops import _lookups
 from jembed._ops._max_norm import limit_norms
-from jembed._tables._first_values import Part
 from jembed._tables._handle import Location
+from jembed._tables._initial_values import Part
 from jembed._tables._new_tables import make_tables
 from jembed._tables._placement import Placement, check_matches, implementation_for, offload_of
 from jembed._tables._table import Table, device_rows
@@ -37,7 +37,7 @@ class Settings(Protocol):
     def max_norm(self) -> float | None: ...
 
 
-def first_value(table: Table, key: Array, table_name: str) -> Any:
+def initial_value(table: Table, key: Array, table_name: str) -> Any:
     """The table's array, inside the box that an initializer `with_partitioning` puts it in."""
     boxes = []
 

@@ -113,7 +113,7 @@ def _too_small(found: Any, size: int) -> str:
 class _WarnOfOverflow:
     size: int
 
-    def __call__(self, letter: Sequence[int] = ()) -> None:
+    def __call__(self, record: Sequence[int] = ()) -> None:
         text = f"unique found more than size={self.size:,} values, and cut the rest. Raise size."
         warnings.warn(text, RuntimeWarning, stacklevel=1)
 
@@ -151,7 +151,7 @@ def _find_traced(items: Any, axis: int | None, size: int | None, on_overflow: st
         # Every result that could be cut depends on `found`, and so on the report.
         zero = report_if(
             found > size, report, found, fails=on_overflow == "error",
-            letters=lambda found: [(_WarnOfOverflow(size), (found > size, 0, 0, 0))],
+            records=lambda found: [(_WarnOfOverflow(size), (found > size, 0, 0, 0))],
         ).astype(int)  # fmt: skip
         found, others[1] = found + zero, others[1].astype(int) + zero
     return [values, *(other.astype(int) for other in others), found]

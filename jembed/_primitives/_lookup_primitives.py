@@ -77,11 +77,11 @@ class _Pool(RowPrimitive):
     def results(self, *operands: Any, **params: Any) -> Any:
         table, ids, offsets, weights = operands
         shape = (ids.shape[0] if offsets is None else offsets.shape[0] - 1, table.shape[1])
-        winners = int32s(*shape) if params["reduction"] == "max" else None
+        argmax = int32s(*shape) if params["reduction"] == "max" else None
         weighs = params["reduction"] in AVERAGES and weights is not None
         total = ShapeDtypeStruct(shape[:1], weights.dtype) if weighs else None
         values = ShapeDtypeStruct(shape, params["dtype"])
-        return Pooled._make((values, int32s(shape[0]), winners, total, total))
+        return Pooled._make((values, int32s(shape[0]), argmax, total, total))
 
     def run(self, kernels: Kernels, *operands: Any, **params: Any) -> Any:
         table, *batch = operands
@@ -131,7 +131,7 @@ class _Pool(RowPrimitive):
         )
         if pooled.scales is not None:
             weights = weights / pooled.scales.at[bags].get(mode="clip")
-        entries = Entries(bags, rows, table, weights, pooled.winners)
+        entries = Entries(bags, rows, table, weights, pooled.argmax)
         terms = []
         if not is_table_value(table):
             terms.append(_product_rule(to_bags, entries, table_tangent, weights_tangent))
@@ -143,7 +143,7 @@ class _Pool(RowPrimitive):
             own_role = screened["role"] if is_mapped(table) else "rows"
             values = take_rows(table, rows, table.dtype, implementation, route, own_role)
             places = own_places(rows)
-            taken = Entries(bags, places, values, weights_tangent, pooled.winners)
+            taken = Entries(bags, places, values, weights_tangent, pooled.argmax)
             terms.append(to_bags(taken, of_table=False, route=None))
         total = functools.reduce(jax.lax.add, terms) if terms else None
         if divides and total is not None:
@@ -209,9 +209,9 @@ class _Pool(RowPrimitive):
         )
         end = None if offsets is None else -1
         pooled = jax.tree.map(lambda a: a.reshape(size, -1, *a.shape[1:])[:, :end], pooled)
-        if (winners := pooled.winners) is not None:
-            winners = jnp.where(winners < 0, NO_ROW, winners - starts[:, None, None])
-        return pooled._replace(winners=winners)
+        if (argmax := pooled.argmax) is not None:
+            argmax = jnp.where(argmax < 0, NO_ROW, argmax - starts[:, None, None])
+        return pooled._replace(argmax=argmax)
 
 
 class _GatherEach(RowPrimitive):
@@ -263,7 +263,7 @@ class _GatherEach(RowPrimitive):
 class _Scatter(RowPrimitive):
     """(entries,) -> a dense array, as Kernels.scatter.
 
-    `into` is "rows" or "bags", whichever the targets are; winners always belong to the bags.
+    `into` is "rows" or "bags", whichever the targets are; argmax always belong to the bags.
     With `of_table`, a result "into" rows is a table's gradient.
     """
 
@@ -272,7 +272,7 @@ class _Scatter(RowPrimitive):
 
     def run(self, kernels: Kernels, *operands: Any, **params: Any) -> Any:
         (entries,) = operands
-        if params["into"] == "bags" and entries.winners is not None:
+        if params["into"] == "bags" and entries.argmax is not None:
             return _winning_values(entries).astype(params["dtype"])
         return kernels.scatter(entries, num_rows=params["num_rows"], dtype=params["dtype"])
 
@@ -292,13 +292,13 @@ class _Scatter(RowPrimitive):
         return product(entries), _product_rule(product, entries, moved.values, moved.weights)
 
     def transpose(self, cotangent: Array, operands: tuple, **params: Any) -> Array:
-        ((targets, sources, values, weights, winners),) = operands
+        ((targets, sources, values, weights, argmax),) = operands
         implementation, into, route = params["implementation"], params["into"], params.get("route")
         if ad.is_undefined_primal(values):
             if weights is not None:
                 weights = weights.astype(sum_dtype(cotangent.dtype))
             return self(
-                Entries(sources, targets, cotangent, weights, winners),
+                Entries(sources, targets, cotangent, weights, argmax),
                 num_rows=values.aval.shape[0],
                 dtype=values.aval.dtype,
                 implementation=implementation,
@@ -309,7 +309,7 @@ class _Scatter(RowPrimitive):
 
         rows, bags = (sources, targets) if into == "bags" else (targets, sources)
         by_row, by_bag = (values, cotangent) if into == "bags" else (cotangent, values)
-        operands = by_row, rows, by_bag.astype(weights.aval.dtype), bags, winners
+        operands = by_row, rows, by_bag.astype(weights.aval.dtype), bags, argmax
         role = "trained" if params["of_table"] else "rows"
         if route is None:
             return dots(*operands, role=role, implementation=implementation)
@@ -321,8 +321,8 @@ class _Scatter(RowPrimitive):
         (entries,), (has_axis,) = operands, batched
         num_rows = params["num_rows"]
         # Values that all share, such as one table's tangent, are not repeated.
-        shared = not has_axis.values and (entries.winners is None or params["into"] == "bags")
-        targets, sources, values, weights, winners = with_batch_axis(
+        shared = not has_axis.values and (entries.argmax is None or params["into"] == "bags")
+        targets, sources, values, weights, argmax = with_batch_axis(
             size, entries, has_axis._replace(values=has_axis.values or shared)
         )
         if not shared:
@@ -332,13 +332,13 @@ class _Scatter(RowPrimitive):
             sources.reshape(-1),
             values,
             None if weights is None else weights.reshape(-1),
-            None if winners is None else merge_first_axes(stack_indices(winners, targets.shape[1])),
+            None if argmax is None else merge_first_axes(stack_indices(argmax, targets.shape[1])),
         )
         return self(flat, **{**params, "num_rows": size * num_rows}).reshape(size, num_rows, -1)
 
 
 class _Dots(RowPrimitive):
-    """(table, rows, by_bag, bags, winners) -> the gradient of per-id weights, as Kernels.dots.
+    """(table, rows, by_bag, bags, argmax) -> the gradient of per-id weights, as Kernels.dots.
 
     Its own derivatives are those of a lookup, which holds a row for each id.
     """
@@ -453,13 +453,13 @@ def _product_rule(
 
 def _winning_values(entries: Entries) -> Array:
     """In each column of each bag, the value of the entry that won it."""
-    _, sources, values, weights, winners = entries
-    assert winners is not None
-    columns = jax.lax.broadcasted_iota(np.int32, winners.shape, 1)
-    won = values[_xla_kernels.take(sources, winners), columns]
+    _, sources, values, weights, argmax = entries
+    assert argmax is not None
+    columns = jax.lax.broadcasted_iota(np.int32, argmax.shape, 1)
+    won = values[_xla_kernels.take(sources, argmax), columns]
     if weights is not None:
-        won = won.astype(weights.dtype) * _xla_kernels.take(weights, winners)
-    return jnp.where(winners < 0, 0, won)
+        won = won.astype(weights.dtype) * _xla_kernels.take(weights, argmax)
+    return jnp.where(argmax < 0, 0, won)
 
 
 locate = _Locate("jembed_locate")

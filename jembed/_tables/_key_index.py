@@ -14,11 +14,13 @@ from jembed._core._rounding import mix
 from jembed._core._varying import vary_alike
 from jembed._ids._keys import Keys, as_keys
 from jembed._ids._split_keys import SplitKeys, halves_of, laid_out_as
+from jembed._pickled import pickled
 from jembed._tables._any_size import padded_size, padded_to
 from jembed._tables._readers import Guarded
 from jembed.sharding._mapping import replicate
 
 
+@pickled
 class KeyIndex(Guarded):
     """Finds a key's row. It has as many buckets as its table has rows, and a `padding_id`.
 

@@ -11,7 +11,8 @@ from jax import Array
 
 from jembed._core._arguments import Mode, check_mode, id_policy, table_name_of
 from jembed._core._kernel_types import MAX_ROWS, IdPolicy, Window
-from jembed._tables._first_values import Part
+from jembed._pickled import pickled
+from jembed._tables._initial_values import Part
 from jembed._tables._new_tables import make_tables
 from jembed._tables._placement import Placement, offload_of, scheme_of
 from jembed._tables._table import Table, device_rows, on_device
@@ -20,6 +21,7 @@ from jembed.sharding._schemes import TableWise
 _ROOM_FOR_PADDING = 1 << 24
 
 
+@pickled
 class Stack(NamedTuple):
     """One array, which holds tables of one width, dtype, placement and `max_norm`."""
 
@@ -35,6 +37,7 @@ class Stack(NamedTuple):
         return sum(num_rows for _, num_rows in self.tables), self.width
 
 
+@pickled
 class StackedTable(NamedTuple):
     stack: int
     window: Window
@@ -44,11 +47,13 @@ class StackedTable(NamedTuple):
     """The shard that has a `TableWise` table."""
 
 
+@pickled
 class Feature(NamedTuple):
     table: StackedTable
     mode: Mode | None
 
 
+@pickled
 @dataclasses.dataclass(frozen=True)
 class Layout:
     """All that is static about a collection. It holds no arrays."""

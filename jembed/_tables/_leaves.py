@@ -9,10 +9,12 @@ from jax import Array
 
 from jembed._core._kernel_types import Window
 from jembed._core._values import is_table_value
+from jembed._pickled import pickled
 from jembed._tables._table_param import TableParam, Windows, windows_of
 from jembed.sharding._sharded_table import is_sharded
 
 
+@pickled
 class TableStack(struct.PyTreeNode):
     """A Linen parameter that holds several tables, with their names and numbers of rows."""
 

@@ -14,8 +14,8 @@ from jembed._core._memory_spaces import move_to
 from jembed._core._warnings import warn_slow
 from jembed._kernels import _implementations
 from jembed._primitives._update_primitives import set_rows
-from jembed._tables._first_rows import NotRowByRow, rowwise_initializer
-from jembed._tables._first_values import BLOCK_BYTES, Part, blocks_of, make_array
+from jembed._tables._initial_rows import NotRowByRow, rowwise_initializer
+from jembed._tables._initial_values import BLOCK_BYTES, Part, blocks_of, make_array
 from jembed._tables._placement import Placement
 
 

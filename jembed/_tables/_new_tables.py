@@ -17,8 +17,8 @@ from jembed._core._warnings import LARGE_TABLE_BYTES, warn_slow
 from jembed._kernels import _implementations
 from jembed._kernels._xla_kernels import put
 from jembed._primitives._update_primitives import set_rows
-from jembed._tables._first_rows import DrawRows, NotRowByRow, rowwise_initializer
-from jembed._tables._first_values import BLOCK_BYTES, Part, blocks_of, make_array
+from jembed._tables._initial_rows import DrawRows, NotRowByRow, rowwise_initializer
+from jembed._tables._initial_values import BLOCK_BYTES, Part, blocks_of, make_array
 from jembed._tables._mapped_tables import make_mapped_table, maps_rows
 from jembed._tables._placement import Placement, device_for, mesh_for, scheme_of
 from jembed.sharding._mapping import index_along, per_shard

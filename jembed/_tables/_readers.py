@@ -24,8 +24,9 @@ import numpy as np
 from flax import nnx
 from jax import Array
 
-from jembed._core._compat import VALUE_OF_A_VARIABLE, is_in_nnx_transform, references_beside
 from jembed._core._warnings import LARGE_TABLE_BYTES, warn_slow
+from jembed._pickled import pickled
+from jembed._system._compat import VALUE_OF_A_VARIABLE, is_in_nnx_transform, references_beside
 
 LEAST_PATIENCE_SECONDS, MOST_PATIENCE_SECONDS = 0.02, 2.0
 """After such a time, what still refers to an array is taken to keep it, and the array is copied."""
@@ -123,6 +124,7 @@ class _GuardedType(type(nnx.Variable)):  # type: ignore[misc]
     """Such a class has no name to be pickled by."""
 
 
+@pickled
 @functools.cache
 def _guarded_type(plain: type) -> Any:
     return _GuardedType(plain.__name__, (Guarded, plain), {"__module__": __name__})

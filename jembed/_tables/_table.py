@@ -12,8 +12,8 @@ from jax.typing import DTypeLike
 
 from jembed._core._arguments import Mode, check_mode, id_policy
 from jembed._core._kernel_types import NO_ROW, OutOfRange
-from jembed._tables._first_values import default_initializer
 from jembed._tables._held_whole import is_held_whole
+from jembed._tables._initial_values import default_initializer
 from jembed._tables._placement import Placement, offload_of
 from jembed.sharding._schemes import for_cache
 

@@ -9,6 +9,7 @@ from jax import Array
 from jembed._core._followed import Followed, Line
 from jembed._core._kernel_types import Window
 from jembed._core._values import value_of
+from jembed._pickled import pickled
 from jembed._tables._readers import Guarded
 
 Windows = dict[str | None, Window]
@@ -110,6 +111,7 @@ def refuse_offloaded(param: nnx.Variable, action: str) -> NoReturn:
     )
 
 
+@pickled
 class FrozenTable(Guarded):
     """A table of `quantize` or `for_serving`. It is no `Param`, so nothing trains it."""
 

@@ -1,20 +1,36 @@
-"""Tables that are larger than their device's memory. What is public is exported by `jembed`.
+"""Tables that are larger than their device's memory. The layers above use only these names."""
 
-The names here are for checkpoints.
-"""
-
-from jembed.offload._device_cache import CacheVariable
+from jembed.offload._device_cache import CacheVariable, first_tags
+from jembed.offload._endings import open_tables
+from jembed.offload._eviction import Limits
 from jembed.offload._format import Block, StateColumn
+from jembed.offload._initial_values import are_alike
 from jembed.offload._models import batches_yielded, offloaded_tables
 from jembed.offload._open_table import Progress
+from jembed.offload._peers import Peers
+from jembed.offload._prefetch import prefetch
+from jembed.offload._store import StoreError, TierStats
 from jembed.offload._table import OffloadedTable
+from jembed.offload._table_store import Flush
+from jembed.offload._trainer import FollowedState, FollowedTags
 
 __all__ = [
     "Block",
     "CacheVariable",
+    "Flush",
+    "FollowedState",
+    "FollowedTags",
+    "Limits",
     "OffloadedTable",
+    "Peers",
     "Progress",
     "StateColumn",
+    "StoreError",
+    "TierStats",
+    "are_alike",
     "batches_yielded",
+    "first_tags",
     "offloaded_tables",
+    "open_tables",
+    "prefetch",
 ]

@@ -6,15 +6,15 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from jembed._core._interrupts import uninterrupted
 from jembed._core._kernel_types import NO_ROW
 from jembed._core._offload_options import Offload
 from jembed._ids._slots import Lease
+from jembed._system._interrupts import uninterrupted
 from jembed.offload._arrivals import Arrivals
 from jembed.offload._device_cache import Data, DeviceCache, Move, exchange
 from jembed.offload._device_index import DeviceIndex
-from jembed.offload._first_values import FirstValues
 from jembed.offload._format import HEADER_BYTES, RecordFormat, header_of
+from jembed.offload._initial_values import InitialValues
 from jembed.offload._leases import Leases
 from jembed.offload._native import ABSENT
 from jembed.offload._padding import padded
@@ -60,9 +60,9 @@ class Cache:
         options: Offload,
         device: DeviceCache,
         store: TableStore,
-        first_values: FirstValues,
+        initial_values: InitialValues,
     ) -> None:
-        self.device, self.store, self.first_values = device, store, first_values
+        self.device, self.store, self.initial_values = device, store, initial_values
         self._options, self._is_virtual = options, store.identity.num_embeddings is None
         self.num_slots = num_slots
         self.map = self._new_map()

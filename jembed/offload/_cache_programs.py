@@ -119,7 +119,7 @@ def put(
 
 
 @functools.partial(jax.jit, static_argnums=(0, 1), donate_argnums=2)
-def put_first_rows(
+def put_initial_rows(
     kind: Kind,
     window: int,
     caches: Caches,
@@ -132,7 +132,7 @@ def put_first_rows(
 
     def columns_of(rows: Array) -> list[Array]:
         state = kind.format.state
-        return [rows, *(jnp.full((len(rows), *c.shape), c.first_value, c.dtype) for c in state)]
+        return [rows, *(jnp.full((len(rows), *c.shape), c.initial_value, c.dtype) for c in state)]
 
     return _put_parts(kind, window, caches, starts, places, rows, tags, columns_of)
 

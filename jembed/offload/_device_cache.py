@@ -140,14 +140,14 @@ def exchange(moves: Sequence[Move]) -> list[Data]:
     return _cut(words, out.starts)
 
 
-def put_first_rows(
+def put_initial_rows(
     caches: Sequence[DeviceCache],
     slots: Sequence[np.ndarray],
     keys: Sequence[np.ndarray],
     padded_rows: Any,
 ) -> None:
     """Puts rows that have never been trained into one `group` of caches."""
-    _put(_cache_programs.put_first_rows, caches, slots, keys, padded_rows)
+    _put(_cache_programs.put_initial_rows, caches, slots, keys, padded_rows)
 
 
 class _Parts(NamedTuple):

@@ -26,7 +26,7 @@ class StateColumn(NamedTuple):
     name: str
     shape: tuple[int, ...]
     dtype: str
-    first_value: float = 0.0
+    initial_value: float = 0.0
 
     @property
     def nbytes(self) -> int:
@@ -84,11 +84,11 @@ class RecordFormat:
     def _blank(self) -> np.ndarray:
         blank = Records(np.zeros(1), np.zeros((1, self.width), np.uint8), np.zeros(1))
         for index, column in enumerate(self.columns):
-            self.column(blank, index)[...] = column.first_value
+            self.column(blank, index)[...] = column.initial_value
         return blank.data[0]
 
     def complete(self, records: Records) -> Records:
-        """Fills in what follows each record's end: zeros, and the state's first values."""
+        """Fills in what follows each record's end: zeros, and the state's initial values."""
         if (records.lengths < self.width).any():
             for end in {0, HEADER_BYTES, self.row_end} - {self.width}:
                 records.data[records.lengths == end, end:] = self._blank[end:]

@@ -1,17 +1,15 @@
 """The C++ key indices, record slabs and cache policy of cpu_kernels/host_tables.cc."""
 
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import numpy as np
 
-from jembed.offload._host_library import (
+from jembed._system._host_library import (
     NO_MEMORY,
     allocating,
     call,
     int64s,
     owned_by,
-    to_fill,
-    to_read,
 )
 from jembed.offload._store import Records
 
@@ -191,3 +189,20 @@ class RecordMap:
         keys, is_changed = np.empty(limit, np.int64), np.empty(limit, bool)
         size = call("records_coldest", self._handle, nbytes, limit, keys, is_changed)
         return keys[:size], is_changed[:size]
+
+
+def to_read(records: Records) -> Records:
+    """The records as C++ can read them."""
+    keys, data = int64s(records.keys), np.ascontiguousarray(records.data, np.uint8)
+    lengths, width = np.ascontiguousarray(records.lengths, np.int32), data.shape[1]
+    if not keys.size == len(data) == lengths.size or ((lengths < 0) | (lengths > width)).any():
+        raise ValueError("the records' keys, data and lengths do not fit together.")
+    return Records(keys, data, lengths)
+
+
+def to_fill(records: Records) -> tuple[Any, ...]:
+    """The arguments by which C++ reads into these records."""
+    keys, data, lengths = to_read(records)
+    if data is not records.data or lengths is not records.lengths or not data.flags.writeable:
+        raise ValueError("records can be read only into arrays like those of Records.empty.")
+    return keys, keys.size, data, data.shape[1], lengths

@@ -15,16 +15,16 @@ from jax import Array
 
 from jembed._core._followed import follow
 from jembed._core._inputs import is_tracing
-from jembed._core._interrupts import uninterrupted
-from jembed._tables._first_values import Part
+from jembed._system._interrupts import uninterrupted
+from jembed._tables._initial_values import Part
 from jembed._tables._new_tables import make_tables
 from jembed._tables._placement import implementation_for, offload_of
 from jembed._tables._table import Table, device_rows, holds_every_row, on_device
 from jembed.offload import _endings
 from jembed.offload._cache import Cache
 from jembed.offload._device_cache import DeviceCache
-from jembed.offload._first_values import FirstValues
 from jembed.offload._format import RecordFormat, StateColumn
+from jembed.offload._initial_values import InitialValues
 from jembed.offload._peers import Peers
 from jembed.offload._state_owner import StateOwner
 from jembed.offload._store import NOTHING_LOST, Records, StoreError, TierStats, rows_per_block
@@ -67,7 +67,7 @@ class OpenTable:
         self.batches_yielded: int | None = None
         """By the latest `prefetch` that trained it."""
         self._cache_table, self.is_whole = on_device(table), holds_every_row(table)
-        self.first_values = FirstValues(table, key, label)
+        self.initial_values = InitialValues(table, key, label)
         self.param: Any = None
         self.trainer: Trainer | None = None
         """The latest that it was given. The device's cache is its only once it has trained."""
@@ -330,7 +330,7 @@ class OpenTable:
                 raise ValueError(f"{self.label} is offloaded, so its mesh must span all processes.")
         identity = Identity(self.features, self.dtype.name, self.num_embeddings, peers.count)
         jax.effects_barrier()  # Under jit, the seed comes by a callback.
-        first = self.first_values
+        first = self.initial_values
         store = TableStore(self.options, self.name, self.label, identity, peers, first)
         first.seed = store.seed
         implementation = implementation_for(self._cache_table.placement)
@@ -371,7 +371,7 @@ class OpenTable:
             self.state_owner.check_has_state(self.trainer)
 
     def progress(self) -> Progress:
-        return Progress(self.opened().store.batches, self.first_values.seed)
+        return Progress(self.opened().store.batches, self.initial_values.seed)
 
     def version(self) -> tuple[Progress, int]:
         """Changes whenever a row may have."""

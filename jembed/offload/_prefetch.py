@@ -16,10 +16,10 @@ import jax
 from jax.tree_util import PyTreeDef
 
 from jembed._core._followed import follow, newest_value
-from jembed._core._interrupts import Grace, uninterrupted
 from jembed._core._warnings import warn_slow
 from jembed._ids._keys import Keys, checked_keys
 from jembed._ids._slots import Lease
+from jembed._system._interrupts import Grace, uninterrupted
 from jembed.offload._device_requests import request_for
 from jembed.offload._leases import UnappliedGradient
 from jembed.offload._models import TableNames, offloaded_tables, use_optimizer

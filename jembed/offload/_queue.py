@@ -11,7 +11,7 @@ from typing import Any, NamedTuple, TypeVar
 
 import numpy as np
 
-from jembed._core._interrupts import uninterrupted
+from jembed._system._interrupts import uninterrupted
 from jembed.offload._change_log import ChangeLog
 from jembed.offload._native import ABSENT, KeyIndex
 from jembed.offload._padding import room_for

@@ -17,9 +17,9 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from jembed._core._files import sync
-from jembed.offload._host_library import allocating, call, owned_by, to_fill, to_read
-from jembed.offload._native import ABSENT
+from jembed._system._files import sync
+from jembed._system._host_library import allocating, call, owned_by
+from jembed.offload._native import ABSENT, to_fill, to_read
 from jembed.offload._segments import HEAD, SLOT_BITS, Segment, damaged, failures, naming, slot_bytes
 from jembed.offload._store import DamagedRecordError, DamageError, Records, rows_per_block
 

@@ -17,7 +17,7 @@ import time
 from typing import Any
 from urllib.parse import quote
 
-from jembed._core._forks import keep_from_children
+from jembed._system._forks import keep_from_children
 from jembed.offload._redis import Servers, errors_of, new_connection, script
 
 _POLL_SECONDS = 0.1

@@ -16,7 +16,8 @@ from typing import Any
 
 import numpy as np
 
-from jembed.offload._host_library import NO_MEMORY, call, int64s, to_fill
+from jembed._system._host_library import NO_MEMORY, call, int64s
+from jembed.offload._native import to_fill
 from jembed.offload._store import DamagedRecordError, DamageError, Records
 
 SLOT_BITS = 24

@@ -21,8 +21,8 @@ from pathlib import Path
 
 import numpy as np
 
-from jembed._core._files import FileLock, sync, write_synced
 from jembed._core._warnings import warn_slow
+from jembed._system._files import FileLock, sync, write_synced
 from jembed.offload import _rocksdb
 from jembed.offload._manifest import FORMAT_VERSION, decode_manifest, encode_manifest
 from jembed.offload._record_files import Contents, RecordFiles

@@ -8,6 +8,8 @@ from typing import Any, NamedTuple, Self
 
 import numpy as np
 
+from jembed._pickled import pickled
+
 BLOCK_BYTES = 16 << 20
 """How much is held at once by whatever walks over a whole store."""
 
@@ -116,6 +118,7 @@ def rows_per_block(width: int) -> int:
     return max(1, min(BLOCK_BYTES // width, 65536))
 
 
+@pickled
 @dataclasses.dataclass
 class TierStats:
     """What one tier of a table has done since it was opened, as `stats` reports it.

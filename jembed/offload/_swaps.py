@@ -6,9 +6,9 @@ import numpy as np
 
 from jembed._ids._slots import Lease
 from jembed.offload._cache import Cache, Swap
-from jembed.offload._device_cache import exchange, grouped, put_first_rows
-from jembed.offload._first_values import first_rows
+from jembed.offload._device_cache import exchange, grouped, put_initial_rows
 from jembed.offload._format import HEADER_BYTES
+from jembed.offload._initial_values import first_rows
 
 
 class Swaps:
@@ -20,10 +20,10 @@ class Swaps:
         self._is_new = {c: s.arrivals.records.lengths <= HEADER_BYTES for c, s in swaps.items()}
         self._first_rows = []
         for group in self._groups:
-            for caches in grouped(group, lambda cache: cache.first_values.group):
+            for caches in grouped(group, lambda cache: cache.initial_values.group):
                 keys = [swaps[c].arrivals.records.keys[self._is_new[c]] for c in caches]
                 if any(map(len, keys)):
-                    rows = first_rows([cache.first_values for cache in caches], keys)
+                    rows = first_rows([cache.initial_values for cache in caches], keys)
                     self._first_rows.append((caches, keys, rows))
 
     def apply(self) -> Iterable[tuple[np.ndarray, Lease]]:
@@ -34,5 +34,5 @@ class Swaps:
                 cache.store_leaving(moves[cache].leaving, data)
         for caches, keys, rows in self._first_rows:
             slots = [c.slots_of_arrivals(self._swaps[c])[self._is_new[c]] for c in caches]
-            put_first_rows([cache.device for cache in caches], slots, keys, rows)
+            put_initial_rows([cache.device for cache in caches], slots, keys, rows)
         return [cache.lease(swap) for cache, swap in self._swaps.items()]

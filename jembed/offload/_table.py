@@ -7,10 +7,10 @@ from typing import Any
 import numpy as np
 from jax import Array
 
-from jembed._core._interrupts import uninterrupted
 from jembed._core._kernel_types import IdPolicy
 from jembed._ids import _bad_ids
 from jembed._ids._keys import as_keys
+from jembed._system._interrupts import uninterrupted
 from jembed.offload._cache import Swap
 from jembed.offload._eviction import SPARE_SHARE, Limits, ages_of, stalest
 from jembed.offload._format import HEADER_BYTES, Block, header_of
@@ -59,7 +59,7 @@ class OffloadedTable(OpenTable):
     def _with_first_rows(self, block: Block) -> Block:
         assert block.has_row is not None
         if self.num_embeddings is not None and (new := block.keys[~block.has_row]).size:
-            block.rows[~block.has_row] = _on_host(self.first_values.rows(new))[: new.size]
+            block.rows[~block.has_row] = _on_host(self.initial_values.rows(new))[: new.size]
             block.has_row[...] = True
         return block
 
@@ -69,7 +69,9 @@ class OffloadedTable(OpenTable):
         if not self.state_owner.is_another_than(self.trainer):
             return block
         columns = self.trainer.training.state  # type: ignore[union-attr]
-        first = {c.name: np.full((records.size, *c.shape), c.first_value, c.dtype) for c in columns}
+        first = {
+            c.name: np.full((records.size, *c.shape), c.initial_value, c.dtype) for c in columns
+        }
         return block._replace(state=first)
 
     def read(self, ids: Any) -> np.ndarray:
@@ -322,7 +324,7 @@ class OffloadedTable(OpenTable):
         cache.forget_all()
         store.batches = 0 if progress is None else progress.batches
         if progress is not None and progress.seed is not None:
-            store.seed = self.first_values.seed = tuple(progress.seed)
+            store.seed = self.initial_values.seed = tuple(progress.seed)
         if not keeps_state:
             store.training = None
             if has_state and trainer is not None:
@@ -360,7 +362,7 @@ class OffloadedTable(OpenTable):
             if self.num_embeddings is None:
                 others.lengths[...] = 0
             elif others.size:
-                first = _on_host(self.first_values.rows(others.keys))[: others.size]
+                first = _on_host(self.initial_values.rows(others.keys))[: others.size]
                 stored.column(others, 0)[...], header_of(others)[...] = first, 0
             yield others
 

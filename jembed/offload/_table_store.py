@@ -8,14 +8,16 @@ from typing import Any, NamedTuple
 
 from jembed._core._offload_options import Offload
 from jembed._core._warnings import RecoveryWarning
+from jembed._pickled import pickled
 from jembed.offload._backends import open_store
-from jembed.offload._first_values import FirstValues, are_alike
 from jembed.offload._format import RecordFormat, StateColumn
+from jembed.offload._initial_values import InitialValues, are_alike
 from jembed.offload._peers import Peers
 from jembed.offload._queue import StoreQueue
 from jembed.offload._store import Manifest, Store, StoreError
 
 
+@pickled
 class Flush(NamedTuple):
     """Identifies one flush of an offloaded table's store, as `flush` and `last_flush` give it.
 
@@ -66,7 +68,7 @@ class TableStore:
     """The calls that involve `peers` are collectives.
 
     Attributes:
-        seed: of the first values. That of a store which exists already replaces the table's.
+        seed: of the initial values. That of a store which exists already replaces the table's.
         batches: how many the table has been trained on.
         training: None until a row has been trained.
     """
@@ -78,11 +80,11 @@ class TableStore:
         label: str,
         identity: Identity,
         peers: Peers,
-        first_values: FirstValues,
+        initial_values: InitialValues,
     ) -> None:
         self.label, self.identity, self.peers = label, identity, peers
-        self.seed, self.batches, self.last_flush = first_values.seed, 0, Flush(0, 0)
-        self._sample = functools.lru_cache(1)(first_values.sample)
+        self.seed, self.batches, self.last_flush = initial_values.seed, 0, Flush(0, 0)
+        self._sample = functools.lru_cache(1)(initial_values.sample)
         # A row that was never trained is in no store, so it depends on the embedding_init.
         self._lacks_rows = identity.num_embeddings is not None and bool(options.path or options.url)
         self.training: Training | None = None

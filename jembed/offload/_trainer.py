@@ -88,6 +88,6 @@ def training_of(rule: Rule, features: int, dtype: np.dtype) -> Training:
                     f"the state {name!r} of {rule} starts from the rows' values, which an offloaded"
                     " table does not allow. Use another rule."
                 )
-            first_value = float(values.flat[0])
-            columns.append(StateColumn(name, values.shape[1:], values.dtype.name, first_value))
+            initial_value = float(values.flat[0])
+            columns.append(StateColumn(name, values.shape[1:], values.dtype.name, initial_value))
     return Training(getattr(rule, "name", "from_optax"), tuple(columns))

@@ -10,8 +10,8 @@ from typing import Any
 
 import numpy as np
 
-from jembed._core._interrupts import uninterrupted
 from jembed._ids._slots import Lease
+from jembed._system._interrupts import uninterrupted
 from jembed.offload._arrivals import Arrivals
 from jembed.offload._cache import Cache, Demand, Swap
 from jembed.offload._device_cache import Move, exchange

@@ -20,7 +20,7 @@ from jembed._autodiff._sparse_grad import (
     implementation_of,
 )
 from jembed._core._inputs import is_tracing
-from jembed._core._kernel_types import NO_ROW, Entries, RowRule, Slots, Window, sum_dtype
+from jembed._core._kernel_types import NO_ROW, Entries, RowRule, RowState, Window, sum_dtype
 from jembed._core._mapped_table import device_of, full_on_host, is_mapped, refuse
 from jembed._core._rounding import mix
 from jembed._core._values import value_of
@@ -28,11 +28,13 @@ from jembed._core._varying import varying_at_most, varying_axes
 from jembed._core._warnings import warn_slow
 from jembed._kernels import _xla_kernels
 from jembed._kernels._implementations import prepare_for_random_access
+from jembed._pickled import pickled
 from jembed._primitives._update_primitives import update
 from jembed.optim import _on_mesh
 from jembed.sharding._sharded_table import is_sharded, stored_array
 
 
+@pickled
 class RuleState(NamedTuple):
     """A rule's state for one table."""
 
@@ -273,12 +275,14 @@ def rounding_seed(array: Array, count: Array, scope: Scope, stochastic: bool) ->
     return seed if scope.shard is None else mix(seed + jnp.asarray(scope.shard).astype(np.uint32))
 
 
+@pickled
 class Slot(NamedTuple):
     name: str
     is_one_per_row: bool = False
-    first_value: float = 0.0
+    initial_value: float = 0.0
 
 
+@pickled
 @dataclasses.dataclass(frozen=True, eq=False, repr=False)
 class FormulaRule(Rule):
     """A rule whose arithmetic the kernels run while they sum the gradient."""
@@ -355,7 +359,7 @@ class FormulaRule(Rule):
             )
         return array, dict(zip(names, slots, strict=True))
 
-    def _takes_means(self, slots: Slots, scalars: Mapping[str, Array]) -> bool:
+    def _takes_means(self, slots: RowState, scalars: Mapping[str, Array]) -> bool:
         means = []
 
         def mean(values: Array) -> Array:

@@ -9,13 +9,15 @@ from collections.abc import Callable
 import jax.numpy as jnp
 from jax import Array
 
-from jembed._core._kernel_types import RowMean, RowRule, Scalars, Slots
+from jembed._core._kernel_types import RowMean, RowRule, RowState, Scalars
+from jembed._pickled import pickled
 
-Direction = Callable[[Array, Slots, Scalars, RowMean], tuple[Array, Slots]]
+Direction = Callable[[Array, RowState, Scalars, RowMean], tuple[Array, RowState]]
 
 
+@pickled
 def _descend(
-    direction: Direction, row: Array, grad: Array, slots: Slots, s: Scalars, mean: RowMean
+    direction: Direction, row: Array, grad: Array, slots: RowState, s: Scalars, mean: RowMean
 ) -> tuple:
     """A step against `direction`, with both kinds of weight decay."""
     change, slots = direction(grad + s["l2"] * row, slots, s, mean)
@@ -27,33 +29,41 @@ def _descent(direction: Direction, fused_name: str | None = None) -> RowRule:
     return RowRule(functools.partial(_descend, direction), fused_name)
 
 
-def _sgd(grad: Array, slots: Slots, s: Scalars, mean: RowMean) -> tuple:
+@pickled
+def _sgd(grad: Array, slots: RowState, s: Scalars, mean: RowMean) -> tuple:
     return grad, ()
 
 
-def _momentum(grad: Array, slots: Slots, s: Scalars, mean: RowMean) -> tuple:
+@pickled
+def _momentum(grad: Array, slots: RowState, s: Scalars, mean: RowMean) -> tuple:
     velocity = s["momentum"] * slots[0] + grad
     return velocity, (velocity,)
 
 
-def _nesterov(grad: Array, slots: Slots, s: Scalars, mean: RowMean) -> tuple:
+@pickled
+def _nesterov(grad: Array, slots: RowState, s: Scalars, mean: RowMean) -> tuple:
     velocity, slots = _momentum(grad, slots, s, mean)
     return grad + s["momentum"] * velocity, slots
 
 
-def _adagrad(grad: Array, slots: Slots, s: Scalars, mean: RowMean) -> tuple:
+@pickled
+def _adagrad(grad: Array, slots: RowState, s: Scalars, mean: RowMean) -> tuple:
     squares = slots[0] + mean(grad * grad)
     return grad / (jnp.sqrt(squares) + s["eps"]), (squares,)
 
 
-def _adam(grad: Array, slots: Slots, s: Scalars, mean: RowMean) -> tuple:
+@pickled
+def _adam(grad: Array, slots: RowState, s: Scalars, mean: RowMean) -> tuple:
     first = s["b1"] * slots[0] + s["one_minus_b1"] * grad
     second = s["b2"] * slots[1] + s["one_minus_b2"] * mean(grad * grad)
     root = jnp.sqrt(second * s["correction2"])
     return first * s["correction1"] / (root + s["eps"]), (first, second)
 
 
-def _without_means(rowwise: Direction, grad: Array, slots: Slots, s: Scalars, _: RowMean) -> tuple:
+@pickled
+def _without_means(
+    rowwise: Direction, grad: Array, slots: RowState, s: Scalars, _: RowMean
+) -> tuple:
     return rowwise(grad, slots, s, lambda squares: squares)
 
 
@@ -72,14 +82,16 @@ def _ratio_or(above: Array, below: Array, otherwise: float) -> Array:
     return jnp.where(jnp.minimum(above, below) == 0, otherwise, ratio)
 
 
-def _lamb(row: Array, grad: Array, slots: Slots, s: Scalars, mean: RowMean) -> tuple:
+@pickled
+def _lamb(row: Array, grad: Array, slots: RowState, s: Scalars, mean: RowMean) -> tuple:
     change, slots = _for_each_element(_adam)(grad, slots, s, mean)
     change += s["weight_decay"] * row
     trust = _ratio_or(_norm(row, mean), _norm(change, mean), 1)
     return row - s["learning_rate"] * trust * change, slots
 
 
-def _lars(row: Array, grad: Array, slots: Slots, s: Scalars, mean: RowMean) -> tuple:
+@pickled
+def _lars(row: Array, grad: Array, slots: RowState, s: Scalars, mean: RowMean) -> tuple:
     size = _norm(row, mean)
     trust = _ratio_or(
         s["trust_coefficient"] * size, _norm(grad, mean) + s["weight_decay"] * size, 1
@@ -89,7 +101,8 @@ def _lars(row: Array, grad: Array, slots: Slots, s: Scalars, mean: RowMean) -> t
     return row - velocity, (velocity,)
 
 
-def _ftrl(row: Array, grad: Array, slots: Slots, s: Scalars, mean: RowMean) -> tuple:
+@pickled
+def _ftrl(row: Array, grad: Array, slots: RowState, s: Scalars, mean: RowMean) -> tuple:
     def pull(squares: Array) -> Array:
         return (s["beta"] + jnp.sqrt(squares)) / s["learning_rate"]
 

@@ -16,6 +16,7 @@ from jax.typing import ArrayLike, DTypeLike
 
 from jembed._core._inputs import is_traced
 from jembed._core._kernel_types import RowRule
+from jembed._pickled import pickled
 from jembed.optim import _formulas
 from jembed.optim._base import FormulaRule, Rule, Slot
 
@@ -491,6 +492,7 @@ def _rule(
     return FormulaRule(name, formula, slots, scalars, stochastic_rounding)
 
 
+@pickled
 def _scalars(
     name: str,
     learning_rate: LearningRate,
@@ -514,11 +516,11 @@ def _scalars(
     return values
 
 
-def _accumulator(first_value: float, eps: float, is_one_per_row: bool) -> Slot:
-    _check_not_negative(initial_accumulator_value=first_value)
-    if first_value == 0:
+def _accumulator(initial_value: float, eps: float, is_one_per_row: bool) -> Slot:
+    _check_not_negative(initial_accumulator_value=initial_value)
+    if initial_value == 0:
         _check_eps(eps)
-    return Slot("accumulator", is_one_per_row, first_value)
+    return Slot("accumulator", is_one_per_row, initial_value)
 
 
 def _moments(settings: dict[str, float], one_square_per_row: bool) -> tuple[Slot, ...]:

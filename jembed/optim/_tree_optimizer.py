@@ -10,6 +10,7 @@ import numpy as np
 import optax
 from jax import Array
 
+from jembed._pickled import pickled
 from jembed._tables._leaves import describe_leaves
 from jembed._tables._owners import path_names
 from jembed.optim import _step
@@ -41,6 +42,7 @@ class _Plan(NamedTuple):
     is_checked: bool = False
 
 
+@pickled
 class TreeOptimizerState(NamedTuple):
     step: Array
     opt_state: Any

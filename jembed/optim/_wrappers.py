@@ -16,6 +16,7 @@ from jembed._core._jaxprs import equations
 from jembed._core._kernel_types import NO_ROW, Window, sum_dtype
 from jembed._core._mapped_table import is_mapped, refuse
 from jembed._kernels._xla_kernels import narrow, take, take_rows
+from jembed._pickled import pickled
 from jembed._primitives._update_primitives import coalesce, expect_donated, set_rows
 from jembed.optim._base import (
     Rule,
@@ -33,6 +34,7 @@ _MIXING_PRIMITIVES = ("reduce_", "arg", "cum", "dot_general", "sort", "top_k", "
 _PROBE_SHAPE = (3, 5)
 
 
+@pickled
 class Frozen(Rule):
     def __repr__(self) -> str:
         return "jembed.optim.frozen()"

@@ -11,8 +11,8 @@ from typing import IO
 
 import numpy as np
 
-from jembed._core._files import read_into, start_writing, write_from
-from jembed._core._paths import is_remote
+from jembed._system._files import read_into, start_writing, write_from
+from jembed._system._paths import is_remote
 from jembed.storage import _safetensors
 from jembed.storage._digests import Digest, fingerprints
 from jembed.storage._manifest import BlockFile, block_name, damaged

@@ -124,7 +124,7 @@ def _compare_all(table: TableRows, history: History) -> Iterator[_Comparison]:
         return
     unseen = known.select(~_processes.merge_bytes(is_seen))
     rest: Iterable[_Comparison] = [_Comparison(history.rows(nothing), nothing, unseen)]
-    if table.spec.num_rows is not None:  # A row that is no longer stored has its first values.
+    if table.spec.num_rows is not None:  # A row that is no longer stored has its initial values.
         rest = _compare_some(table, [unseen])
     yield from (each for each in rest if jax.process_index() == 0)
 

@@ -7,7 +7,7 @@ from typing import Any
 
 import jax
 
-from jembed._core._paths import PathLike, as_folder, is_remote
+from jembed._system._paths import PathLike, as_folder, is_remote
 from jembed.storage import _dense, _manifest, _origins, _processes, _progress
 from jembed.storage._inventory import Inventory, take_inventory
 from jembed.storage._manifest import CheckpointError, Kind, Manifest, SavedTable

@@ -9,7 +9,7 @@ from typing import Any
 import jax
 import numpy as np
 
-from jembed._core._paths import PathLike, as_folder
+from jembed._system._paths import PathLike, as_folder
 from jembed.storage import _chain, _checkpoints, _dense, _origins, _processes
 from jembed.storage._changes import changes
 from jembed.storage._checkpoints import Checkpoint
@@ -280,7 +280,7 @@ def _check_has_tables(checkpoint: Save, tables: dict[str, TableRows]) -> None:
                 f" {saved.get(name, 'absent')}. Save a whole checkpoint."
             )
         table, notes = tables[name], checkpoint.manifest.tables[name].notes
-        if table.spec.leaves_rows_out and not table.has_first_values(notes, with_own_seed=True):
+        if table.spec.leaves_rows_out and not table.has_initial_values(notes, with_own_seed=True):
             raise CheckpointError(
                 f"table {name!r} has another seed or embedding_init than in {checkpoint.path}, so"
                 " all its untrained rows differ. Save a whole checkpoint."

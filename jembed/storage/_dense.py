@@ -13,8 +13,8 @@ import jax.numpy as jnp
 import numpy as np
 from jax import Array
 
-from jembed._core._files import entries_under
-from jembed._core._paths import is_remote
+from jembed._system._files import entries_under
+from jembed._system._paths import is_remote
 from jembed.sharding._mapping import to_host
 from jembed.storage import _raw_arrays
 from jembed.storage._manifest import Manifest, SavedArray, damaged

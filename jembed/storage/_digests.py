@@ -12,7 +12,7 @@ import numpy as np
 from jax import Array, lax
 
 from jembed._core._sizes import padded_to_power_of_two
-from jembed.offload import _host_library
+from jembed._system import _host_library
 from jembed.storage import _processes
 from jembed.storage._tables import ROWS, Block, TableRows
 

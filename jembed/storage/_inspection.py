@@ -7,9 +7,9 @@ from collections.abc import Callable, Iterator
 from pathlib import Path
 from typing import Any
 
-from jembed._core._files import entries_under, names_in
-from jembed._core._paths import as_folder, is_remote
-from jembed.offload._store import StoreError
+from jembed._system._files import entries_under, names_in
+from jembed._system._paths import as_folder, is_remote
+from jembed.offload import StoreError
 from jembed.storage import _block_files, _dense, _manifest, _progress, _store_inspection
 from jembed.storage._manifest import CheckpointError, Manifest, damaged
 from jembed.storage._restoring import read_ahead

@@ -10,7 +10,7 @@ from typing import Any, Literal, NamedTuple
 import jax.numpy as jnp
 import numpy as np
 
-from jembed._core._files import forget_listings, names_in
+from jembed._system._files import forget_listings, names_in
 from jembed.storage._digests import Digest
 from jembed.storage._tables import Field, Spec
 

@@ -52,7 +52,7 @@ class Matching:
         for path in self.dropped:
             self.differences[path].append(f"the saved {old[path]} is left out")
         for path in self.added:
-            self.differences[path].append(f"a new {new[path]} keeps its first values")
+            self.differences[path].append(f"a new {new[path]} keeps its initial values")
 
         self._loads_state = trained is not None and saved.has_optimizer
         self._has_same_tx = self._loads_state and _moments(saved) == _moments(trained)
@@ -110,13 +110,13 @@ class Matching:
             if new.num_rows < old.num_rows:
                 note(f"it shrank {change}, and the rest are left out")
             elif new.num_rows > old.num_rows:
-                note(f"it grew {change}, and the new ones keep their first values")
+                note(f"it grew {change}, and the new ones keep their initial values")
                 if notes and old.is_complete:  # Those follow from this model's seed.
                     notes = notes | {"seed": None}
         if old.leaves_rows_out and not (
-            old.num_rows == new.num_rows and table.has_first_values(notes)
+            old.num_rows == new.num_rows and table.has_initial_values(notes)
         ):
-            rest = "have no row" if new.num_rows is None else "take this table's first values"
+            rest = "have no row" if new.num_rows is None else "take this table's initial values"
             note(f"only its trained rows were saved, and the other ids {rest}")
         if old.precision != new.precision:
             note(f"its rows are converted from {old.precision} to {new.precision}")

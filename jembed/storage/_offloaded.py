@@ -9,8 +9,7 @@ import jax.numpy as jnp
 import numpy as np
 
 from jembed import offload
-from jembed.offload._first_values import are_alike
-from jembed.offload._peers import Peers
+from jembed.offload import Peers, are_alike
 from jembed.storage._tables import HAS_ROW, ROWS, Block, Field, Spec, TableRows
 
 _COUNTS, _LAST_SEEN = "history.count", "history.last_seen"
@@ -89,14 +88,14 @@ class OffloadedRows(TableRows):
     def notes(self) -> Any:
         notes = self._table.progress()._asdict()
         if self.spec.leaves_rows_out:
-            notes["first"] = self._table.first_values.sample(notes["seed"])
+            notes["first"] = self._table.initial_values.sample(notes["seed"])
         return notes
 
-    def has_first_values(self, notes: Any, *, with_own_seed: bool = False) -> bool:
+    def has_initial_values(self, notes: Any, *, with_own_seed: bool = False) -> bool:
         if not notes or "first" not in notes:  # An older save does not say.
             return True
         seed = self._table.progress().seed if with_own_seed else notes["seed"]
-        return are_alike(self._table.first_values.sample(seed), notes["first"])
+        return are_alike(self._table.initial_values.sample(seed), notes["first"])
 
     def count_rows(self) -> int:
         return self._table.count_keys() if self.spec.num_rows is None else super().count_rows()

@@ -16,7 +16,7 @@ from typing import Any, NamedTuple
 import numpy as np
 from jax import Array
 
-from jembed._core._interrupts import uninterrupted
+from jembed._system._interrupts import uninterrupted
 from jembed._tables._readers import guard, without_readers
 from jembed.storage._digests import Digest, digest_of
 from jembed.storage._inventory import Home, Inventory

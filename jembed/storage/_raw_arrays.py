@@ -10,7 +10,7 @@ from pathlib import Path
 import jax
 import numpy as np
 
-from jembed._core._files import write_from
+from jembed._system._files import write_from
 from jembed.storage._safetensors import bytes_of
 
 

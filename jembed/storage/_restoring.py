@@ -140,7 +140,9 @@ class Restoring:
             if found != (saved.num_rows, saved.features, saved.precision):
                 raise self._misfit(f"table {name!r} was saved as {saved}, but is {table.spec}")
             notes, is_delta = manifest.tables[name].notes, manifest.kind == "delta"
-            if saved.leaves_rows_out and not table.has_first_values(notes, with_own_seed=is_delta):
+            if saved.leaves_rows_out and not table.has_initial_values(
+                notes, with_own_seed=is_delta
+            ):
                 raise self._misfit(
                     f"it has only the trained rows of table {name!r}, and this table gives the"
                     " others other values. Use the embedding_init that it was saved with"

@@ -14,8 +14,8 @@ from typing import Any, NamedTuple
 
 import jax
 
-from jembed._core._compat import before_threads_end
-from jembed._core._files import (
+from jembed._system._compat import before_threads_end
+from jembed._system._files import (
     FileLock,
     check_can_rename,
     check_room,
@@ -25,9 +25,9 @@ from jembed._core._files import (
     remove_folder,
     sync,
 )
-from jembed._core._forks import keep_from_children
-from jembed._core._interrupts import uninterrupted
-from jembed._core._paths import is_remote
+from jembed._system._forks import keep_from_children
+from jembed._system._interrupts import uninterrupted
+from jembed._system._paths import is_remote
 from jembed.storage import _dense, _manifest, _processes
 from jembed.storage._block_files import BlockWriter
 from jembed.storage._manifest import FILE_NAME, BlockFile, CheckpointError, Manifest

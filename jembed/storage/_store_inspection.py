@@ -8,8 +8,8 @@ from collections.abc import Callable, Iterable, Iterator, Sequence
 from pathlib import Path
 from typing import Any
 
-from jembed._core._files import entries_under, names_in
 from jembed._core._offload_options import without_secrets
+from jembed._system._files import entries_under, names_in
 from jembed.offload import _rocksdb
 from jembed.offload._backends import DEFAULT_TIMEOUT
 from jembed.offload._format import HEADER_BYTES

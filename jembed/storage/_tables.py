@@ -82,7 +82,7 @@ class Spec:
 
     @property
     def leaves_rows_out(self) -> bool:
-        """Whether a checkpoint lacks the rows that still have their first values."""
+        """Whether a checkpoint lacks the rows that still have their initial values."""
         return self.num_rows is not None and not self.is_complete
 
     def ranges(self, blocks_each: int = 1) -> Iterator[np.ndarray]:
@@ -152,7 +152,7 @@ class TableRows:
         """What else it needs to go on as it would have, in JSON's types."""
         return None
 
-    def has_first_values(self, notes: Any, *, with_own_seed: bool = False) -> bool:
+    def has_initial_values(self, notes: Any, *, with_own_seed: bool = False) -> bool:
         """Whether it would make up the rows that a save with these `notes` has left out."""
         return False
 

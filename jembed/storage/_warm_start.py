@@ -6,7 +6,7 @@ from typing import Any
 
 import numpy as np
 
-from jembed._core._paths import PathLike, as_folder
+from jembed._system._paths import PathLike, as_folder
 from jembed.storage import _dense, _origins, _processes, _progress
 from jembed.storage._checkpoints import read_manifest
 from jembed.storage._inventory import Inventory, take_inventory
@@ -65,7 +65,7 @@ def warm_start(
 
     Tables and dense arrays are matched by their paths, and rows by their ids. A table may have more
     or fewer rows, another precision, another placement and another rule. What the checkpoint lacks
-    keeps its first values, with fresh optimizer state.
+    keeps its initial values, with fresh optimizer state.
 
     Args:
         path: The checkpoint's folder.

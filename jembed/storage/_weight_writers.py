@@ -14,7 +14,7 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
-from jembed._core._files import check_can_rename, check_room
+from jembed._system._files import check_can_rename, check_room
 from jembed.storage import _safetensors
 from jembed.storage._weight_readers import FUSED_KEY
 

@@ -10,7 +10,7 @@ import numpy as np
 
 from jembed._core._arguments import check_choice
 from jembed._core._kernel_types import Codec
-from jembed._core._paths import PathLike, as_path
+from jembed._system._paths import PathLike, as_path
 from jembed._tables._owners import dotted, find_owners, find_tables
 from jembed.storage import _fbgemm_rows, _origins, _precision, _processes
 from jembed.storage._inventory import Inventory, take_inventory

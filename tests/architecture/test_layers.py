@@ -12,7 +12,8 @@ ROOT = Path(__file__).parents[2]
 LINKED = ("cpu_kernels", "pallas_kernels", "sharding")
 PLANNER = tuple(f"sharding._{name}" for name in ("planner", "plan", "costs", "overflow"))
 LAYERS = [
-    ("_core", "_legacy"),
+    ("_system", "_pickled", "_legacy"),
+    ("_core",),
     ("_ids",),
     ("_kernels", "cpu_kernels", "pallas_kernels"),
     ("_primitives",),
@@ -38,7 +39,7 @@ def read_modules():
     """By their names within the package."""
     own = (Path(folder, name) for folder, _, names in os.walk(ROOT / "jembed") for name in names)
     files = {path.relative_to(ROOT / "jembed"): path for path in own if path.suffix == ".py"}
-    files |= {p.relative_to(ROOT): p for name in LINKED for p in (ROOT / name).glob("*.py")}
+    files |= {p.relative_to(ROOT): p for name in LINKED for p in (ROOT / name).rglob("*.py")}
     return {
         ".".join(
             part for part in name.with_suffix("").parts if part != "__init__"
@@ -123,7 +124,7 @@ def test_no_files_import_each_other():
 
 def test_no_file_uses_the_private_names_of_another():
     # These two hold all that jembed takes from the insides of Python and JAX.
-    compatibility = ("_core._compat", "pallas_kernels._jax_compat")
+    compatibility = ("_system._compat", "pallas_kernels._jax_compat")
     assert [use for use in private_uses(MODULES) if use[0] not in compatibility] == []
 
 

@@ -22,7 +22,7 @@ from support import f64
 
 ROWS, WIDTH, LENGTHS, LONGEST, STEPS = 37, 6, (3, 0, 1, 4, 2), 4, 3
 PADDING = {None: None, "row": 3, "outside": -1}
-RATE, CLIP_NORM, FIRST_VALUE, MAX_NORM, TEMPERATURE = 0.125, 0.5, 0.25, 3.0, 16
+RATE, CLIP_NORM, INITIAL_VALUE, MAX_NORM, TEMPERATURE = 0.125, 0.5, 0.25, 3.0, 16
 LOG_Q = np.random.default_rng(0).normal(size=ROWS).astype(np.float32)
 # Decay shows which rows were touched, and a large epsilon how large their gradient was.
 SETTINGS = {
@@ -89,7 +89,7 @@ class Case(types.SimpleNamespace):
         settings = {
             "dtype": np.float32,
             "param_dtype": jnp.dtype(self.dtype),
-            "embedding_init": nnx.initializers.constant(FIRST_VALUE) if self.virtual else rows,
+            "embedding_init": nnx.initializers.constant(INITIAL_VALUE) if self.virtual else rows,
             "padding_id": padding_id and int(self.keys_of(padding_id)),
             "placement": placement,
             "max_norm": self.limit,
@@ -334,7 +334,7 @@ def test_lookups_and_steps_agree_with_float64(case, offload):
     has_row = np.arange(ROWS) < (30 if case.virtual and case.rule != "frozen" else ROWS)
     if case.virtual:  # Training makes the other keys' rows.
         case.table_of(trained).write(keys[has_row], rows[has_row])
-        rows[~has_row] = FIRST_VALUE
+        rows[~has_row] = INITIAL_VALUE
 
     model, optimizer = trained, None
     if case.quantized:
@@ -376,7 +376,7 @@ def test_lookups_and_steps_agree_with_float64(case, offload):
         touched = list(range(ROWS) if is_dense else touched)
         expected = case.expected_step(rows, gradient, touched, states, index + 1)
         has_row[touched] = True
-        before, rows = rows, np.where(has_row[:, None], f64(table.read(keys)), FIRST_VALUE)
+        before, rows = rows, np.where(has_row[:, None], f64(table.read(keys)), INITIAL_VALUE)
         np.testing.assert_array_equal(table.contains(keys), has_row)
         np.testing.assert_array_equal(np.delete(rows, touched, 0), np.delete(before, touched, 0))
         slack = rounding if is_dense or case.scoring == "softmax" else 1e-5

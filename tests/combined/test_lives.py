@@ -30,8 +30,8 @@ from jembed.storage._inspection import inspect
 import reference
 from support import f64, normal
 
-ROWS, WIDTH, CACHE_ROWS, RATE, FIRST_VALUE = 12, 4, 5, 0.25, 0.5
-FIRST_ROWS = 2 + normal(ROWS, WIDTH)
+ROWS, WIDTH, CACHE_ROWS, RATE, INITIAL_VALUE = 12, 4, 5, 0.25, 0.5
+INITIAL_ROWS = 2 + normal(ROWS, WIDTH)
 SETTINGS = {"sgd": {}, "momentum": {}, "adagrad": {"eps": 1.0}, "adam": {"eps": 1.0}}
 RULES = {name: getattr(jembed.optim, name)(RATE, **own) for name, own in SETTINGS.items()}
 # A virtual table's keys are strings, in the order of their hashes.
@@ -114,7 +114,7 @@ class Life(RuleBasedStateMachine):
         return jembed.Offload(backend, cache_rows=cache_rows, **options)
 
     def make_model(self):
-        first = nnx.initializers.constant(FIRST_VALUE) if self.is_virtual else FIRST_ROWS
+        first = nnx.initializers.constant(INITIAL_VALUE) if self.is_virtual else INITIAL_ROWS
         placement = MAPPED if self.is_mapped else jembed.Placement(memory=self.memory)
         size, rngs = None if self.is_virtual else ROWS, nnx.Rngs(0)
         return jembed.EmbeddingBag(
@@ -140,7 +140,7 @@ class Life(RuleBasedStateMachine):
     def make(self, is_virtual, tier, name, max_keys):
         self.is_virtual, self.max_keys = is_virtual, max_keys if is_virtual else None
         self.memory = self.new_memory(tier)
-        self.start(Expected({} if is_virtual else dict(enumerate(f64(FIRST_ROWS))), name))
+        self.start(Expected({} if is_virtual else dict(enumerate(f64(INITIAL_ROWS))), name))
         self.flushed = self.stored()
 
     def teardown(self):
@@ -165,7 +165,7 @@ class Life(RuleBasedStateMachine):
         for bags, batch in zip(batches, fed, strict=True):
             self.make_room_for(set(itertools.chain(*bags)))
             for i in itertools.chain(*bags):
-                expected.rows.setdefault(i, np.full(WIDTH, FIRST_VALUE))
+                expected.rows.setdefault(i, np.full(WIDTH, INITIAL_VALUE))
             loss = lambda model, batch=batch: (model(batch) * cotangent).sum()
             value, grads = jembed.value_and_grad(loss)(self.model)
             np.testing.assert_allclose(value, (expected.pooled(bags) * cotangent).sum(), 1e-4, 1e-3)

@@ -18,7 +18,7 @@ from support import assert_equal, normal, random_bags, train
 RULES = [name for name in optim.__all__ if name.islower() and name in vars(optim._rules)]
 
 
-def test_a_pickled_table_has_the_same_first_values():
+def test_a_pickled_table_has_the_same_initial_values():
     rows = [
         jembed.EmbeddingCollection({"a": table}, rngs=nnx.Rngs(0)).tables["a"].embedding
         for table in (Table(20, 8), pickle.loads(pickle.dumps(Table(20, 8))))
@@ -77,7 +77,7 @@ def test_a_data_loader_may_map_over_keys():
 
 
 @needs_8_devices
-def test_first_values_from_an_array_under_explicit_axes():
+def test_initial_values_from_an_array_under_explicit_axes():
     rows, mesh = normal(64, 16), make_mesh(2, explicit=True)
     with jax.set_mesh(mesh):
         for source in (rows, put(rows, mesh, "x")):

@@ -102,7 +102,22 @@ def _offloaded():
     return _embed(placement=Placement(memory="dram"))
 
 
-def _first_rows(table):
+def _mapped():
+    return _embed(placement=Placement(memory="pinned_host", cache_rows=2, implementation="pallas"))
+
+
+def _sharded():
+    mesh = jax.sharding.Mesh(jax.devices()[:1], ("x",))
+    with jax.set_mesh(mesh):
+        table = _embed(placement=Placement(sharding=sharding.RowWise("x"))).embedding.get_value()
+    return jax.tree.map(np.asarray, table)
+
+
+def _dense_and_table():
+    return nnx.Dict(table=_embed(), bias=nnx.Param(ROWS[0]))
+
+
+def _initial_rows(table):
     return jembed.EmbeddingCollection({"a": table}, rngs=nnx.Rngs(0)).tables["a"].embedding
 
 
@@ -113,6 +128,7 @@ SCHEMES = (
     sharding.TableWise("x", 1),
     sharding.Replicated(),
 )
+RULES = "sgd", "momentum", "adagrad", "rowwise_adagrad", "partial_rowwise_adam", "lamb", "lars"
 ERRORS = "StoreError", "CheckpointError", "BadIdWarning", "PerformanceWarning", "RecoveryWarning"
 # How to make each object, and a use whose result must be the same for its unpickled copy.
 PICKLED = {
@@ -121,8 +137,8 @@ PICKLED = {
     "split keys": (lambda: jembed.SplitKeys.from_keys([[2**60]]), lambda k: _frozen_virtual()(k)),
     "placements": (lambda: [Placement(sharding=scheme) for scheme in SCHEMES], repr),
     "offload": (lambda: Placement(memory=jembed.Offload("ssd", path="/data", cache_rows=9)), repr),
-    "table": (lambda: Table(6, 4, embedding_init=ROWS, mode="max"), _first_rows),
-    "default table": (lambda: Table(6, 4), _first_rows),
+    "table": (lambda: Table(6, 4, embedding_init=ROWS, mode="max"), _initial_rows),
+    "default table": (lambda: Table(6, 4), _initial_rows),
     "quantized": (lambda: jembed.quantize(ROWS, "int4"), lambda t: jembed.embedding(t, IDS)),
     "embed": (lambda: _embed(padding_id=5), lambda model: (model(IDS), model.read([2]))),
     "pinned": (lambda: _embed(placement=Placement(memory="pinned_host")), lambda m: m(IDS)),
@@ -142,6 +158,18 @@ PICKLED = {
     ),
     "plan": (_plan, str),
     "flush and stats": (lambda: (_offloaded().flush(), _offloaded().stats()), repr),
+    "every rule": (
+        lambda: [getattr(optim, name)(0.1) for name in RULES],
+        lambda rules: [*map(_step_of, rules)],
+    ),
+    "optimizer's state": (
+        lambda: nnx.state(jembed.Optimizer(_collection(), optax.sgd(1), sparse=optim.adam(0.1))),
+        jax.tree.leaves,
+    ),
+    "mapped": (_mapped, lambda model: (model(IDS), model.stats())),
+    "sharded": (_sharded, lambda table: (table.shape, jax.tree.leaves(table))),
+    "frozen": (lambda: jembed.for_serving(_dense_and_table()), lambda model: model["table"](IDS)),
+    "sampler": (lambda: jembed.NegativeSampler.from_counts([3, 1]), jax.tree.leaves),
     "errors": (lambda: [getattr(jembed, name)("cause") for name in ERRORS], repr),
 }
 
@@ -155,7 +183,7 @@ def write_fixtures(folder):
         try:
             pickle.loads(data := pickle.dumps(make()))
             pickles[name] = data
-        except (AttributeError, TypeError, pickle.PicklingError) as error:
+        except (AttributeError, TypeError, ValueError, pickle.PicklingError) as error:
             print(f"This release cannot pickle {name!r}: {error}")
     (folder / "pickles.pickle").write_bytes(pickle.dumps(pickles))
 

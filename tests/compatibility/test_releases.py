@@ -1,5 +1,6 @@
 """Programs and pickles from earlier releases keep working."""
 
+import io
 import json
 import pickle
 from pathlib import Path
@@ -48,3 +49,16 @@ def test_a_pickle_loads_and_works(name, data):
     loaded, fresh = pickle.loads(data), make()
     assert type(loaded) is type(fresh)
     jax.tree.map(np.testing.assert_array_equal, use(loaded), use(fresh))
+
+
+@pytest.mark.parametrize("name", released.PICKLED)
+def test_a_new_pickle_names_no_private_file(name):
+    class Unpickler(pickle.Unpickler):
+        def find_class(self, module, name):
+            modules.add(module)
+            return super().find_class(module, name)
+
+    modules = set()
+    Unpickler(io.BytesIO(pickle.dumps(released.PICKLED[name][0]()))).load()
+    stable = {"jembed", "jembed.optim", "jembed.sharding", "jembed.linen", "jembed._pickled"}
+    assert {module for module in modules if module.startswith("jembed")} <= stable

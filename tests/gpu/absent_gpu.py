@@ -27,7 +27,7 @@ from jax.extend.backend import get_compile_options
 from jax.sharding import AbstractDevice, AbstractMesh
 from jaxlib import xla_client
 
-from jembed._core import _host_reports, _mailbox
+from jembed._core import _fault_log, _host_reports
 
 
 class Card(NamedTuple):
@@ -204,7 +204,7 @@ def as_if_present() -> Iterator[None]:
     with (
         compilers(),
         mock.patch.object(_host_reports, "_is_for_this_process", return_value=True),
-        mock.patch.object(_mailbox, "_open", return_value=_mailbox.Mailbox()),
+        mock.patch.object(_fault_log, "_open", return_value=_fault_log.FaultLog()),
     ):
         yield
 

@@ -23,15 +23,15 @@ import jembed
 from jembed import pallas_kernels
 from jembed._core._kernel_types import ASSIGN, NO_ROW, Codec, Entries, IdPolicy, RowRule, Window
 from jembed._core._mapped_table import with_empty_cache
-from jembed._ids._bad_ids import fault_letters
+from jembed._ids._bad_ids import fault_records
 from jembed._kernels import _xla_kernels
 from jembed.pallas_kernels import (
     PallasKernels,
     _join,
     _locate,
     _tiling,
-    post_letters,
     unsupported_reason,
+    write_records,
 )
 
 F32, BF16, F16 = map(np.dtype, (jnp.float32, jnp.bfloat16, jnp.float16))
@@ -92,7 +92,7 @@ def check_pool(kernels, width, dtype, out, reduction, lengths=(3, 0, 11, 1, 2), 
         return
 
     pooled = jax.jit(pool)(table, ids, offsets, weights)
-    values, winners = np.zeros((len(lengths), width)), np.full((len(lengths), width), -1)
+    values, argmax = np.zeros((len(lengths), width)), np.full((len(lengths), width), -1)
     counts = []
     for bag, (start, length) in enumerate(zip(offsets, lengths, strict=False)):
         positions = start + np.flatnonzero(present[start : start + length])
@@ -103,13 +103,13 @@ def check_pool(kernels, width, dtype, out, reduction, lengths=(3, 0, 11, 1, 2), 
             divisor = {"mean": own.sum(), "sqrtn": np.sqrt(own @ own)}.get(reduction, 1)
             total = terms.max(axis=0) if reduction == "max" else terms.sum(axis=0)
             values[bag] = total / divisor if divisor else 0
-            winners[bag] = positions[terms.argmax(axis=0)]
+            argmax[bag] = positions[terms.argmax(axis=0)]
     assert_close(pooled.values, values, out)
     np.testing.assert_array_equal(pooled.counts, counts)
-    np.testing.assert_array_equal(pooled.winners, winners if reduction == "max" else None)
+    np.testing.assert_array_equal(pooled.argmax, argmax if reduction == "max" else None)
 
 
-def random_entries(width, dtype, *, size=24, num_rows=9, with_winners=False):
+def random_entries(width, dtype, *, size=24, num_rows=9, with_argmax=False):
     """Entries with a hot target and some out of range, their rows and the dense gradient."""
     rng = np.random.default_rng(width)
     targets = rng.integers(2, num_rows, size, dtype=np.int32)
@@ -119,15 +119,15 @@ def random_entries(width, dtype, *, size=24, num_rows=9, with_winners=False):
     targets[[1, 3, 5, 7]] = NO_ROW, num_rows, 1, 1
     sources[[5, 7]] = -1, 5
     values[0] = weights[[1, 3, 5, 7]] = np.nan
-    winners = rng.integers(-1, size, values.shape, dtype=np.int32) if with_winners else None
+    argmax = rng.integers(-1, size, values.shape, dtype=np.int32) if with_argmax else None
 
     kept = np.setdiff1d(np.arange(size), [1, 3, 5, 7])
     terms = exact(values)[sources[kept]] * weights[kept, None]
-    if with_winners:
-        terms *= winners[sources[kept]] == kept[:, None]
+    if with_argmax:
+        terms *= argmax[sources[kept]] == kept[:, None]
     dense = np.zeros((num_rows, width))
     np.add.at(dense, targets[kept], terms)
-    return Entries(targets, sources, values, weights, winners), np.unique(targets[kept]), dense
+    return Entries(targets, sources, values, weights, argmax), np.unique(targets[kept]), dense
 
 
 def check_coalesce(kernels, width, dtype, **options):
@@ -195,7 +195,7 @@ def test_quantized_rows_stay_in_bounds(small_blocks, codec):
 
 @pytest.mark.gpu
 def test_coalesce_stays_in_bounds(small_blocks):
-    check_coalesce(KERNELS, 3, F32, size=8, with_winners=True)
+    check_coalesce(KERNELS, 3, F32, size=8, with_argmax=True)
 
 
 @pytest.mark.gpu
@@ -206,10 +206,10 @@ def test_dots_stay_in_bounds():
         np.int32([1, 0, 0, 2, 0]),
     )
     table, by_bag = random_rows(rng, 3, 300, BF16), random_rows(rng, 2, 300, F32)
-    winners = rng.integers(0, 5, by_bag.shape, np.int32)
-    won = lambda at: (exact(table[rows[at]]) * by_bag[bags[at]]) @ (winners[bags[at]] == at)
+    argmax = rng.integers(0, 5, by_bag.shape, np.int32)
+    won = lambda at: (exact(table[rows[at]]) * by_bag[bags[at]]) @ (argmax[bags[at]] == at)
     assert_close(
-        jax.jit(KERNELS.dots)(table, rows, by_bag, bags, winners), [won(0), 0, 0, 0, won(4)], F32
+        jax.jit(KERNELS.dots)(table, rows, by_bag, bags, argmax), [won(0), 0, 0, 0, won(4)], F32
     )
 
 
@@ -292,7 +292,7 @@ def test_any_ids_and_offsets_give_what_xla_gives(small_blocks, request, integers
 
     @jax.jit
     def post(ids, offsets):
-        return post_letters(fault_letters(policy, ids, offsets), interpret=KERNELS.interpret)
+        return write_records(fault_records(policy, ids, offsets), interpret=KERNELS.interpret)
 
     for turn in range(150):
         ids = rng.integers(0, 9, 40).astype(integers)
@@ -309,7 +309,7 @@ def test_any_ids_and_offsets_give_what_xla_gives(small_blocks, request, integers
 
 def test_features_are_joined_as_xla_joins_them(small_blocks, monkeypatch):
     """In two launches, with one fault at a time."""
-    monkeypatch.setattr(_join, "CREWS_PER_LAUNCH", 2)
+    monkeypatch.setattr(_join, "TASKS_PER_LAUNCH", 2)
     rng, first_rows = np.random.default_rng(0), (0, 9, 30)
     policies = [
         IdPolicy(9, 4, "warn", "a"),
@@ -377,7 +377,7 @@ def test_every_width(turn):
     dtype, out = dtypes[turn % 3], dtypes[turn // 3]
     steps = list(gpu_rules.SLOT_RANKS)
     check_pool(KERNELS, width, dtype, out, ("sum", "max", None)[(turn + turn // 3) % 3])
-    check_update(KERNELS, width, dtype, steps[(turn + 1) % len(steps)], with_winners=turn % 2)
+    check_update(KERNELS, width, dtype, steps[(turn + 1) % len(steps)], with_argmax=turn % 2)
 
 
 def test_segments_of_every_length(small_blocks):
@@ -426,7 +426,7 @@ def test_max_takes_the_first_nan_and_keeps_minus_infinity():
     pool = functools.partial(KERNELS.pool, policy=IdPolicy(3), reduction="max", dtype=F32)
     pooled = jax.jit(pool)(table, np.int32([-1, 0, 1, 2, 1]), np.int32([0, 5]), None)
     np.testing.assert_array_equal(pooled.values, [[np.nan, -np.inf]])
-    np.testing.assert_array_equal(pooled.winners, [[2, 1]])
+    np.testing.assert_array_equal(pooled.argmax, [[2, 1]])
 
 
 @pytest.mark.parametrize(("width", "dtype"), [(67, BF16), (600, F16)])

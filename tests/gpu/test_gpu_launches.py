@@ -142,7 +142,7 @@ def test_few_launches_and_no_wait_for_the_host():
         assert not any(kernel.spilled_bytes for kernel in program.kernels), name
     for name in ("a probe of the index", "an insertion in it"):
         assert programs[name].temporary_bytes < 200 * IDS.size, name
-    # The warning is one 16-byte store to the mailbox's address.
+    # The warning is one 16-byte store to the fault log's address.
     for name in ("rows", "bags", "unique"):
         assert any(POSTS.search(kernel.ptx) for kernel in programs[name].kernels), name
 

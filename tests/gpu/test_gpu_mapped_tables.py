@@ -128,7 +128,7 @@ def test_the_least_recently_updated_rows_leave_first():
         assert_array_equal(everything(each), before)
 
 
-def test_large_tables_get_their_usual_first_values_block_by_block(monkeypatch):
+def test_large_tables_get_their_usual_initial_values_block_by_block(monkeypatch):
     monkeypatch.setattr(_mapped_tables, "BLOCK_BYTES", 16 * WIDTH * 4)
 
     def collection(*placements):

@@ -127,7 +127,7 @@ def test_concat_has_one_order_inside_and_outside_jit(placement):
         collection(BATCH, concat=True)
 
 
-def test_first_values_are_those_of_separate_modules():
+def test_initial_values_are_those_of_separate_modules():
     rngs = nnx.Rngs(0)
     for table in make().tables.values():
         options = {"param_dtype": table.embedding.dtype, "rngs": rngs}
@@ -282,7 +282,7 @@ def test_mistakes_are_named():
     assert snapshot(collection) == before
 
 
-def test_linens_first_values_are_those_of_nnx_with_its_key_however_tables_are_stacked():
+def test_linens_initial_values_are_those_of_nnx_with_its_key_however_tables_are_stacked():
     class Keyed(nn.Module):
         @nn.compact
         def __call__(self):

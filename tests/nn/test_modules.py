@@ -65,7 +65,7 @@ def test_embed_replaces_flax_embed(placement, options):
         {"embedding_init": lambda key, shape, _: normal(*shape, seed=int(jax.random.bits(key)))},
     ],
 )
-def test_a_large_table_has_flax_s_first_values(fully_optimized, options):
+def test_a_large_table_has_flax_s_initial_values(fully_optimized, options):
     ours, theirs = (m(90_001, 48, rngs=nnx.Rngs(3), **options) for m in (jembed.Embed, nnx.Embed))
     assert snapshot(ours) == snapshot(theirs)
 
@@ -79,7 +79,7 @@ def test_a_large_float64_table_and_other_kinds_of_key(fully_optimized, x64):
         assert snapshot(make(jembed.Embed)) == snapshot(make(nnx.Embed))
 
 
-def test_first_values_from_arrays(tmp_path):
+def test_initial_values_from_arrays(tmp_path):
     values = normal(70_000, 33, dtype=np.float64)
     np.save(tmp_path / "rows.npy", values)
     own = jnp.asarray(values)

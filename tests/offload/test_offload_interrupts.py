@@ -86,7 +86,7 @@ def test_a_second_ctrl_c_does_not_wait(interruptible):
 
 
 def test_ctrl_c_does_not_wait_for_a_loop_that_sleeps(interruptible, monkeypatch):
-    monkeypatch.setattr("jembed._core._interrupts.PATIENCE_SECONDS", 0.01)
+    monkeypatch.setattr("jembed._system._interrupts.PATIENCE_SECONDS", 0.01)
     model, optimizer = make(jembed.Offload("dram", cache_rows=CACHE_ROWS))
     with pytest.raises(KeyboardInterrupt):
         for _ in jembed.prefetch(batches(2), model, optimizer):

@@ -330,12 +330,12 @@ def test_tables_of_one_kind_share_their_swaps(monkeypatch, kernels, programs):
         optimizer.update(model, jembed.grad(loss)(model))
 
     launched = []
-    for name in ("exchange", "take", "put", "put_first_rows"):
+    for name in ("exchange", "take", "put", "put_initial_rows"):
         program = getattr(_cache_programs, name)
         spy = lambda *a, name=name, program=program: (launched.append(name), program(*a))[1]
         monkeypatch.setattr(_cache_programs, name, spy)
     together = run(lambda size: size)
-    assert " ".join(launched).split("batch")[5].split() == [*programs, "put_first_rows"]
+    assert " ".join(launched).split("batch")[5].split() == [*programs, "put_initial_rows"]
     monkeypatch.setattr(DeviceCache, "group", property(id))
     assert together == run(lambda size: 2 * size)
 

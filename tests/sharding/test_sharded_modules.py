@@ -11,7 +11,7 @@ from jax.sharding import NamedSharding
 from jax.sharding import PartitionSpec as P
 
 import jembed
-from jembed._tables._first_rows import NotRowByRow, rowwise_initializer
+from jembed._tables._initial_rows import NotRowByRow, rowwise_initializer
 from jembed.sharding import ColumnWise, Grid, Replicated, RowWise, TableWise, shard_batch
 
 from meshes import both_axis_types, make_mesh, needs_8_devices, put, sharded
@@ -35,7 +35,7 @@ def embed(num_rows, width, scheme, mesh=None, **options):
         (37, (3,), Replicated()),
     ],
 )
-def test_first_values_and_lookups_do_not_depend_on_the_mesh(num_rows, sizes, scheme):
+def test_initial_values_and_lookups_do_not_depend_on_the_mesh(num_rows, sizes, scheme):
     model, alone = embed(num_rows, 6, scheme, make_mesh(*sizes)), embed(num_rows, 6, None)
     assert model.embedding.shape == (num_rows, 6)
     assert_equal(model.embedding[...], alone.embedding[...])

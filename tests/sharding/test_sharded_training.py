@@ -152,7 +152,7 @@ def test_each_optimizer_trains_as_on_one_device(sizes, scheme):
     assert_matches_one_device(specs, mesh, mesh.axis_names, KINDS[:3], **options)
 
 
-def test_table_wise_tables_keep_their_own_rules_and_max_keeps_its_winners():
+def test_table_wise_tables_keep_their_own_rules_and_max_keeps_its_argmax():
     specs = {
         "a": (31, "sum", TableWise("x", 0)),
         "b": (12, "max", TableWise("x", 2)),

@@ -141,7 +141,7 @@ def test_a_table_that_stores_only_some_rows_takes_its_deltas_in_order(tmp_path):
     assert_refused(chain[1], huge(rows=2**40))
 
 
-def test_a_row_that_goes_back_to_its_first_values_does_so_in_the_copy(tmp_path):
+def test_a_row_that_goes_back_to_its_initial_values_does_so_in_the_copy(tmp_path):
     first = (trained := huge()).items.read([7])
     chain = publish(tmp_path, trained, set_row(7, 5))
     jembed.restore(chain[0], trained)

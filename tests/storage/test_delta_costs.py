@@ -12,8 +12,9 @@ from saved_models import one_table
 
 import jembed
 from jembed import CheckpointError, Keys, Offload, Placement
+from jembed._system import _host_library
 from jembed._tables._key_index import KeyIndex, changed_index, index_of
-from jembed.offload import _change_log, _host_library
+from jembed.offload import _change_log
 from jembed.storage import _digests, _tables
 
 from support import assert_equal, normal

@@ -58,14 +58,14 @@ def test_every_change_at_once(saved):
         "items.genres: the saved table of 3 × 8 float32 is left out",
         "items.movies: it was saved as 'items.films'; it shrank from 29 to 20 rows, and the rest"
         " are left out",
-        "items.shops: a new table of 5 × 8 float32 keeps its first values",
+        "items.shops: a new table of 5 × 8 float32 keeps its initial values",
         "items.tags: its rows are converted from bfloat16 to float32; its rule was from_optax, and"
         " is adagrad; its optimizer state starts afresh (it was rule.0.mu, rule.0.nu, and is"
         " rule.accumulator)",
-        "top.more.kernel: a new float32[1, 1] array keeps its first values",
+        "top.more.kernel: a new float32[1, 1] array keeps its initial values",
         "top.out.bias: it was saved as 'head.bias'",
         "top.out.kernel: it was saved as 'head.kernel'",
-        "users: it grew from 37 to 40 rows, and the new ones keep their first values",
+        "users: it grew from 37 to 40 rows, and the new ones keep their initial values",
     ]
     assert (report.added, report.dropped) == (("items.shops", "top.more.kernel"), ("items.genres",))
 
@@ -205,9 +205,9 @@ def test_what_cannot_be_meant_is_refused_before_any_change(saved, tmp_path):
 @pytest.mark.parametrize(
     ("rows", "placement", "said", "untrained"),
     [
-        (9, None, "the other ids take this table's first values", 3),
+        (9, None, "the other ids take this table's initial values", 3),
         (None, DRAM, "its 1 saved ids are its keys.*the other ids have no row", 0),
-        (2**32, DRAM, "the other ids take this table's first values", 3),
+        (2**32, DRAM, "the other ids take this table's initial values", 3),
     ],
     ids=["resident", "virtual", "another initializer"],
 )

@@ -16,8 +16,9 @@ from jax.experimental.mosaic.gpu import core as mosaic
 from jax.interpreters import mlir
 
 from jembed import pallas_kernels
-from jembed._core import _cuda_memory, _host_reports, _mailbox
+from jembed._core import _fault_log, _host_reports
 from jembed._kernels import _implementations
+from jembed._system import _cuda_memory
 from tests.gpu import absent_gpu
 from tests.gpu.simulator.decode import Fault
 from tests.gpu.simulator.machine import Buffer, Counts, Kernel, garbage
@@ -28,7 +29,7 @@ _compiled: dict[str, Kernel] = {}
 class Launch(NamedTuple):
     kernel: Kernel
     buffers: list[jax.ShapeDtypeStruct]
-    """The inputs, the outputs and the mailbox, in the order of the counts."""
+    """The inputs, the outputs and the fault log, in the order of the counts."""
     counts: Counts
 
     @property
@@ -77,12 +78,12 @@ class Simulator:
             absent_gpu.compilers(),
             mock.patch.dict(_implementations.PLATFORMS_OF, platforms),
             mock.patch.object(pallas_kernels, "kernels_for", return_value=compiled),
-            mock.patch.object(_host_reports, "_may_post", return_value=True),
+            mock.patch.object(_host_reports, "_may_write", return_value=True),
             mock.patch.object(_cuda_memory, "pin"),
             mock.patch.object(mpmd, "_mpmd_map_fallback_lowering", mpmd._mpmd_map_mgpu_lowering),
             mock.patch.object(mosaic, "_mosaic_gpu_lowering_rule", self._lower),
-            # Its thread would take a letter while a launch is being repeated.
-            mock.patch.object(_mailbox.Mailbox, "keep_delivering"),
+            # Its thread would take a record while a launch is being repeated.
+            mock.patch.object(_fault_log.FaultLog, "keep_delivering"),
         ):
             yield
 
@@ -99,8 +100,8 @@ class Simulator:
         )[0]  # fmt: skip
 
     def _launch(self, kernel: Kernel, types: Any, aliases: dict[int, int], *operands: Any) -> list:
-        kernel, mailbox = self.edit(kernel), _mailbox.for_gpus()
-        assert mailbox is not None
+        kernel, log = self.edit(kernel), _fault_log.for_gpus()
+        assert log is not None
 
         def run(seed: int) -> tuple[list[np.ndarray], list[Buffer], Counts]:
             inputs = [
@@ -112,7 +113,7 @@ class Simulator:
                 for i, each in enumerate(types)
             ]
             outputs = [Buffer(result, is_writable=True) for result in results]
-            buffers = [*inputs, *outputs, Buffer(mailbox._slots, True, is_pinned=True)]
+            buffers = [*inputs, *outputs, Buffer(log._slots, True, is_pinned=True)]
             return results, buffers, kernel.run(buffers, seed)
 
         results, buffers, counts = run(0)

@@ -1,7 +1,7 @@
 """Host memory in which a GPU's kernels leave their warnings, so that no call waits for the GPU.
 
-A letter is four int32 words, which a kernel writes in one store. The first word is never 0. Each
-reader has a slot for one letter, and a later letter replaces one that has not been read.
+A record is four int32 words, which a kernel writes in one store. The first word is never 0. Each
+reader has a slot for one record, and a later record replaces one that has not been read.
 """
 
 import atexit
@@ -18,27 +18,27 @@ from typing import Any, NoReturn
 
 import numpy as np
 
-from jembed._core import _cuda_memory
 from jembed._core._warnings import warn_slow
+from jembed._system import _cuda_memory
 
 Reader = Callable[[Sequence[int]], None]
-"""Warns of what a letter says. It is a frozen dataclass, so its `repr` is its identity."""
+"""Warns of what a record says. It is a frozen dataclass, so its `repr` is its identity."""
 
-LETTER_WORDS = 4
+RECORD_WORDS = 4
 _NUM_SLOTS = 1 << 16
-# A letter's address is part of a program, which JAX's persistent cache finds only if that repeats.
+# A record's address is part of a program, which JAX's persistent cache finds only if that repeats.
 _PREFERRED_ADDRESS = 0x6A65_0000_0000
 _SECONDS_BETWEEN_LOOKS = 0.05
 
 
-class Mailbox:
+class FaultLog:
     """It lasts as long as the process, since any compiled program may still write to it."""
 
     def __init__(self) -> None:
-        size = _NUM_SLOTS * LETTER_WORDS * 4
+        size = _NUM_SLOTS * RECORD_WORDS * 4
         self._slots = np.ctypeslib.as_array(
             ctypes.cast(_map_for_good(size), ctypes.POINTER(ctypes.c_int32)),
-            (_NUM_SLOTS, LETTER_WORDS),
+            (_NUM_SLOTS, RECORD_WORDS),
         )
         self._readers: dict[int, Reader] = {}
         self._lock = threading.RLock()
@@ -59,13 +59,13 @@ class Mailbox:
         )
 
     def deliver(self) -> None:
-        """Hands each letter to its reader. If one raises, the others' letters stay."""
+        """Hands each record to its reader. If one raises, the others' records stay."""
         with self._lock:
             in_use = np.fromiter(self._readers, np.intp)
             for slot in in_use[self._slots[in_use, 0] != 0]:
-                letter = None
-                while letter != (latest := self._slots[slot].tolist()):  # One may be arriving.
-                    letter = latest
+                record = None
+                while record != (latest := self._slots[slot].tolist()):  # One may be arriving.
+                    record = latest
                 self._slots[slot, 0] = 0
                 self._readers[slot](latest)
 
@@ -104,36 +104,36 @@ def _map_for_good(size: int) -> int:
     return address
 
 
-_opened: list[Mailbox] = []
+_opened: list[FaultLog] = []
 
 
 @functools.cache
-def _open() -> Mailbox | str:
+def _open() -> FaultLog | str:
     try:
-        mailbox = Mailbox()
-        mailbox.pin()
+        log = FaultLog()
+        log.pin()
     except (OSError, RuntimeError) as error:
         return str(error)
-    mailbox.keep_delivering()
-    _opened.append(mailbox)
-    return mailbox
+    log.keep_delivering()
+    _opened.append(log)
+    return log
 
 
-def for_gpus() -> Mailbox | None:
-    """The mailbox that this process's GPUs can reach; or None, with a warning."""
-    if isinstance(mailbox := _open(), Mailbox):
-        return mailbox
+def for_gpus() -> FaultLog | None:
+    """The fault log that this process's GPUs can reach; or None, with a warning."""
+    if isinstance(log := _open(), FaultLog):
+        return log
     warn_slow(
-        f"every call that checks its ids waits for the GPU, because {mailbox}."
+        f"every call that checks its ids waits for the GPU, because {log}."
         ' Pass out_of_range="skip" to leave bad ids out without a warning.'
     )
     return None
 
 
 def tie_to_this_process(module_context: Any) -> None:
-    """Another process has nothing at a letter's address, so the program must not get there."""
-    if isinstance(mailbox := _open(), Mailbox):
-        module_context.add_keepalive(mailbox)
+    """Another process has nothing at a record's address, so the program must not get there."""
+    if isinstance(log := _open(), FaultLog):
+        module_context.add_keepalive(log)
 
 
 def flush_warnings() -> None:
@@ -154,5 +154,5 @@ def flush_warnings() -> None:
         >>> caught[0].category is jembed.BadIdWarning
         True
     """
-    for mailbox in _opened:
-        mailbox.deliver()
+    for log in _opened:
+        log.deliver()

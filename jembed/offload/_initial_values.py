@@ -1,4 +1,4 @@
-"""The first values of an offloaded table's rows, which follow from the seed and the key alone."""
+"""The initial values of an offloaded table's rows, which follow from the seed and the key alone."""
 
 import copy
 import functools
@@ -17,13 +17,13 @@ from jembed._core._kernel_types import MAX_ROWS
 from jembed._core._threefry import fusable
 from jembed._core._warnings import LARGE_TABLE_BYTES, warn_slow
 from jembed._kernels import _implementations
-from jembed._tables._first_rows import NotRowByRow, rowwise_initializer
-from jembed._tables._first_values import Part, make_array
+from jembed._tables._initial_rows import NotRowByRow, rowwise_initializer
+from jembed._tables._initial_values import Part, make_array
 from jembed._tables._table import Table
 from jembed.offload._padding import padded
 
 
-class FirstValues:
+class InitialValues:
     """Those of a table with `num_embeddings` are the ones that it would have on a device.
 
     Attributes:
@@ -114,11 +114,11 @@ class FirstValues:
 
 
 def are_alike(sample: list, other: list) -> bool:
-    """Another kind of device may round first values differently."""
+    """Another kind of device may round initial values differently."""
     return np.allclose(sample, other, 0.02, 0, equal_nan=True)
 
 
-def first_rows(tables: Sequence[FirstValues], keys: Sequence[np.ndarray]) -> Any:
+def first_rows(tables: Sequence[InitialValues], keys: Sequence[np.ndarray]) -> Any:
     """As `rows`, for the keys of each table of one `group`, one after the other."""
     if len(tables) == 1:
         return tables[0].rows(keys[0])

@@ -10,9 +10,9 @@ from collections.abc import Iterator
 from pathlib import Path
 from typing import IO, Any
 
-from jembed._core._compat import fsspec_system_of
-from jembed._core._forks import keep_from_children
-from jembed._core._paths import is_remote
+from jembed._system._compat import fsspec_system_of
+from jembed._system._forks import keep_from_children
+from jembed._system._paths import is_remote
 
 
 class FileLock:

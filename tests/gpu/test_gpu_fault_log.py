@@ -15,58 +15,58 @@ import pytest
 from jax._src import xla_bridge
 
 import jembed
-from jembed._core import _mailbox
+from jembed._core import _fault_log
 from jembed._ids._bad_ids import FaultKind, FaultReader
 
 USERS, ITEMS = (FaultReader(FaultKind.ID, f"table {name!r}", 9, 0) for name in ("users", "items"))
 
 
-def post(mailbox, reader, *words):
-    ctypes.memmove(mailbox.address_of(reader), np.int32(words).tobytes(), 16)
+def post(log, reader, *words):
+    ctypes.memmove(log.address_of(reader), np.int32(words).tobytes(), 16)
 
 
-def test_a_letter_is_read_once_and_names_its_table_and_id():
-    mailbox = _mailbox.Mailbox()
-    post(mailbox, ITEMS, 4, -1, 2, 1)
-    mailbox.address_of(USERS)
+def test_a_record_is_read_once_and_names_its_table_and_id():
+    log = _fault_log.FaultLog()
+    post(log, ITEMS, 4, -1, 2, 1)
+    log.address_of(USERS)
     with warnings.catch_warnings(record=True, action="always") as caught:
-        mailbox.deliver()
-        mailbox.deliver()
+        log.deliver()
+        log.deliver()
     (warning,) = caught
     assert warning.category is jembed.BadIdWarning
     assert f"'items' has 9 rows, but ids[3] (in bag 1) is {3 * 2**32 - 1:,}" in str(warning.message)
 
 
 def test_a_warning_that_raises_loses_no_other():
-    mailbox = _mailbox.Mailbox()
-    post(mailbox, USERS, 1, 9, 0, -1)
-    post(mailbox, ITEMS, 1, 9, 0, -1)
+    log = _fault_log.FaultLog()
+    post(log, USERS, 1, 9, 0, -1)
+    post(log, ITEMS, 1, 9, 0, -1)
     for name in ("users", "items"):
         with pytest.raises(jembed.BadIdWarning, match=name):
-            mailbox.deliver()
+            log.deliver()
 
 
 def test_readers_never_share_a_slot(monkeypatch):
-    monkeypatch.setattr(_mailbox, "_NUM_SLOTS", 4)
-    mailbox, readers = _mailbox.Mailbox(), [FaultReader(FaultKind.ID, "t", n, 0) for n in range(5)]
-    assert len({mailbox.address_of(reader) for reader in readers[:4] * 2}) == 4
+    monkeypatch.setattr(_fault_log, "_NUM_SLOTS", 4)
+    log, readers = _fault_log.FaultLog(), [FaultReader(FaultKind.ID, "t", n, 0) for n in range(5)]
+    assert len({log.address_of(reader) for reader in readers[:4] * 2}) == 4
     with pytest.raises(RuntimeError, match="different checks of ids"):
-        mailbox.address_of(readers[4])
+        log.address_of(readers[4])
     with pytest.raises(TypeError, match="cannot be serialized"):
-        pickle.dumps(mailbox)
+        pickle.dumps(log)
 
 
 @pytest.mark.host_only
-def test_letters_arrive_unasked_and_at_exit():
+def test_records_arrive_unasked_and_at_exit():
     program = """
 import ctypes, struct, threading, warnings
-from jembed._core import _mailbox
+from jembed._core import _fault_log
 from jembed._ids._bad_ids import FaultKind, FaultReader
 
-mailbox, arrived = _mailbox.Mailbox(), threading.Event()
-address = mailbox.address_of(FaultReader(FaultKind.ID, "the table", 9, 0))
+log, arrived = _fault_log.FaultLog(), threading.Event()
+address = log.address_of(FaultReader(FaultKind.ID, "the table", 9, 0))
 warnings.showwarning = lambda text, *_: print(text) or arrived.set()
-mailbox.keep_delivering()
+log.keep_delivering()
 ctypes.memmove(address, struct.pack("4i", 1, 11, 0, -1), 16)
 assert arrived.wait(60)
 ctypes.memmove(address, struct.pack("4i", 1, 12, 0, -1), 16)
@@ -80,7 +80,7 @@ def test_without_the_driver_the_wait_is_announced(pytestconfig):
     if jax.default_backend() == "gpu" or pytestconfig.getoption("simulate_gpu"):
         pytest.skip("needs a machine without a GPU")
     with pytest.warns(jembed.PerformanceWarning, match="waits for the GPU"):
-        assert _mailbox.for_gpus() is None
+        assert _fault_log.for_gpus() is None
 
 
 @pytest.mark.gpu

@@ -13,6 +13,7 @@ from jax.extend.core import jaxpr_as_fun
 from jembed._core._inputs import is_traced
 from jembed._core._threefry import fusable
 from jembed._kernels import _implementations
+from jembed._pickled import pickled
 from jembed._primitives._update_primitives import set_rows
 from jembed.sharding._mapping import replicate, retyped
 
@@ -23,6 +24,7 @@ BLOCK_BYTES = 8 << 20
 _FLAX_DEFAULT = jax.nn.initializers.variance_scaling(1.0, "fan_in", "normal", out_axis=0)
 
 
+@pickled
 def default_initializer(
     key: Array, shape: Sequence[int], dtype: Any = None, out_sharding: Any = None
 ) -> Array:
@@ -31,7 +33,7 @@ def default_initializer(
 
 
 class Part(NamedTuple):
-    """Consecutive rows of an array, and where their first values come from."""
+    """Consecutive rows of an array, and where their initial values come from."""
 
     num_rows: int
     source: Any

@@ -7,8 +7,7 @@ from typing import Any
 
 import numpy as np
 
-from jembed._core._libraries import find
-from jembed.offload._store import Records
+from jembed._system._libraries import find
 
 NO_MEMORY = "the host has no memory left for an offloaded table's keys and rows."
 
@@ -100,20 +99,3 @@ def owned_by(owner: Any, kind: str) -> int:
     handle = allocating(f"{kind}_new")
     weakref.finalize(owner, call, f"{kind}_free", handle).atexit = False
     return handle
-
-
-def to_read(records: Records) -> Records:
-    """The records as C++ can read them."""
-    keys, data = int64s(records.keys), np.ascontiguousarray(records.data, np.uint8)
-    lengths, width = np.ascontiguousarray(records.lengths, np.int32), data.shape[1]
-    if not keys.size == len(data) == lengths.size or ((lengths < 0) | (lengths > width)).any():
-        raise ValueError("the records' keys, data and lengths do not fit together.")
-    return Records(keys, data, lengths)
-
-
-def to_fill(records: Records) -> tuple[Any, ...]:
-    """The arguments by which C++ reads into these records."""
-    keys, data, lengths = to_read(records)
-    if data is not records.data or lengths is not records.lengths or not data.flags.writeable:
-        raise ValueError("records can be read only into arrays like those of Records.empty.")
-    return keys, keys.size, data, data.shape[1], lengths

@@ -1,0 +1,1 @@
+"""What jembed asks of the operating system and of Python itself."""
