@@ -32,3 +32,11 @@ def install() -> None:
     """Comes after jembed's own imports, so that a module which still exists is left alone."""
     for name in _MODULES.split():
         sys.modules.setdefault(f"jembed.{name}", _OldModule(f"jembed.{name}"))
+
+
+def name_kind(variable: Any, key: str) -> None:
+    """The variables of 0.1.0 do not say what kind of table they hold."""
+    if getattr(variable.get_metadata("on_get_value", None), "__name__", "") == "_to_device":
+        variable.set_metadata(key, "pinned_host")
+    elif isinstance(variable.get_raw_value(), _pickled.MappedTable):
+        variable.set_metadata(key, "pinned_with_cache")

@@ -24,10 +24,10 @@ from jembed._ops._lookups import as_table
 from jembed._scoring._sampled_softmax import sampled_losses
 from jembed._scoring._softmax import full_losses
 from jembed._scoring._top_k import best_rows
-from jembed._tables._handle import Location
 from jembed._tables._initial_values import default_initializer
-from jembed._tables._layout import Layout, Stack, lay_out, make_stack
+from jembed._tables._layout import Layout, Location, Stack, lay_out, make_stack
 from jembed._tables._leaves import TableStack
+from jembed._tables._new_tables import make_tables
 from jembed._tables._placement import Placement, check_resident
 from jembed._tables._table import Table, device_rows
 from jembed.optim._assignment import Sparse
@@ -76,7 +76,10 @@ class _TableModule(nn.Module):
         shape = (device_rows(table), table.features)
         name = _single_table.name_of(type(self), table, self.name)
         self.embedding = _param(
-            self, "embedding", shape, lambda key: _single_table.initial_value(table, key, name)
+            self,
+            "embedding",
+            shape,
+            lambda key: _single_table.initial_value(table, key, name, make_tables),
         )
 
     def top_k(
@@ -360,7 +363,10 @@ class EmbeddingCollection(nn.Module):
                 # All count from the first key, as in NNX, so that stacking changes no value.
                 keys.append(key)
                 array = make_stack(
-                    stack, self.tables, lambda n: jax.random.fold_in(keys[0], places[n])
+                    stack,
+                    self.tables,
+                    lambda n: jax.random.fold_in(keys[0], places[n]),
+                    make_tables,
                 )
                 return TableStack(array, stack.tables)
 

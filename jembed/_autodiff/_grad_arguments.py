@@ -1,6 +1,5 @@
 """Splits a call's arguments, NNX modules among them, into arrays to differentiate and the rest."""
 
-import dataclasses
 from collections.abc import Callable, Sequence
 from typing import Any
 
@@ -8,8 +7,7 @@ import jax
 from flax import nnx
 from flax.errors import TraceContextError
 
-from jembed._core._mapped_table import is_mapped
-from jembed._core._memory_spaces import typed_as_on_device
+from jembed._core._values import is_table_value, value_of
 from jembed._tables._leaves import describe_leaves
 from jembed._tables._owners import dotted
 
@@ -41,7 +39,7 @@ class Arguments:
     """The arguments of one call of a differentiated function.
 
     Attributes:
-        leaves: the arrays to differentiate. A `MappedTable`'s `rows` stand for all of it.
+        leaves: the arrays to differentiate.
         described: for each leaf, what its type and its name say of it.
     """
 
@@ -66,8 +64,9 @@ class Arguments:
             for place, part in self._parts.items()
             if place[0] in self._filters and not _is_node(part)
         }
-        self._values, self._chosen_tree = jax.tree.flatten((chosen, arrays), is_leaf=is_mapped)
-        self.leaves = [value.rows if is_mapped(value) else value for value in self._values]
+        values, self._chosen_tree = jax.tree.flatten((chosen, arrays), is_leaf=is_table_value)
+        self._values = [*map(value_of, values)]
+        self.leaves = [value.differentiated for value in self._values]
         given = [chosen, *(_arrays_of(args[index]) for index in sorted(self._filters))]
         self.described = [leaf for tree in given for leaf in describe_leaves(tree)]
 
@@ -83,7 +82,7 @@ class Arguments:
     def call(self, function: Callable, leaves: Sequence[Any]) -> tuple[Any, nnx.State]:
         """Calls `function` with these leaves. Returns its result, and the variables it changed."""
         chosen, arrays = self._chosen_tree.unflatten(
-            dataclasses.replace(value, rows=typed_as_on_device(leaf)) if is_mapped(value) else leaf
+            value.with_differentiated(leaf)
             for value, leaf in zip(self._values, leaves, strict=True)
         )
         nodes = nnx.merge(self._graph, chosen, self._rest, copy=True)
@@ -113,7 +112,9 @@ class Arguments:
 
     def gradients(self, leaves: Sequence[Any]) -> Any:
         """The gradients of `self.leaves`, in the form of the arguments that they belong to."""
-        chosen, parts = self._chosen_tree.unflatten(leaves)
+        chosen, parts = self._chosen_tree.unflatten(
+            value.as_gradient(leaf) for value, leaf in zip(self._values, leaves, strict=True)
+        )
         for index, place in enumerate(self._places):
             parts[place] = chosen.get(index, nnx.State({}))
         grads = tuple(self._rebuild(index, parts) for index in self._filters)

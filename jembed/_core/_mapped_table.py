@@ -14,8 +14,8 @@ import numpy as np
 from jax import Array
 
 from jembed._core._inputs import is_tracing
-from jembed._core._kernel_types import NO_ROW
-from jembed._core._memory_spaces import move_to
+from jembed._core._kernel_types import NO_ROW, IdPolicy, Kernels
+from jembed._core._memory_spaces import move_to, typed_as_on_device
 from jembed._core._pinned_pool import check_pool_can_hold
 from jembed._core._values import TableValue, value_of
 from jembed._pickled import pickled
@@ -75,7 +75,7 @@ class MappedTable:
         return dataclasses.replace(self, usage=None)
 
     def __getitem__(self, index: Any) -> NoReturn:
-        refuse("be used as one array. Use its `read`, `write` and `iter_rows`")
+        _refuse("be used as one array. Use its `read`, `write` and `iter_rows`")
 
     def __repr__(self) -> str:
         if not hasattr(self.rows, "shape"):  # A pytree's leaves can be anything.
@@ -91,18 +91,41 @@ class MappedTable:
 class _MappedValue(TableValue):
     """The row operations take the whole pytree, so that is what `physical` gives."""
 
+    @property
+    def differentiated(self) -> Any:
+        """The derivative by the host's rows stands for that by the cached ones too."""
+        return self.table.rows
+
+    def with_differentiated(self, array: Any) -> MappedTable:
+        return dataclasses.replace(self.table, rows=typed_as_on_device(array))
+
+    def check_is_array(self, action: str) -> NoReturn:
+        _refuse(action)
+
+    def check_reachable(self, kernels: Kernels) -> None:
+        if not getattr(kernels, "reach_host_memory", False):
+            _refuse("run without the Pallas kernels, as in an export. Use jembed.for_serving first")
+
+    def staged(self, kernels: Any, rows: Array, policy: IdPolicy) -> tuple[Any, Array, IdPolicy]:
+        return kernels.stage(self.table, rows)
+
+    def new_slot(self, shape: tuple[int, ...], value: float, dtype: Any) -> Array:
+        """One that is as large as the table is on the host too."""
+        make: Any = full_on_host if len(shape) > 1 else jnp.full
+        return make(shape, value, dtype, device=_device_of(self.table.rows))
+
     def decode(self) -> NoReturn:
-        refuse("be made into one array under jit")
+        _refuse("be made into one array under jit")
 
     def assign(self, index: Any, rows: Any) -> NoReturn:
-        refuse("be assigned to. Use its `write`")
+        _refuse("be assigned to. Use its `write`")
 
 
 def is_mapped(table: Any) -> bool:
     return isinstance(table, MappedTable)
 
 
-def refuse(action: str) -> NoReturn:
+def _refuse(action: str) -> NoReturn:
     raise TypeError(f"the table is {DESCRIPTION}, so it cannot {action}.")
 
 
@@ -122,7 +145,7 @@ def with_empty_cache(rows: Array, cache_rows: int) -> MappedTable:
         return MappedTable(rows)
 
     def full(shape: tuple[int, ...], value: int, dtype: Any) -> Array:
-        return jnp.full(shape, value, dtype, device=device_of(rows))
+        return jnp.full(shape, value, dtype, device=_device_of(rows))
 
     usage = CacheUsage(
         full((cache_rows,), NO_ROW, np.int32),
@@ -134,6 +157,6 @@ def with_empty_cache(rows: Array, cache_rows: int) -> MappedTable:
     return MappedTable(rows, cached, full(rows.shape[:1], NO_ROW, np.int32), usage)
 
 
-def device_of(rows: Array) -> Any:
+def _device_of(rows: Array) -> Any:
     """None under a trace."""
     return None if is_tracing(rows) else next(iter(rows.devices()))

@@ -8,11 +8,14 @@ import functools
 from collections.abc import Callable
 from typing import Any
 
+import jax
 import jax.numpy as jnp
 import numpy as np
 from jax import Array
+from jax.sharding import NamedSharding, PartitionSpec
 
-from jembed._core._kernel_types import Codec
+from jembed._core._inputs import is_tracing
+from jembed._core._kernel_types import Codec, IdPolicy, Kernels
 
 
 @dataclasses.dataclass(frozen=True, eq=False)
@@ -29,6 +32,18 @@ class TableValue:
     def with_physical(self, array: Any) -> Any:
         """A table like this one, in another array."""
         return array
+
+    @property
+    def differentiated(self) -> Any:
+        """The array whose gradient is that of the table."""
+        return self.physical
+
+    def with_differentiated(self, array: Any) -> Any:
+        return self.with_physical(array)
+
+    def as_gradient(self, gradient: Any) -> Any:
+        """That of `differentiated`, as users get it."""
+        return self.with_physical(gradient)
 
     @property
     def layout(self) -> Any:
@@ -59,6 +74,31 @@ class TableValue:
                 f"{table_name} is sharded {scheme}, but its parameter is a plain array. Set its"
                 " rows with `.embedding[...] = rows` or `write`, or load them with jembed.restore."
             )
+
+    def check_is_array(self, action: str) -> None:
+        """Raises unless XLA's own operations, which `action` needs, can read the rows."""
+
+    def check_reachable(self, kernels: Kernels) -> None:
+        """Raises unless these kernels can read and write the rows."""
+
+    def staged(
+        self, kernels: Kernels, rows: Array, policy: IdPolicy
+    ) -> tuple[Any, Array, IdPolicy]:
+        """What a lookup reads in place of the table, if an update of the same rows follows."""
+        return self.table, rows, policy
+
+    def new_slot(self, shape: tuple[int, ...], value: float, dtype: Any) -> Array:
+        """A rule's state for the rows, in the same place as those."""
+        slot = jnp.full_like(self.table, value, dtype, shape)
+        if is_tracing(slot) or not isinstance(slot.sharding, NamedSharding):
+            return slot
+        # `full_like` keeps the table's spec, though a slot may have an axis less.
+        spec = PartitionSpec(*slot.sharding.spec[: slot.ndim])
+        return (
+            slot
+            if spec == slot.sharding.spec
+            else jax.device_put(slot, slot.sharding.update(spec=spec))
+        )
 
     def in_full_precision(self) -> Any:
         """The same table, whose rows are not rounded on their way between devices."""

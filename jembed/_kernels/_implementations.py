@@ -10,7 +10,6 @@ from jax import Array
 from jembed import cpu_kernels
 from jembed._core import _host_reports
 from jembed._core._kernel_types import KERNEL_DTYPES, Codec, IdPolicy, Kernels, Reduction
-from jembed._core._mapped_table import is_mapped, refuse
 from jembed._core._warnings import warn_slow
 from jembed._kernels import _xla_kernels
 
@@ -101,11 +100,6 @@ def direct_lookup(
         return None
     width = codec.width if codec else array.shape[1]
     return cpu_kernels.DirectLookup(codec or array.dtype, width, policy, reduction, dtypes[0])
-
-
-def check_can_reach(kernels: Kernels, table: Any) -> None:
-    if is_mapped(table) and not getattr(kernels, "reach_host_memory", False):
-        refuse("run without the Pallas kernels, as in an export. Use jembed.for_serving first")
 
 
 def _why_not(name: Implementation, platform: str | None, dtypes: Iterable[np.dtype]) -> str | None:

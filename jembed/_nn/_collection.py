@@ -16,15 +16,16 @@ from jembed._core._kernel_types import IdPolicy, Window
 from jembed._core._values import is_table_value
 from jembed._ids._packed import PackedFeatures, PackedSlots
 from jembed._ids._slots import carried_rows, is_for_evaluation, leases_of, stop_gradient_if
+from jembed._kinds._kind import NewVariable, TableKind, kind_of, make_variable
 from jembed._nn._row_access import ends_normally
 from jembed._nn._table_scoring import ScoredRows
 from jembed._ops import _packing
 from jembed._ops._collection_lookup import look_up_features
 from jembed._pickled import pickled
-from jembed._tables._handle import Location, NewVariable, TableHandle, handle_of, make_variable
 from jembed._tables._key_index import KeyIndex
 from jembed._tables._layout import (
     Layout,
+    Location,
     Stack,
     StackedTable,
     check_known,
@@ -37,10 +38,7 @@ from jembed._tables._owners import TableOwner, dotted, owners_in, path_names
 from jembed._tables._placement import Placement, implementation_for, offload_of
 from jembed._tables._readers import looking_up
 from jembed._tables._table import Table
-from jembed._tables._table_param import (
-    TableParam,
-    offloaded_of,
-)
+from jembed._tables._table_param import TableParam, offloaded_of
 
 
 class EmbeddingCollection(nnx.Module):
@@ -256,12 +254,19 @@ class EmbeddingCollection(nnx.Module):
             features.use()
         if not isinstance(features, Mapping):
             return features
-        handles = [handle_of(s, self._key_indices.get(i)) for i, s in enumerate(self.stacks)]
         known = self._layout.features
         return {
-            name: handles[known[name].table.stack].resolve_ids(value) if name in known else value
+            name: self._kind(known[name].table).resolve_ids(value) if name in known else value
             for name, value in features.items()
         }
+
+    def _kind(self, table: StackedTable) -> TableKind:
+        def locate() -> Location:
+            stack = self._layout.stacks[table.stack]
+            implementation = implementation_for(stack.placement)
+            return Location(table.window, table.policy, implementation, stack.max_norm)
+
+        return kind_of(self.stacks[table.stack], self._key_indices.get(table.stack), locate)
 
     @property
     def tables(self) -> Mapping[str, "CollectionTable"]:
@@ -323,7 +328,7 @@ class CollectionTable(ScoredRows):
             >>> collection.tables["item"].num_embeddings
             3
         """
-        return self._handle().num_embeddings
+        return self._kind().num_embeddings
 
     @property
     def features(self) -> int:
@@ -337,7 +342,7 @@ class CollectionTable(ScoredRows):
             >>> collection.tables["item"].features
             2
         """
-        return self._handle().variable.shape[1]
+        return self._kind().variable.shape[1]
 
     @property
     def embedding(self) -> Array:
@@ -358,26 +363,21 @@ class CollectionTable(ScoredRows):
             >>> collection.tables["item"].embedding.tolist()
             [[10.0, 20.0], [30.0, 40.0], [50.0, 60.0]]
         """
-        handle = self._handle()
-        table = handle.as_array("be used as one array. Use its `read` and `iter_rows`")
-        first_row, num_rows = handle.location.window
+        kind = self._kind()
+        table = kind.as_array("be used as one array. Use its `read` and `iter_rows`")
+        first_row, num_rows = kind.location.window
         if is_table_value(table):
-            return handle.read(np.arange(num_rows))
+            return kind.read(np.arange(num_rows))
         return table[first_row : first_row + num_rows]
 
-    def _handle(self) -> TableHandle:
-        layout = self._collection._current_layout()
-        stack, window, policy, *_ = layout.tables[self.name]
-        stored = layout.stacks[stack]
-        location = Location(window, policy, implementation_for(stored.placement), stored.max_norm)
-        owner = _Owner(self._collection, stack)
-        return handle_of(owner.variable, owner.key_index, lambda: location)
+    def _kind(self) -> TableKind:
+        return self._collection._kind(self._collection._current_layout().tables[self.name])
 
 
 def rows_of(table: CollectionTable) -> tuple[int, Window]:
     """What tells it from other tables. Each access makes a new `CollectionTable` for it."""
-    handle = table._handle()
-    return id(handle.variable), handle.location.window
+    kind = table._kind()
+    return id(kind.variable), kind.location.window
 
 
 @dataclasses.dataclass(frozen=True, eq=False)
@@ -414,17 +414,11 @@ class _Owner(TableOwner):
 
     def names_in_pytorch(self, module_path: tuple) -> dict[str, str]:
         pooled = {each.table for each in self.module._layout.features.values() if each.mode}
-        return {
-            dotted((*module_path, name)): dotted(
-                (
-                    *module_path,
-                    "embedding_bags" if table in pooled else "embeddings",
-                    name,
-                    "weight",
-                )
-            )
-            for name, table in self._tables().items()
-        }
+        names = {}
+        for name, table in self._tables().items():
+            holder = "embedding_bags" if table in pooled else "embeddings"
+            names[dotted((*module_path, name))] = dotted((*module_path, holder, name, "weight"))
+        return names
 
     def _tables(self) -> dict[str, StackedTable]:
         tables = self.module._layout.tables

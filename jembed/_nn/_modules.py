@@ -15,11 +15,12 @@ from jembed._core._arguments import Mode, check_choice
 from jembed._core._kernel_types import IdPolicy, OutOfRange
 from jembed._ids._bags import Bags, Numbers
 from jembed._ids._slots import Slots, carried_rows, is_for_evaluation, stop_gradient_if
+from jembed._kinds._kind import NewVariable, TableKind, kind_of, make_variable
 from jembed._nn import _single_table
 from jembed._nn._table_scoring import ScoredRows
-from jembed._tables._handle import Location, NewVariable, TableHandle, handle_of, make_variable
 from jembed._tables._initial_values import default_initializer
 from jembed._tables._key_index import KeyIndex
+from jembed._tables._layout import Location
 from jembed._tables._owners import TableOwner, dotted, owners_in, path_names
 from jembed._tables._placement import Placement
 from jembed._tables._table import Table
@@ -53,12 +54,12 @@ class _TableModule(ScoredRows, nnx.Module):
         self.max_norm = table.max_norm
 
     def _table_and_ids(self, inputs: Any) -> tuple[Any, Any]:
-        ids = self._handle().resolve_ids(inputs)
+        ids = self._kind().resolve_ids(inputs)
         table = self.embedding.get_value() if (rows := carried_rows(inputs)) is None else rows
         return stop_gradient_if(table, is_for_evaluation(inputs)), ids
 
-    def _handle(self) -> TableHandle:
-        return handle_of(self.embedding, self._key_indices.get(0), self._location)
+    def _kind(self) -> TableKind:
+        return kind_of(self.embedding, self._key_indices.get(0), self._location)
 
     def _location(self) -> Location:
         return _single_table.location_of(self, self.embedding.get_value())
@@ -228,7 +229,7 @@ class Embed(_TableModule):
             >>> embed.attend(jnp.array([1.0, 1.0])).tolist()
             [3.0, 7.0, 11.0]
         """
-        table = self._handle().as_array("attend. Use top_k or sampled_softmax_cross_entropy")
+        table = self._kind().as_array("attend. Use top_k or sampled_softmax_cross_entropy")
         return _single_table.attend(self, table, query, self.promote_dtype, out_sharding)
 
 

@@ -13,9 +13,9 @@ from flax import nnx
 
 from jembed._autodiff._sparse_grad import coalesced_by_first_use, is_sparse
 from jembed._core._followed import Line, mark_stepped
+from jembed._kinds._kind import kind_of
+from jembed._kinds._pinned import to_device_memory
 from jembed._nn._collection import CollectionTable, rows_of
-from jembed._nn._pinned import to_device_memory
-from jembed._tables._handle import handle_of
 from jembed._tables._owners import FoundTables, find_tables, path_names
 from jembed._tables._table_param import TableParam, offloaded_of
 from jembed.offload import FollowedState, FollowedTags
@@ -107,9 +107,9 @@ class Optimizer(nnx.Pytree):
         found = find_tables(model)
         trained_tables = [each for each in found if each.path in trained]
         assignments = assign(_named_tables(trained_tables), sparse)
-        handles = {each.path: handle_of(each.variable) for each in trained_tables}
-        for path in handles.keys() - {assignment.path for assignment in assignments}:
-            handles[path].check_dense_update(path)
+        kinds = {each.path: kind_of(each.variable) for each in trained_tables}
+        for path in kinds.keys() - {assignment.path for assignment in assignments}:
+            kinds[path].check_dense_update()
         offloaded = tuple((table, x.path) for x in found if (table := offloaded_of(x.variable)))
 
         self.tx = tx
@@ -134,11 +134,11 @@ class Optimizer(nnx.Pytree):
         )
         for assignment in assignments:
             slots = self.table_states[assignment.label].slots
-            jax.tree.map(handles[assignment.path].place_state, slots, is_leaf=_is_variable)
+            jax.tree.map(kinds[assignment.path].place_state, slots, is_leaf=_is_variable)
         self._offloaded = nnx.static(offloaded)
         # It tells a copy of this optimizer, with the state of the cached rows, from another one.
         self._identity = nnx.static(object() if offloaded else None)
-        tags = {a.label: handles[a.path].rounding_tags() for a in assignments}
+        tags = {a.label: kinds[a.path].rounding_tags() for a in assignments}
         self._tags = nnx.data(
             {
                 label: FollowedTags(own.get_value(), line=Line("the optimizer"))

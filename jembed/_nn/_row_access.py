@@ -9,7 +9,7 @@ from jax import Array
 from jax.typing import ArrayLike
 
 from jembed._ids._bags import Numbers
-from jembed._tables._handle import TableHandle
+from jembed._kinds._kind import TableKind
 from jembed._tables._readers import looking_up
 from jembed.offload import Flush, TierStats
 
@@ -21,13 +21,13 @@ class RowAccess:
     several processes, they all make the same calls.
     """
 
-    def _handle(self) -> TableHandle:
+    def _kind(self) -> TableKind:
         raise NotImplementedError
 
     def _looking_up(self) -> AbstractContextManager[None]:
         """Within it, no other thread applies a delta to the table."""
-        handle = self._handle()
-        return looking_up(handle.variable, handle.key_index)
+        kind = self._kind()
+        return looking_up(kind.variable, kind.key_index)
 
     def read(self, ids: Numbers) -> Array:
         """Reads rows by id, wherever the table is stored.
@@ -54,7 +54,7 @@ class RowAccess:
             [[5.0, 6.0], [1.0, 2.0]]
         """
         with self._looking_up():
-            return self._handle().read(ids)
+            return self._kind().read(ids)
 
     def write(self, ids: Numbers, rows: ArrayLike) -> None:
         """Sets rows by id, wherever the table is stored. The optimizer's state is not changed.
@@ -83,7 +83,7 @@ class RowAccess:
             >>> embed.read([2, 0]).tolist()
             [[5.0, 6.0], [9.0, 9.0]]
         """
-        self._handle().write(ids, rows)
+        self._kind().write(ids, rows)
 
     def iter_rows(self, batch_size: int = 65536) -> Iterator[tuple[np.ndarray, np.ndarray]]:
         """Iterates over all the rows of the table in batches, wherever it is stored.
@@ -110,7 +110,7 @@ class RowAccess:
         """
         if batch_size < 1:
             raise ValueError(f"batch_size is {batch_size}, but must be at least 1.")
-        return self._handle().iter_rows(batch_size)
+        return self._kind().iter_rows(batch_size)
 
     def contains(self, ids: Numbers) -> np.ndarray:
         """Tells which ids have a row.
@@ -136,7 +136,7 @@ class RowAccess:
             >>> embed.contains([2**60, 7]).tolist()
             [True, False]
         """
-        return self._handle().contains(ids)
+        return self._kind().contains(ids)
 
     @property
     def num_keys(self) -> int:
@@ -153,7 +153,7 @@ class RowAccess:
             >>> embed.num_keys
             2
         """
-        return self._handle().count_keys()
+        return self._kind().count_keys()
 
     def delete(self, keys: Numbers) -> int:
         """Makes a virtual table forget some keys, with their rows, optimizer state and counts.
@@ -180,8 +180,8 @@ class RowAccess:
             >>> embed.contains([2**60, 7]).tolist()
             [True, False]
         """
-        (handle := self._handle()).check_can_evict()
-        return handle.delete(keys)
+        (kind := self._kind()).check_can_evict()
+        return kind.delete(keys)
 
     def evict(
         self,
@@ -217,11 +217,11 @@ class RowAccess:
             >>> embed.contains([2**60, 7]).tolist()
             [True, False]
         """
-        (handle := self._handle()).check_can_evict()
+        (kind := self._kind()).check_can_evict()
         limits = unseen_for, seen_fewer_than, norm_below
         if all(limit is None for limit in limits) or not all(x is None or x > 0 for x in limits):
             raise ValueError("evict needs a positive unseen_for, seen_fewer_than or norm_below.")
-        return handle.evict(*limits)
+        return kind.evict(*limits)
 
     def flush(self) -> Flush | None:
         """Writes an offloaded table's changes to its store, so that they survive a crash.
@@ -243,7 +243,7 @@ class RowAccess:
             >>> embed.flush()
             Flush(number=1, batches=0)
         """
-        return self._handle().flush()
+        return self._kind().flush()
 
     @property
     def last_flush(self) -> Flush | None:
@@ -259,7 +259,7 @@ class RowAccess:
             >>> embed.last_flush
             Flush(number=0, batches=0)
         """
-        return self._handle().last_flush
+        return self._kind().last_flush
 
     def close(self, *, flush: bool = True) -> None:
         """Flushes an offloaded table and frees its store. The table cannot be used afterwards.
@@ -291,7 +291,7 @@ class RowAccess:
             >>> embed.close()
             >>> folder.cleanup()
         """
-        self._handle().close(flush)
+        self._kind().close(flush)
 
     def __enter__(self) -> Self:
         return self
@@ -313,7 +313,7 @@ class RowAccess:
             >>> jembed.Embed(3, 2, rngs=nnx.Rngs(0)).stats()["device"].bytes_held
             24
         """
-        return self._handle().stats()
+        return self._kind().stats()
 
 
 def ends_normally(kind: type[BaseException] | None) -> bool:

@@ -2,7 +2,7 @@
 
 import dataclasses
 from collections.abc import Callable
-from typing import Any, Protocol
+from typing import Any, Protocol, get_args
 
 import jax
 from flax.core.meta import AxisMetadata
@@ -10,14 +10,13 @@ from flax.nnx.nn.dtypes import promote_dtype
 from flax.nnx.variablelib import VariableMetadata
 from jax import Array
 
-from jembed._core._arguments import id_policy, table_name_of
+from jembed._core._arguments import Mode, check_choice, id_policy, table_name_of
 from jembed._core._kernel_types import NO_ROW, IdPolicy, OutOfRange, Window
 from jembed._core._values import is_table_value, physical, value_of
 from jembed._ops import _lookups
-from jembed._ops._max_norm import limit_norms
-from jembed._tables._handle import Location
+from jembed._ops._pooling import Lookup, limit_norms
 from jembed._tables._initial_values import Part
-from jembed._tables._new_tables import make_tables
+from jembed._tables._layout import Location
 from jembed._tables._placement import Placement, check_matches, implementation_for, offload_of
 from jembed._tables._table import Table, device_rows
 
@@ -37,7 +36,7 @@ class Settings(Protocol):
     def max_norm(self) -> float | None: ...
 
 
-def initial_value(table: Table, key: Array, table_name: str) -> Any:
+def initial_value(table: Table, key: Array, table_name: str, make: Callable) -> Any:
     """The table's array, inside the box that an initializer `with_partitioning` puts it in."""
     boxes = []
 
@@ -50,7 +49,7 @@ def initial_value(table: Table, key: Array, table_name: str) -> Any:
 
     source = unboxed if callable(table.embedding_init) else table.embedding_init
     part = Part(device_rows(table), source, key)
-    array = make_tables([(table_name, part, table.placement)], table.features, table.param_dtype)
+    array = make([(table_name, part, table.placement)], table.features, table.param_dtype)
     if not boxes or is_table_value(array):
         return array
     if isinstance(boxes[-1], VariableMetadata):
@@ -81,21 +80,22 @@ def location_of(module: Settings, table: Any) -> Location:
     return Location(Window(0, policy.num_rows), policy, implementation, module.max_norm)
 
 
+def _look_up(module: Settings, table: Any, ids: Any, dtype: Any, *pooling: Any) -> Array:
+    table = _lookups.as_table(table)
+    _, policy, implementation, max_norm = location_of(module, table)
+    lookup = Lookup(policy, dtype, implementation, max_norm=max_norm)
+    return _lookups.look_up(table, ids, lookup, *pooling)
+
+
 def embed(module: Settings, table: Any, ids: Any, promote: Callable | None) -> Array:
     """Flax casts the table. Casting the rows gives the same for much less."""
-    table = _lookups.as_table(table)
-    dtype = module.dtype if promote is None else None
-    _, policy, implementation, max_norm = location_of(module, table)
-    rows = _lookups.look_up(table, ids, policy, dtype, implementation, max_norm=max_norm)
+    rows = _look_up(module, table, ids, module.dtype if promote is None else None)
     return rows if promote is None else promote((rows,), dtype=module.dtype, inexact=False)[0]
 
 
 def embed_bags(module: Settings, table: Any, bags: Any, weights: Any, mode: Any) -> Array:
-    table = _lookups.as_table(table)
-    _, policy, implementation, max_norm = location_of(module, table)
-    return _lookups.look_up_bags(
-        table, bags, weights, mode, policy, module.dtype, implementation, max_norm=max_norm
-    )
+    check_choice("mode", mode, get_args(Mode))
+    return _look_up(module, table, bags, module.dtype, mode, weights)
 
 
 def attend(

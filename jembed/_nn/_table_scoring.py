@@ -59,7 +59,7 @@ class ScoredRows(RowAccess):
             ([[11.0, 7.0]], [[2, 1]])
         """
         with self._looking_up():
-            return self._handle().top_k(queries, k, exclude)
+            return self._kind().top_k(queries, k, exclude)
 
     def softmax_cross_entropy(
         self, queries: ArrayLike, labels: Numbers, *, where: ArrayLike | None = None
@@ -92,9 +92,9 @@ class ScoredRows(RowAccess):
             >>> round(float(embed.softmax_cross_entropy(np.array([2.0, 0.0]), 0)), 3)
             0.759
         """
-        handle = self._handle()
-        table = handle.as_array("take a softmax over all rows. Use sampled_softmax_cross_entropy")
-        return full_losses(table, handle.location, queries, handle.resolve_ids(labels), where)
+        kind = self._kind()
+        table = kind.as_array("take a softmax over all rows. Use sampled_softmax_cross_entropy")
+        return full_losses(table, kind.location, queries, kind.resolve_ids(labels), where)
 
     def sampled_softmax_cross_entropy(
         self,
@@ -137,16 +137,16 @@ class ScoredRows(RowAccess):
             >>> round(float(embed.sampled_softmax_cross_entropy(np.array([2.0, 0.0]), 0, [2])), 3)
             0.693
         """
-        handle = self._handle()
-        ids, location = map(handle.resolve_ids, (labels, negatives)), handle.location
-        kinds = {(is_for_evaluation(x), carried_rows(x) is None) for x in (labels, negatives)}
-        if len(kinds) > 1:
+        kind = self._kind()
+        ids, location = map(kind.resolve_ids, (labels, negatives)), kind.location
+        uses = {(is_for_evaluation(x), carried_rows(x) is None) for x in (labels, negatives)}
+        if len(uses) > 1:
             raise ValueError(
                 "the labels and the negatives come from different calls of prefetch. Put both in"
                 " one batch."
             )
         if (table := carried_rows(labels)) is None:
-            table = handle.variable.get_value()
+            table = kind.variable.get_value()
         else:
             policy = IdPolicy(len(table), NO_ROW, table_name=location.policy.table_name)
             location = location._replace(window=Window(0, len(table)), policy=policy)

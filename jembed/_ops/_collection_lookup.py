@@ -16,9 +16,8 @@ from jembed._core._kernel_types import NO_ROW, IdPolicy
 from jembed._ids._bags import Bags
 from jembed._ids._packed import PackedFeatures
 from jembed._ids._parts import has_parts
-from jembed._ops import _lookups
-from jembed._ops._max_norm import reduce_limited_bags
 from jembed._ops._packing import check_features, pack_checked
+from jembed._ops._pooling import Lookup, without_parts
 from jembed._tables._layout import Layout
 from jembed._tables._placement import check_matches, implementation_for
 from jembed.sharding._batches import batch_axes, over_batch
@@ -110,36 +109,28 @@ def _pool(stacks: Sequence[Any], packed: PackedFeatures, features: Sequence[int]
     for index, group in enumerate(packed.groups):
         by_kind.setdefault((group.stack, group.mode, group.dtype), {})[group.home] = index
     for (stack, mode, dtype), groups in by_kind.items():
-        implementation = implementation_for(packed.layout.stacks[stack].placement)
+        stored = packed.layout.stacks[stack]
         policy = IdPolicy(stacks[stack].shape[0], NO_ROW)
+        lookup = Lookup(
+            policy, dtype, implementation_for(stored.placement), "table", stored.max_norm
+        )
         bags = {
-            home: _lookups.as_bags(packed.bags[index], None, policy, implementation)[0]
+            home: without_parts(packed.bags[index], policy, lookup.implementation)[0]
             for home, index in groups.items()
         }
-        reduce = functools.partial(
-            _reduce, mode, implementation, packed.layout.stacks[stack].max_norm
-        )
         if None in bags:
-            pooled[groups[None]] = reduce(stacks[stack], bags[None], dtype, features[groups[None]])
+            index = groups[None]
+            pooled[index] = lookup.pooled(stacks[stack], bags[None], mode, features=features[index])
         else:
+            reduce = functools.partial(_pool_at_home, lookup, mode)
             at_homes = pool_tablewise(reduce, stacks[stack], bags, dtype)
             pooled |= {groups[home]: rows for home, rows in at_homes.items()}
     return [pooled[index] for index in range(len(packed.groups))]
 
 
-def _reduce(
-    mode: Any,
-    implementation: Any,
-    max_norm: float | None,
-    table: Any,
-    bags: Bags,
-    dtype: np.dtype,
-    features: int = 1,
-) -> Array:
-    policy = IdPolicy(table.shape[0], NO_ROW)
-    return reduce_limited_bags(
-        table, bags, mode, policy, dtype, implementation, features=features, max_norm=max_norm
-    )
+def _pool_at_home(lookup: Lookup, mode: Any, table: Any, bags: Bags, dtype: np.dtype) -> Array:
+    own = lookup._replace(policy=IdPolicy(table.shape[0], NO_ROW), dtype=dtype)
+    return own.pooled(table, bags, mode)
 
 
 def _cut(pooled: Sequence[Array], runs: Sequence[Sequence[_Piece]]) -> list[Array]:

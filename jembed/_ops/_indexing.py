@@ -23,6 +23,7 @@ from jembed._ids._checking import check_batch
 from jembed._kernels import _implementations, _xla_kernels
 from jembed._kernels._implementations import Implementation
 from jembed._ops import _lookups
+from jembed._ops._pooling import Lookup
 from jembed._ops._slices_on_mesh import SlicesOnMesh
 from jembed._primitives._lookup_primitives import gather_each, locate, scatter
 from jembed._primitives._update_primitives import update
@@ -88,7 +89,7 @@ def _has_kernels(selection: _Selection) -> bool:
 def _take(selection: _Selection, implementation: Implementation | None) -> Array:
     matrix, ids, policy, shape = selection
     if matrix.size and jnp.issubdtype(matrix.dtype, jnp.floating):
-        return _lookups.look_up(matrix, ids, policy, None, implementation).reshape(shape)
+        return _lookups.look_up(matrix, ids, Lookup(policy, None, implementation)).reshape(shape)
     if math.prod(shape) == 0:
         return jnp.zeros(shape, matrix.dtype)
     rows, _ = locate(ids, None, policy=policy, implementation=implementation)

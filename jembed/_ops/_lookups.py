@@ -2,10 +2,8 @@
 
 import dataclasses
 import math
-from collections.abc import Callable
 from typing import Any, get_args
 
-import jax
 import jax.numpy as jnp
 import numpy as np
 from flax import nnx
@@ -13,21 +11,15 @@ from jax import Array, lax
 from jax.typing import ArrayLike, DTypeLike
 
 from jembed._core._arguments import Mode, check_choice, id_policy, result_dtype, table_name_of
-from jembed._core._inputs import (
-    as_array,
-    as_integers,
-    as_weights,
-)
-from jembed._core._kernel_types import IdPolicy, OutOfRange, sum_dtype
+from jembed._core._inputs import as_array, as_integers, as_weights
+from jembed._core._kernel_types import OutOfRange
 from jembed._core._values import is_table_value
 from jembed._ids._bags import Bags, Numbers
-from jembed._ids._checking import as_ids, check_batch, check_if_concrete
-from jembed._ids._parts import has_parts, join_bags, unchecked_bags
+from jembed._ids._checking import check_batch
+from jembed._ids._parts import has_parts, unchecked_bags
 from jembed._kernels import _implementations
 from jembed._kernels._implementations import Implementation
-from jembed._ops._max_norm import limit_norms, reduce_limited_bags
-from jembed._ops._pooling import check_has_rows, look_up_nothing, pool_table
-from jembed._primitives._lookup_primitives import find_rows
+from jembed._ops._pooling import Lookup, without_parts
 from jembed._tables._placement import Placement, chosen, placed
 from jembed._tables._table import as_max_norm
 from jembed.sharding._batches import dimensions_of, over_batch, over_parts
@@ -99,7 +91,9 @@ def embedding(
     """
     table, implementation = as_placed_table(table, placement, implementation, name)
     policy = id_policy(table.shape[0], padding_id, out_of_range, name)
-    return look_up(table, ids, policy, dtype, implementation, max_norm=as_max_norm(max_norm))
+    return look_up(
+        table, ids, Lookup(policy, dtype, implementation, "table", as_max_norm(max_norm))
+    )
 
 
 def embedding_bag(
@@ -166,10 +160,9 @@ def embedding_bag(
     """
     table, implementation = as_placed_table(table, placement, implementation, name)
     policy = id_policy(table.shape[0], padding_id, out_of_range, name)
-    max_norm = as_max_norm(max_norm)
-    return look_up_bags(
-        table, bags, weights, mode, policy, dtype, implementation, "table", max_norm
-    )
+    check_choice("mode", mode, get_args(Mode))
+    lookup = Lookup(policy, dtype, implementation, max_norm=as_max_norm(max_norm))
+    return look_up(table, bags, lookup, mode, weights)
 
 
 def segment_sum(
@@ -223,7 +216,7 @@ def segment_sum(
     policy = id_policy(rows.shape[0], None, out_of_range, None)
     policy = dataclasses.replace(policy, table_name="segment_sum's rows")
     bags = Bags(lax.iota(np.int32, rows.shape[0]), offsets)
-    sums = look_up_bags(matrix, bags, None, "sum", policy, None, implementation, role="rows")
+    sums = look_up(matrix, bags, Lookup(policy, None, implementation, "rows"), "sum")
     return sums.reshape(bags.num_bags, *rows.shape[1:])
 
 
@@ -245,150 +238,46 @@ def as_placed_table(
     return placed(table, placement, table_name_of(name)), chosen(placement, implementation)
 
 
-def checked_whole(
-    ids: Any, policy: IdPolicy, implementation: Implementation | None
-) -> tuple[Any, IdPolicy]:
-    """`check_batch`, after which parts are joined."""
-    ids, policy = check_batch(ids, policy)
-    if not has_parts(ids):
-        return ids, policy
-    if ids.offsets.shape[0] == 1:
-        return jax.tree.map(lambda array: array[0], ids), policy
-    rows = ids.ids
-    if ids.capacity:
-        rows = jax.vmap(lambda own, offsets: find_rows(own, offsets, policy, implementation))(
-            rows, ids.offsets
-        )
-    screened = IdPolicy(policy.num_rows, table_name=policy.table_name)
-    return Bags(*join_bags(rows, ids.offsets, ids.weights)), screened
-
-
-def _on_mesh(
-    function: Callable,
-    options: tuple,
-    table: ShardedTable,
-    ids: Any,
-    weights: Any,
-    policy: IdPolicy,
-) -> Array:
-    """`look_up` or `look_up_bags`, with its last arguments, for each device's part of the batch."""
-    pools = function is look_up_bags
-    check_stored(table, policy.table_name)
-    ids, policy = check_batch(ids, policy)
-    if isinstance(ids, Bags):
-        rank = int(has_parts(ids))
-    else:
-        rank = max(ids.ndim - pools, 0)
-        weights = None if weights is None else as_weights(weights, ids.shape)
-
-    def local(shards: list[Shard], batch: tuple) -> Array:
-        if pools:
-            return function(shards[0], *batch, options[0], policy, *options[1:])
-        return function(shards[0], batch[0], policy, *options)
-
-    dimensions = dimensions_of(layout_of(table).mesh, ids, rank)
-    return over_batch(local, [table], (ids, weights), dimensions, (function, options, policy))
-
-
 def look_up(
-    table: Any,
-    ids: Any,
-    policy: IdPolicy,
-    dtype: DTypeLike | None,
-    implementation: Implementation | None,
-    role: str = "table",
-    max_norm: float | None = None,
+    table: Any, ids: Any, lookup: Lookup, mode: Mode | None = None, weights: Any = None
 ) -> Array:
-    """`embedding`, for a checked table and policy."""
-    _implementations.check_name(implementation)
-    dtype = result_dtype(table, dtype)
-    if is_sharded(table := maybe_sharded(table, ids)):
-        return _on_mesh(look_up, (dtype, implementation, role, max_norm), table, ids, None, policy)
-    ids, policy = checked_whole(ids, policy, implementation)
+    """`embedding`, or with a `mode` `embedding_bag`. This is the one place that checks `ids`."""
+    _implementations.check_name(lookup.implementation)
+    ids, policy = check_batch(ids, lookup.policy)
+    lookup = lookup._replace(policy=policy, dtype=result_dtype(table, lookup.dtype))
     if isinstance(ids, Bags):
-        return _look_up_each(table, ids, policy, dtype, implementation, max_norm)
-    shape = (*ids.shape, table.shape[1])
-    if ids.size == 0 or table.shape[1] == 0:
-        return look_up_nothing(table, shape, dtype, implementation, role)
-    check_has_rows(policy)
-    pooled = pool_table(
-        table, ids.reshape(-1), None, None,
-        policy=policy, reduction="sum", dtype=dtype if max_norm is None else sum_dtype(table.dtype),
-        implementation=implementation, role=role,
-    )  # fmt: skip
-    return limit_norms(pooled.values, max_norm).astype(dtype).reshape(shape)
-
-
-def _look_up_each(
-    table: Array | Shard,
-    bags: Bags,
-    policy: IdPolicy,
-    dtype: np.dtype,
-    implementation: Implementation | None,
-    max_norm: float | None,
-) -> Array:
-    """A row for each id of `bags`: each is made a bag by itself, and the spare ones are emptied."""
-    if bags.capacity == 0:
-        return look_up_nothing(table, (0, table.shape[1]), dtype, implementation)
-    rows = find_rows(bags.ids, bags.offsets, policy, implementation)
-    screened = IdPolicy(policy.num_rows)
-    if bags.weights is None:
-        return look_up(table, rows, screened, dtype, implementation, max_norm=max_norm)
-    singles = Bags(rows, lax.iota(np.int32, bags.capacity + 1), bags.weights)
-    return reduce_limited_bags(
-        table, singles, "sum", screened, dtype, implementation, max_norm=max_norm
-    )
-
-
-def as_bags(
-    bags: Any, weights: Any, policy: IdPolicy, implementation: Implementation | None
-) -> tuple[Bags, tuple[int, ...], IdPolicy]:
-    """Checked `Bags`, the shape in which they are laid out, and the policy for what is traced."""
-    if isinstance(bags, Bags):
-        bags, policy = checked_whole(bags, policy, implementation)
-        return bags, (bags.num_bags,), policy
-    ids, policy = as_ids(bags, policy)
-    if ids.ndim < 2:
+        if weights is not None:
+            raise ValueError("weights= is for an array of ids. Give these to the Bags instead.")
+    elif mode is not None and ids.ndim < 2:
         raise ValueError(
             f"ids has the shape {ids.shape}, but needs a row for each bag."
             " For flat ids, pass Bags(ids, offsets)."
         )
-    if weights is not None:
-        weights = as_weights(weights, ids.shape).reshape(-1)
-    *layout, length = ids.shape
-    offsets = lax.iota(np.int32, math.prod(layout) + 1) * length
-    return (
-        Bags(ids.reshape(-1), offsets, weights),
-        tuple(layout),
-        check_if_concrete(ids, None, policy),
-    )
+    elif weights is not None:
+        weights = as_weights(weights, ids.shape)
+    if not is_sharded(table := maybe_sharded(table, ids)):
+        return _on_one_device(lookup, mode, table, ids, weights)
+
+    def local(shards: list[Shard], batch: tuple) -> Array:
+        return _on_one_device(lookup, mode, shards[0], *batch)
+
+    check_stored(table, policy.table_name)
+    rank = int(has_parts(ids)) if isinstance(ids, Bags) else ids.ndim - (mode is not None)
+    dimensions = dimensions_of(layout_of(table).mesh, ids, rank)
+    return over_batch(local, [table], (ids, weights), dimensions, (lookup, mode))
 
 
-def look_up_bags(
-    table: Any,
-    bags: Any,
-    weights: Any,
-    mode: Mode,
-    policy: IdPolicy,
-    dtype: DTypeLike | None,
-    implementation: Implementation | None,
-    role: str = "table",
-    max_norm: float | None = None,
-) -> Array:
-    """`embedding_bag`, for a checked table and policy."""
-    check_choice("mode", mode, get_args(Mode))
-    _implementations.check_name(implementation)
-    if isinstance(bags, Bags) and weights is not None:
-        raise ValueError("weights= is for an array of ids. Give these to the Bags instead.")
-    dtype = result_dtype(table, dtype)
-    if is_sharded(table := maybe_sharded(table, bags)):
-        options = mode, dtype, implementation, role, max_norm
-        return _on_mesh(look_up_bags, options, table, bags, weights, policy)
-    is_array = not isinstance(bags, Bags)
-    bags, layout, policy = as_bags(bags, weights, policy, implementation)
-    is_even = is_array and isinstance(bags.capacity, int) and bags.capacity > 0
-    bag_size = bags.capacity // bags.num_bags if is_even else None
-    pooled = reduce_limited_bags(
-        table, bags, mode, policy, dtype, implementation, role, 1, bag_size, max_norm
+def _on_one_device(lookup: Lookup, mode: Mode | None, table: Any, ids: Any, weights: Any) -> Array:
+    if isinstance(ids, Bags):
+        bags, policy = without_parts(ids, lookup.policy, lookup.implementation)
+        lookup = lookup._replace(policy=policy)
+        return lookup.pooled(table, bags, mode) if mode else lookup.rows_of_bags(table, bags)
+    if mode is None:
+        return lookup.rows(table, ids)
+    *batch, length = ids.shape
+    offsets = lax.iota(np.int32, math.prod(batch) + 1) * length
+    bags = unchecked_bags(
+        ids.reshape(-1), offsets, None if weights is None else weights.reshape(-1)
     )
-    return pooled.reshape(*layout, table.shape[1])
+    bag_size = length if isinstance(ids.size, int) else None
+    return lookup.pooled(table, bags, mode, bag_size=bag_size).reshape(*batch, table.shape[1])

@@ -17,8 +17,8 @@ from jembed._ids import _bad_ids
 from jembed._ids._bags import Bags
 from jembed._ids._checking import check_batch
 from jembed._ids._packed import Group, PackedFeatures
-from jembed._ids._parts import has_parts
-from jembed._ops import _lookups
+from jembed._ids._parts import has_parts, unchecked_bags
+from jembed._ops._pooling import without_parts
 from jembed._primitives._id_primitives import join_features
 from jembed._tables._layout import Feature, Layout, check_known
 from jembed._tables._placement import Placement, implementation_for
@@ -123,8 +123,7 @@ def pack_checked(
 
 
 def _read(value: Any, policy: IdPolicy, feature: Feature) -> _Input:
-    if has_parts(value):
-        value, policy = _lookups.checked_whole(value, policy, None)
+    value, policy = without_parts(value, policy, None)
     if isinstance(value, Bags):
         size = value.capacity if feature.mode is None else value.num_bags
         return _Input(value.ids, value.offsets, value.weights, (size,), policy, feature)
@@ -175,7 +174,7 @@ def _join(inputs: Sequence[_Input], round_capacity: bool, placement: Placement |
             else given.weights[:used].astype(dtype, copy=False)
             for given, used in zip(inputs, sizes, strict=True)
         ])  # fmt: skip
-    bags = Bags(rows, offsets, weights)
+    bags = unchecked_bags(rows, offsets, weights)
     return bags.with_capacity(rounded_up(size)) if round_capacity else bags
 
 

@@ -19,6 +19,7 @@ from jembed._ids._bags import Bags
 from jembed._ids._parts import has_parts
 from jembed._kernels._implementations import Implementation
 from jembed._ops import _lookups
+from jembed._ops._pooling import Lookup
 from jembed.sharding._batches import over_parts
 from jembed.sharding._mapping import open_mesh_of
 
@@ -95,7 +96,7 @@ def pad_sequences(
         return jnp.zeros((*mask.shape, *rows.shape[1:]), rows.dtype), mask
     matrix = _lookups.as_table(rows.reshape(bags.capacity, math.prod(rows.shape[1:])), "rows")
     policy = IdPolicy(bags.capacity)
-    padded = _lookups.look_up(matrix, positions, policy, None, implementation, role="rows")
+    padded = _lookups.look_up(matrix, positions, Lookup(policy, None, implementation, "rows"))
     return padded.reshape(*mask.shape, *rows.shape[1:]), mask
 
 

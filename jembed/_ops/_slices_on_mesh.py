@@ -15,6 +15,7 @@ from jembed._ids._checking import check_batch
 from jembed._kernels._implementations import Implementation
 from jembed._kernels._xla_kernels import take
 from jembed._ops import _lookups
+from jembed._ops._pooling import Lookup
 from jembed._primitives._lookup_primitives import find_rows
 from jembed._tables._placement import Placement, placed
 from jembed.sharding._collectives import all_gather
@@ -56,7 +57,7 @@ class SlicesOnMesh(NamedTuple):
     def select(self, ids: Any, implementation: Implementation | None) -> Array:
         rank = as_any_integers(ids, "ids").ndim
         if jnp.issubdtype(self.x.dtype, jnp.floating):
-            rows = _lookups.look_up(self.table, ids, self.policy, None, implementation)
+            rows = _lookups.look_up(self.table, ids, Lookup(self.policy, None, implementation))
         else:
             rows = self._select_any_dtype(self._rows_of(ids))
         shape = (*np.shape(ids), *self._other_sizes())

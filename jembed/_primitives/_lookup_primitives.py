@@ -29,14 +29,12 @@ from jembed._core._kernel_types import (
     Pooled,
     sum_dtype,
 )
-from jembed._core._mapped_table import is_mapped, refuse
 from jembed._core._memory_spaces import move_to
 from jembed._core._values import is_table_value, physical, value_of
 from jembed._core._varying import varying_axes
 from jembed._ids._bad_ids import sanitize_ids, sanitize_offsets
 from jembed._kernels import _xla_kernels
 from jembed._kernels._averages import average, average_of
-from jembed._kernels._implementations import check_can_reach
 from jembed._primitives import _donation
 from jembed._primitives._row_primitive import RowPrimitive, int32s, jvp_of, with_batch_axis
 
@@ -67,8 +65,7 @@ class _Locate(RowPrimitive):
 class _Pool(RowPrimitive):
     """(table, ids, offsets, weights) -> Pooled, as Kernels.pool.
 
-    The table is an array, a `QuantizedTable` or a `MappedTable`. The derivative by a mapped one's
-    `rows` is that by the whole table, cached rows included.
+    The table is an array, or a pytree that has a `TableValue`.
 
     `role` is "table" for a lookup, "trained" for one that is being differentiated, and "rows"
     where the array is no table, so that its gradient stays dense.
@@ -85,9 +82,11 @@ class _Pool(RowPrimitive):
 
     def run(self, kernels: Kernels, *operands: Any, **params: Any) -> Any:
         table, *batch = operands
-        check_can_reach(kernels, table)
-        if params.pop("role") == "trained" and is_mapped(table):
-            table, batch[0], params["policy"] = kernels.stage(table, batch[0])  # type: ignore[attr-defined]
+        value_of(table).check_reachable(kernels)
+        if params.pop("role") == "trained":
+            table, batch[0], params["policy"] = value_of(table).staged(
+                kernels, batch[0], params["policy"]
+            )
         codec = value_of(table).codec
         return kernels.pool(physical(table), *batch, **params, codec=codec)  # type: ignore[call-arg, misc]
 
@@ -135,13 +134,12 @@ class _Pool(RowPrimitive):
         terms = []
         if not is_table_value(table):
             terms.append(_product_rule(to_bags, entries, table_tangent, weights_tangent))
-        elif is_mapped(table) and table_tangent.rows is not None:
-            terms.append(to_bags(entries._replace(values=move_to("device", table_tangent.rows))))
+        elif (moved := value_of(table_tangent).differentiated) is not None:
+            terms.append(to_bags(entries._replace(values=move_to("device", moved))))
         if is_table_value(table) and weights_tangent is not None:
             # No scatter can read such a table, so its rows are taken.
             route, implementation = params.get("route"), params["implementation"]
-            own_role = screened["role"] if is_mapped(table) else "rows"
-            values = take_rows(table, rows, table.dtype, implementation, route, own_role)
+            values = take_rows(table, rows, table.dtype, implementation, route, screened["role"])
             places = own_places(rows)
             taken = Entries(bags, places, values, weights_tangent, pooled.argmax)
             terms.append(to_bags(taken, of_table=False, route=None))
@@ -179,8 +177,8 @@ class _Pool(RowPrimitive):
             return jax.vmap(lambda one: interleave_features(one, features))(pooled)
         table, policy = operands[0], params["policy"]
         batched = (any(jax.tree.leaves(batched[0])), *batched[1:])
-        if batched[0] and is_mapped(table):
-            refuse("be stacked for vmap")
+        if batched[0]:
+            value_of(table).check_is_array("be stacked for vmap")
         if batched[0] and "route" in params:
             has_axis = jax.tree.map(lambda _: True, table), *batched[1:]
             return _one_by_one(self, operands, has_axis, params)

@@ -9,8 +9,8 @@ from jax.interpreters import ad, batching, mlir
 
 from jembed._core._entries import merge_first_axes, one_entry_each, stack_indices
 from jembed._core._kernel_types import ASSIGN, Kernels, Window, sum_dtype
-from jembed._core._mapped_table import is_mapped, refuse
-from jembed._kernels._implementations import Implementation, check_can_reach, xla_copies_to_write
+from jembed._core._values import value_of
+from jembed._kernels._implementations import Implementation, xla_copies_to_write
 from jembed._primitives import _donation
 from jembed._primitives._row_primitive import RowPrimitive, int32s, with_batch_axis
 
@@ -43,7 +43,7 @@ class _Update(RowPrimitive):
     def run(self, kernels: Kernels, *operands: Any, **params: Any) -> Any:
         del params["trains"]
         *others, tags = operands
-        check_can_reach(kernels, operands[0])
+        value_of(operands[0]).check_reachable(kernels)
         return kernels.update(*others, tags=tags, **params)  # type: ignore[misc]
 
     def before_lowering(self, context: Any, operands: tuple, params: dict[str, Any]) -> Any:
@@ -54,8 +54,7 @@ class _Update(RowPrimitive):
         return params
 
     def batch(self, size: int, operands: tuple, batched: tuple, **params: Any) -> Any:
-        if is_mapped(operands[0]):
-            refuse("be updated under vmap")
+        value_of(operands[0]).check_is_array("be updated under vmap")
         table, slots, entries, scalars, seed, tags = each = with_batch_axis(size, operands, batched)
         if tags is not None or (
             params["window"] != Window(0, table.shape[1])

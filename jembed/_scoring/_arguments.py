@@ -17,7 +17,7 @@ from jembed._kernels._implementations import Implementation, check_name
 from jembed._ops._lookups import as_placed_table
 from jembed._ops._pooling import check_has_rows
 from jembed._primitives._lookup_primitives import find_rows
-from jembed._tables._handle import Location
+from jembed._tables._layout import Location
 from jembed._tables._placement import Placement
 from jembed._tables._table import as_max_norm
 from jembed.sharding._batches import dimensions_of

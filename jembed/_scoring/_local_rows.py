@@ -16,9 +16,9 @@ from jembed._core._inputs import common_dtype
 from jembed._core._kernel_types import NO_ROW, Window, sum_dtype
 from jembed._core._varying import vary_alike, vary_along, varying_axes
 from jembed._kernels._implementations import scores_per_block
-from jembed._ops._max_norm import limit_norms
+from jembed._ops._pooling import limit_norms
 from jembed._primitives._lookup_primitives import take_rows
-from jembed._tables._handle import Location
+from jembed._tables._layout import Location
 from jembed.sharding._batches import dimensions_of
 from jembed.sharding._mapping import (
     manual_axes,

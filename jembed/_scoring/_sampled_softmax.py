@@ -13,9 +13,10 @@ from jembed._core._kernel_types import NO_ROW, IdPolicy, OutOfRange
 from jembed._ids._bags import Numbers
 from jembed._kernels._implementations import Implementation
 from jembed._ops._lookups import look_up
+from jembed._ops._pooling import Lookup
 from jembed._scoring._arguments import as_id_array, as_labels, as_queries, located, screened
 from jembed._scoring._local_rows import score_dtype
-from jembed._tables._handle import Location
+from jembed._tables._layout import Location
 from jembed._tables._placement import Placement
 from jembed.sharding._mapping import open_mesh_of, retyped, spec_of, typed_axes
 from jembed.sharding._sharded_table import ShardedTable
@@ -118,7 +119,7 @@ def sampled_losses(
         rows = namespace(ids).where(ids == NO_ROW, ids, ids + np.int32(location.window.first_row))
         policy = IdPolicy(table.shape[0], NO_ROW, table_name=location.policy.table_name)
         implementation, max_norm = location.implementation, location.max_norm
-        return look_up(table, rows, policy, dtype, implementation, max_norm=max_norm)
+        return look_up(table, rows, Lookup(policy, dtype, implementation, max_norm=max_norm))
 
     right = labels, rows_of(labels), corrections[0]
     wrong = negatives, rows_of(negatives), corrections[1]

@@ -22,7 +22,7 @@ from jembed._kernels._implementations import Implementation
 from jembed._primitives._lookup_primitives import scatter
 from jembed._scoring._arguments import as_labels, as_queries, located
 from jembed._scoring._local_rows import LocalRows, over_shards, score_dtype
-from jembed._tables._handle import Location
+from jembed._tables._layout import Location
 from jembed._tables._placement import Placement
 from jembed.sharding._mapping import tracks_varying_axes
 from jembed.sharding._sharded_table import ShardedTable

@@ -25,8 +25,8 @@ from jembed._scoring._arguments import as_queries, located
 from jembed._scoring._local_rows import LocalRows, over_shards, score_dtype
 from jembed._scoring._search import Pairs, search
 from jembed._tables._any_size import on_device, padded_size, padded_to, trimmed
-from jembed._tables._handle import Location
 from jembed._tables._key_index import RowKeys, served_ids
+from jembed._tables._layout import Location
 from jembed._tables._placement import Placement
 from jembed.sharding._collectives import all_gather
 from jembed.sharding._mapping import replicate

@@ -12,22 +12,21 @@ from flax import nnx
 from jax import Array
 from jax.sharding import NamedSharding, PartitionSpec
 
+from jembed._blocks import _precision, _unfilled
+from jembed._blocks._digests import Tally
+from jembed._blocks._table_rows import ROWS, Block, Spec, TableRows
 from jembed._core._inputs import is_tracing
-from jembed._core._kernel_types import NO_ROW
 from jembed._core._values import is_table_value, value_of
-from jembed._tables._key_index import KeyIndex, unfilled_index
+from jembed._kinds._kind import TableKind, kind_of
 from jembed._tables._leaves import describe_leaves
 from jembed._tables._owners import TableOwner, find_owners
 from jembed._tables._placement import Placement, device_for, mesh_for, offload_of, scheme_of
 from jembed._tables._readers import guard
-from jembed._tables._table_param import FrozenTable, TableParam, offloaded_of
+from jembed._tables._table_param import FrozenTable, TableParam
 from jembed.sharding._mapping import to_host
-from jembed.storage import _origins, _precision, _unfilled
-from jembed.storage._digests import Tally
+from jembed.storage import _origins
 from jembed.storage._inventory import take_inventory
-from jembed.storage._keyed import capacity_for
 from jembed.storage._origins import Origin
-from jembed.storage._tables import ROWS, Block, Spec, TableRows
 
 _PRECISIONS = ("int8", "int4", "bfloat16", "float16", "float32")
 
@@ -217,37 +216,21 @@ def _frozen_model(model: Any, precision: str | None, move: _Move | None = None) 
 
 def _unfill(copy: Any, precision: str | None, move: _Move | None) -> None:
     """Replaces each of the tables with a frozen one that has no values."""
-    nodes = [node for _, node in nnx.iter_graph(copy) if isinstance(node, nnx.Pytree)]
-    frozen: dict[int, FrozenTable] = {}
-    originals: dict[int, Any] = {}
-    for node in nodes:
+    owners = [owner for _, owner in find_owners(copy)]
+    kinds = [kind_of(owner.variable) for owner in owners]
+    frozen: dict[int, tuple[Any, FrozenTable]] = {}  # Modules may share a variable.
+    for node in [node for _, node in nnx.iter_graph(copy) if isinstance(node, nnx.Pytree)]:
         for name, old in list(vars(node).items()):
             if isinstance(old, TableParam | FrozenTable):
-                if id(old) not in frozen:
-                    frozen[id(old)] = _frozen_variable(
-                        old, precision or value_of(old.get_raw_value()).precision
-                    )
-                originals[id(frozen[id(old)])] = old
-                setattr(node, name, frozen[id(old)])
-    for _, owner in find_owners(copy):
-        _settle(owner, offloaded_of(originals[id(owner.variable)]), move)
+                pair = frozen.setdefault(id(old), (old, _frozen_variable(old, precision)))
+                setattr(node, name, pair[1])
+    for owner, kind in zip(owners, kinds, strict=True):
+        _settle(owner, kind, move)
 
 
-def _settle(owner: TableOwner, offloaded: Any, move: _Move | None) -> None:
-    """Gives an offloaded table room for all its rows, and moves any table."""
-    placement = owner.placement
-    if placement is not None and placement.memory not in (None, "device"):
-        placement = dataclasses.replace(placement, memory=None, cache_rows=None)
-    elif move is None:
-        return
-    policies = owner.policies
-    if offloaded is not None:
-        size, padding_id = offloaded.num_embeddings, offloaded.padding_id
-        if size is None:
-            index = KeyIndex(unfilled_index(capacity_for(0)), padding_id=padding_id)
-            owner.set_key_index(index)
-            size, padding_id = capacity_for(0), NO_ROW
-        policies = [dataclasses.replace(policies[0], num_rows=size, padding_id=padding_id)]
+def _settle(owner: TableOwner, was: TableKind, move: _Move | None) -> None:
+    """Gives a table room for all its rows on its device, and moves it."""
+    placement, policies = owner.placement, was.frozen_policies(owner)
     if move is not None:
         placement = move.placement
         policies = [  # An exported program has no Python to raise from.
@@ -256,9 +239,12 @@ def _settle(owner: TableOwner, offloaded: Any, move: _Move | None) -> None:
             else policy
             for policy in policies
         ]
-    _unfilled.rebuild(
-        owner, policies, value_of(owner.variable.get_raw_value()).precision, placement
-    )
+    elif placement is None or placement.memory in (None, "device"):
+        return
+    else:
+        placement = dataclasses.replace(placement, memory=None, cache_rows=None)
+    precision = value_of(owner.variable.get_raw_value()).precision
+    _unfilled.rebuild(owner, policies, precision, placement)
 
 
 def _converted(name: str, source: TableRows, target: TableRows, tally: Tally) -> Iterator[Block]:
@@ -272,9 +258,9 @@ def _copied(value: Any) -> Any:
     return value.copy() if isinstance(value, Array | np.ndarray) else value
 
 
-def _frozen_variable(variable: Any, precision: str) -> FrozenTable:
+def _frozen_variable(variable: Any, precision: str | None) -> FrozenTable:
     value, metadata = variable.get_raw_value(), variable.get_metadata()
     if value.ndim != 2:
         raise ValueError(f"a table has the shape {value.shape}. Freeze stacked models one by one.")
     own = {"tables": metadata["tables"]} if "tables" in metadata else {}
-    return FrozenTable(_unfilled.like(value, precision), **own)
+    return FrozenTable(_unfilled.like(value, precision or value_of(value).precision), **own)

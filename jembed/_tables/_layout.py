@@ -11,9 +11,9 @@ from jax import Array
 
 from jembed._core._arguments import Mode, check_mode, id_policy, table_name_of
 from jembed._core._kernel_types import MAX_ROWS, IdPolicy, Window
+from jembed._kernels._implementations import Implementation
 from jembed._pickled import pickled
 from jembed._tables._initial_values import Part
-from jembed._tables._new_tables import make_tables
 from jembed._tables._placement import Placement, offload_of, scheme_of
 from jembed._tables._table import Table, device_rows, on_device
 from jembed.sharding._schemes import TableWise
@@ -45,6 +45,15 @@ class StackedTable(NamedTuple):
     result_dtype: np.dtype
     home: int | None
     """The shard that has a `TableWise` table."""
+
+
+class Location(NamedTuple):
+    """One table within the array of its variable."""
+
+    window: Window
+    policy: IdPolicy
+    implementation: Implementation | None
+    max_norm: float | None = None
 
 
 @pickled
@@ -162,7 +171,9 @@ def check_known(kind: str, name: Any, known: Mapping[str, Any], who: str) -> Non
         raise KeyError(f"{who} names the {kind} {name!r}, but the collection has only: {some}.")
 
 
-def make_stack(stack: Stack, tables: Mapping[str, Table], key_of: Callable[[str], Array]) -> Any:
+def make_stack(
+    stack: Stack, tables: Mapping[str, Table], key_of: Callable[[str], Array], make: Callable
+) -> Any:
     members = [
         (
             table_name_of(name),
@@ -171,7 +182,7 @@ def make_stack(stack: Stack, tables: Mapping[str, Table], key_of: Callable[[str]
         )
         for name, num_rows in stack.tables
     ]
-    return make_tables(members, stack.width, stack.dtype)
+    return make(members, stack.width, stack.dtype)
 
 
 def with_stack(

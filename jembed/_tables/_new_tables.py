@@ -12,14 +12,12 @@ from jax.sharding import PartitionSpec
 
 from jembed._core._inputs import is_tracing
 from jembed._core._kernel_types import NO_ROW
-from jembed._core._mapped_table import MappedTable
 from jembed._core._warnings import LARGE_TABLE_BYTES, warn_slow
 from jembed._kernels import _implementations
 from jembed._kernels._xla_kernels import put
 from jembed._primitives._update_primitives import set_rows
 from jembed._tables._initial_rows import DrawRows, NotRowByRow, rowwise_initializer
 from jembed._tables._initial_values import BLOCK_BYTES, Part, blocks_of, make_array
-from jembed._tables._mapped_tables import make_mapped_table, maps_rows
 from jembed._tables._placement import Placement, device_for, mesh_for, scheme_of
 from jembed.sharding._mapping import index_along, per_shard
 from jembed.sharding._rows import local_to_logical, map_local_rows
@@ -29,11 +27,9 @@ from jembed.sharding._sharded_table import ShardedTable, layout_of, stored_array
 
 def make_tables(
     tables: Sequence[tuple[str, Part, Placement | None]], width: int, dtype: Any
-) -> Array | ShardedTable | MappedTable:
+) -> Array | ShardedTable:
     """Each table comes with its name for errors. The placements differ at most in a home."""
     names, parts, placements = zip(*tables, strict=True)
-    if maps_rows(placements[0], names[0]):
-        return make_mapped_table(tables, width, dtype)
     if scheme_of(placements[0]) is None:
         return make_array(parts, width, dtype, device_for(placements[0]))
     mesh = mesh_for(placements[0], names[0])

@@ -16,6 +16,9 @@ from jembed.sharding._mapping import AnyMesh, mesh_of
 from jembed.sharding._schemes import Replicated, Scheme
 from jembed.sharding._sharded_table import from_scheme, is_sharded
 
+MEMORIES: list[str] = []
+"""The kinds of table that `memory` may name. Each adds itself."""
+
 
 @dataclasses.dataclass(frozen=True)
 class Placement:
@@ -157,19 +160,37 @@ class Placement:
 
 
 def _as_memory(memory: Any) -> str | Offload | None:
-    if memory is None or isinstance(memory, Offload) or memory in ("device", "pinned_host"):
+    if memory is None or isinstance(memory, Offload) or memory in MEMORIES:
         return memory
     if isinstance(memory, enum.Enum) or str(memory).upper() in BackendType.__members__:
         return Offload(memory)
     backends = ", ".join(repr(name.lower()) for name in BackendType.__members__)
     raise ValueError(
-        f"memory is {memory!r}. Use 'device', 'pinned_host', a jembed.Offload, or one of the"
-        f" backends {backends}."
+        f"memory is {memory!r}. Use {', '.join(map(repr, MEMORIES))}, a jembed.Offload, or one of"
+        f" the backends {backends}."
     )
 
 
 def offload_of(placement: Placement | None) -> Offload | None:
     return placement.memory if placement and isinstance(placement.memory, Offload) else None
+
+
+def kind_named_by(placement: Placement | None, table_name: str) -> str:
+    if placement is None or placement.memory is None:
+        return "device"
+    if isinstance(placement.memory, Offload):
+        return "offloaded"
+    if placement.cache_rows is None:
+        return str(placement.memory)
+    resolved = placement.resolve()
+    if resolved.implementation == "pallas":
+        return "pinned_with_cache"
+    if resolved.device.platform == "cpu":
+        return "device"  # A CPU's own kernels reach all of the host's memory.
+    raise ValueError(
+        f"{table_name} has cache_rows, which needs the Pallas kernels, but would run on"
+        f' {resolved.implementation!r}. Leave cache_rows out, or use memory="dram".'
+    )
 
 
 def check_resident(placement: Placement | None, table_name: str) -> None:

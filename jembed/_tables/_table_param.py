@@ -1,25 +1,23 @@
 """What marks a parameter as a table."""
 
-from typing import Any, NoReturn
+from typing import Any
 
 from flax import nnx
 from flax.nnx.bridge.wrappers import current_linen_module
 from jax import Array
 
-from jembed._core._followed import Followed, Line
+from jembed import _legacy
 from jembed._core._kernel_types import Window
 from jembed._core._values import value_of
 from jembed._pickled import pickled
 from jembed._tables._readers import Guarded
 
 Windows = dict[str | None, Window]
+KIND = "table_kind"
+"""The key of the metadata that names a variable's `TableKind`."""
 
 # Storage notes which save a table is at, under a weak reference to its variable.
 WEAK_SLOT = () if hasattr(nnx.Variable, "__weakref__") else ("__weakref__",)
-_AS_ONE_ARRAY = (
-    "be used as one array. Use its `read`, `write` and `iter_rows`, and leave it out of what works"
-    " on every parameter, as in nnx.EMA(model, 0.99, only=nnx.Not(jembed.TableParam))"
-)
 
 
 class TableParam(nnx.Param):
@@ -44,71 +42,27 @@ class TableParam(nnx.Param):
 
     __slots__ = WEAK_SLOT
 
-    def __getitem__(self, index: Any) -> Any:
-        self._check_is_whole()
-        return super().__getitem__(index)
-
     def __jax_array__(self) -> Array:
         return self[...]
 
+    def __setstate__(self, state: Any) -> None:
+        super().__setstate__(state)
+        _legacy.name_kind(self, KIND)
+
     def __setitem__(self, index: Any, value: Any) -> None:
-        self._check_is_whole()
         if (assigned := value_of(self.get_value()).assign(index, value)) is None:
             return super().__setitem__(index, value)
         return self.set_value(assigned)
 
-    def _check_is_whole(self) -> None:
-        if offloaded_of(self) is not None:
-            refuse_offloaded(self, _AS_ONE_ARRAY)
-
-    def set_value(self, value: Any, **options: Any) -> None:
-        self._check_new(value)
-        super().set_value(value, **options)
-
-    def set_raw_value(self, value: Any, **options: Any) -> None:
-        self._check_new(value)
-        super().set_raw_value(value, **options)
-
-    def update_from_state(self, variable_state: nnx.Variable) -> None:
-        if offloaded_of(variable_state) is offloaded_of(self):
-            self._check_new(variable_state.get_raw_value())
-        super().update_from_state(variable_state)
-
-    def _check_new(self, value: Any) -> None:
-        if (table := offloaded_of(self)) is not None:
-            table.check_new_cache(self, value)
-
-
-class CacheParam(Followed, TableParam):
-    """The parameter of an offloaded table."""
-
-    __slots__ = ("is_stepped",)
-
 
 def new_param(value: Any, **metadata: Any) -> Any:
     """A table's parameter. `nnx.bridge.to_linen` puts only a plain `Param` among "params"."""
-    if current_linen_module() is None:
-        if "offloaded" in metadata:
-            return CacheParam(value, line=Line(metadata["offloaded"].label), **metadata)
-        return TableParam(value, **metadata)
-    if "offloaded" in metadata:
-        raise TypeError(
-            f"{metadata['offloaded'].label} is offloaded, which a table inside a Linen module"
-            " cannot be. Use it in an NNX model."
-        )
-    return nnx.Param(value, **metadata)
+    return (TableParam if current_linen_module() is None else nnx.Param)(value, **metadata)
 
 
 def offloaded_of(param: nnx.Variable) -> Any:
     """The `OffloadedTable` whose cache `param` is, or None."""
     return param.get_metadata("offloaded", None)
-
-
-def refuse_offloaded(param: nnx.Variable, action: str) -> NoReturn:
-    raise TypeError(
-        f"{offloaded_of(param).label} is offloaded, so only some of its rows are on the device, and"
-        f" it cannot {action}."
-    )
 
 
 @pickled

@@ -11,7 +11,6 @@ import jax.numpy as jnp
 import numpy as np
 import optax
 from jax import Array, lax
-from jax.sharding import NamedSharding, PartitionSpec
 
 from jembed._autodiff._sparse_grad import (
     SparseGrad,
@@ -19,11 +18,9 @@ from jembed._autodiff._sparse_grad import (
     has_whole_rows,
     implementation_of,
 )
-from jembed._core._inputs import is_tracing
 from jembed._core._kernel_types import NO_ROW, Entries, RowRule, RowState, Window, sum_dtype
-from jembed._core._mapped_table import device_of, full_on_host, is_mapped, refuse
 from jembed._core._rounding import mix
-from jembed._core._values import value_of
+from jembed._core._values import is_table_value, value_of
 from jembed._core._varying import varying_at_most, varying_axes
 from jembed._core._warnings import warn_slow
 from jembed._kernels import _xla_kernels
@@ -131,7 +128,7 @@ class Rule:
             >>> table.tolist(), int(state.count)
             ([[0.5, 0.5], [1.0, 1.0], [0.0, 0.0]], 1)
         """
-        array = array if is_sharded(array) or is_mapped(array) else jnp.asarray(array)
+        array = array if is_table_value(array) else jnp.asarray(array)
         scope = Scope(Window(0, array.shape[0]), options=kwargs)
         if kwargs and not self._takes_options:
             raise TypeError(f"{self} takes no arguments of its own, but got {', '.join(kwargs)}.")
@@ -225,8 +222,10 @@ def checked_gradient(array: Any, grad: Any) -> Any:
     if isinstance(grad, SparseGrad) and not has_whole_rows(grad):
         warn_slow("a gradient that was selected along a later axis is applied to every row.")
         grad = grad.to_dense()
-    if is_mapped(array) and not isinstance(grad, SparseGrad):
-        refuse("take a dense gradient. Use jembed.grad, and read the table only by lookups")
+    if not isinstance(grad, SparseGrad):
+        value_of(array).check_is_array(
+            "take a dense gradient. Use jembed.grad, and read the table only by lookups"
+        )
     return grad
 
 
@@ -304,25 +303,9 @@ class FormulaRule(Rule):
             vars(self)["formula"] = dataclasses.replace(self.formula, fused_name=self.name)
 
     def _first_slots(self, array: Any, window: Window) -> dict[str, Array]:
-        rows, dtype = window.num_rows, sum_dtype(array.dtype)
-
-        def full(value: float, shape: tuple[int, ...]) -> Array:
-            if is_mapped(array):  # A slot as large as the table is on the host too.
-                make: Any = full_on_host if len(shape) > 1 else jnp.full
-                return make(shape, value, dtype, device=device_of(array.rows))
-            slot = jnp.full_like(array, value, dtype, shape)
-            if is_tracing(slot) or not isinstance(slot.sharding, NamedSharding):
-                return slot
-            # `full_like` keeps the table's spec, though a slot may have an axis less.
-            spec = PartitionSpec(*slot.sharding.spec[: slot.ndim])
-            return (
-                slot
-                if spec == slot.sharding.spec
-                else jax.device_put(slot, slot.sharding.update(spec=spec))
-            )
-
+        shape, dtype = (window.num_rows, width_of(array)), sum_dtype(array.dtype)
         return {
-            name: full(value, (rows,) if per_row else (rows, width_of(array)))
+            name: value_of(array).new_slot(shape[:1] if per_row else shape, value, dtype)
             for name, per_row, value in self.slots
         }
 

@@ -17,7 +17,7 @@ from jax import Array
 from jax.tree_util import PyTreeDef
 
 from jembed._core._kernel_types import Window, sum_dtype
-from jembed._core._mapped_table import is_mapped, refuse
+from jembed._core._values import is_table_value, value_of
 from jembed.optim import _row_by_row
 from jembed.optim._base import Rule, rows_in
 from jembed.optim._row_by_row import NeedsEveryRow, Rows
@@ -31,7 +31,6 @@ from jembed.optim._tx_program import (
     updating,
     with_stand_ins,
 )
-from jembed.sharding._sharded_table import is_sharded, with_stored
 
 
 class _Slot(NamedTuple):
@@ -44,12 +43,11 @@ def logical_shapes(params: Any) -> Any:
     """With one leaf for each table, of the shape that it has for its user."""
 
     def one(leaf: Any) -> Any:
-        if not is_sharded(leaf) and not is_mapped(leaf):
+        if not is_table_value(leaf):
             return shapes_of(leaf)
-        shape = jax.ShapeDtypeStruct(leaf.shape, leaf.dtype)
-        return with_stored(leaf, shape) if is_sharded(leaf) else shape
+        return value_of(leaf).as_gradient(jax.ShapeDtypeStruct(leaf.shape, leaf.dtype))
 
-    return jax.tree.map(one, params, is_leaf=lambda leaf: is_sharded(leaf) or is_mapped(leaf))
+    return jax.tree.map(one, params, is_leaf=is_table_value)
 
 
 @dataclasses.dataclass(frozen=True)
@@ -239,8 +237,9 @@ class ThroughTx(Rule):
         return 'sparse="tx"'
 
     def _first_slots(self, array: Array, window: Window) -> Any:
-        if is_mapped(array):
-            refuse('be trained with sparse="tx". Use one of the rules of jembed.optim')
+        value_of(array).check_is_array(
+            'be trained with sparse="tx". Use one of the rules of jembed.optim'
+        )
         chain = self.chain
         assert chain is not None
         return jax.jit(lambda array: chain.first_slots(self.place, rows_in(array, window)))(array)

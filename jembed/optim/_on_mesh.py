@@ -13,7 +13,7 @@ from jembed._autodiff import _sparse_grad
 from jembed._autodiff._sparse_grad import is_sparse
 from jembed._core import _entries
 from jembed._core._kernel_types import NO_ROW, Entries, Window
-from jembed._core._mapped_table import is_mapped
+from jembed._core._values import is_table_value
 from jembed._core._varying import varying_at_most
 from jembed._primitives._update_primitives import expect_donated
 from jembed.optim._sharded_gradients import routed
@@ -47,7 +47,7 @@ def sharded_view(array: Any, grad: Any) -> ShardedTable | None:
     if is_sharded(array):
         check_stored(array, "a table")
         return array
-    if is_mapped(array):
+    if is_table_value(array):
         return None
     if is_sparse(grad) and (route := _sparse_grad.route_of(grad)) is not None:
         matrix = as_matrix(array)

@@ -13,7 +13,7 @@ from jax import Array
 
 from jembed._autodiff._provenance import shapes_judged_dense
 from jembed._autodiff._sparse_grad import is_sparse
-from jembed._core._mapped_table import is_mapped
+from jembed._core._values import is_table_value
 from jembed._core._warnings import LARGE_TABLE_BYTES, warn_slow
 from jembed.optim import _gradients
 from jembed.optim._assignment import Assignment, goes_through_tx, without_frozen_rows
@@ -178,7 +178,7 @@ def _check_shapes(params: Any, grads: Any, *, may_be_stacked: bool) -> None:
 
 
 def is_table_grad(value: Any) -> bool:
-    return is_sparse(value) or is_sharded(value) or is_mapped(value)
+    return is_sparse(value) or is_table_value(value)
 
 
 def _warn_if_dense_by_mistake(grad: Any, label: str) -> None:

@@ -14,7 +14,7 @@ from jax import Array, lax
 from jembed._autodiff._sparse_grad import SparseGrad, implementation_of
 from jembed._core._jaxprs import equations
 from jembed._core._kernel_types import NO_ROW, Window, sum_dtype
-from jembed._core._mapped_table import is_mapped, refuse
+from jembed._core._values import value_of
 from jembed._kernels._xla_kernels import narrow, take, take_rows
 from jembed._pickled import pickled
 from jembed._primitives._update_primitives import coalesce, expect_donated, set_rows
@@ -151,8 +151,9 @@ class _OptaxRule(Rule):
                 raise
 
     def _first_slots(self, array: Array, window: Window) -> Any:
-        if is_mapped(array):
-            refuse("be trained by from_optax. Use one of the other rules of jembed.optim")
+        value_of(array).check_is_array(
+            "be trained by from_optax. Use one of the other rules of jembed.optim"
+        )
         self.check_without_options((window.num_rows, width_of(array)))
         # Under jit, a slice or a cast whose values are not used is not made.
         dtype = sum_dtype(array.dtype)

@@ -11,12 +11,12 @@ from typing import IO
 
 import numpy as np
 
+from jembed._blocks._digests import Digest, fingerprints
+from jembed._blocks._table_rows import HAS_ROW, ROWS, Block, Field, Spec, is_range
 from jembed._system._files import read_into, start_writing, write_from
 from jembed._system._paths import is_remote
 from jembed.storage import _safetensors
-from jembed.storage._digests import Digest, fingerprints
 from jembed.storage._manifest import BlockFile, block_name, damaged
-from jembed.storage._tables import HAS_ROW, ROWS, Block, Field, Spec, is_range
 
 IDS, FINGERPRINTS = "ids", "fingerprints"
 _INDEX = IDS, FINGERPRINTS, HAS_ROW

@@ -2,12 +2,13 @@
 
 import numpy as np
 
-from jembed.storage import _origins, _precision, _processes
-from jembed.storage._digests import Digest
+from jembed._blocks import _precision, _processes
+from jembed._blocks._digests import Digest
+from jembed._blocks._table_rows import ROWS, Block, Spec
+from jembed.storage import _origins
 from jembed.storage._manifest import CheckpointError, Manifest
 from jembed.storage._origins import Origin, Standing
 from jembed.storage._restoring import Restoring
-from jembed.storage._tables import ROWS, Block, Spec
 
 _ADVICE = "Apply the deltas in order, or restore the checkpoint first."
 

@@ -10,12 +10,12 @@ from typing import NamedTuple
 import jax
 import numpy as np
 
-from jembed.storage import _processes
-from jembed.storage._digests import Digest, fingerprints
+from jembed._blocks import _processes
+from jembed._blocks._digests import Digest, fingerprints
+from jembed._blocks._table_rows import ROWS, Block, TableRows
 from jembed.storage._history import NOWHERE, Entries, History, IdSet, Save
 from jembed.storage._manifest import SavedTable
 from jembed.storage._saving import Piece
-from jembed.storage._tables import ROWS, Block, TableRows
 
 _WITNESSES = 64
 """Of each kind: changed rows, rows that were saved last, and older rows."""

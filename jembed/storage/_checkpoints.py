@@ -7,8 +7,9 @@ from typing import Any
 
 import jax
 
+from jembed._blocks import _processes
 from jembed._system._paths import PathLike, as_folder, is_remote
-from jembed.storage import _dense, _manifest, _origins, _processes, _progress
+from jembed.storage import _dense, _manifest, _origins, _progress
 from jembed.storage._inventory import Inventory, take_inventory
 from jembed.storage._manifest import CheckpointError, Kind, Manifest, SavedTable
 from jembed.storage._restoring import Restoring

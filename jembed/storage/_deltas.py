@@ -9,18 +9,19 @@ from typing import Any
 import jax
 import numpy as np
 
+from jembed._blocks import _processes
+from jembed._blocks._digests import Digest, digest_of
+from jembed._blocks._table_rows import ROWS, Block, TableRows
 from jembed._system._paths import PathLike, as_folder
-from jembed.storage import _chain, _checkpoints, _dense, _origins, _processes
+from jembed.storage import _chain, _checkpoints, _dense, _origins
 from jembed.storage._changes import changes
 from jembed.storage._checkpoints import Checkpoint
-from jembed.storage._digests import Digest, digest_of
 from jembed.storage._history import History, Save
 from jembed.storage._inventory import take_inventory
 from jembed.storage._manifest import CheckpointError, SavedTable
 from jembed.storage._origins import Origin
 from jembed.storage._restoring import Restoring
 from jembed.storage._saving import Piece, Saving
-from jembed.storage._tables import ROWS, Block, TableRows
 
 _MOST_INHERITED = 1024
 """How many of the saves that its checkpoint has left behind a delta names."""

@@ -1,7 +1,6 @@
 """Saves and restores all the arrays that are not a table's rows."""
 
 import contextlib
-import dataclasses
 import tempfile
 import zlib
 from collections.abc import Callable, Iterator, Mapping
@@ -11,27 +10,16 @@ from typing import Any
 import jax
 import jax.numpy as jnp
 import numpy as np
-from jax import Array
 
+from jembed._blocks._leaves import Leaf, check_concrete, sharding_of
+from jembed._blocks._processes import PATIENCE_SECONDS
 from jembed._system._files import entries_under
 from jembed._system._paths import is_remote
 from jembed.sharding._mapping import to_host
 from jembed.storage import _raw_arrays
 from jembed.storage._manifest import Manifest, SavedArray, damaged
-from jembed.storage._processes import PATIENCE_SECONDS
 
 FOLDER_NAME = "arrays"
-
-
-@dataclasses.dataclass(frozen=True)
-class Leaf:
-    """An array, a Python number or a ShapeDtypeStruct in a model or an optimizer."""
-
-    get: Callable[[], Any]
-    set: Callable[[Any], None]
-    on_device: Callable[[], contextlib.AbstractContextManager] = contextlib.nullcontext
-    """Within this, an array that rests in pinned host memory is on its device."""
-    is_in_variable: bool = True
 
 
 def orbax() -> Any:
@@ -79,24 +67,6 @@ def describe(
                 tree[str(place)] = np.array(value)
         entries[name] = SavedArray(shape, dtype, place)
     return entries, tree
-
-
-def check_concrete(value: Any, name: str) -> None:
-    if isinstance(value, jax.ShapeDtypeStruct | jax.core.Tracer):
-        raise TypeError(f"{name} has no values. Use a real model, outside jit and eval_shape.")
-
-
-def sharding_of(value: Any) -> Any:
-    """Where an array is committed to, or where a ShapeDtypeStruct asks to be; else None."""
-    sharding = getattr(value, "sharding", None)
-    if isinstance(value, Array) and not value.committed:
-        return None
-    if isinstance(getattr(sharding, "mesh", None), jax.sharding.AbstractMesh):
-        assert sharding is not None
-        mesh = jax.sharding.get_mesh()
-        fits = not mesh.empty and mesh.shape == sharding.mesh.shape
-        return jax.sharding.NamedSharding(mesh, sharding.spec) if fits else None
-    return sharding
 
 
 def _is_spread(value: Any) -> bool:

@@ -10,9 +10,9 @@ from typing import Any, Literal, NamedTuple
 import jax.numpy as jnp
 import numpy as np
 
+from jembed._blocks._digests import Digest
+from jembed._blocks._table_rows import Field, Spec
 from jembed._system._files import forget_listings, names_in
-from jembed.storage._digests import Digest
-from jembed.storage._tables import Field, Spec
 
 FILE_NAME = "jembed.json"
 Kind = Literal["checkpoint", "delta"]

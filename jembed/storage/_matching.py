@@ -8,12 +8,12 @@ from typing import Any
 import jax
 import jax.numpy as jnp
 
+from jembed._blocks._leaves import Leaf
+from jembed._blocks._table_rows import Spec, TableRows
 from jembed.storage import _dense, _setups
-from jembed.storage._dense import Leaf
 from jembed.storage._inventory import Inventory
 from jembed.storage._manifest import Manifest, SavedArray, SavedTable
 from jembed.storage._renaming import MODEL, RULE_STATE, TX_STATE, Renaming, split_mirror
-from jembed.storage._tables import Spec, TableRows
 
 OPTIMIZER = "(optimizer)"
 """What the report calls it. No attribute has such a name."""

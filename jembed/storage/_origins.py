@@ -16,12 +16,12 @@ from typing import Any, NamedTuple
 import numpy as np
 from jax import Array
 
+from jembed._blocks._digests import Digest, digest_of
+from jembed._blocks._table_rows import TableRows
 from jembed._system._interrupts import uninterrupted
 from jembed._tables._readers import guard, without_readers
-from jembed.storage._digests import Digest, digest_of
-from jembed.storage._inventory import Home, Inventory
+from jembed.storage._inventory import Inventory
 from jembed.storage._manifest import CheckpointError
-from jembed.storage._tables import TableRows
 
 
 @dataclasses.dataclass(frozen=True)
@@ -45,12 +45,12 @@ class _Note(NamedTuple):
     arrays: tuple[Callable[[], Any], ...]
     version: Any
 
-    def is_about(self, home: Home) -> bool:
-        arrays = home.arrays()
+    def is_about(self, table: TableRows) -> bool:
+        arrays = table.arrays()
         is_same = [now is then() for now, then in zip(arrays, self.arrays, strict=False)]
         if len(is_same) != len(arrays) or not all(is_same):
             return False
-        return bool(self.origin.unfinished) or self.version == home.version()
+        return bool(self.origin.unfinished) or self.version == table.version()
 
 
 _notes: dict[int, dict[int, _Note]] = {}
@@ -67,22 +67,22 @@ def _put_note(owner: Any, part: int, note: _Note) -> None:
     _notes.setdefault(id(owner), {})[part] = note
 
 
-def _new_note(home: Home, origin: Origin) -> _Note:
+def _new_note(table: TableRows, origin: Origin) -> _Note:
     # A NumPy array may change in place, so it proves nothing.
-    arrays = (weakref.ref(a) if isinstance(a, Array) else lambda: None for a in home.arrays())
-    return _Note(origin, tuple(arrays), None if origin.unfinished else home.version())
+    arrays = (weakref.ref(a) if isinstance(a, Array) else lambda: None for a in table.arrays())
+    return _Note(origin, tuple(arrays), None if origin.unfinished else table.version())
 
 
 class Standing:
     """What is known of one table. It reads the rows at most once, and only if it must."""
 
-    def __init__(self, table: TableRows, home: Home) -> None:
+    def __init__(self, table: TableRows) -> None:
         self._table = table
-        notes = [_note_on(owner, home.part) for owner in (home.holder, *home.arrays()[-1:])]
-        current = next((note for note in notes if note and note.is_about(home)), None)
+        notes = [_note_on(owner, table.part) for owner in (table.holder, *table.arrays()[-1:])]
+        current = next((note for note in notes if note and note.is_about(table)), None)
         note = current or notes[0]
         self._noted, self._is_current = note and note.origin, current is not None
-        self.is_proven = self._is_current and bool(home.arrays())
+        self.is_proven = self._is_current and bool(table.arrays())
         """False for an offloaded table, whose store may have been written to."""
 
     @functools.cached_property
@@ -104,7 +104,7 @@ class Standing:
 
 def standings_of(inventory: Inventory, finishes: str | None = None) -> dict[str, Standing]:
     """Refuses a half-changed model, unless the caller `finishes` the save that left it so."""
-    standings = {n: Standing(table, inventory.homes[n]) for n, table in inventory.tables.items()}
+    standings = {n: Standing(table) for n, table in inventory.tables.items()}
     for name, standing in standings.items():
         if standing.unfinished not in (None, finishes):
             raise CheckpointError(
@@ -126,17 +126,17 @@ def passed_by(inventory: Inventory, origins: Iterable[Origin | None]) -> frozens
 
 def record(inventory: Inventory, origins: Mapping[str, Origin]) -> None:
     for name, origin in origins.items():
-        home = inventory.homes[name]
-        note = _new_note(home, origin)
-        _put_note(home.holder, home.part, note)
-        for array in home.arrays()[-1:]:
-            if (old := _note_on(array, home.part)) and old.is_about(home):
+        table = inventory.tables[name]
+        note = _new_note(table, origin)
+        _put_note(table.holder, table.part, note)
+        for array in table.arrays()[-1:]:
+            if (old := _note_on(array, table.part)) and old.is_about(table):
                 # A clone that shares this array has not moved on.
                 digests = origin.digests | old.origin.digests
                 shared = dataclasses.replace(origin, digests=digests, passed=old.origin.passed)
                 note = note._replace(origin=shared)
             if isinstance(array, Array):
-                _put_note(array, home.part, note)
+                _put_note(array, table.part, note)
 
 
 def record_dense(inventory: Inventory, passed: frozenset[str]) -> None:
@@ -150,21 +150,21 @@ def record_dense(inventory: Inventory, passed: frozenset[str]) -> None:
 def changing(inventory: Inventory, names: Iterable[str], identity: str) -> Iterator[None]:
     """Ctrl-C and lookups wait for the body. If that fails, the tables count as half changed."""
     # Locks are taken in the order in which `prefetch` takes them.
-    names = sorted(names, key=lambda name: id(inventory.homes[name].holder))
-    homes = [inventory.homes[name] for name in names]
+    names = sorted(names, key=lambda name: id(inventory.tables[name].holder))
+    tables = [inventory.tables[name] for name in names]
     if inventory.is_being_served():
         guard(inventory.variables)
     with without_readers(inventory.variables), uninterrupted(may_hang=True):
-        for home in homes:
-            _notes.get(id(home.holder), {}).pop(home.part, None)
+        for table in tables:
+            _notes.get(id(table.holder), {}).pop(table.part, None)
         try:
             with contextlib.ExitStack() as stores:
                 for name in names:
                     stores.enter_context(inventory.tables[name].changing())
                 yield
         except BaseException as error:
-            for home in homes:
-                _put_note(home.holder, home.part, _new_note(home, Origin(unfinished=identity)))
+            for table in tables:
+                _put_note(table.holder, table.part, _new_note(table, Origin(unfinished=identity)))
             error.add_note(
                 "The model is half changed. Make this call again, or restore a checkpoint, before"
                 " you use it."

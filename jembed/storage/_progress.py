@@ -6,7 +6,7 @@ from collections.abc import Callable, Iterable, Iterator
 
 import jax
 
-from jembed.storage._tables import Block
+from jembed._blocks._table_rows import Block
 
 QUIET_SECONDS = 2
 """Anything quicker shows nothing."""

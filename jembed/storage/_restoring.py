@@ -9,13 +9,14 @@ from typing import Any, TypeVar
 import jax
 import numpy as np
 
-from jembed.storage import _block_files, _dense, _precision, _processes
-from jembed.storage._digests import Tally
+from jembed._blocks import _precision, _processes
+from jembed._blocks._digests import Tally
+from jembed._blocks._table_rows import HAS_ROW, ROWS, Block, Spec, TableRows
+from jembed.storage import _block_files, _dense
 from jembed.storage._inventory import Inventory
 from jembed.storage._manifest import BlockFile, CheckpointError, Manifest, damaged
 from jembed.storage._origins import Origin
 from jembed.storage._progress import Counting
-from jembed.storage._tables import HAS_ROW, ROWS, Block, Spec, TableRows
 
 T = TypeVar("T")
 _BLOCKS_AHEAD = 3
@@ -87,7 +88,7 @@ class Restoring:
         """Only an array in a variable can be kept from other threads while the model changes."""
         for name, leaf in self.inventory.arrays.items() if self.manifest.kind == "delta" else ():
             old = leaf.get()
-            is_guarded = leaf.is_in_variable and not isinstance(old, bool | int | float)
+            is_guarded = leaf.variable is not None and not isinstance(old, bool | int | float)
             if not is_guarded and not np.array_equal(old, values[name], equal_nan=True):
                 raise CheckpointError(
                     f"{self.path} changes {name}, which is not an array in an nnx.Variable, so a"

@@ -14,6 +14,8 @@ from typing import Any, NamedTuple
 
 import jax
 
+from jembed._blocks import _processes
+from jembed._blocks._table_rows import Block
 from jembed._system._compat import before_threads_end
 from jembed._system._files import (
     FileLock,
@@ -28,10 +30,9 @@ from jembed._system._files import (
 from jembed._system._forks import keep_from_children
 from jembed._system._interrupts import uninterrupted
 from jembed._system._paths import is_remote
-from jembed.storage import _dense, _manifest, _processes
+from jembed.storage import _dense, _manifest
 from jembed.storage._block_files import BlockWriter
 from jembed.storage._manifest import FILE_NAME, BlockFile, CheckpointError, Manifest
-from jembed.storage._tables import Block
 
 
 class Piece(NamedTuple):

@@ -6,15 +6,16 @@ from typing import Any
 
 import numpy as np
 
+from jembed._blocks import _processes
+from jembed._blocks._table_rows import Block
 from jembed._system._paths import PathLike, as_folder
-from jembed.storage import _dense, _origins, _processes, _progress
+from jembed.storage import _dense, _origins, _progress
 from jembed.storage._checkpoints import read_manifest
 from jembed.storage._inventory import Inventory, take_inventory
 from jembed.storage._manifest import BlockFile, CheckpointError
 from jembed.storage._matching import Matching, Misfit
 from jembed.storage._renaming import Renaming
 from jembed.storage._restoring import Restoring
-from jembed.storage._tables import Block
 
 
 @dataclasses.dataclass(frozen=True)

@@ -8,14 +8,15 @@ from typing import Any, Literal, get_args
 import jax.numpy as jnp
 import numpy as np
 
+from jembed._blocks import _precision, _processes
+from jembed._blocks._table_rows import ROWS, Block, Spec, TableRows
 from jembed._core._arguments import check_choice
 from jembed._core._kernel_types import Codec
 from jembed._system._paths import PathLike, as_path
 from jembed._tables._owners import dotted, find_owners, find_tables
-from jembed.storage import _fbgemm_rows, _origins, _precision, _processes
+from jembed.storage import _fbgemm_rows, _origins
 from jembed.storage._inventory import Inventory, take_inventory
 from jembed.storage._stored_arrays import StoredArray
-from jembed.storage._tables import ROWS, Block, Spec, TableRows
 from jembed.storage._weight_readers import Source, open_arrays
 from jembed.storage._weight_writers import ArrayInBlocks, write_arrays
 

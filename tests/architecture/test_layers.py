@@ -24,6 +24,8 @@ LAYERS = [
     ("_autodiff",),
     ("optim",),
     ("offload",),
+    ("_blocks",),
+    ("_kinds",),
     ("_nn", "linen"),
     PLANNER,
     ("storage",),

@@ -22,7 +22,7 @@ from numpy.testing import assert_array_equal
 import jembed
 from jembed import Placement, optim
 from jembed._core._pinned_pool import check_pool_can_hold
-from jembed._tables import _mapped_tables
+from jembed._kinds import _mapped
 from jembed.sharding import RowWise
 from tests.gpu import absent_gpu
 
@@ -129,7 +129,7 @@ def test_the_least_recently_updated_rows_leave_first():
 
 
 def test_large_tables_get_their_usual_initial_values_block_by_block(monkeypatch):
-    monkeypatch.setattr(_mapped_tables, "BLOCK_BYTES", 16 * WIDTH * 4)
+    monkeypatch.setattr(_mapped, "BLOCK_BYTES", 16 * WIDTH * 4)
 
     def collection(*placements):
         sources = {}, {"embedding_init": FIRST}, {"embedding_init": nnx.initializers.zeros}

@@ -3,7 +3,8 @@
 import jax
 import pytest
 
-from jembed._scoring import _local_rows, _search, _streamed_top_k
+from jembed._kinds import _streamed_top_k
+from jembed._scoring import _local_rows, _search
 
 
 @pytest.fixture(autouse=True, scope="module")

@@ -13,7 +13,7 @@ from saved_models import Model, batch_at, bits, one_table, rows_of
 
 import jembed
 from jembed import Bags, QuantizedTable, Table, optim
-from jembed.storage import _tables
+from jembed._blocks import _table_rows
 
 import reference
 from support import MODES, assert_close, assert_equal, normal, random_bags, temporary_bytes
@@ -139,7 +139,7 @@ def test_writes_and_deltas_are_encoded(tmp_path):
 
 
 def test_arrays_in_memory_on_disk_and_traced(tmp_path, monkeypatch):
-    monkeypatch.setattr(_tables, "BLOCK_BYTES", 100)
+    monkeypatch.setattr(_table_rows, "BLOCK_BYTES", 100)
     np.save(tmp_path / "rows.npy", rows := normal(9, 5))
     table = jembed.quantize(jnp.asarray(rows))
     assert (table.shape, table.bits, table.nbytes) == ((9, 5), 8, 9 * 13)

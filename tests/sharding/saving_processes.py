@@ -11,8 +11,8 @@ from flax import nnx
 from jax.sharding import Mesh, NamedSharding, PartitionSpec
 
 import jembed
+from jembed._blocks import _table_rows
 from jembed.sharding import ColumnWise, RowWise
-from jembed.storage import _tables
 
 
 def build(mesh=None):
@@ -34,7 +34,7 @@ def main(port, index, folder):
     jax.config.update("jax_disable_most_optimizations", True)
     address = f"127.0.0.1:{port}"
     jax.distributed.initialize(address, 2, index, coordinator_bind_address=address)
-    _tables.BLOCK_BYTES = 200
+    _table_rows.BLOCK_BYTES = 200
     mesh = Mesh(jax.devices(), ("x",))
     model, optimizer = nnx.eval_shape(lambda: build(mesh))
     cut = NamedSharding(mesh, PartitionSpec("x"))

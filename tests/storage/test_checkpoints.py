@@ -24,7 +24,8 @@ from saved_models import TX, Model, assert_same_rows, bits, make, one_table, row
 
 import jembed
 from jembed import CheckpointError, Placement, Table, optim
-from jembed.storage import _block_files, _resident, _tables
+from jembed._blocks import _resident_rows, _table_rows
+from jembed.storage import _block_files
 
 from support import assert_equal, normal, script_environment
 
@@ -133,7 +134,7 @@ def test_odd_arrays_and_an_empty_state(tmp_path):
 
 @pytest.mark.parametrize("dtype", [jnp.float32, jnp.bfloat16])
 def test_a_large_table_is_streamed_and_restored_in_place(tmp_path, monkeypatch, dtype):
-    monkeypatch.setattr(_tables, "BLOCK_BYTES", 1 << 20)
+    monkeypatch.setattr(_table_rows, "BLOCK_BYTES", 1 << 20)
     rows = normal(33_000, 64, dtype=dtype)
     jembed.save(tmp_path, one_table(rows))
     largest = max(path.stat().st_size for path in tmp_path.rglob("*.safetensors"))
@@ -143,7 +144,7 @@ def test_a_large_table_is_streamed_and_restored_in_place(tmp_path, monkeypatch, 
     jembed.restore(tmp_path, model)
     assert model.embedding[...].unsafe_buffer_pointer() == address
     assert_equal(model.embedding[...], rows)
-    scatter = _resident._scatter.lower(rows, np.zeros(64, np.int32), rows[:64]).compile()
+    scatter = _resident_rows._scatter.lower(rows, np.zeros(64, np.int32), rows[:64]).compile()
     assert scatter.memory_analysis().temp_size_in_bytes < rows.nbytes / 10
 
 
@@ -223,10 +224,10 @@ import sys
 import numpy as np
 import jembed
 from flax import nnx
-from jembed.storage import _tables
+from jembed._blocks import _table_rows
 from saved_models import one_table
 
-_tables.BLOCK_BYTES = 1 << 12
+_table_rows.BLOCK_BYTES = 1 << 12
 model = nnx.Dict(table=one_table(np.zeros((1000, 8), "f4")), bias=nnx.Param(np.zeros(4, "f4")))
 for number in range(1, 10_000):
     model.table.write(np.arange(1000), np.full((1000, 8), number, "f4"))

@@ -12,10 +12,10 @@ from saved_models import one_table
 
 import jembed
 from jembed import CheckpointError, Keys, Offload, Placement
+from jembed._blocks import _digests, _table_rows
 from jembed._system import _host_library
 from jembed._tables._key_index import KeyIndex, changed_index, index_of
 from jembed.offload import _change_log
-from jembed.storage import _digests, _tables
 
 from support import assert_equal, normal
 
@@ -25,7 +25,7 @@ RULE, TX = jembed.optim.adagrad(0.1), optax.sgd(0.1)
 
 @pytest.fixture(autouse=True)
 def several_blocks(monkeypatch):
-    monkeypatch.setattr(_tables, "BLOCK_BYTES", 1 << 14)
+    monkeypatch.setattr(_table_rows, "BLOCK_BYTES", 1 << 14)
 
 
 def make(kind, path=None):
@@ -116,7 +116,7 @@ def test_a_delta_leaves_the_rows_of_the_checkpoint_unread(tmp_path):
 
     if not Path("/proc/self/io").exists():
         pytest.skip("needs Linux's count of the bytes that were read")
-    _tables.BLOCK_BYTES = 1 << 20
+    _table_rows.BLOCK_BYTES = 1 << 20
     model = one_table(normal(8192, 256))
     jembed.save(tmp_path / "base", model)
     model.embedding[77, 200] += 1  # Nothing has to go through jembed.

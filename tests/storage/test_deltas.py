@@ -6,14 +6,14 @@ from saved_models import bits, one_table
 
 import jembed
 from jembed import CheckpointError
-from jembed.storage import _tables
+from jembed._blocks import _table_rows
 
 from support import normal
 
 
 @pytest.fixture(autouse=True)
 def several_blocks(monkeypatch):
-    monkeypatch.setattr(_tables, "BLOCK_BYTES", 1024)
+    monkeypatch.setattr(_table_rows, "BLOCK_BYTES", 1024)
 
 
 def build():

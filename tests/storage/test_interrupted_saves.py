@@ -16,14 +16,14 @@ from saved_models import bits, one_table
 
 import jembed
 from jembed import CheckpointError
-from jembed.storage import _tables
+from jembed._blocks import _table_rows
 
 from support import normal, script_environment
 
 
 @pytest.fixture(autouse=True)
 def several_blocks(monkeypatch):
-    monkeypatch.setattr(_tables, "BLOCK_BYTES", 64)
+    monkeypatch.setattr(_table_rows, "BLOCK_BYTES", 64)
 
 
 @pytest.fixture(autouse=True)
@@ -42,7 +42,7 @@ def build(seed, dense=False):
 @contextlib.contextmanager
 def ctrl_c(*moments, function=None):
     """Sends the signal as the storage code makes these of its calls. Yields a counter of them."""
-    calls, folder = itertools.count(), os.path.dirname(_tables.__file__)
+    calls, folder = itertools.count(), os.path.dirname(_table_rows.__file__)
 
     def on_call(frame, event, _):
         # Python drops what is raised while a generator is collected.

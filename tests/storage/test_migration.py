@@ -18,7 +18,7 @@ from saved_models import Model, assert_same_rows, bits, one_table, rows_of
 
 import jembed
 from jembed import Bags, Table
-from jembed.storage import _tables
+from jembed._blocks import _table_rows
 
 from support import assert_close, assert_equal, normal
 
@@ -27,7 +27,7 @@ ROWS = normal(9, 4)
 
 @pytest.fixture(autouse=True)
 def several_blocks(monkeypatch):
-    monkeypatch.setattr(_tables, "BLOCK_BYTES", 128)
+    monkeypatch.setattr(_table_rows, "BLOCK_BYTES", 128)
 
 
 def blank(**options):

@@ -13,8 +13,8 @@ from saved_models import RULES, TX, Model, bits, make, one_table, rows_of, train
 
 import jembed
 from jembed import CheckpointError, Keys, Table, optim
+from jembed._blocks import _table_rows
 from jembed.sharding import RowWise
-from jembed.storage import _tables
 
 from meshes import make_mesh, needs_8_devices, sharded
 from support import assert_close, assert_equal, normal
@@ -122,7 +122,7 @@ def table_of(num_rows, placement, seed, rule=None):
     ],
 )
 def test_training_goes_on_in_another_place(tmp_path, monkeypatch, source, target, num_rows):
-    monkeypatch.setattr(_tables, "BLOCK_BYTES", 100)
+    monkeypatch.setattr(_table_rows, "BLOCK_BYTES", 100)
     old = table_of(9, source, 0)
     old[0].write(np.arange(9), ROWS)
     adagrad_step(*old, 9)

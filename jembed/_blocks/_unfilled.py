@@ -7,6 +7,8 @@ import jax
 import jax.numpy as jnp
 from jax.sharding import NamedSharding, PartitionSpec
 
+from jembed._blocks._leaves import sharding_of
+from jembed._blocks._table_rows import Spec
 from jembed._core import _codecs
 from jembed._core._inputs import is_traced
 from jembed._core._kernel_types import MAX_ROWS, Codec, IdPolicy
@@ -17,8 +19,6 @@ from jembed._tables._placement import Placement, mesh_for, scheme_of
 from jembed.sharding._mapping import size_of
 from jembed.sharding._shard_layout import Member, lay_out_shards
 from jembed.sharding._sharded_table import ShardedTable, stored_array, with_stored
-from jembed.storage._dense import sharding_of
-from jembed.storage._tables import Spec
 
 
 def like(table: Any, precision: str) -> Any:

@@ -1,10 +1,10 @@
 """The rows of a table that lives in JAX arrays, on one device or on many."""
 
 import collections
-import contextlib
+import copy
 import dataclasses
 import functools
-from collections.abc import Callable, Iterable, Iterator, Mapping
+from collections.abc import Iterable, Iterator, Mapping
 from typing import Any
 
 import jax
@@ -12,31 +12,16 @@ import jax.numpy as jnp
 import numpy as np
 from jax import Array
 
+from jembed._blocks import _digests, _processes
+from jembed._blocks._leaves import check_concrete, sharding_of
+from jembed._blocks._stored_tables import Column, StoredTable
+from jembed._blocks._table_rows import ROWS, Block, TableRows, is_range
 from jembed._core._kernel_types import NO_ROW
 from jembed._core._sizes import padded_to_power_of_two
 from jembed._core._warnings import LARGE_TABLE_BYTES
 from jembed._kernels import _implementations, _xla_kernels
 from jembed._primitives._update_primitives import set_rows
-from jembed.storage import _digests, _processes
-from jembed.storage._dense import Leaf, check_concrete, sharding_of
-from jembed.storage._tables import ROWS, Block, Spec, TableRows, is_range
-
-
-def _unchanged(rows: np.ndarray) -> np.ndarray:
-    return rows
-
-
-@dataclasses.dataclass(frozen=True)
-class Column:
-    """One field of a table, within an array that may hold other tables too."""
-
-    leaf: Leaf
-    locate: Callable[[np.ndarray], np.ndarray]
-    """From ids to the array's rows."""
-    sharding: Callable[[], Any]
-    """Where to make the array if the model has only its shape: a sharding, a device or None."""
-    to_stored: Callable[[np.ndarray], np.ndarray] = _unchanged
-    to_logical: Callable[[np.ndarray], np.ndarray] = _unchanged
+from jembed._tables._table_param import FrozenTable
 
 
 class ResidentRows(TableRows):
@@ -44,11 +29,13 @@ class ResidentRows(TableRows):
 
     has_fingerprints = True
 
-    def __init__(
-        self, name: str, spec: Spec, columns: Mapping[str, Column], is_frozen: bool
-    ) -> None:
-        self.spec, self.is_frozen = spec, is_frozen
-        self._name, self._columns = name, columns
+    def __init__(self, stored: StoredTable) -> None:
+        self.spec, self.holder, self.part = stored.spec, stored.found.variable, stored.part
+        self.is_frozen = isinstance(self.holder, FrozenTable)
+        self._name, self._columns = stored.name, stored.columns
+
+    def arrays(self) -> list[Any]:
+        return jax.tree.leaves(self.holder)
 
     @property
     def has_values(self) -> bool:
@@ -116,21 +103,18 @@ class ResidentRows(TableRows):
         self.update(blocks)
 
     def update(self, blocks: Iterable[Block], removed: Iterable[np.ndarray] = ()) -> None:
-        with contextlib.ExitStack() as stack:
-            for column in self._columns.values():
-                stack.enter_context(column.leaf.on_device())
-            for block in blocks:
-                for name in self._columns.keys() & block.arrays.keys():
-                    column = self._columns[name]
-                    stored = column.to_stored(block.arrays[name])
-                    self._put(column, column.locate(block.ids), stored)
+        for block in blocks:
+            for name in self._columns.keys() & block.arrays.keys():
+                column = self._columns[name]
+                self._put(column, column.locate(block.ids), column.to_stored(block.arrays[name]))
 
     def snapshot(self) -> "ResidentRows":
         """The rows as they are, to be read after the model has been given another array."""
-        rows = self._columns[ROWS]
+        rows, old = self._columns[ROWS], copy.copy(self)
         array = rows.leaf.get()
-        column = dataclasses.replace(rows, leaf=dataclasses.replace(rows.leaf, get=lambda: array))
-        return type(self)(self._name, self.spec, {ROWS: column}, self.is_frozen)
+        leaf = dataclasses.replace(rows.leaf, get=lambda: array)
+        old._columns = {ROWS: dataclasses.replace(rows, leaf=leaf)}
+        return old
 
     def place(self) -> Any:
         return sharding_of(self._columns[ROWS].leaf.get())

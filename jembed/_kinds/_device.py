@@ -1,52 +1,47 @@
-"""The kinds of table whose rows are all in their variable's array."""
+"""An ordinary table, whose rows are all in its variable's array, on one device or on a mesh."""
 
 import dataclasses
 import math
 from collections.abc import Iterator
-from typing import Any, NoReturn
+from typing import Any
 
 import jax
 import jax.numpy as jnp
 import numpy as np
-from flax import nnx
 from jax import Array, lax
 
+from jembed._blocks._resident_rows import ResidentRows
+from jembed._blocks._stored_tables import StoredTable
+from jembed._blocks._table_rows import TableRows
 from jembed._core._inputs import as_array, is_traced, is_tracing, namespace
 from jembed._core._kernel_types import NO_ROW, IdPolicy, Window
 from jembed._core._values import physical, value_of
 from jembed._core._varying import vary_alike
-from jembed._core._warnings import LARGE_TABLE_BYTES, warn_slow
+from jembed._core._warnings import LARGE_TABLE_BYTES
 from jembed._ids._bad_ids import mask_invalid_ids, sanitize_ids
 from jembed._ids._checking import as_ids, check_if_concrete
 from jembed._ids._keys import as_keys
-from jembed._ids._split_keys import SplitKeys
 from jembed._kernels._implementations import Implementation
-from jembed._nn._pinned import is_pinned, pin
+from jembed._kinds._kind import NewVariable, TableKind
 from jembed._ops import _lookups
+from jembed._ops._pooling import Lookup
 from jembed._primitives._update_primitives import set_rows
 from jembed._scoring._top_k import best_rows
 from jembed._system._interrupts import uninterrupted
 from jembed._tables._any_size import padded_size, padded_to, trimmed
-from jembed._tables._handle import NewVariable, TableHandle
-from jembed._tables._key_index import KeyIndex, contents_of, find_keys, keys_by_row, served_ids
-from jembed._tables._table_param import FrozenTable, new_param
+from jembed._tables._new_tables import make_tables
+from jembed._tables._table_param import new_param
 from jembed.offload import TierStats
 from jembed.sharding._mapping import replicate, to_host
 from jembed.sharding._sharded_table import maybe_sharded
 
 
-class DeviceHandle(TableHandle):
-    """An ordinary table, on one device or on a mesh."""
-
+class DeviceKind(TableKind, name="device", is_memory=True):
     description = "on its device"
 
     @classmethod
-    def holds(cls, variable: Any, key_index: KeyIndex | None) -> bool:
-        return True
-
-    @classmethod
     def make(cls, new: NewVariable) -> Any:
-        return new_param(new.initial_value(), **new.metadata)
+        return new_param(new.initial_value(make_tables), **new.metadata)
 
     def as_array(self, action: str) -> Any:
         return self.variable.get_value()
@@ -58,11 +53,11 @@ class DeviceHandle(TableHandle):
         window, policy, implementation, _ = self.location
         rows, shape = _stored_rows(ids, window, policy)
         table = value_of(self.variable.get_value()).in_full_precision()
-        everything = IdPolicy(table.shape[0], NO_ROW)
+        lookup = Lookup(IdPolicy(table.shape[0], NO_ROW), None, implementation)
         if is_tracing((rows, table)) or is_traced(rows):
-            return _lookups.look_up(table, rows.reshape(shape), everything, None, implementation)
+            return _lookups.look_up(table, rows.reshape(shape), lookup)
         rows = padded_to(rows, padded_size(rows.size), NO_ROW)
-        return trimmed(_lookups.look_up(table, rows, everything, None, implementation), shape)
+        return trimmed(_lookups.look_up(table, rows, lookup), shape)
 
     def write(self, ids: Any, rows: Any) -> None:
         window, policy, implementation, _ = self.location
@@ -103,101 +98,11 @@ class DeviceHandle(TableHandle):
         row_bytes = array.shape[1] * array.dtype.itemsize
         return {"device": TierStats(bytes_held=self.location.window.num_rows * row_bytes)}
 
+    def check_dense_update(self) -> None:
+        pass
 
-class PinnedHandle(DeviceHandle):
-    """A table that rests in pinned host memory, and visits its device for each program."""
-
-    description = "in pinned_host"
-
-    @classmethod
-    def holds(cls, variable: Any, key_index: KeyIndex | None) -> bool:
-        return isinstance(variable, nnx.Variable) and is_pinned(variable)
-
-    @classmethod
-    def make(cls, new: NewVariable) -> Any:
-        placement = new.table.placement
-        if (
-            placement is None
-            or placement.memory != "pinned_host"
-            or placement.cache_rows is not None
-        ):
-            return None
-        variable = super().make(new)
-        nbytes = sum(leaf.size * leaf.dtype.itemsize for leaf in jax.tree.leaves(variable))
-        if nbytes >= LARGE_TABLE_BYTES and placement.resolve().implementation == "pallas":
-            warn_slow(
-                f"{new.label} is in pinned_host, so every step moves all of it to the device and"
-                ' back. With cache_rows, or memory="dram", only the rows that are not cached move.'
-            )
-        return pin(variable)
-
-    def check_dense_update(self, path: tuple) -> None:
-        raise TypeError(
-            f"the table at {path} is in pinned_host, so it cannot be trained by tx. Give it a rule,"
-            " with `sparse`."
-        )
-
-    def place_state(self, variable: nnx.Variable) -> None:
-        pin(variable)
-
-
-class FrozenHandle(DeviceHandle):
-    """A table of `quantize` or `for_serving`. It takes `Keys` too."""
-
-    description = "frozen"
-
-    @classmethod
-    def holds(cls, variable: Any, key_index: KeyIndex | None) -> bool:
-        return isinstance(variable, FrozenTable)
-
-    def resolve_ids(self, inputs: Any) -> Any:
-        return super().resolve_ids(served_ids(self.key_index, inputs))
-
-
-class KeyedHandle(FrozenHandle):
-    """A frozen virtual table, which finds its keys' rows in a hash index."""
-
-    description = "virtual and frozen"
-    key_index: KeyIndex
-
-    @classmethod
-    def holds(cls, variable: Any, key_index: KeyIndex | None) -> bool:
-        return key_index is not None
-
-    @property
-    def num_embeddings(self) -> None:
-        return None
-
-    def as_array(self, action: str) -> NoReturn:
-        self.refuse(action.partition(".")[0])
-
-    def top_k(self, queries: Any, k: int, exclude: Any) -> tuple[Any, Any]:
-        exclude = None if exclude is None else self.resolve_ids(exclude)
-        table, keys = self.variable.get_value(), keys_by_row(self.key_index)
-        scores, halves = best_rows(table, self.location, queries, k, exclude, keys)
-        if is_traced(halves):
-            return scores, SplitKeys(halves)
-        return scores, np.array(halves).view("<i8")[..., 0]
-
-    def read(self, ids: Any) -> Array:
-        return super().read(find_keys(self.key_index, ids))
-
-    def write(self, ids: Any, rows: Any) -> NoReturn:
-        self.refuse("be written to. jembed.apply_delta changes it")
-
-    def iter_rows(self, batch_size: int) -> Iterator[tuple[np.ndarray, np.ndarray]]:
-        keys, _ = contents_of(self.key_index)
-        for start in range(0, keys.size, batch_size):
-            yield (ids := keys[start : start + batch_size]), to_host(self.read(ids))
-
-    def contains(self, ids: Any) -> np.ndarray:
-        return np.asarray(find_keys(self.key_index, ids)) != NO_ROW
-
-    def count_keys(self) -> int:
-        return int(np.asarray(self.key_index.get_value()[1])[-1])
-
-    def check_can_evict(self) -> NoReturn:
-        self.refuse("evict or delete keys. jembed.apply_delta changes it")
+    def rows_in(self, stored: StoredTable) -> TableRows:
+        return ResidentRows(stored)
 
 
 def _stored_rows(ids: Any, window: Window, policy: IdPolicy) -> tuple[Any, tuple[int, ...]]:

@@ -11,10 +11,10 @@ import jax.numpy as jnp
 import numpy as np
 from jax import Array, lax
 
+from jembed._blocks import _processes
+from jembed._blocks._table_rows import ROWS, Block, TableRows
 from jembed._core._sizes import padded_to_power_of_two
 from jembed._system import _host_library
-from jembed.storage import _processes
-from jembed.storage._tables import ROWS, Block, TableRows
 
 _GOLDEN_RATIO = np.uint64(0x9E3779B97F4A7C15)
 _ROWS_AT_ONCE = 1 << 16

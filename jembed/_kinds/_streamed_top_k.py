@@ -16,12 +16,13 @@ from jembed._core._sizes import padded_to_power_of_two
 from jembed._ids._bad_ids import check_concrete_offsets
 from jembed._ids._bags import Bags
 from jembed._ids._keys import Keys, as_keys
+from jembed._kinds._kind import TableKind
 from jembed._scoring._arguments import as_queries
 from jembed._scoring._local_rows import LocalRows, score_dtype
 from jembed._scoring._search import Pairs, search
 from jembed._scoring._top_k import as_k, check_one_bag_each, check_result_size, padded_queries
 from jembed._tables._any_size import on_device
-from jembed._tables._handle import Location, TableHandle
+from jembed._tables._layout import Location
 from jembed.sharding._mapping import to_host
 
 _VALUES_PER_BLOCK = 1 << 24
@@ -31,41 +32,40 @@ Found = tuple[np.ndarray, np.ndarray]
 
 
 def best_streamed_rows(
-    handle: TableHandle,
-    padding_id: int | None,
+    table: TableKind,
     share: Callable[[np.ndarray], Sequence[np.ndarray]],
     queries: Any,
     k: int,
     exclude: Any,
 ) -> Found:
-    """`top_k` of `handle.iter_rows`. `share` gives an array of each process that stores keys."""
-    cache, location = handle.variable.get_raw_value(), handle.location
+    """`top_k` of `table.iter_rows`. `share` gives an array of each process that stores keys."""
+    cache, location = table.variable.get_raw_value(), table.location
     width, table_name = cache.shape[1], location.policy.table_name
     if is_tracing((queries, exclude, cache)):
         raise TypeError(
-            f"{table_name} is {handle.description}, so its top_k runs on the host. Call it outside"
+            f"{table_name} is {table.description}, so its top_k runs on the host. Call it outside"
             " jit, or search the copy that jembed.for_serving makes."
         )
     queries = as_queries(on_device(queries, "queries"), width, table_name)
-    k, batch = as_k(k, handle.num_embeddings, table_name), queries.shape[:-1]
-    check_result_size(k, math.prod(batch), handle.count_keys, table_name)
+    k, batch = as_k(k, table.num_embeddings, table_name), queries.shape[:-1]
+    check_result_size(k, math.prod(batch), table.count_keys, table_name)
     queries = to_host(queries).reshape(math.prod(batch), width)
     owners, unwanted = _excluded(exclude, batch, table_name)
     scores = np.full((len(queries), k), -np.inf, score_dtype(queries, cache))
     best = scores, np.full(scores.shape, NO_ROW, np.int64)
-    blocks = handle.iter_rows(1 << (max(_VALUES_PER_BLOCK // width, 1).bit_length() - 1))
+    blocks = table.iter_rows(1 << (max(_VALUES_PER_BLOCK // width, 1).bit_length() - 1))
     for keys, rows in blocks if queries.size else ():
         order = np.argsort(keys)
-        if padding_id is not None:
-            order = order[keys[order] != as_keys(padding_id)]
+        if table.padding_id is not None:
+            order = order[keys[order] != as_keys(table.padding_id)]
         if order.size:
             own = _in_block(location, keys[order], rows[order], queries, k, owners, unwanted)
             best = _merged([best, own], k)
-    if handle.num_embeddings is None and queries.size:
+    if table.num_embeddings is None and queries.size:
         bits = share(best[0].astype(np.float64).view(np.int64))
         all_scores = [each.view(np.float64).astype(scores.dtype) for each in bits]
         best = _merged(zip(all_scores, share(best[1]), strict=True), k)
-    is_wide = handle.num_embeddings is None or handle.num_embeddings > MAX_ROWS
+    is_wide = table.num_embeddings is None or table.num_embeddings > MAX_ROWS
     ids = best[1].astype(np.int64 if is_wide else np.int32)
     return best[0].reshape(*batch, k), ids.reshape(*batch, k)
 

@@ -1,22 +1,89 @@
-"""The rows of a frozen virtual table: an ordinary table, and an index of its keys."""
+"""The tables of `quantize` and `for_serving`, which nothing trains."""
 
 import dataclasses
-from collections.abc import Callable, Iterable, Iterator
+from collections.abc import Iterable, Iterator
+from typing import Any, NoReturn
 
 import jax
 import numpy as np
+from jax import Array
 from jax.sharding import NamedSharding, PartitionSpec
 
+from jembed._blocks._resident_rows import ResidentRows
+from jembed._blocks._stored_tables import StoredStack, StoredTable
+from jembed._blocks._table_rows import ROWS, Block, TableRows
+from jembed._blocks._unfilled import rebuild
+from jembed._core._inputs import is_traced
+from jembed._core._kernel_types import NO_ROW
+from jembed._ids._split_keys import SplitKeys
+from jembed._kinds._device import DeviceKind
+from jembed._scoring._top_k import best_rows
 from jembed._tables._key_index import (
     KeyIndex,
     changed_index,
     contents_of,
+    find_keys,
     free_rows,
     index_of,
+    keys_by_row,
     rows_on_host,
+    served_ids,
 )
-from jembed.storage._resident import ResidentRows
-from jembed.storage._tables import ROWS, Block, TableRows
+from jembed.sharding._mapping import to_host
+
+
+class FrozenKind(DeviceKind, name="frozen"):
+    """A table of `quantize` or `for_serving`. It takes `Keys` too."""
+
+    description = "frozen"
+
+    def resolve_ids(self, inputs: Any) -> Any:
+        return super().resolve_ids(served_ids(self.key_index, inputs))
+
+
+class KeyedKind(FrozenKind, name="keyed"):
+    """A frozen virtual table, which finds its keys' rows in a hash index."""
+
+    description = "virtual and frozen"
+    key_index: KeyIndex
+
+    @property
+    def num_embeddings(self) -> None:
+        return None
+
+    def as_array(self, action: str) -> NoReturn:
+        self.refuse(action.partition(".")[0])
+
+    def top_k(self, queries: Any, k: int, exclude: Any) -> tuple[Any, Any]:
+        exclude = None if exclude is None else self.resolve_ids(exclude)
+        table, keys = self.variable.get_value(), keys_by_row(self.key_index)
+        scores, halves = best_rows(table, self.location, queries, k, exclude, keys)
+        if is_traced(halves):
+            return scores, SplitKeys(halves)
+        return scores, np.array(halves).view("<i8")[..., 0]
+
+    def read(self, ids: Any) -> Array:
+        return super().read(find_keys(self.key_index, ids))
+
+    def write(self, ids: Any, rows: Any) -> NoReturn:
+        self.refuse("be written to. jembed.apply_delta changes it")
+
+    def iter_rows(self, batch_size: int) -> Iterator[tuple[np.ndarray, np.ndarray]]:
+        keys, _ = contents_of(self.key_index)
+        for start in range(0, keys.size, batch_size):
+            yield (ids := keys[start : start + batch_size]), to_host(self.read(ids))
+
+    def contains(self, ids: Any) -> np.ndarray:
+        return np.asarray(find_keys(self.key_index, ids)) != NO_ROW
+
+    def count_keys(self) -> int:
+        return int(np.asarray(self.key_index.get_value()[1])[-1])
+
+    def check_can_evict(self) -> NoReturn:
+        self.refuse("evict or delete keys. jembed.apply_delta changes it")
+
+    def rows_in(self, stored: StoredTable) -> TableRows:
+        return _KeyedRows(stored, self.key_index)
 
 
 def capacity_for(num_keys: int) -> int:
@@ -24,16 +91,25 @@ def capacity_for(num_keys: int) -> int:
     return max(64, num_keys + num_keys // 8)
 
 
-class KeyedRows(TableRows):
-    """`resize(capacity)` gives the model an unfilled table in place of `rows`, and returns it."""
+class _KeyedRows(TableRows):
+    """The rows of an ordinary table, in the places that an index gives their keys."""
 
     is_frozen = True
 
-    def __init__(
-        self, rows: ResidentRows, index: KeyIndex, resize: Callable[[int], ResidentRows]
-    ) -> None:
-        self._rows, self._index, self._resize = rows, index, resize
-        self.spec = dataclasses.replace(rows.spec, num_rows=None)
+    def __init__(self, stored: StoredTable, index: KeyIndex) -> None:
+        self._rows, self._index, self._found = ResidentRows(stored), index, stored.found
+        self.spec, self.holder = dataclasses.replace(stored.spec, num_rows=None), self._rows.holder
+
+    def arrays(self) -> list[Any]:
+        return [*self._rows.arrays(), *jax.tree.leaves(self._index)]
+
+    def _resize(self, capacity: int) -> ResidentRows:
+        """Gives the model an unfilled table in place of its own."""
+        owner = self._found.owner
+        assert owner is not None
+        policy = dataclasses.replace(owner.policies[0], num_rows=capacity)
+        rebuild(owner, [policy], self.spec.precision, owner.placement)
+        return ResidentRows(*StoredStack(self._found).tables.values())
 
     @property
     def has_values(self) -> bool:

@@ -5,10 +5,10 @@ import functools
 import jax
 import numpy as np
 
+from jembed._blocks._table_rows import ROWS, Block, Spec
 from jembed._core import _codecs
 from jembed._core._kernel_types import Codec
 from jembed._core._sizes import padded_to_power_of_two
-from jembed.storage._tables import ROWS, Block, Spec
 
 
 def convert(block: Block, source: Spec, target: Spec, table_name: str) -> Block:

@@ -1,7 +1,7 @@
-"""Where a table's rows live, and who may change them. Each kind of table is one `TableHandle`.
+"""What every kind of table answers: how it is made, looked up, trained and saved.
 
-A handle is a passing view of a variable. It never enters a pytree, so it is no part of what is
-saved. What a kind does not override, it refuses by name.
+A variable's metadata names its kind. An instance is a passing view of one variable, so it never
+enters a pytree and is no part of what is saved. What a kind does not override, it refuses by name.
 """
 
 import dataclasses
@@ -13,47 +13,39 @@ import numpy as np
 from flax import nnx
 from jax import Array
 
-from jembed._core._kernel_types import IdPolicy, Window
+from jembed._blocks._stored_tables import StoredTable
+from jembed._blocks._table_rows import TableRows
+from jembed._core._kernel_types import IdPolicy
 from jembed._ids._slots import ids_for
-from jembed._kernels._implementations import Implementation
 from jembed._tables._key_index import KeyIndex
+from jembed._tables._layout import Location
+from jembed._tables._owners import TableOwner
+from jembed._tables._placement import MEMORIES, kind_named_by
 from jembed._tables._table import Table
-
-
-class Location(NamedTuple):
-    """One table within the array of its variable."""
-
-    window: Window
-    policy: IdPolicy
-    implementation: Implementation | None
-    max_norm: float | None = None
+from jembed._tables._table_param import KIND, FrozenTable
 
 
 @dataclasses.dataclass(frozen=True, eq=False)
-class TableHandle:
-    """A subclass takes precedence over the kinds that were defined before it."""
+class TableKind:
+    """A subclass has a `name`. If it `is_memory`, then `Placement(memory=name)` chooses it."""
 
     variable: Any
     key_index: KeyIndex | None = None
     locate: Callable[[], Location] | None = None
-    """None if the handle is for all the tables of the variable."""
+    """None if the view is of all the tables of the variable."""
 
-    kinds: ClassVar[list[type["TableHandle"]]] = []
     description: ClassVar[str]
     """Completes "the table is ...", in errors."""
 
-    def __init_subclass__(cls) -> None:
-        TableHandle.kinds.insert(0, cls)
-
-    @classmethod
-    def holds(cls, variable: Any, key_index: KeyIndex | None) -> bool:
-        """Whether the variable is of this kind."""
-        raise NotImplementedError
+    def __init_subclass__(cls, name: str, is_memory: bool = False) -> None:
+        _KINDS[name] = cls
+        if is_memory:
+            MEMORIES.append(name)
 
     @classmethod
     def make(cls, new: "NewVariable") -> Any:
-        """The variable of a new table, or None if its placement is for another kind."""
-        return None
+        """The variable of a new table."""
+        raise NotImplementedError
 
     @functools.cached_property
     def location(self) -> Location:
@@ -69,6 +61,10 @@ class TableHandle:
     @property
     def num_embeddings(self) -> int | None:
         return self.location.window.num_rows
+
+    @property
+    def padding_id(self) -> int | None:
+        return self.location.policy.padding_id
 
     def resolve_ids(self, inputs: Any) -> Any:
         """What the variable's array is indexed with, for the inputs of a lookup."""
@@ -131,8 +127,9 @@ class TableHandle:
 
     # Training
 
-    def check_dense_update(self, path: tuple) -> None:
-        """Raises if optax cannot train the variable at this path."""
+    def check_dense_update(self) -> None:
+        """Raises unless optax can train the variable as a whole."""
+        self.refuse("be trained by tx. Give it a rule, with `sparse`")
 
     def place_state(self, variable: nnx.Variable) -> None:
         """Moves a part of a rule's state for the rows to where those are."""
@@ -141,9 +138,19 @@ class TableHandle:
         """What the optimizer must keep if a row's number does not decide its rounding."""
         return None
 
+    # Checkpoints, deltas, weight files and frozen copies
+
+    def rows_in(self, stored: StoredTable) -> TableRows:
+        """One of the variable's tables, given the arrays that have an entry for each row."""
+        self.refuse("be saved or copied")
+
+    def frozen_policies(self, copy: TableOwner) -> list[IdPolicy]:
+        """Describes the tables of a frozen `copy`, whose array has all their rows."""
+        return copy.policies
+
 
 class NewVariable(NamedTuple):
-    """What a module asks of `TableHandle.make`."""
+    """What a module asks of `TableKind.make`."""
 
     table: Table
     """The first of the variable's tables. They all have its kind of placement."""
@@ -151,18 +158,25 @@ class NewVariable(NamedTuple):
     name: str | None
     label: str
     """As errors call the table."""
-    initial_value: Callable[[], Any]
-    """Makes all the rows, on their devices."""
+    initial_value: Callable[[Callable], Any]
+    """Makes all the rows, with a function like `make_tables`."""
     metadata: Mapping[str, Any]
 
 
-def handle_of(
+_KINDS: dict[str, type[TableKind]] = {}
+
+
+def kind_of(
     variable: Any, key_index: KeyIndex | None = None, locate: Callable[[], Location] | None = None
-) -> TableHandle:
-    kind = next(kind for kind in TableHandle.kinds if kind.holds(variable, key_index))
-    return kind(variable, key_index, locate)
+) -> TableKind:
+    """An ordinary table names no kind, as in `nnx.Embed`, and a frozen one has its own type."""
+    name = variable.get_metadata(KIND, "device") if isinstance(variable, nnx.Variable) else "device"
+    if isinstance(variable, FrozenTable):
+        name = "frozen" if key_index is None else "keyed"
+    return _KINDS[name](variable, key_index, locate)
 
 
 def make_variable(new: NewVariable) -> Any:
-    variables = (kind.make(new) for kind in TableHandle.kinds if "make" in vars(kind))
-    return next(variable for variable in variables if variable is not None)
+    if (name := kind_named_by(new.table.placement, new.label)) != "device":
+        new = new._replace(metadata={**new.metadata, KIND: name})
+    return _KINDS[name].make(new)

@@ -1,0 +1,121 @@
+"""Where each table of a variable, and the optimizer's state for its rows, lies in their arrays."""
+
+import dataclasses
+import functools
+from collections.abc import Callable
+from typing import Any
+
+import numpy as np
+from jax.sharding import Mesh, NamedSharding, PartitionSpec
+
+from jembed._blocks._leaves import Leaf, sharding_of
+from jembed._blocks._table_rows import ROWS, Field, Spec
+from jembed._core import _codecs
+from jembed._core._kernel_types import Window
+from jembed._core._values import physical, value_of
+from jembed._tables._owners import FoundTables, dotted
+from jembed._tables._placement import Placement, device_for, mesh_for
+from jembed.sharding._mapping import size_of, spec_of
+
+
+def _unchanged(rows: np.ndarray) -> np.ndarray:
+    return rows
+
+
+@dataclasses.dataclass(frozen=True)
+class Column:
+    """One field of a table, within an array that may hold other tables too."""
+
+    leaf: Leaf
+    locate: Callable[[np.ndarray], np.ndarray]
+    """From ids to the array's rows."""
+    sharding: Callable[[], Any]
+    """Where to make the array if the model has only its shape: a sharding, a device or None."""
+    to_stored: Callable[[np.ndarray], np.ndarray] = _unchanged
+    to_logical: Callable[[np.ndarray], np.ndarray] = _unchanged
+
+
+@dataclasses.dataclass
+class StoredTable:
+    name: str
+    spec: Spec
+    columns: dict[str, Column]
+    found: FoundTables
+    part: int
+    """Its place in the stack."""
+
+    def add_state(self, name: str, column: Column) -> None:
+        array = column.leaf.get()
+        state = {**self.spec.state, name: Field(tuple(array.shape[1:]), np.dtype(array.dtype))}
+        self.spec = dataclasses.replace(self.spec, state=state)
+        self.columns[name] = column
+
+
+class StoredStack:
+    """The variable that stores one table, or a stack of them."""
+
+    def __init__(self, found: FoundTables) -> None:
+        variable, value = found.variable, value_of(found.variable.get_raw_value())
+
+        def put(array: Any) -> None:
+            variable.set_raw_value(value_of(variable.get_raw_value()).with_physical(array))
+
+        self.leaf = Leaf(lambda: physical(variable.get_raw_value()), put, variable)
+        self.layout, self.placement = value.layout, found.owner.placement if found.owner else None
+        self._name = f"table {dotted(found.path_of(None))!r}"
+        self.tables: dict[Window, StoredTable] = {}
+        for part, (name, window) in enumerate(found.windows.items()):
+            spec = Spec(window.num_rows, value.table.shape[1], value.precision)
+            rows = self.column(self.leaf, window)
+            if spec.codec is not None:
+                count = size_of(self.layout.mesh, self.layout.columns) if self.layout else 1
+                rows = dataclasses.replace(
+                    rows,
+                    to_stored=functools.partial(_codecs.cut_columns, codec=spec.codec, count=count),
+                    to_logical=functools.partial(
+                        _codecs.join_columns, codec=spec.codec, count=count
+                    ),
+                )
+            own = dotted(found.path_of(name))
+            self.tables[window] = StoredTable(own, spec, {ROWS: rows}, found, part)
+
+    def within(self, outer: Window) -> dict[Window, StoredTable]:
+        inside = range(outer.first_row, sum(outer))
+        return {window: table for window, table in self.tables.items() if window[0] in inside}
+
+    def column(self, leaf: Leaf, window: Window, outer: Window | None = None) -> Column:
+        """`leaf` is laid out as the rows are, or is a rule's state for the `outer` window."""
+
+        def locate(ids: np.ndarray) -> np.ndarray:
+            rows = ids + window.first_row
+            if self.layout is None:
+                return rows if outer is None else rows - outer.first_row
+            order = self.layout.order
+            return order.stored_rows(rows) if outer is None else order.state_rows(outer, rows)
+
+        return Column(leaf, locate, functools.partial(self._sharding_for, leaf))
+
+    def has_rows(self, leaf: Leaf, outer: Window) -> bool:
+        num_rows = outer.num_rows
+        if self.layout is not None:
+            order = self.layout.order
+            num_rows = order.num_shards * order.local_window(outer).num_rows
+        return np.shape(leaf.get())[:1] == (num_rows,)
+
+    def _sharding_for(self, leaf: Leaf) -> Any:
+        """`nnx.eval_shape` forgets the devices, but the placement has them."""
+        array, layout = leaf.get(), self.layout
+        if layout is None:
+            of_rows = sharding_of(self.leaf.get())
+            if isinstance(of_rows, NamedSharding) and array.shape[0] == self.leaf.get().shape[0]:
+                of_rows = of_rows.update(spec=PartitionSpec(*of_rows.spec[: array.ndim]))
+                return device_for(self.placement) or of_rows
+            return device_for(self.placement) or sharding_of(array)
+        mesh = getattr(sharding_of(self.leaf.get()), "mesh", None)
+        mesh = mesh or mesh_for(self.placement or Placement(), self._name)
+        if not isinstance(mesh, Mesh) or mesh.shape != layout.mesh.shape:
+            raise ValueError(
+                f"{self._name} needs the devices of its mesh {dict(layout.mesh.shape)}. Call this"
+                " under jax.set_mesh(mesh)."
+            )
+        return NamedSharding(mesh, spec_of(*(layout.rows, layout.columns)[: array.ndim]))
