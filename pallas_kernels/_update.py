@@ -59,7 +59,7 @@ def update_rows(
     def run(table: Any, slots: RowState, missing: Array | None = None) -> tuple[Any, RowState]:
         shared = _Shared(runs, settings, tags if rounds else None, [], missing)
         # No kernel can wait for other devices, so each of their means takes a launch before.
-        for _ in range(_count_means(rule, slots, scalars) if rule.mean_axes else 0):
+        for _ in range(rule.count_means(len(slots), scalars) if rule.mean_axes else 0):
             means = jax.ShapeDtypeStruct((runs.size,), np.float32)
             task = Task(kernel, (shared, (table, slots)), means, num_teams, tiling)
             (own,) = launch([task], name="jembed_means", interpret=interpret)
@@ -133,7 +133,7 @@ def _update_row(
     if team.tiling.num_tiles == 1 and not means:
         stepped = update_tile(FIRST_TILE, lambda x: _mean(team, in_row(team, FIRST_TILE, x)))
     else:
-        while len(means) < _count_means(rule, slots, scalars):
+        while len(means) < rule.count_means(len(slots), scalars):
             means.append(_next_mean(team, step, means))
         stepped = over_tiles(team, lambda tile, _: update_tile(tile, _replay(means, [])), row_slots)
     for i, value in stepped.items():
@@ -153,16 +153,6 @@ def _replay(means: list[Array], arguments: list[Array]) -> RowMean:
         return means[call] if call < len(means) else jnp.zeros((), np.float32)
 
     return row_mean
-
-
-def _count_means(rule: RowRule, slots: tuple[Ref, ...], scalars: Scalars) -> int:
-    """How often the rule calls `row_mean`."""
-    arguments: list[Array] = []
-    row = jax.ShapeDtypeStruct((1,), np.float32)
-    state = tuple(jax.ShapeDtypeStruct((1,) * (slot.ndim - 1), slot.dtype) for slot in slots)
-    row_mean = _replay([], arguments)
-    jax.eval_shape(lambda row, state: rule.step(row, row, state, scalars, row_mean), row, state)
-    return len(arguments)
 
 
 def _next_mean(team: Team, step: TileStep, means: list[Array]) -> Array:

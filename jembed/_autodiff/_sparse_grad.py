@@ -16,11 +16,10 @@ from jax.typing import ArrayLike, DTypeLike
 from jembed._core._entries import no_entries
 from jembed._core._inputs import common_dtype
 from jembed._core._kernel_types import Entries, sum_dtype
-from jembed._core._sealed import seal, unseal
+from jembed._core._sealed import WAY_OUT, seal, unseal
 from jembed._kernels._implementations import Implementation
 from jembed._primitives._id_primitives import sort
 from jembed._primitives._lookup_primitives import take_rows
-from jembed._system._compat import current_frame, frames_from, module_of
 from jembed.sharding import _gradients as sharded
 from jembed.sharding._route import Route
 from jembed.sharding._rows import to_logical
@@ -29,9 +28,16 @@ from jembed.sharding._shard_layout import ShardLayout
 _LEAVES = ("_targets", "_sources", "_values", "_weights", "_winners")
 
 
+class _ShowsTheWayOut(type):
+    """JAX's error for two trees that do not match, as in optax's Adam, shows only their types."""
+
+    def __repr__(cls) -> str:
+        return f"<class 'jembed.{cls.__name__}', which is no array: {WAY_OUT}>"
+
+
 @jax.tree_util.register_pytree_with_keys_class
 @dataclasses.dataclass(frozen=True, eq=False, repr=False)
-class SparseGrad:
+class SparseGrad(metaclass=_ShowsTheWayOut):
     """The gradient of a table as `jembed.grad` returns it, whose size follows the batch.
 
     It holds the batch's ids and a row for each bag. It can be added to or subtracted from another
@@ -241,7 +247,6 @@ class SparseGrad:
         return f"SparseGrad(shape={self._table_shape}, dtype={self.dtype})"
 
     def tree_flatten_with_keys(self) -> tuple[list, "_Static"]:
-        _refuse_optax()
         leaves = [(jax.tree_util.GetAttrKey(name), getattr(self, name)) for name in _LEAVES]
         static: tuple = self._table_shape, self._num_rows, self._dtype
         static = (*static, self._implementation, self._is_coalesced, self._route, self._is_zero)
@@ -295,19 +300,6 @@ class _Flattened:
 class _Static:
     fields: tuple
     flattened: _Flattened | None = dataclasses.field(compare=False, repr=False)
-
-
-def _refuse_optax() -> None:
-    """optax would fail on the opaque ids anyway, but with a message that gives no hint why."""
-    modules = map(module_of, frames_from(current_frame()))
-    callers = (
-        name for name in modules if not name.startswith((__name__, "jax._src.tree", "jax.tree"))
-    )
-    if next(callers, "").startswith("optax."):
-        raise TypeError(
-            "optax cannot take a SparseGrad. Train with jembed.Optimizer, which takes the place of"
-            " nnx.Optimizer; use the norm and the clipping of jembed.optim; or call .to_dense()."
-        )
 
 
 def from_entries(

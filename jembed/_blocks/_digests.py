@@ -14,9 +14,9 @@ from jax import Array, lax
 from jembed._blocks import _processes
 from jembed._blocks._table_rows import ROWS, Block, TableRows
 from jembed._core._sizes import padded_to_power_of_two
+from jembed._ids._hashing import GOLDEN_RATIO, mix_bits
 from jembed._system import _host_library
 
-_GOLDEN_RATIO = np.uint64(0x9E3779B97F4A7C15)
 _ROWS_AT_ONCE = 1 << 16
 
 
@@ -35,9 +35,9 @@ class Digest(NamedTuple):
         keys, rows = self.keys, self.rows
         for start in range(0, ids.size, _ROWS_AT_ONCE):
             part = slice(start, start + _ROWS_AT_ONCE)
-            names = _mix(ids[part].astype(np.uint64) + _GOLDEN_RATIO)
+            names = mix_bits(ids[part].astype(np.uint64) + GOLDEN_RATIO)
             keys += int(names.sum())
-            rows += int((_mix(names ^ prints[part]) - _mix(names)).sum())
+            rows += int((mix_bits(names ^ prints[part]) - mix_bits(names)).sum())
         return Digest(self.precision, keys % 2**64, rows % 2**64)
 
     def plus_digest(self, other: "Digest", sign: int = 1) -> "Digest":
@@ -95,14 +95,7 @@ def _of_rows(array: Array, rows: Array) -> Array:
 
 @functools.cache
 def _multipliers(count: int) -> np.ndarray:
-    return _mix(np.arange(1, count + 1, dtype=np.uint64) * _GOLDEN_RATIO) | np.uint64(1)
-
-
-def _mix(words: np.ndarray) -> np.ndarray:
-    """The last step of SplitMix64."""
-    words = (words ^ (words >> np.uint64(30))) * np.uint64(0xBF58476D1CE4E5B9)
-    words = (words ^ (words >> np.uint64(27))) * np.uint64(0x94D049BB133111EB)
-    return words ^ (words >> np.uint64(31))
+    return mix_bits(np.arange(1, count + 1, dtype=np.uint64) * GOLDEN_RATIO) | np.uint64(1)
 
 
 class Tally:

@@ -4,6 +4,7 @@ import dataclasses
 from collections.abc import Callable, Mapping, Sequence
 from typing import Literal, NamedTuple, Protocol
 
+import jax
 import jax.numpy as jnp
 import numpy as np
 from jax import Array
@@ -153,6 +154,21 @@ class RowRule:
 
     The devices along them have the same targets.
     """
+
+    def count_means(self, num_slots: int, scalars: Scalars) -> int:
+        """How often `step` calls `row_mean`."""
+        calls = []
+
+        def row_mean(values: Array) -> Array:
+            calls.append(values)
+            return values
+
+        def probe(row: Array, scalars: Scalars) -> None:
+            self.step(row, row, (row,) * num_slots, scalars, row_mean)
+
+        dtype = next((scalar.dtype for scalar in scalars.values()), np.float32)
+        jax.eval_shape(probe, jax.ShapeDtypeStruct((), dtype), scalars)
+        return len(calls)
 
 
 ASSIGN = RowRule(lambda row, grad, slots, *_: (grad, slots))

@@ -13,6 +13,8 @@ from jax import Array, lax
 
 from jembed._pickled import pickled
 
+WAY_OUT = "use jembed.Optimizer, jembed.optim or .to_dense()"
+
 
 @pickled
 def _refuse(*_: Any) -> NoReturn:
@@ -27,7 +29,7 @@ _WRAPPING = jax.extend.random.define_prng_impl(
     random_bits=_refuse,
     fold_in=_refuse,
     name="jembed_sparse_grad",
-    tag="part of a jembed.SparseGrad: use jembed.Optimizer, jembed.optim or .to_dense()",
+    tag=f"part of a jembed.SparseGrad: {WAY_OUT}",
 )
 
 

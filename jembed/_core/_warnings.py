@@ -1,8 +1,8 @@
 """The warnings that jembed gives."""
 
+import inspect
+import traceback
 import warnings
-
-from jembed._system._compat import current_frame, frames_from, module_of
 
 LARGE_TABLE_BYTES = 4 << 20
 """Copying a smaller table costs too little to be worth a warning."""
@@ -78,6 +78,8 @@ class RecoveryWarning(RuntimeWarning):
 
 def warn_slow(message: str) -> None:
     """Gives a PerformanceWarning at the user's line, so that it is shown once for that line."""
-    packages = [module_of(frame).split(".")[0] for frame in frames_from(current_frame())]
+    # Python 3.12's `skip_file_prefixes` does this.
+    frames = traceback.walk_stack(inspect.currentframe())
+    packages = [str(frame.f_globals.get("__name__")).split(".")[0] for frame, _ in frames]
     level = next((n for n, name in enumerate(packages, 1) if name not in _LIBRARIES), len(packages))
     warnings.warn(message, PerformanceWarning, stacklevel=level)

@@ -11,6 +11,8 @@ from jembed._core._inputs import is_traced
 from jembed._core._kernel_types import MAX_ROWS
 from jembed._core._missing import has_missing
 
+GOLDEN_RATIO = np.uint64(0x9E3779B97F4A7C15)
+
 
 def hash_ids(keys: Any, num_embeddings: int, *, seed: int = 0) -> np.ndarray:
     """Hashes 64-bit integers, strings or bytes to the rows of a table, on the host.
@@ -54,11 +56,15 @@ def hash_ids(keys: Any, num_embeddings: int, *, seed: int = 0) -> np.ndarray:
         bits = array.reshape(-1).astype(np.uint64)
     else:
         bits = np.fromiter(map(_bits_of, array.reshape(-1).tolist()), np.uint64, array.size)
-    bits = bits + np.uint64((operator.index(seed) + 1) * 0x9E3779B97F4A7C15 % 2**64)
-    bits = (bits ^ (bits >> np.uint64(30))) * np.uint64(0xBF58476D1CE4E5B9)
-    bits = (bits ^ (bits >> np.uint64(27))) * np.uint64(0x94D049BB133111EB)
-    bits ^= bits >> np.uint64(31)
+    bits = mix_bits(bits + np.uint64((operator.index(seed) + 1) * int(GOLDEN_RATIO) % 2**64))
     return (bits % np.uint64(num_embeddings)).astype(np.int32).reshape(array.shape)
+
+
+def mix_bits(words: np.ndarray) -> np.ndarray:
+    """The last step of SplitMix64."""
+    words = (words ^ (words >> np.uint64(30))) * np.uint64(0xBF58476D1CE4E5B9)
+    words = (words ^ (words >> np.uint64(27))) * np.uint64(0x94D049BB133111EB)
+    return words ^ (words >> np.uint64(31))
 
 
 def _bits_of(key: Any) -> int:

@@ -15,6 +15,7 @@ from jembed._blocks._stored_tables import StoredTable
 from jembed._blocks._table_rows import TableRows
 from jembed._core._inputs import as_array, is_traced, is_tracing, namespace
 from jembed._core._kernel_types import NO_ROW, IdPolicy, Window
+from jembed._core._sizes import padded_size, padded_to
 from jembed._core._values import physical, value_of
 from jembed._core._varying import vary_alike
 from jembed._core._warnings import LARGE_TABLE_BYTES
@@ -28,7 +29,7 @@ from jembed._ops._pooling import Lookup
 from jembed._primitives._update_primitives import set_rows
 from jembed._scoring._top_k import best_rows
 from jembed._system._interrupts import uninterrupted
-from jembed._tables._any_size import padded_size, padded_to, trimmed
+from jembed._tables._any_size import trimmed
 from jembed._tables._new_tables import make_tables
 from jembed._tables._table_param import new_param
 from jembed.offload import TierStats

@@ -4,14 +4,13 @@ from collections.abc import Sequence
 from typing import Any
 
 import jax
-from jax import Array, ShapeDtypeStruct, lax
+from jax import Array, ShapeDtypeStruct
 
 from jembed._core._entries import joined_types
-from jembed._core._kernel_types import Buckets, IdPolicy, Kernels
+from jembed._core._kernel_types import Buckets, IdPolicy
 from jembed._core._varying import varying_axes
 from jembed._kernels import _xla_kernels
-from jembed._primitives._lookup_primitives import possible_policy
-from jembed._primitives._row_primitive import RowPrimitive, int32s, with_batch_axis
+from jembed._primitives._row_primitive import RowPrimitive, int32s
 
 
 class _Join(RowPrimitive):
@@ -22,16 +21,6 @@ class _Join(RowPrimitive):
     def results(self, *operands: Any, **params: Any) -> Any:
         return joined_types(*operands)
 
-    def run(self, kernels: Kernels, *operands: Any, **params: Any) -> Any:
-        return kernels.join(*operands, **params)
-
-    def before_lowering(self, context: Any, operands: tuple, params: dict[str, Any]) -> Any:
-        policies = [possible_policy(context, each) for each in params["policies"]]
-        return {**params, "policies": policies}
-
-    def batch(self, size: int, operands: tuple, batched: tuple, **params: Any) -> Any:
-        return lax.map(lambda one: self(*one, **params), with_batch_axis(size, operands, batched))
-
 
 class _Sort(RowPrimitive):
     """(keys,) -> (ascending, order), as Kernels.sort."""
@@ -39,9 +28,6 @@ class _Sort(RowPrimitive):
     def results(self, *operands: Any, **params: Any) -> Any:
         (keys,) = operands
         return ShapeDtypeStruct(keys.shape, keys.dtype), int32s(*keys.shape)
-
-    def run(self, kernels: Kernels, *operands: Any, **params: Any) -> Any:
-        return kernels.sort(*operands)
 
     def batch(self, size: int, operands: tuple, batched: tuple, **params: Any) -> Any:
         return jax.vmap(_xla_kernels.sort)(*operands)
@@ -56,12 +42,6 @@ class _Deal(RowPrimitive):
         count, num_owners = operands[0].shape[0], params["num_owners"]
         num_slots = num_owners * params["bucket_size"]
         return Buckets._make(map(int32s, (num_slots, num_owners, count, count, num_slots + 1)))
-
-    def run(self, kernels: Kernels, *operands: Any, **params: Any) -> Any:
-        return kernels.deal(*operands, **params)
-
-    def batch(self, size: int, operands: tuple, batched: tuple, **params: Any) -> Any:
-        return lax.map(lambda rows: self(rows, **params), *operands)
 
 
 def join_features(
@@ -79,6 +59,6 @@ def join_features(
     return _join(list(ids), list(offsets), implementation=implementation, **params)
 
 
-_join = _Join("jembed_join")
-sort = _Sort("jembed_sort")
-deal = _Deal("jembed_deal")
+_join = _Join("join")
+sort = _Sort("sort")
+deal = _Deal("deal")

@@ -7,7 +7,6 @@ Both take a `route` inside a shard_map. The table is then one shard, the rows co
 shards, and the route does the exchange when the primitive is lowered.
 """
 
-import dataclasses
 import functools
 from collections.abc import Callable
 from typing import Any
@@ -16,10 +15,9 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 from jax import Array, ShapeDtypeStruct
-from jax.interpreters import ad, mlir
+from jax.interpreters import ad
 
 from jembed._core._entries import interleave_features, merge_first_axes, stack_indices
-from jembed._core._host_reports import can_report
 from jembed._core._kernel_types import (
     AVERAGES,
     NO_ROW,
@@ -39,27 +37,11 @@ from jembed._primitives import _donation
 from jembed._primitives._row_primitive import RowPrimitive, int32s, jvp_of, with_batch_axis
 
 
-def possible_policy(context: mlir.LoweringRuleContext, policy: IdPolicy) -> IdPolicy:
-    if can_report(context, fails=policy.out_of_range == "error"):
-        return policy
-    return dataclasses.replace(policy, out_of_range="skip")
-
-
 class _Locate(RowPrimitive):
     """(ids, offsets) -> (rows, bags), as Kernels.locate."""
 
     def results(self, ids: Any, offsets: Any, **params: Any) -> Any:  # type: ignore[override]
         return int32s(*ids.shape), int32s(*ids.shape)
-
-    def run(self, kernels: Kernels, *operands: Any, **params: Any) -> Any:
-        return kernels.locate(*operands, **params)
-
-    def before_lowering(self, context: Any, operands: tuple, params: dict[str, Any]) -> Any:
-        return {**params, "policy": possible_policy(context, params["policy"])}
-
-    def batch(self, size: int, operands: tuple, batched: tuple, **params: Any) -> Any:
-        ids, offsets = with_batch_axis(size, operands, batched)
-        return jax.lax.map(lambda one: self(*one, **params), (ids, offsets))
 
 
 class _Pool(RowPrimitive):
@@ -99,10 +81,9 @@ class _Pool(RowPrimitive):
                 params["role"] == "table",
             )
 
-    def before_lowering(self, context: Any, operands: tuple, params: dict[str, Any]) -> Any:
+    def before_lowering(self, context: Any, operands: tuple, params: dict) -> None:
         if params["role"] == "table":
             _donation.check_lookup(context, physical(operands[0]))
-        return {**params, "policy": possible_policy(context, params["policy"])}
 
     def jvp(self, operands: tuple, tangents: tuple, **params: Any) -> tuple[Any, Any]:
         table, ids, offsets, weights = operands
@@ -220,15 +201,6 @@ class _GatherEach(RowPrimitive):
             ShapeDtypeStruct((ids.shape[0], table.shape[1]), table.dtype)
             for table, ids in zip(*operands, strict=True)
         ]
-
-    def run(self, kernels: Kernels, *operands: Any, **params: Any) -> Any:
-        return kernels.gather_each(*operands, **params)
-
-    def before_lowering(self, context: Any, operands: tuple, params: dict[str, Any]) -> Any:
-        return {
-            **params,
-            "policies": [possible_policy(context, each) for each in params["policies"]],
-        }
 
     def jvp(self, operands: tuple, tangents: tuple, **params: Any) -> tuple[Any, Any]:
         (tables, ids), implementation = operands, params["implementation"]
@@ -460,8 +432,8 @@ def _winning_values(entries: Entries) -> Array:
     return jnp.where(argmax < 0, 0, won)
 
 
-locate = _Locate("jembed_locate")
-pool = _Pool("jembed_pool")
-gather_each = _GatherEach("jembed_gather_each")
-scatter = _Scatter("jembed_scatter")
-dots = _Dots("jembed_dots")
+locate = _Locate("locate")
+pool = _Pool("pool")
+gather_each = _GatherEach("gather_each")
+scatter = _Scatter("scatter")
+dots = _Dots("dots")

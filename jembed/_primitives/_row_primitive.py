@@ -1,5 +1,6 @@
 """A JAX primitive whose operands are a pytree, and which lowers to an implementation's kernel."""
 
+import dataclasses
 import functools
 from collections.abc import Callable, Sequence
 from typing import Any
@@ -14,6 +15,8 @@ from jax.interpreters import ad, batching, mlir
 from jax.sharding import NamedSharding, PartitionSpec
 from jax.tree_util import PyTreeDef
 
+from jembed._core._host_reports import can_report
+from jembed._core._kernel_types import IdPolicy
 from jembed._core._varying import vary_alike, vary_along, without_varying_axes
 from jembed._kernels import _implementations, _xla_kernels
 
@@ -27,7 +30,9 @@ class RowPrimitive:
     """Users list the custom calls that an export may have, so no new one may appear there."""
 
     def __init__(self, name: str) -> None:
-        self.primitive = primitive = Primitive(name)
+        """`name` is that of the operation in `Kernels`."""
+        self.name = name
+        self.primitive = primitive = Primitive(f"jembed_{name}")
         primitive.multiple_results = True
         primitive.def_impl(self._run_eagerly)
         primitive.def_abstract_eval(self._abstract_eval)
@@ -47,11 +52,11 @@ class RowPrimitive:
 
     def run(self, kernels: Any, *operands: Any, **params: Any) -> Any:
         """The operation itself, which is traced when it is lowered."""
-        raise NotImplementedError
+        return getattr(kernels, self.name)(*operands, **params)
 
     def batch(self, size: int, operands: tuple, batched: tuple, **params: Any) -> Any:
         """Does `size` operations. Operands that are `batched`, and all results, have that axis."""
-        raise NotImplementedError
+        return lax.map(lambda one: self(*one, **params), with_batch_axis(size, operands, batched))
 
     def jvp(self, operands: tuple, tangents: tuple, **params: Any) -> tuple[Any, Any]:
         """The results and their tangents, of which a zero one is None. This default is XLA's."""
@@ -63,10 +68,9 @@ class RowPrimitive:
         raise NotImplementedError(f"{self.primitive} is not linear")
 
     def before_lowering(
-        self, context: mlir.LoweringRuleContext, operands: tuple, params: dict[str, Any]
-    ) -> dict[str, Any]:
-        """A chance to look at the whole program. Returns the params to lower with."""
-        return params
+        self, context: mlir.LoweringRuleContext, operands: tuple, params: dict
+    ) -> None:
+        """A chance to look at the whole program, and to warn of what it will cost."""
 
     def run_routed(self, route: Any, *operands: Any, **params: Any) -> Any:
         """`run` for a table whose rows are on other devices, as the param `route` says."""
@@ -127,7 +131,11 @@ class RowPrimitive:
 
             return mlir.lower_fun(routed, multiple_results=True)(context, *values)
 
-        params = dict(self.before_lowering(context, tree.unflatten(context.avals_in), params))
+        self.before_lowering(context, tree.unflatten(context.avals_in), params)
+        if "policy" in params:
+            params["policy"] = _possible_policy(context, params["policy"])
+        if "policies" in params:
+            params["policies"] = [_possible_policy(context, each) for each in params["policies"]]
         avals: list[Any] = [*context.avals_in, *context.avals_out]
         dtypes = [aval.dtype for aval in avals if jnp.issubdtype(aval.dtype, jnp.inexact)]
         asked: Any = params.pop("implementation")
@@ -183,6 +191,12 @@ class RowPrimitive:
             results = self.batch(size, tree.unflatten(moved), tree.unflatten(batched), **params)
         results = jax.tree.leaves(results)
         return results, [0] * len(results)
+
+
+def _possible_policy(context: mlir.LoweringRuleContext, policy: IdPolicy) -> IdPolicy:
+    if can_report(context, fails=policy.out_of_range == "error"):
+        return policy
+    return dataclasses.replace(policy, out_of_range="skip")
 
 
 def _as_kernels_see(aval: Any) -> Any:

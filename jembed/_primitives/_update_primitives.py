@@ -24,12 +24,6 @@ class _Coalesce(RowPrimitive):
         values = entries.values
         return int32s(size), ShapeDtypeStruct((size, values.shape[1]), sum_dtype(values.dtype))
 
-    def run(self, kernels: Kernels, *operands: Any, **params: Any) -> Any:
-        return kernels.coalesce(*operands, **params)
-
-    def batch(self, size: int, operands: tuple, batched: tuple, **params: Any) -> Any:
-        return lax.map(lambda one: self(*one, **params), with_batch_axis(size, operands, batched))
-
 
 class _Update(RowPrimitive):
     """(table, slots, entries, scalars, seed, tags) -> (table, slots), as Kernels.update.
@@ -46,12 +40,11 @@ class _Update(RowPrimitive):
         value_of(operands[0]).check_reachable(kernels)
         return kernels.update(*others, tags=tags, **params)  # type: ignore[misc]
 
-    def before_lowering(self, context: Any, operands: tuple, params: dict[str, Any]) -> Any:
+    def before_lowering(self, context: Any, operands: tuple, params: dict) -> None:
         if params["trains"]:
             _donation.check_update(context, jax.tree.leaves(operands[:2]))
         if params["implementation"] == "xla" and xla_copies_to_write(operands[0].dtype):
             _donation.warn_of_cast(operands[0])
-        return params
 
     def batch(self, size: int, operands: tuple, batched: tuple, **params: Any) -> Any:
         value_of(operands[0]).check_is_array("be updated under vmap")
@@ -101,5 +94,5 @@ def expect_donated(tree: Any) -> Any:
     return structure.unflatten(_donated.bind(*leaves))
 
 
-coalesce = _Coalesce("jembed_coalesce")
-update = _Update("jembed_update")
+coalesce = _Coalesce("coalesce")
+update = _Update("update")

@@ -14,7 +14,7 @@ from jax.typing import ArrayLike
 
 from jembed._core._inputs import as_any_integers, as_integers, is_traced, is_tracing, namespace
 from jembed._core._kernel_types import MAX_ROWS, NO_ROW, IdPolicy
-from jembed._core._sizes import rounded_up
+from jembed._core._sizes import padded_size, padded_to, rounded_up
 from jembed._core._varying import vary_alike
 from jembed._ids._bad_ids import sanitize_ids, sanitize_offsets
 from jembed._ids._bags import Bags, Numbers
@@ -24,7 +24,7 @@ from jembed._kernels._implementations import Implementation
 from jembed._scoring._arguments import as_queries, located
 from jembed._scoring._local_rows import LocalRows, over_shards, score_dtype
 from jembed._scoring._search import Pairs, search
-from jembed._tables._any_size import on_device, padded_size, padded_to, trimmed
+from jembed._tables._any_size import on_device, trimmed
 from jembed._tables._key_index import RowKeys, served_ids
 from jembed._tables._layout import Location
 from jembed._tables._placement import Placement

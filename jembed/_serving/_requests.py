@@ -8,10 +8,10 @@ import jax
 import numpy as np
 
 from jembed._core._inputs import as_any_integers, as_weights
+from jembed._core._sizes import padded_size, padded_to
 from jembed._ids._bags import Bags
 from jembed._ids._parts import unchecked_bags
 from jembed._ids._split_keys import SplitKeys
-from jembed._tables._any_size import padded_size, padded_to
 
 
 class Ids(NamedTuple):

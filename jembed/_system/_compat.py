@@ -2,30 +2,13 @@
 
 import sys
 import threading
-from collections.abc import Callable, Iterator
-from types import FrameType
+from collections.abc import Callable
 from typing import Any
 
 from flax import nnx
 
 VALUE_OF_A_VARIABLE = "_raw_value"
 """The attribute in which an `nnx.Variable` keeps it."""
-
-
-def current_frame() -> FrameType:
-    """That of the caller."""
-    return sys._getframe(1)
-
-
-def frames_from(frame: FrameType | None) -> Iterator[FrameType]:
-    """It, and its callers."""
-    while frame is not None:
-        yield frame
-        frame = frame.f_back
-
-
-def module_of(frame: FrameType) -> str:
-    return frame.f_globals.get("__name__") or ""
 
 
 def references_beside(objects: list[Any]) -> list[int]:

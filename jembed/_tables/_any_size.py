@@ -17,26 +17,9 @@ from jax import Array
 from jax.sharding import NamedSharding, PartitionSpec
 
 from jembed._core._inputs import as_array, is_traced
-from jembed._core._sizes import rounded_up
 
-_MANY_IDS, _SHAPES_BETWEEN_TRIMS = 1 << 16, 32
+_SHAPES_BETWEEN_TRIMS = 32
 _new_shapes = itertools.count(1)
-
-
-def padded_size(size: int, smallest: int = 64, many: int = _MANY_IDS) -> int:
-    """A power of two. Above `many`, where work counts for more, it adds at most a quarter."""
-    power = rounded_up(size, smallest)
-    step = power if size <= many else power // 8
-    return -(-max(size, 1) // step) * step
-
-
-def padded_to(array: np.ndarray, size: int, value: Any = 0) -> np.ndarray:
-    """Along the first axis."""
-    if len(array) == size:
-        return array
-    room = np.empty((size, *array.shape[1:]), array.dtype)
-    room[: len(array)], room[len(array) :] = array, value
-    return room
 
 
 def on_device(values: Any, what: str) -> Array:

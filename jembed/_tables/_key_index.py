@@ -11,11 +11,11 @@ from jax import Array, lax
 from jembed._core._inputs import namespace
 from jembed._core._kernel_types import MAX_ROWS, NO_ROW
 from jembed._core._rounding import mix
+from jembed._core._sizes import padded_size, padded_to
 from jembed._core._varying import vary_alike
 from jembed._ids._keys import Keys, as_keys
 from jembed._ids._split_keys import SplitKeys, halves_of, laid_out_as
 from jembed._pickled import pickled
-from jembed._tables._any_size import padded_size, padded_to
 from jembed._tables._readers import Guarded
 from jembed.sharding._mapping import replicate
 

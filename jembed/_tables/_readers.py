@@ -10,7 +10,6 @@ could take those from before a change and the tables from after it.
 import contextlib
 import copyreg
 import functools
-import gc
 import itertools
 import os
 import threading
@@ -32,8 +31,6 @@ LEAST_PATIENCE_SECONDS, MOST_PATIENCE_SECONDS = 0.02, 2.0
 """After such a time, what still refers to an array is taken to keep it, and the array is copied."""
 _COPIED_BYTES_A_SECOND = 1e9
 _FIRST_TURN_SECONDS, _LONGEST_TURN_SECONDS, _POLL_SECONDS = 0.02, 0.5, 0.0005
-_TURNS_BEFORE_COLLECTING = 5
-"""A full collection stops every thread for a while."""
 
 
 class _Gates:
@@ -216,7 +213,6 @@ def _wait_for_readers(variables: Sequence[Guarded], is_shared: bool) -> None:
             time.sleep(_POLL_SECONDS)
             _gates.close(ahead)
         _gates.open(ids)
-        gc.collect(2 if turn == _TURNS_BEFORE_COLLECTING else 1)  # JAX leaves arrays in cycles.
         end = time.monotonic() + _FIRST_TURN_SECONDS
         while _gates.num_waiting and time.monotonic() < end:
             time.sleep(_POLL_SECONDS)

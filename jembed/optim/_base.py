@@ -18,7 +18,7 @@ from jembed._autodiff._sparse_grad import (
     has_whole_rows,
     implementation_of,
 )
-from jembed._core._kernel_types import NO_ROW, Entries, RowRule, RowState, Window, sum_dtype
+from jembed._core._kernel_types import NO_ROW, Entries, RowRule, Window, sum_dtype
 from jembed._core._rounding import mix
 from jembed._core._values import is_table_value, value_of
 from jembed._core._varying import varying_at_most, varying_axes
@@ -318,7 +318,7 @@ class FormulaRule(Rule):
         }
         seed = rounding_seed(array, state.count, scope, self.stochastic_rounding)
         window, formula = scope.window, self.formula
-        if scope.columns and self._takes_means(slots, scalars):
+        if scope.columns and formula.count_means(len(slots), scalars):
             formula = RowRule(formula.step, mean_axes=scope.columns)
 
         if not isinstance(grad, SparseGrad):
@@ -341,16 +341,3 @@ class FormulaRule(Rule):
                 for new in stepped_slots
             )
         return array, dict(zip(names, slots, strict=True))
-
-    def _takes_means(self, slots: RowState, scalars: Mapping[str, Array]) -> bool:
-        means = []
-
-        def mean(values: Array) -> Array:
-            means.append(values)
-            return values
-
-        def probe(value: Array, scalars: Mapping[str, Array]) -> None:
-            self.formula.step(value, value, (value,) * len(slots), scalars, mean)
-
-        jax.eval_shape(probe, scalars["learning_rate"], scalars)
-        return bool(means)

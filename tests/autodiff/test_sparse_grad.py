@@ -10,6 +10,7 @@ import jax.numpy as jnp
 import numpy as np
 import optax
 import pytest
+from flax import nnx
 
 import jembed
 from jembed import SparseGrad, optim
@@ -110,9 +111,24 @@ def test_code_that_takes_it_for_arrays_fails_and_names_it(grads, misuse):
         misuse(grads)
 
 
-def test_optax_is_told_from_other_callers(grads):
-    with pytest.raises(TypeError, match=r"optax cannot take a SparseGrad.*jembed\.Optimizer"):
-        optax.tree.norm(grads)
+@pytest.mark.parametrize(
+    "tx",
+    [
+        optax.sgd(1),
+        optax.sgd(1, 0.9),
+        optax.adamw(1),
+        optax.adagrad(1),
+        optax.clip_by_global_norm(1),
+    ],
+)
+def test_optax_fails_with_the_way_out(tx):
+    model = jembed.Embed(3, 2, rngs=nnx.Rngs(0))
+    grads = jembed.grad(lambda model: model([1]).sum())(model)
+    with pytest.raises((TypeError, ValueError), match=r"SparseGrad.*use jembed\.Optimizer"):
+        nnx.jit(nnx.Optimizer.update)(nnx.Optimizer(model, tx, wrt=nnx.Param), model, grads)
+
+
+def test_optax_may_add_it_to_parameters(grads):
     assert_trees_close(
         optax.apply_updates(PARAMS, grads), optax.apply_updates(PARAMS, dense(grads))
     )
