@@ -20,8 +20,8 @@ from flax import nnx
 
 import jembed
 from jembed.offload import Block, offloaded_tables
-from jembed.offload._native import ABSENT, distinct, take
-from jembed.offload._slot_map import SlotMap
+from jembed.offload._key_index import ABSENT, distinct, take
+from jembed.offload.cache._slot_map import SlotMap
 
 BATCH, IDS_EACH, FEATURES, NUMBERS = 4096, 20, 64, 13
 RECORD_BYTES = 8 + 4 * FEATURES + 4
@@ -141,8 +141,8 @@ def speed(options: argparse.Namespace, folder: Path) -> None:
     ids = zipf_ids(size, count, options.batch)
     cache_rows, budget = size // 10, size // 4 * RECORD_BYTES
     tiered = jembed.Offload("dram_ssd", cache_rows=cache_rows, dram_bytes=budget, path=folder)
-    dram = jembed.Offload("dram", cache_rows=cache_rows)
-    memories = {"resident": None, "DRAM": dram, VIRTUAL: dram, "DRAM_SSD": tiered}
+    whole, dram = (jembed.Offload("dram", cache_rows=rows) for rows in (size, cache_rows))
+    memories = {"resident": None, "DRAM": whole, VIRTUAL: dram, "DRAM_SSD": tiered}
     if options.url:
         prefix = f"jembed-benchmark-{os.getpid()}"
         memories["PS"] = jembed.Offload("ps", cache_rows=cache_rows, url=options.url, prefix=prefix)

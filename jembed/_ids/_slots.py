@@ -102,7 +102,7 @@ class Slots:
         self.ids, self._table, self._trains = ids, table, trains
         self._leases = () if lease is None else (lease,)
         self._rows = rows
-        """What `ids` index in the place of the cache, while several threads use the table."""
+        """What `ids` index in the place of the cache, if that is another thread's."""
 
     def _checked_ids(self) -> Any:
         for lease in self._leases:
@@ -115,7 +115,8 @@ class Slots:
         )
 
     def __repr__(self) -> str:
-        return f"Slots({self.ids!r}, in {self._table.label})"
+        where = "in the cache of" if self._rows is None else "with its own rows of"
+        return f"Slots({self.ids!r}, {where} {self._table.label})"
 
     def tree_flatten_with_keys(self) -> tuple[list, Leased]:
         (ids, rows), static = self.tree_flatten()

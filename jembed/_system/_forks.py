@@ -3,6 +3,7 @@
 A child that kept a lock would keep the next writer out after the parent has been killed.
 """
 
+import functools
 import os
 import weakref
 from typing import Protocol
@@ -17,14 +18,18 @@ _held: "weakref.WeakSet[Inherited]" = weakref.WeakSet()
 
 
 def keep_from_children(resource: Inherited) -> None:
+    _watch_forks()
     _held.add(resource)
+
+
+@functools.cache
+def _watch_forks() -> None:
+    """A hook cannot be removed, so only a process that has such a resource gets one."""
+    if hasattr(os, "register_at_fork"):
+        os.register_at_fork(after_in_child=_leave_all)
 
 
 def _leave_all() -> None:
     for resource in list(_held):
         resource.leave_to_parent()
     _held.clear()
-
-
-if hasattr(os, "register_at_fork"):
-    os.register_at_fork(after_in_child=_leave_all)

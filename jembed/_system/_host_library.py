@@ -80,7 +80,7 @@ def _functions() -> dict[str, Any]:
 
 def call(name: str, *arguments: Any) -> Any:
     return _functions()[name](
-        *(each.ctypes.data if isinstance(each, np.ndarray) else each for each in arguments)
+        *[each.ctypes.data if isinstance(each, np.ndarray) else each for each in arguments]
     )
 
 
@@ -94,8 +94,9 @@ def int64s(values: Any) -> np.ndarray:
     return np.ascontiguousarray(values, np.int64).reshape(-1)
 
 
-def owned_by(owner: Any, kind: str) -> int:
-    """The address of a new C++ object, which is freed with its `owner`."""
-    handle = allocating(f"{kind}_new")
-    weakref.finalize(owner, call, f"{kind}_free", handle).atexit = False
-    return handle
+class HostObject:
+    """A new C++ object of one kind, at the address `handle`, which is freed with this one."""
+
+    def __init__(self, kind: str) -> None:
+        self.handle = allocating(f"{kind}_new")
+        weakref.finalize(self, call, f"{kind}_free", self.handle).atexit = False

@@ -43,12 +43,12 @@ def uninterrupted(*, may_hang: bool = False) -> Iterator[None]:
     waiting: list[Any] = []
 
     def put_off(*arguments: Any) -> None:
-        if not (waiting and may_hang):
+        if waiting and may_hang:
+            # The handler gets both, since it may be a `Grace`, which puts the first one off too.
+            handler(*waiting.pop())
+            handler(*arguments)
+        else:
             waiting[:] = [arguments]
-            return
-        if isinstance(handler, Grace):
-            handler.cut_short()
-        handler(*waiting.pop())
 
     signal.signal(signal.SIGINT, put_off)
     try:
@@ -71,7 +71,9 @@ class Grace:
         """Whoever takes the timer out delivers the Ctrl-C that waits."""
 
     def begin(self) -> None:
-        """It leaves a program that handles Ctrl-C itself alone."""
+        """Raises a Ctrl-C that waits. It leaves a program that handles Ctrl-C itself alone."""
+        if self._timers:
+            self.end(may_raise=True)
         handler = signal.getsignal(signal.SIGINT)
         is_spent = isinstance(handler, Grace) and not handler._is_active
         if (handler is signal.default_int_handler or is_spent) and _is_main_thread():
@@ -80,14 +82,11 @@ class Grace:
 
     def end(self, *, may_raise: bool) -> None:
         """Unless it `may_raise`, a Ctrl-C that waits comes when its time is up."""
-        self.cut_short()
+        self._is_active = False
         if signal.getsignal(signal.SIGINT) is self and _is_main_thread():
             signal.signal(signal.SIGINT, signal.default_int_handler)
         if may_raise and self._take_waiting():
             raise KeyboardInterrupt
-
-    def cut_short(self) -> None:
-        self._is_active = False
 
     def __call__(self, *_: Any) -> None:
         if self._take_waiting() or not self._is_active:
@@ -106,7 +105,7 @@ class Grace:
 
     def _lose_patience(self) -> None:
         if self._take_waiting():
-            self.cut_short()
+            self._is_active = False
             # Only a signal to the main thread itself wakes it from a sleep.
             signal.pthread_kill(threading.main_thread().ident or 0, signal.SIGINT)
 

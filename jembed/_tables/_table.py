@@ -12,13 +12,16 @@ from jax.typing import DTypeLike
 
 from jembed._core._arguments import Mode, check_mode, id_policy
 from jembed._core._kernel_types import NO_ROW, OutOfRange
-from jembed._tables._held_whole import is_held_whole
+from jembed._core._offload_options import BackendType
+from jembed._kernels._implementations import platform_of
 from jembed._tables._initial_values import default_initializer
-from jembed._tables._placement import Placement, offload_of
+from jembed._tables._placement import Placement, offload_of, scheme_of
 from jembed.sharding._schemes import for_cache
 
 _DEFAULT_CACHE_ROWS = 1 << 20
 _DEFAULT_CACHE_BYTES = 256 << 20
+_DEFAULT_WHOLE_BYTES = 1 << 30
+"""On a CPU, a cache is in the same memory as a DRAM store, and a swap would gain nothing."""
 
 
 @dataclasses.dataclass(frozen=True, eq=False)
@@ -124,9 +127,16 @@ def device_rows(table: Table) -> int:
 
 
 def holds_every_row(table: Table) -> bool:
-    """Whether it is offloaded, and its cache is as large as it is."""
-    row_bytes = table.features * jnp.dtype(table.param_dtype).itemsize
-    return is_held_whole(table.placement, table.num_embeddings, device_rows(table), row_bytes)
+    """Whether it is a DRAM table on one device whose cache has all its rows, so none is swapped."""
+    placement, offload, size = table.placement, offload_of(table.placement), table.num_embeddings
+    if placement is None or offload is None or size is None:
+        return False
+    if offload.backend is not BackendType.DRAM or scheme_of(placement) or jax.process_count() > 1:
+        return False
+    if size <= device_rows(table):
+        return True
+    is_small = size * table.features * jnp.dtype(table.param_dtype).itemsize <= _DEFAULT_WHOLE_BYTES
+    return not offload.cache_rows and is_small and platform_of(placement.resolve().device) == "cpu"
 
 
 def on_device(table: Table) -> Table:

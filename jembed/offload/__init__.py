@@ -1,18 +1,18 @@
 """Tables that are larger than their device's memory. The layers above use only these names."""
 
-from jembed.offload._device_cache import CacheVariable, first_tags
-from jembed.offload._endings import open_tables
 from jembed.offload._eviction import Limits
-from jembed.offload._format import Block, StateColumn
 from jembed.offload._initial_values import are_alike
+from jembed.offload._lifecycle import Progress
 from jembed.offload._models import batches_yielded, offloaded_tables
-from jembed.offload._open_table import Progress
+from jembed.offload._optimizer_state import FollowedState, FollowedTags
 from jembed.offload._peers import Peers
 from jembed.offload._prefetch import prefetch
-from jembed.offload._store import StoreError, TierStats
+from jembed.offload._records import Block, StateColumn
 from jembed.offload._table import OffloadedTable
-from jembed.offload._table_store import Flush
-from jembed.offload._trainer import FollowedState, FollowedTags
+from jembed.offload._unclosed import open_tables
+from jembed.offload.cache._device_cache import CacheVariable, first_tags
+from jembed.offload.stores._base import StoreError, TierStats
+from jembed.offload.stores._client import Flush
 
 __all__ = [
     "Block",

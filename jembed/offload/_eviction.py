@@ -5,10 +5,9 @@ from typing import NamedTuple
 
 import numpy as np
 
-from jembed.offload._format import HEADER_BYTES, RecordFormat, header_of
-from jembed.offload._native import ABSENT, KeyIndex
+from jembed.offload._key_index import ABSENT, KeyIndex
 from jembed.offload._peers import Peers
-from jembed.offload._store import Records
+from jembed.offload._records import HEADER_BYTES, RecordFormat, Records, header_of
 
 SPARE_SHARE = 10
 """A full table frees this part of `max_keys` at once, since finding the keys takes a scan."""

@@ -118,7 +118,7 @@ def are_alike(sample: list, other: list) -> bool:
     return np.allclose(sample, other, 0.02, 0, equal_nan=True)
 
 
-def first_rows(tables: Sequence[InitialValues], keys: Sequence[np.ndarray]) -> Any:
+def initial_rows(tables: Sequence[InitialValues], keys: Sequence[np.ndarray]) -> Any:
     """As `rows`, for the keys of each table of one `group`, one after the other."""
     if len(tables) == 1:
         return tables[0].rows(keys[0])

@@ -14,7 +14,8 @@ from jax.experimental import multihost_utils
 
 from jembed._core._sizes import rounded_up
 from jembed._ids._hashing import hash_ids
-from jembed.offload._store import Records, StoreError
+from jembed.offload._records import Records
+from jembed.offload.stores._base import StoreError
 
 Result = TypeVar("Result")
 

@@ -6,30 +6,24 @@ there is nothing to undo when a loop ends early, evaluates or saves in between.
 
 import collections
 import contextlib
-import dataclasses
 import operator
 import sys
 from collections.abc import Callable, Iterable, Iterator
 from typing import Any, Self
 
-import jax
-from jax.tree_util import PyTreeDef
-
 from jembed._core._followed import follow, newest_value
 from jembed._core._warnings import warn_slow
-from jembed._ids._keys import Keys, checked_keys
 from jembed._ids._slots import Lease
 from jembed._system._interrupts import Grace, uninterrupted
-from jembed.offload._device_requests import request_for
-from jembed.offload._leases import UnappliedGradient
-from jembed.offload._models import TableNames, offloaded_tables, use_optimizer
+from jembed.offload._batches import Batch, TableNames
+from jembed.offload._loader import Source
+from jembed.offload._models import offloaded_tables, use_optimizer
+from jembed.offload._optimizer_state import Trainer
 from jembed.offload._peers import Peers
-from jembed.offload._requests import Request, as_resident_ids
-from jembed.offload._source import Source
-from jembed.offload._store import StoreError
-from jembed.offload._swaps import Swaps
 from jembed.offload._table import OffloadedTable
-from jembed.offload._trainer import Trainer
+from jembed.offload.cache._cache import Swaps
+from jembed.offload.cache._leases import UnappliedGradient
+from jembed.offload.stores._base import StoreError
 
 
 def prefetch(
@@ -53,6 +47,9 @@ def prefetch(
 
     In a loop that trains an offloaded table, Ctrl-C waits until the loop asks for the next batch,
     for two seconds at most. So it leaves the last whole step.
+
+    A table's cache serves the thread that last trained the table, or else the one that made it. On
+    any other thread, an evaluation batch brings its own rows.
 
     Args:
         batches: An iterable of pytrees that hold `Keys`. If its iterator has `get_state` and
@@ -100,22 +97,6 @@ def prefetch(
     return Prefetcher(Source(batches), model, optimizer, train, depth, hold)
 
 
-@dataclasses.dataclass
-class _Waiting:
-    leaves: list[Any]
-    structure: PyTreeDef
-    requests: dict[OffloadedTable, Request]
-    places: dict[OffloadedTable, list[int]]
-    state: Any
-    """The source's, after this batch."""
-
-
-def _finish_reading_ahead(batch: _Waiting | Exception) -> None:
-    for request in batch.requests.values() if isinstance(batch, _Waiting) else ():
-        if request.demand is None:
-            request.read_ahead()
-
-
 class Prefetcher(Iterator[Any]):
     """The iterator that `prefetch` returns. As a context manager, it calls `close` on exit.
 
@@ -133,7 +114,7 @@ class Prefetcher(Iterator[Any]):
         self, source: Source, model: Any, optimizer: Any, train: bool, depth: int, hold: int
     ) -> None:
         self._held: collections.deque[list[Lease]] = collections.deque()
-        self._waiting: collections.deque[_Waiting | Exception] = collections.deque()
+        self._waiting: collections.deque[Batch | Exception] = collections.deque()
         self._ready: list[tuple[Any, Any]] = []
         """The batch whose rows are in place, in case Ctrl-C comes before it is returned."""
         self._source, self._epoch, self._has_ended = source, source.epoch, False
@@ -162,13 +143,10 @@ class Prefetcher(Iterator[Any]):
         self._peers = max(peers, key=lambda each: each.count, default=Peers())
         self._step = optimizer.step if self._trained else None
         self._first_step = newest_value(self._step) if self._trained else None
-        for table in self._params:
-            table.note_thread()
         for table in self._trained:
             table.batches_yielded = 0
 
     def __next__(self) -> Any:
-        self._grace.end(may_raise=True)
         if self._tables:  # Ctrl-C inside a call to a store's thread could leave its lock held.
             self._grace.begin()
         if self._epoch != self._source.epoch:
@@ -177,7 +155,7 @@ class Prefetcher(Iterator[Any]):
             self._ready.clear()
         if not self._ready:
             try:
-                self._advance()
+                self._serve_next()
             except Exception:
                 # The traceback keeps this iterator alive, and another may need the slots.
                 self._abandon_held(True)
@@ -190,6 +168,39 @@ class Prefetcher(Iterator[Any]):
             table.batches_yielded = self._yielded
         self._source.note_yielded(self._ready[-1][1])
         return self._ready.pop()[0]
+
+    def _serve_next(self) -> None:
+        """The host's part of one step."""
+        # Map keys: read `depth` batches ahead, and ask the stores for the keys that they miss.
+        batch = self._next_batch()
+        self._release_oldest()
+        later = [each.requests for each in self._waiting if isinstance(each, Batch)][1:]
+        with contextlib.ExitStack() as locks:
+            for table in sorted(batch.requests, key=id):
+                locks.enter_context(table.lock)
+
+            # Fetch: wait for the records of this batch. That may fail, and changes no cache.
+            fetched, answers = {}, {}
+            with self._dropping_if_bad(batch):
+                for table, request in batch.requests.items():
+                    if not (self._train or table.owns_cache()):
+                        answers[table] = request.answer_with_rows()
+                        continue
+                    demands = [x[table].demand for x in later if table in x and x[table].demand]
+                    trainer = self._trained[table].follow() if table in self._trained else None
+                    fetched[table] = table.fetch(request.demand, demands, trainer)
+                swaps = Swaps({table.opened(): swap for table, swap in fetched.items()})
+
+            with uninterrupted():
+                # Swap: the records take their slots, and changed ones leave for the stores.
+                self._waiting.popleft()
+                self._held.append([])
+                for table, (slots, lease) in zip(fetched, swaps.apply(), strict=True):
+                    self._held[-1].append(lease)
+                    answers[table] = batch.requests[table].answer(slots, lease, self._train)
+
+                # Yield: the batch has `Slots` in the place of its `Keys`.
+                self._ready.append((batch.with_slots(answers), batch.state))
 
     def get_state(self) -> Any:
         """Gives the loader's own state as of the last batch yielded, to save with a checkpoint.
@@ -254,79 +265,50 @@ class Prefetcher(Iterator[Any]):
             for lease in leases:
                 lease.is_abandoned = is_abandoned
 
-    def _advance(self) -> None:
+    def _next_batch(self) -> Batch:
+        """It stays first among those that wait until its swap, so that it can be tried again."""
         self._abandon_held(False)
         for table, param in self._params.items():  # Another call may have had other variables.
             table.use(follow(param))
         # The device got these probes before the last step, so that step is not waited for.
         for earlier in self._waiting:
-            _finish_reading_ahead(earlier)
-        # An error waits for its turn, so that the batches before it are not lost.
-        while not self._has_ended and len(self._waiting) <= self._depth and not self._has_error():
+            if isinstance(earlier, Batch):
+                earlier.read_ahead(waits_for_probes=True)
+        while not self._has_ended and len(self._waiting) <= self._depth:
+            if self._waiting and isinstance(self._waiting[-1], Exception):
+                break
             self._look_ahead()
         if not self._waiting:
             self.close()
             raise StopIteration
-        _finish_reading_ahead(self._waiting[0])
-        if isinstance(batch := self._waiting.popleft(), Exception):
+        if isinstance(batch := self._waiting[0], Exception):
+            self._waiting.popleft()
             self._source.note_last_failed()
             raise batch
-        if len(self._held) >= self._hold and self._has_missed_its_step(self._held[0]):
-            self._waiting.appendleft(batch)
-            raise ValueError(
-                "a training batch has been used, but the optimizer that prefetch was given has"
-                " taken no step. A step must update that model and optimizer in place, or return"
-                " them or their nnx.state; put any other result back with nnx.update. To"
-                " accumulate gradients raise `hold`, and to evaluate pass train=False."
-            )
-        while len(self._held) >= self._hold:
-            for lease in self._held.popleft():
-                lease.is_valid = False
-        with contextlib.ExitStack() as locks:
-            for table in sorted(batch.requests, key=id):
-                locks.enter_context(table.lock)
-            self._serve(batch)
-
-    def _has_error(self) -> bool:
-        return bool(self._waiting) and isinstance(self._waiting[-1], Exception)
+        batch.read_ahead(waits_for_probes=True)
+        return batch
 
     def _look_ahead(self) -> None:
         try:
             batch = self._peers.together(self._read_source)
             self._check_peers_have(batch)
-        except Exception as error:
+        except Exception as error:  # It waits for its turn, so that no batch before it is lost.
             self._waiting.append(error)
             return
         if batch is None:
             self._has_ended = True
-            return
-        for request in batch.requests.values():
-            if not request.waits_for_the_device:
-                request.read_ahead()
-        self._waiting.append(batch)
+        else:
+            batch.read_ahead(waits_for_probes=False)
+            self._waiting.append(batch)
 
-    def _read_source(self) -> _Waiting | None:
+    def _read_source(self) -> Batch | None:
         try:
-            batch, state = self._source.read()
+            tree, state = self._source.read()
         except StopIteration:
             return None
-        named, structure = jax.tree.flatten_with_path(batch, is_leaf=lambda x: isinstance(x, Keys))
-        leaves, places = [leaf for _, leaf in named], collections.defaultdict(list)
-        for place, (path, leaf) in enumerate(named):
-            if isinstance(leaf, Keys):
-                leaves[place] = leaf = checked_keys(leaf)
-                names = tuple(jax.tree_util.keystr((key,), simple=True) for key in path)
-                if (table := self._names.find(leaf.table, names)) is None:
-                    leaves[place] = as_resident_ids(leaf)
-                else:
-                    places[table].append(place)
-        requests = {
-            table: request_for(table, [leaves[p] for p in own], table in self._trained)
-            for table, own in places.items()
-        }
-        return _Waiting(leaves, structure, requests, places, state)
+        return Batch(tree, state, self._names, self._trained)
 
-    def _check_peers_have(self, batch: _Waiting | None) -> None:
+    def _check_peers_have(self, batch: Batch | None) -> None:
         if self._peers.count > 1:
             present = (batch is not None and table in batch.requests for table in self._params)
             everyone = self._peers.numbers(batch is not None, *present)
@@ -337,37 +319,28 @@ class Prefetcher(Iterator[Any]):
                     " Give those that run out empty batches."
                 )
 
-    def _serve(self, batch: _Waiting) -> None:
-        swapped, answers = {}, {}
-        later = [each.requests for each in self._waiting if isinstance(each, _Waiting)]
+    @contextlib.contextmanager
+    def _dropping_if_bad(self, batch: Batch) -> Iterator[None]:
         try:
-            for table, request in batch.requests.items():
-                if table in self._trained:
-                    table.start_training(self._trained[table].follow())
-                if table.note_thread() and not self._train:
-                    answers[table] = request.answer_with_rows()
-                else:
-                    step = self._step if table in self._trained else None
-                    demands = [each[table].demand for each in later if table in each]
-                    wanted = [demand.wanted for demand in demands if demand is not None]
-                    swapped[table] = table.cache.prepare(request.demand, wanted, step)
-                    table.make_room_for(swapped[table])
-            swaps = Swaps({table.opened(): swap for table, swap in swapped.items()})
-        except (StoreError, UnappliedGradient, KeyboardInterrupt):
-            self._waiting.appendleft(batch)
+            yield
+        except (StoreError, UnappliedGradient):
             raise
         except Exception:  # It would fail again, so the loop goes on with the next.
+            self._waiting.popleft()
             self._source.note_yielded(batch.state)
             raise
-        with uninterrupted():
-            self._held.append([])
-            for table, (slots, lease) in zip(swapped, swaps.apply(), strict=True):
-                self._held[-1].append(lease)
-                answers[table] = batch.requests[table].answer(slots, lease, self._train)
-            for table, own in answers.items():
-                for place, answer in zip(batch.places[table], own, strict=True):
-                    batch.leaves[place] = answer
-            self._ready.append((batch.structure.unflatten(batch.leaves), batch.state))
+
+    def _release_oldest(self) -> None:
+        if len(self._held) >= self._hold and self._has_missed_its_step(self._held[0]):
+            raise ValueError(
+                "a training batch has been used, but the optimizer that prefetch was given has"
+                " taken no step. A step must update that model and optimizer in place, or return"
+                " them or their nnx.state; put any other result back with nnx.update. To"
+                " accumulate gradients raise `hold`, and to evaluate pass train=False."
+            )
+        while len(self._held) >= self._hold:
+            for lease in self._held.popleft():
+                lease.is_valid = False
 
     def _has_missed_its_step(self, leases: list[Lease]) -> bool:
         """Once a step has updated the optimizer in place, a gradient may wait for a later one."""

@@ -1,4 +1,4 @@
-"""Reads and writes an offloaded table's rows by key, and walks over all of them."""
+"""An offloaded table: reads, writes and evicts its rows by key, and walks over all of them."""
 
 import contextlib
 from collections.abc import Callable, Iterable, Iterator
@@ -11,17 +11,30 @@ from jembed._core._kernel_types import IdPolicy
 from jembed._ids import _bad_ids
 from jembed._ids._keys import as_keys
 from jembed._system._interrupts import uninterrupted
-from jembed.offload._cache import Swap
 from jembed.offload._eviction import SPARE_SHARE, Limits, ages_of, stalest
-from jembed.offload._format import HEADER_BYTES, Block, header_of
-from jembed.offload._native import ABSENT, KeyIndex, distinct
-from jembed.offload._open_table import OpenTable, Progress, locked
-from jembed.offload._queue import ReadAhead
-from jembed.offload._store import Records, StoreError, rows_per_block
+from jembed.offload._key_index import ABSENT, KeyIndex, distinct
+from jembed.offload._lifecycle import Lifecycle, Progress, locked
+from jembed.offload._optimizer_state import Trainer
+from jembed.offload._records import HEADER_BYTES, Block, Records, header_of, rows_per_block
+from jembed.offload.cache._cache import Demand, Swap
+from jembed.offload.stores._base import StoreError
+from jembed.offload.stores._queue import ReadAhead
 
 
-class OffloadedTable(OpenTable):
+class OffloadedTable(Lifecycle):
     """The host's side of an offloaded table."""
+
+    def fetch(self, demand: Demand, later: list[Demand], trainer: Trainer | None) -> Swap:
+        """Waits for the records that a batch misses. Only a training batch has a `trainer`."""
+        if trainer is None:
+            return self.cache.fetch(demand, later, None)
+        self.start_training(trainer)
+        cache = self.opened()
+        swap = cache.fetch(demand, later, trainer.step)
+        if self.options.max_keys is not None:
+            # It leaves the batch's own keys alone, so the swap stays valid.
+            self._make_room(demand.keys, *cache.rows_after(swap))
+        return swap
 
     # Rows by key
 
@@ -54,9 +67,9 @@ class OffloadedTable(OpenTable):
         records = cache.get(found.keys, ahead)
         if not np.array_equal(found.numbers, np.arange(found.numbers.size)):
             records = records.take(found.numbers)
-        return self._with_first_rows(self._to_block(records))
+        return self._with_initial_rows(self._to_block(records))
 
-    def _with_first_rows(self, block: Block) -> Block:
+    def _with_initial_rows(self, block: Block) -> Block:
         assert block.has_row is not None
         if self.num_embeddings is not None and (new := block.keys[~block.has_row]).size:
             block.rows[~block.has_row] = _on_host(self.initial_values.rows(new))[: new.size]
@@ -135,7 +148,7 @@ class OffloadedTable(OpenTable):
             header_of(records)[records.lengths == 0, 1] = cache.store.batches % 2**32
             np.maximum(records.lengths, cache.format.row_end, out=records.lengths)
             with self._gaining(gain):
-                cache.put(records, self.note_thread())
+                cache.put(records, is_shared=not self.owns_cache())
 
     # A virtual table's keys
 
@@ -145,7 +158,8 @@ class OffloadedTable(OpenTable):
             return self.num_embeddings
         cache = self.cache if self.is_half_changed else self.opened()
         if cache.num_keys is None:
-            self._write_back_to_make_room()
+            with self.cache.store.queue.making_room():
+                cache.write_all_back()
             own = cache.store.call(lambda store: store.count(HEADER_BYTES))
             cache.num_keys = int(cache.store.peers.numbers(own).sum())
         return cache.num_keys
@@ -172,12 +186,7 @@ class OffloadedTable(OpenTable):
         with self._gaining(-num_rows), uninterrupted():
             cache.delete_stored(keys[cache.store.peers.own(keys)])
             cache.forget(keys)
-        cache.store.call(lambda _: None)
-
-    def make_room_for(self, swap: Swap) -> None:
-        """It leaves the batch's own keys alone, so the swap stays valid."""
-        if self.options.max_keys is not None and swap.step is not None:
-            self._make_room(swap.demand.keys, *self.cache.rows_after(swap))
+        cache.store.wait()
 
     def _make_room(self, keys: np.ndarray, num_old: int, num_new: int) -> None:
         """For distinct keys, of which `num_old` have a row and `num_new` are about to get one."""
@@ -205,10 +214,6 @@ class OffloadedTable(OpenTable):
                 self._evict_where(is_only_counted_and_older, HEADER_BYTES + 4)
         # The rows go last, since without them a call that is repeated would see no need to evict.
         self._remove(going, going.size)
-
-    def _write_back_to_make_room(self) -> None:
-        with self.cache.store.queue.making_room():
-            self.cache.write_all_back()
 
     def _scan_to_make_room(self, width: int) -> Iterator[Records]:
         with self.cache.store.queue.making_room():
@@ -269,7 +274,7 @@ class OffloadedTable(OpenTable):
         seen = np.zeros(-(-size // 8), np.uint8)
         for block in self.blocks(block_rows):
             np.bitwise_or.at(seen, block.keys >> 3, (1 << (block.keys & 7)).astype(np.uint8))
-            yield self._with_first_rows(block)
+            yield self._with_initial_rows(block)
         keys, step = np.zeros(0, np.int64), -(-block_rows // 8) * 8
         for start in range(0, size, step):
             count = min(step, size - start)
@@ -277,7 +282,7 @@ class OffloadedTable(OpenTable):
             keys = np.concatenate([keys, start + np.flatnonzero(bits == 0)])
             while keys.size >= block_rows or (keys.size and start + count == size):
                 some, keys = np.split(keys, [block_rows])
-                yield self._with_first_rows(self._to_block(Records.empty(some, stored.width)))
+                yield self._with_initial_rows(self._to_block(Records.empty(some, stored.width)))
 
     def iter_rows(self, batch_size: int) -> Iterator[tuple[np.ndarray, np.ndarray]]:
         if (size := self.num_embeddings) is not None:
@@ -337,10 +342,10 @@ class OffloadedTable(OpenTable):
 
         own: Iterator[Records]
         own = (cache.format.from_block(b).take(store.peers.own(np.asarray(b.keys))) for b in blocks)
-        if keeps_state or not self.is_whole or self.note_thread():
+        if keeps_state or not (self.is_whole and self.owns_cache()):
             own = self._with_state(own) if keeps_state else own
             store.peers.together(lambda: self.put_all(own))
-            store.call(lambda _: None)
+            store.wait()
             self.settle()
         else:
             for records in own:

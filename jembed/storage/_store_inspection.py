@@ -2,7 +2,6 @@
 
 import contextlib
 import functools
-import re
 import tempfile
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from pathlib import Path
@@ -10,21 +9,23 @@ from typing import Any
 
 from jembed._core._offload_options import without_secrets
 from jembed._system._files import entries_under, names_in
-from jembed.offload import _rocksdb
-from jembed.offload._backends import DEFAULT_TIMEOUT
-from jembed.offload._format import HEADER_BYTES
-from jembed.offload._manifest import StoredManifest, decode_manifest
-from jembed.offload._record_files import Contents, RecordFiles
-from jembed.offload._store import DamageError, Records, StoreError, import_extra, rows_per_block
+from jembed.offload._records import HEADER_BYTES, Records, rows_per_block
+from jembed.offload.stores import _rocksdb
+from jembed.offload.stores._base import DamageError, StoreError, import_extra
+from jembed.offload.stores._client import DEFAULT_TIMEOUT
+from jembed.offload.stores._manifest import StoredManifest, decode_manifest
+from jembed.offload.stores._redis_servers import Servers, reporting
+from jembed.offload.stores._redis_store import count_keys, hashes_of, read_marks
+from jembed.offload.stores._ssd import FLUSH
+from jembed.offload.stores._ssd_files import Contents, RecordFiles
 from jembed.storage import _progress
 from jembed.storage._tables import Block, Spec
 
 Facts = dict[str, Any]
-_FLUSH = re.compile(r"flush-(\d+)")
 
 
 def is_store(names: Sequence[str]) -> bool:
-    return "writer.lock" in names or any(map(_FLUSH.fullmatch, names))
+    return "writer.lock" in names or any(map(FLUSH.fullmatch, names))
 
 
 def describe_folder(folder: Path, facts: Facts, verify: bool) -> None:
@@ -41,7 +42,7 @@ def describe_folder(folder: Path, facts: Facts, verify: bool) -> None:
 
 
 def _last_flush(folder: Path) -> Path:
-    numbers = [int(match[1]) for match in map(_FLUSH.fullmatch, names_in(folder)) if match]
+    numbers = [int(match[1]) for match in map(FLUSH.fullmatch, names_in(folder)) if match]
     if not numbers:
         raise StoreError("the store has not been flushed yet, or has lost its folder flush-N.")
     return folder / f"flush-{max(numbers)}"
@@ -96,8 +97,6 @@ def _of_manifest(manifest: StoredManifest, is_open: bool) -> Facts:
 
 
 def on_server(url: str) -> Iterator[tuple[str, Callable[[Facts, bool], None]]]:
-    from jembed.offload._redis import Servers, reporting
-
     redis, where = import_extra("redis", "ps"), without_secrets(url)
     with (
         reporting(redis, f"the server at {where}", "read"),
@@ -112,13 +111,10 @@ def on_server(url: str) -> Iterator[tuple[str, Callable[[Facts, bool], None]]]:
 
 def _describe_on_server(redis: Any, servers: Any, name: str, facts: Facts, verify: bool) -> None:
     """Records there have no checksums, so there is no more to verify than opening checks."""
-    from jembed.offload import _ps
-    from jembed.offload._redis import reporting
-
     with reporting(redis, "the store", "read"):
-        marks = _ps.read_marks(servers, _ps.hashes_of(name))
+        marks = read_marks(servers, hashes_of(name))
         if marks.text is None:
             raise StoreError("the store has no flush, since making or restoring it did not finish.")
         facts |= _of_manifest(decode_manifest(marks.text, "the store"), marks.was_left_open)
         if not marks.has_log:  # Its fields would be counted too.
-            facts["keys"] = _ps.count_keys(servers, _ps.hashes_of(name))
+            facts["keys"] = count_keys(servers, hashes_of(name))

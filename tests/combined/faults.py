@@ -9,7 +9,7 @@ import threading
 import pytest
 import redis
 
-from jembed.offload import _record_files, _redis, _segments
+from jembed.offload.stores import _redis_servers, _ssd_files, _ssd_segments
 
 _OF_FILES = "open", "stat", "mkdir", "rename", "replace", "unlink", "rmdir", "listdir", "scandir"
 
@@ -64,7 +64,7 @@ class Faults:
         with pytest.MonkeyPatch.context() as patch:
             for module, name in ((io, "open"), *((os, name) for name in (*_OF_FILES, "fsync"))):
                 patch.setattr(module, name, self._of_files(getattr(module, name)))
-            for module in (_record_files, _segments):
+            for module in (_ssd_files, _ssd_segments):
                 patch.setattr(module, "call", self._of_records(module.call))
-            patch.setattr(_redis, "_send", self._of_server(_redis._send))
+            patch.setattr(_redis_servers, "_send", self._of_server(_redis_servers._send))
             yield

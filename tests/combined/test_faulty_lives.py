@@ -23,7 +23,8 @@ from offload_support import server  # noqa: F401
 
 import jembed
 from jembed import Keys
-from jembed.offload import _ps, _record_files, offloaded_tables
+from jembed.offload import offloaded_tables
+from jembed.offload.stores import _redis_store, _ssd_files
 
 from support import normal
 
@@ -231,8 +232,8 @@ def test_a_failure_at_any_call_loses_nothing(
     share = num_lives // (len(OPERATIONS) * len(BACKENDS))
     if not (share or (backend, operation) in BY_DEFAULT or request.config.getoption("large")):
         pytest.skip("needs --large, or more --lives")
-    monkeypatch.setattr(_record_files, "_SMALLEST_SEGMENT_BYTES", 400)
-    monkeypatch.setattr(_ps, "_NUM_HASHES", 4)  # A scan makes a call for each.
+    monkeypatch.setattr(_ssd_files, "_SMALLEST_SEGMENT_BYTES", 400)
+    monkeypatch.setattr(_redis_store, "_NUM_HASHES", 4)  # A scan makes a call for each.
     rng, counts = random.Random(f"{draw_seed} {backend} {operation}"), collections.Counter()
     for seed in itertools.count(1000 * draw_seed):
         folder, is_virtual = (

@@ -16,7 +16,7 @@ from jax import ShapeDtypeStruct as Spec
 import jembed
 from benchmarks import mlperf
 from jembed import optim
-from jembed.offload import _device_index
+from jembed.offload.cache import _device_index
 from tests.gpu import absent_gpu
 
 ROWS, WIDTH, BATCH = 4_000_000, 128, 8192

@@ -8,7 +8,7 @@ import pytest
 import redis_servers
 
 import jembed
-from jembed.offload import _endings
+from jembed.offload import open_tables
 
 BACKENDS = ["dram", "ssd", "dram_ssd", "ps", "cluster"]
 LASTING = BACKENDS[1:]
@@ -16,7 +16,7 @@ LASTING = BACKENDS[1:]
 
 def close_tables_on(servers):
     """Otherwise they would be flushed at exit, when their servers are gone."""
-    for table in _endings.open_tables():
+    for table in open_tables():
         if table.options.url in [each.url for each in servers]:
             with contextlib.suppress(jembed.StoreError):
                 table.close(flush=False)

@@ -2,8 +2,8 @@
 
 import numpy as np
 
-from jembed.offload._backends import open_store
-from jembed.offload._store import Records
+from jembed.offload._records import Records
+from jembed.offload.stores._client import open_store
 
 WIDTH = 40
 

@@ -8,8 +8,8 @@ from flax import nnx
 
 import jembed
 from jembed import Keys, Offload, Placement
-from jembed.offload import _device_requests
-from jembed.offload._device_index import DeviceIndex
+from jembed.offload import _batches
+from jembed.offload.cache._device_index import DeviceIndex
 
 from support import assert_equal
 
@@ -53,9 +53,9 @@ def test_it_trains_to_the_same_bits_through_evictions_and_deletions(depth, optio
 
 
 def test_the_host_looks_up_only_the_misses(monkeypatch):
-    looked_up, distinct = [], _device_requests.distinct
+    looked_up, distinct = [], _batches.distinct
     spy = lambda keys: looked_up.append(sorted(keys)) or distinct(keys)
-    monkeypatch.setattr(_device_requests, "distinct", spy)
+    monkeypatch.setattr(_batches, "distinct", spy)
     model, optimizer = make("device")
     # After the first round, each batch evicts as many keys as it brings.
     batches = [[Keys(KEYS[None, [4, 5, 4, *range(at, at + 9)]])] for at in range(10, 280, 9)]

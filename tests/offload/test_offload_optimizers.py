@@ -177,7 +177,7 @@ def test_a_reopened_store_may_have_its_model_restored_by_other_means(offload):
 
 @pytest.mark.parametrize("backend", ["dram", "dram_ssd"])
 def test_a_new_optimizer_drops_the_state_of_many_blocks(offload, backend, monkeypatch):
-    monkeypatch.setattr("jembed.offload._store.BLOCK_BYTES", 1000)
+    monkeypatch.setattr("jembed.offload._records.BLOCK_BYTES", 1000)
 
     def run(memory):
         model, first = make(memory)

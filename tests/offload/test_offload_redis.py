@@ -11,7 +11,7 @@ from redis_servers import wait_until
 from store_records import WIDTH, as_dict, contents, made_up, opened
 
 import jembed
-from jembed.offload._queue import StoreQueue
+from jembed.offload.stores._queue import StoreQueue
 
 pytestmark = pytest.mark.host_only
 

@@ -17,8 +17,8 @@ from offload_support import server  # noqa: F401
 from store_records import WIDTH, as_dict, contents, made_up, opened
 
 import jembed
-from jembed.offload import _record_files
-from jembed.offload._store import Records
+from jembed.offload._records import Records
+from jembed.offload.stores import _ssd_files
 
 pytestmark = pytest.mark.host_only
 
@@ -36,7 +36,7 @@ def files_in(folder):
 
 @pytest.fixture
 def small_segments(monkeypatch):
-    monkeypatch.setattr(_record_files, "_SMALLEST_SEGMENT_BYTES", 3000)
+    monkeypatch.setattr(_ssd_files, "_SMALLEST_SEGMENT_BYTES", 3000)
 
 
 def write_store(folder, batches, version=3, is_closed=True):
@@ -235,7 +235,7 @@ def test_an_old_store_names_the_extra_that_reads_it(tmp_path, monkeypatch, modul
     write_store(tmp_path, [range(9)], version=1)
     before = files_in(tmp_path)
     monkeypatch.setitem(sys.modules, module, None)
-    with pytest.raises(ImportError, match=r'pip install "jembed\[ssd\]"'):
+    with pytest.raises(ImportError, match=r'pip install "jembed\[old-stores\]"'):
         opened(at(tmp_path))
     assert files_in(tmp_path) == before
 
@@ -365,7 +365,7 @@ def test_a_lack_of_open_files_is_named_and_loses_nothing(tmp_path, limit_open_fi
 
 FORKING_WRITER = """
 import os, signal, sys, jembed
-from jembed.offload._queue import StoreQueue
+from jembed.offload.stores._queue import StoreQueue
 from store_records import made_up, opened
 
 options = jembed.Offload("ssd", path=sys.argv[1]), jembed.Offload("ps", url=sys.argv[2])

@@ -11,8 +11,9 @@ from offload_support import BACKENDS, LASTING, cluster, full_disk, offload, serv
 from store_records import WIDTH, as_dict, contents, made_up, opened
 
 import jembed
-from jembed.offload import _native
-from jembed.offload._store import Records
+from jembed.offload import _key_index
+from jembed.offload._records import Records
+from jembed.offload.stores._dram import RecordMap
 
 pytestmark = pytest.mark.host_only
 
@@ -258,16 +259,16 @@ def test_threads_share_a_large_batch(offload, backend):
 @pytest.mark.parametrize("spread", [1, 1000, 2**62])
 def test_threads_share_the_search_for_distinct_keys(spread):
     keys = np.random.default_rng(0).integers(-spread, spread, 300_000)
-    found, (expected, counts) = _native.distinct(keys), np.unique_counts(keys)
+    found, (expected, counts) = _key_index.distinct(keys), np.unique_counts(keys)
     assert np.array_equal(found.keys[found.numbers], keys)
     assert np.array_equal(found.counts[found.keys.argsort()], counts)
-    index = _native.KeyIndex()
+    index = _key_index.KeyIndex()
     index.set(expected, np.arange(expected.size))
     assert np.array_equal(expected[index.find(keys)], keys)
 
 
 def test_the_key_index_is_a_dict():
-    index, expected, rng = _native.KeyIndex(), {}, np.random.default_rng(0)
+    index, expected, rng = _key_index.KeyIndex(), {}, np.random.default_rng(0)
     universe = np.concatenate([EXTREMES, np.arange(1, 1500) << 33, np.arange(1, 1500)])
     for _ in range(30):
         keys = rng.choice(universe, 700)
@@ -276,13 +277,13 @@ def test_the_key_index_is_a_dict():
         expected |= dict(zip(keys.tolist(), values.tolist(), strict=True))
         assert index.find(universe).tolist() == [expected.get(k, -1) for k in universe.tolist()]
         assert len(index) == sum(value >= 0 for value in expected.values())
-        found = _native.distinct(keys)
+        found = _key_index.distinct(keys)
         assert (found.keys[found.numbers] == keys).all()
         assert np.array_equal(found.counts[found.keys.argsort()], np.unique_counts(keys).counts)
 
 
 def test_records_move_between_the_chunks_of_a_slab():
-    records, keys = _native.RecordMap(), np.arange(70)
+    records, keys = RecordMap(), np.arange(70)
     data = np.repeat(keys.astype(np.uint8)[:, None], 1 << 20, axis=1)
     records.put(Records(keys, data, np.full(70, 1 << 20, np.int32)))
     records.put(Records.empty(keys[keys % 10 > 0], 0))

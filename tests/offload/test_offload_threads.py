@@ -96,6 +96,28 @@ def test_another_thread_sees_the_rows_that_are_trained_in_the_cache():
             assert_close(threads.submit(serve).result(), [ROWS[3] - steps, ROWS[4]])
 
 
+@pytest.mark.parametrize("is_collection", [False, True])
+def test_another_threads_lookup_does_not_need_the_array_that_a_swap_donates(is_collection):
+    table = Table(500, 4, mode=None, embedding_init=ROWS, placement=Placement(memory=SMALL))
+    model = jembed.EmbeddingCollection({"a": table}, rngs=nnx.Rngs(0)) if is_collection else embed()
+    fetch = lambda: next(jembed.prefetch([{"a": Keys([3])}], model, train=False))
+    with ThreadPoolExecutor(1) as threads:
+        batch, before = threads.submit(fetch).result(), jax.tree.map(lambda x: x, model)
+        assert "its own rows" in repr(batch) and "in the cache" in repr(fetch())
+    assert jax.tree.leaves(before)[0].is_deleted()
+    for call in (look_up, look_up.__wrapped__):
+        found = call(before, batch)["a"] if is_collection else call(before, batch["a"])
+        assert_equal(found, ROWS[[3]])
+
+
+def test_the_cache_goes_to_the_thread_that_trains():
+    model = embed()
+    optimizer = jembed.Optimizer(model, optax.sgd(1), sparse=jembed.optim.sgd(1))
+    with ThreadPoolExecutor(1) as threads:
+        threads.submit(list, jembed.prefetch([Keys([3])], model, optimizer)).result()
+        assert "its own rows" in repr(next(jembed.prefetch([Keys([3])], model, train=False)))
+
+
 def test_taking_training_batches_on_another_thread_than_the_step_is_refused():
     model = embed()
     optimizer = jembed.Optimizer(model, optax.sgd(1), sparse=jembed.optim.sgd(1))

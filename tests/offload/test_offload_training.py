@@ -31,8 +31,9 @@ from offload_support import BACKENDS, cluster, offload, server  # noqa: F401
 
 import jembed
 from jembed import Keys, Offload, Placement
-from jembed.offload import _cache_programs, batches_yielded, offloaded_tables
-from jembed.offload._device_cache import DeviceCache
+from jembed.offload import batches_yielded, offloaded_tables
+from jembed.offload.cache import _programs
+from jembed.offload.cache._device_cache import DeviceCache
 
 STEPS = 40
 SMALL = Offload("dram", cache_rows=CACHE_ROWS)
@@ -291,9 +292,9 @@ def test_a_swap_copies_no_cache(dtype):
     tags = [] if device.tags is None else [places.astype(np.uint32)]
     kind, caches, starts = device.kind, [device.arrays] * 2, np.zeros((2, 3), np.int32)
     for lowered in (
-        _cache_programs.take.lower(kind, 256, [device.arrays[:2]] * 2, starts[0], places, headers),
-        _cache_programs.put.lower(kind, 256, caches, starts[0], places, words, tags),
-        _cache_programs.exchange.lower(caches, starts, places, headers, places, words, tags),
+        _programs.take.lower(kind, 256, [device.arrays[:2]] * 2, starts[0], places, headers),
+        _programs.put.lower(kind, 256, caches, starts[0], places, words, tags),
+        _programs.exchange.lower(caches, starts, places, headers, places, words, tags),
     ):
         assert lowered.compile().memory_analysis().temp_size_in_bytes < 100_000
 
@@ -331,9 +332,9 @@ def test_tables_of_one_kind_share_their_swaps(monkeypatch, kernels, programs):
 
     launched = []
     for name in ("exchange", "take", "put", "put_initial_rows"):
-        program = getattr(_cache_programs, name)
+        program = getattr(_programs, name)
         spy = lambda *a, name=name, program=program: (launched.append(name), program(*a))[1]
-        monkeypatch.setattr(_cache_programs, name, spy)
+        monkeypatch.setattr(_programs, name, spy)
     together = run(lambda size: size)
     assert " ".join(launched).split("batch")[5].split() == [*programs, "put_initial_rows"]
     monkeypatch.setattr(DeviceCache, "group", property(id))
@@ -346,10 +347,9 @@ def test_tables_of_one_kind_share_their_swaps(monkeypatch, kernels, programs):
     [(ADAM, {}), (jembed.optim.rowwise_adagrad(0.1), {"param_dtype": jnp.bfloat16, "features": 5})],
     ids=["adam", "bfloat16"],
 )
-def test_a_large_table_on_a_cpu_is_trained_where_it_lies(monkeypatch, rule, options):
-    monkeypatch.setattr("jembed._tables._held_whole.SMALLEST_BYTES", 1000)
+def test_a_table_that_is_held_whole_is_trained_where_it_lies(rule, options):
     on_cpu = {"device": jax.devices("cpu")[0]}
-    model, optimizer = make(Offload("dram", cache_rows=ROWS // 10), rule, placed=on_cpu, **options)
+    model, optimizer = make("dram", rule, placed=on_cpu, **options)
     assert model.item.embedding.shape[0] == ROWS
     assert_as_resident(train(model, optimizer, batches(STEPS)), model, rule, **options)
 
@@ -360,5 +360,18 @@ def test_a_large_table_on_a_cpu_is_trained_where_it_lies(monkeypatch, rule, opti
     assert stats["device"].misses == np.count_nonzero(counts)
     assert stats["device"].misses + stats["device"].hits == sum(len(set(keys)) for keys in used)
     assert stats["dram"].bytes_written == 0
-    for sparse_or_lasting in (SMALL, Offload("ssd", cache_rows=ROWS // 10)):
-        assert Model(sparse_or_lasting).item.embedding.shape[0] < ROWS
+
+
+@pytest.mark.parametrize(
+    ("memory", "rows", "held"),
+    [
+        (Offload("dram", cache_rows=ROWS), ROWS, "held whole"),
+        (Offload("dram", cache_rows=ROWS - 1), ROWS, "with a cache of 1,999 rows"),
+        (Offload("ssd"), ROWS, "with a cache of 2,000 rows"),
+        (Offload("dram"), 2**28, "held whole"),
+        (Offload("dram"), 2**28 + 1, "with a cache of 1,048,576 rows"),
+    ],
+)
+def test_the_cache_has_the_rows_that_it_is_given(memory, rows, held):
+    on_cpu = {"device": jax.devices("cpu")[0]}
+    assert held in repr(nnx.eval_shape(lambda: Model(memory, rows, features=1, placed=on_cpu)))

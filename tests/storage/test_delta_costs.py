@@ -15,7 +15,7 @@ from jembed import CheckpointError, Keys, Offload, Placement
 from jembed._blocks import _digests, _table_rows
 from jembed._system import _host_library
 from jembed._tables._key_index import KeyIndex, changed_index, index_of
-from jembed.offload import _change_log
+from jembed.offload.stores import _change_log
 
 from support import assert_equal, normal
 

@@ -1,0 +1,1 @@
+"""The cache on the device: which key is in which slot, and the swaps that change that."""
