@@ -101,9 +101,9 @@ class Offload:
         backend: A `BackendType`, its name, or the member of FBGEMM's enum that has that name.
         cache_rows: How many rows the device holds, over all the shards. It must be at least the
             number of distinct keys in a batch. Defaults to `2**20`, or fewer if the table is
-            smaller or they would take more than 256 MiB. For a DRAM table of up to 1 GiB on a CPU, it
-            defaults to all the rows. A DRAM table on one device whose cache has all its rows is
-            held whole, and swaps none.
+            smaller or they would take more than 256 MiB. On a CPU, a DRAM table of up to 1 GiB
+            gets all its rows by default. A DRAM table whose cache has all its rows is held whole
+            and swaps none, unless it is sharded or in a job of several processes.
         dram_bytes: For DRAM_SSD, the budget of the tier in the host's memory. Defaults to 1 GiB.
         path: For SSD and DRAM_SSD, the folder of the stores. Defaults to a temporary folder, which
             `close` deletes.

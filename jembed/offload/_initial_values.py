@@ -20,7 +20,7 @@ from jembed._kernels import _implementations
 from jembed._tables._initial_rows import NotRowByRow, rowwise_initializer
 from jembed._tables._initial_values import Part, make_array
 from jembed._tables._table import Table
-from jembed.offload._padding import padded
+from jembed.offload._padding import halves_of, padded
 
 
 class InitialValues:
@@ -63,7 +63,9 @@ class InitialValues:
                 )
             return None
         try:
-            return _drawing(self._source, num_rows, width, self._dtype, self._key_kind)
+            # Tables of one kind share their compiled programs, if the initializer can be hashed.
+            make = _shared_drawing if isinstance(self._source, Hashable) else _new_drawing
+            return make(self._source, num_rows, width, self._dtype, self._key_kind)
         except NotRowByRow as reason:
             problem = f"the embedding_init of {self._label} cannot be run row by row: {reason}"
             if num_rows is None:
@@ -93,7 +95,7 @@ class InitialValues:
             return padded(np.asarray(self._source[keys]).astype(self._dtype))
         seed = self._checked_seed()
         if self._draw is not None:
-            return self._draw(seed, _halves(keys))
+            return self._draw(seed, halves_of(padded(keys)))
         if self._whole is None or self._whole[0] != self.seed:
             num_rows, width = self._shape
             assert num_rows is not None
@@ -127,11 +129,7 @@ def initial_rows(tables: Sequence[InitialValues], keys: Sequence[np.ndarray]) ->
     ]
     seeds = padded(*(np.broadcast_to(seed, (own.size, seed.size)) for seed, own in pairs))
     assert tables[0]._draw is not None
-    return tables[0]._draw(seeds, _halves(*keys))
-
-
-def _halves(*keys: np.ndarray) -> np.ndarray:
-    return padded(*keys).view(np.uint32).reshape(-1, 2)
+    return tables[0]._draw(seeds, halves_of(padded(*keys)))
 
 
 def _unboxed(initializer: Callable) -> Callable:
@@ -142,12 +140,6 @@ def _unboxed(initializer: Callable) -> Callable:
         return jax.tree.leaves(value)[0] if isinstance(value, AxisMetadata) else value
 
     return plain
-
-
-def _drawing(initializer: Callable, *kind: Any) -> Callable:
-    """Tables of one kind share their compiled programs, if the initializer can be hashed."""
-    is_hashable = getattr(initializer, "__hash__", None) is not None
-    return (_shared_drawing if is_hashable else _new_drawing)(initializer, *kind)
 
 
 def _new_drawing(

@@ -29,3 +29,8 @@ def padded(*arrays: np.ndarray, value: int = 0, dtype: Any = None) -> np.ndarray
     np.concatenate(arrays, out=room[:size], casting="unsafe")
     room[size:] = value
     return room
+
+
+def halves_of(keys: np.ndarray) -> np.ndarray:
+    """As uint32 [keys, 2], since JAX would cut 64 bits to 32."""
+    return keys.view(np.uint32).reshape(-1, 2)

@@ -11,9 +11,14 @@ from jembed._core._offload_options import without_secrets
 from jembed._system._files import entries_under, names_in
 from jembed.offload._records import HEADER_BYTES, Records, rows_per_block
 from jembed.offload.stores import _rocksdb
-from jembed.offload.stores._base import DamageError, StoreError, import_extra
+from jembed.offload.stores._base import (
+    DamageError,
+    StoredManifest,
+    StoreError,
+    decode_manifest,
+    import_extra,
+)
 from jembed.offload.stores._client import DEFAULT_TIMEOUT
-from jembed.offload.stores._manifest import StoredManifest, decode_manifest
 from jembed.offload.stores._redis_servers import Servers, reporting
 from jembed.offload.stores._redis_store import count_keys, hashes_of, read_marks
 from jembed.offload.stores._ssd import FLUSH

@@ -17,7 +17,7 @@ from jax import Array, lax
 from jembed._core._kernel_types import NO_ROW
 from jembed._core._rounding import mix
 from jembed._primitives._id_primitives import sort
-from jembed.offload._padding import padded
+from jembed.offload._padding import halves_of, padded
 
 _WAYS = 8
 _SLOTS_FOR_EACH_BUCKET = 2
@@ -52,7 +52,7 @@ class DeviceIndex:
     def probe(self, keys: np.ndarray, is_usable: np.ndarray) -> Groups:
         """Starts to find the keys, of which there is at least one. They must not change."""
         with jax.set_mesh(None), jax.default_device(self._device):
-            groups = _probe(self._arrays, _halves(keys), is_usable)
+            groups = _probe(self._arrays, halves_of(keys), is_usable)
         groups.sizes.copy_to_host_async()
         groups.members.copy_to_host_async()
         return groups
@@ -64,7 +64,7 @@ class DeviceIndex:
                 padded(own, value=NO_ROW, dtype=np.int32) for own in (slots, wrong_slots)
             )
             with jax.set_mesh(None), jax.default_device(self._device):
-                self._arrays = _insert(self._arrays, _halves(padded(keys)), slots, wrong)
+                self._arrays = _insert(self._arrays, halves_of(padded(keys)), slots, wrong)
 
     def slots_of(
         self, groups: Groups, slots: np.ndarray, shapes: Sequence[tuple[int, ...]]
@@ -72,10 +72,6 @@ class DeviceIndex:
         """Each key's slot, given each group's, as arrays of these shapes."""
         with jax.set_mesh(None), jax.default_device(self._device):
             return _spread(groups.numbers, padded(slots, dtype=np.int32), tuple(shapes))
-
-
-def _halves(keys: np.ndarray) -> np.ndarray:
-    return keys.view(np.uint32).reshape(-1, 2)
 
 
 def _bucket_of(halves: Array, index: _Arrays) -> Array:

@@ -3,14 +3,17 @@
 import abc
 import dataclasses
 import importlib
+import json
+import zlib
 from collections.abc import Callable, Iterator, Sequence
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 
 from jembed._pickled import pickled
 from jembed.offload._records import Records, rows_per_block
 
+FORMAT_VERSION = 3
 NOTHING_LOST = "No changed row is lost; "
 """Starts the advice of an error after which the call can simply be repeated."""
 
@@ -189,6 +192,43 @@ class Store(abc.ABC):
     @abc.abstractmethod
     def stats(self) -> dict[str, TierStats]:
         """By tier, from the top."""
+
+
+class StoredManifest(NamedTuple):
+    version: int
+    table: Manifest
+    files: dict[str, Any] | None
+    """What the store says about its own files. Format 1 says nothing."""
+
+
+def encode_manifest(version: int, table: Manifest, files: dict[str, Any] | None = None) -> bytes:
+    """As JSON, under a version and a checksum."""
+    contents = {"table": table, "files": files or {}}
+    stored = {"format": version, "checksum": _checksum(contents), **contents}
+    return json.dumps(stored, indent=1).encode()
+
+
+def decode_manifest(text: bytes, where: str) -> StoredManifest:
+    try:
+        stored = json.loads(text)
+        version = stored["format"]
+    except (ValueError, KeyError, TypeError):
+        raise DamageError("its manifest is not JSON, or not jembed's") from None
+    contents = {"table": stored.get("table"), "files": stored.get("files")}
+    if version in (2, 3) and stored.get("checksum") == _checksum(contents):
+        return StoredManifest(version, **contents)
+    if version == 1 and stored.keys() == {"format", "table"} and isinstance(stored["table"], dict):
+        return StoredManifest(1, stored["table"], None)
+    if isinstance(version, int) and version > FORMAT_VERSION:
+        raise StoreError(
+            f"{where} has format {version}, but this jembed reads up to format {FORMAT_VERSION}."
+            " Upgrade jembed. If no newer one has written the store, its manifest is damaged."
+        )
+    raise DamageError("its manifest does not match its checksum")
+
+
+def _checksum(contents: dict[str, Any]) -> int:
+    return zlib.crc32(json.dumps(contents, separators=(",", ":")).encode())
 
 
 def import_extra(module: str, extra: str) -> Any:

@@ -37,10 +37,11 @@ from jembed.offload.stores._base import (
     StoreError,
     TierStats,
     decode_keys,
+    decode_manifest,
     encode_keys,
+    encode_manifest,
     import_extra,
 )
-from jembed.offload.stores._manifest import decode_manifest, encode_manifest
 from jembed.offload.stores._redis_lock import WriterLock
 from jembed.offload.stores._redis_servers import Servers, reporting, script
 

@@ -26,6 +26,7 @@ from jembed._system._files import FileLock, sync, write_synced
 from jembed.offload._records import Records
 from jembed.offload.stores import _rocksdb
 from jembed.offload.stores._base import (
+    FORMAT_VERSION,
     NOTHING_LOST,
     CheckManifest,
     DamagedRecordError,
@@ -34,8 +35,9 @@ from jembed.offload.stores._base import (
     Store,
     StoreError,
     TierStats,
+    decode_manifest,
+    encode_manifest,
 )
-from jembed.offload.stores._manifest import FORMAT_VERSION, decode_manifest, encode_manifest
 from jembed.offload.stores._ssd_files import Contents, RecordFiles
 
 _LOCK, _NEW, _OPEN, _SEGMENTS, _UNFINISHED = "writer.lock", "new", "open", "segments", "unfinished"
