@@ -36,11 +36,11 @@ from jembed._tables._table import Table
 from jembed._tables._table_param import TableParam
 from jembed.offload import StoreError, prefetch
 from jembed.optim._tree_optimizer import TreeOptimizer
-from jembed.storage._checkpoints import Checkpoint, restore, save
-from jembed.storage._deltas import apply_delta, fold_deltas, save_delta
-from jembed.storage._manifest import CheckpointError
-from jembed.storage._warm_start import WarmStartReport, warm_start
-from jembed.storage._weights import load_tables, read_table, save_tables
+from jembed.storage.checkpoints._checkpoints import Checkpoint, restore, save
+from jembed.storage.checkpoints._manifest import CheckpointError
+from jembed.storage.checkpoints._warm_start import WarmStartReport, warm_start
+from jembed.storage.deltas._deltas import apply_delta, fold_deltas, save_delta
+from jembed.storage.weights._weights import load_tables, read_table, save_tables
 
 __version__ = "0.2.0"
 

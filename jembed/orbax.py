@@ -3,12 +3,13 @@
 import dataclasses
 from typing import Any
 
+from jembed._blocks._processes import import_orbax
 from jembed._system._compat import is_read_only
 from jembed.offload import offloaded_tables, open_tables
-from jembed.storage import _checkpoints, _dense
-from jembed.storage._manifest import CheckpointError
+from jembed.storage.checkpoints import _checkpoints
+from jembed.storage.checkpoints._manifest import CheckpointError
 
-ocp = _dense.orbax()
+ocp = import_orbax()
 
 __all__ = ["Restore", "Save", "resume"]
 

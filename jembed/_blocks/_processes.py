@@ -3,6 +3,7 @@
 import contextlib
 import itertools
 from collections.abc import Callable, Iterator
+from typing import Any
 
 import jax
 import numpy as np
@@ -34,13 +35,22 @@ def _gather(array: np.ndarray) -> np.ndarray:
         return multihost_utils.process_allgather(array)
 
 
+def import_orbax() -> Any:
+    try:
+        import orbax.checkpoint
+    except ImportError as error:
+        raise ImportError(
+            "Orbax is needed for its manager, for the saves of a job of several processes, and for"
+            ' the checkpoints of jembed 0.1.0: pip install "jembed[checkpoint]"'
+        ) from error
+    return orbax.checkpoint
+
+
 def new_barrier() -> Callable[[], None]:
     """One that any thread may wait at, once. A collective must stay on the caller's thread."""
     if jax.process_count() == 1:
         return lambda: None
-    import orbax.checkpoint as ocp
-
-    wait, key = ocp.multihost.get_barrier_sync_fn(), f"jembed_{next(_barriers)}"
+    wait, key = import_orbax().multihost.get_barrier_sync_fn(), f"jembed_{next(_barriers)}"
     return lambda: wait(key=key, timeout_ms=1000 * PATIENCE_SECONDS)
 
 

@@ -70,6 +70,10 @@ class Spec:
         return {ROWS: Field((self.codec.row_bytes,), np.dtype(np.uint8)), **self.state}
 
     @property
+    def optimizer_state(self) -> dict[str, Field]:
+        return {name: own for name, own in self.state.items() if not name.startswith("history.")}
+
+    @property
     def rows_per_block(self) -> int:
         """A power of two. A block may be decoded to float32 on its way."""
         state = sum(field.nbytes for field in self.state.values())
@@ -164,7 +168,7 @@ class TableRows:
         """What else it needs to go on as it would have, in JSON's types."""
         return None
 
-    def has_initial_values(self, notes: Any, *, with_own_seed: bool = False) -> bool:
+    def has_initial_values(self, notes: Any, *, own_seed: bool = False) -> bool:
         """Whether it would make up the rows that a save with these `notes` has left out."""
         return False
 

@@ -253,10 +253,10 @@ class _OffloadedRows(TableRows):
             notes["first"] = self._table.initial_values.sample(notes["seed"])
         return notes
 
-    def has_initial_values(self, notes: Any, *, with_own_seed: bool = False) -> bool:
+    def has_initial_values(self, notes: Any, *, own_seed: bool = False) -> bool:
         if not notes or "first" not in notes:  # An older save does not say.
             return True
-        seed = self._table.progress().seed if with_own_seed else notes["seed"]
+        seed = self._table.progress().seed if own_seed else notes["seed"]
         return are_alike(self._table.initial_values.sample(seed), notes["first"])
 
     def count_rows(self) -> int:

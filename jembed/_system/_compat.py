@@ -1,8 +1,6 @@
-"""All that jembed takes from the insides of Python, Flax, Orbax and epath."""
+"""All that jembed takes from the insides of CPython, Flax, Orbax and epath."""
 
 import sys
-import threading
-from collections.abc import Callable
 from typing import Any
 
 from flax import nnx
@@ -15,11 +13,6 @@ def references_beside(objects: list[Any]) -> list[int]:
     """How many references there are to each, other than that of this list."""
     *counts, alone = map(sys.getrefcount, [*objects, object()])
     return [count - alone - 1 for count in counts]
-
-
-def before_threads_end(function: Callable[[], Any]) -> None:
-    """Unlike with `atexit`, thread pools still take work when `function` is called."""
-    threading._register_atexit(function)  # type: ignore[attr-defined]
 
 
 def is_in_nnx_transform() -> bool:

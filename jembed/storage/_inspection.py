@@ -10,9 +10,10 @@ from typing import Any
 from jembed._system._files import entries_under, names_in
 from jembed._system._paths import as_folder, is_remote
 from jembed.offload import StoreError
-from jembed.storage import _block_files, _dense, _manifest, _progress, _store_inspection
-from jembed.storage._manifest import CheckpointError, Manifest, damaged
-from jembed.storage._restoring import read_ahead
+from jembed.storage import _progress, _store_inspection
+from jembed.storage.checkpoints import _block_files, _dense, _manifest
+from jembed.storage.checkpoints._manifest import CheckpointError, Manifest
+from jembed.storage.checkpoints._restoring import read_ahead
 
 Facts = dict[str, Any]
 _DEEPEST = 3
@@ -79,7 +80,7 @@ def _describe_save(path: Path, facts: Facts, verify: bool) -> None:
         "tables": {
             name: {
                 "shape": str(table.spec),
-                "rows": sum(file.num_rows for file in table.blocks),
+                "rows": table.num_saved,
                 **({"removed": sum(f.num_rows for f in table.removed)} if table.removed else {}),
                 "state": list(table.spec.state),
             }
@@ -102,10 +103,7 @@ def _files_of(manifest: Manifest) -> Iterator[tuple[dict, _manifest.BlockFile]]:
 def _verify(path: Path, manifest: Manifest) -> None:
     folder = path / manifest.folder_name
     _dense.verify(folder, manifest)
-    for name, table in manifest.tables.items() if manifest.kind == "checkpoint" else ():
-        total = sum(file.num_rows for file in table.blocks)
-        if table.spec.is_complete and total != table.spec.num_rows:
-            raise damaged(path, f"table {name!r} has {total:,} of its {table.spec.num_rows:,} rows")
+    manifest.check_is_complete(path)
     fields = {file.name: own for own, file in _files_of(manifest)}
     files = [file for _, file in _files_of(manifest)]
     blocks = read_ahead(lambda f: _block_files.read_block(folder, f, fields[f.name]), files)

@@ -21,7 +21,7 @@ from jembed._blocks._table_rows import TableRows
 from jembed._system._interrupts import uninterrupted
 from jembed._tables._readers import guard, without_readers
 from jembed.storage._inventory import Inventory
-from jembed.storage._manifest import CheckpointError
+from jembed.storage.checkpoints._manifest import CheckpointError
 
 
 @dataclasses.dataclass(frozen=True)

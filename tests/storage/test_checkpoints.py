@@ -25,7 +25,7 @@ from saved_models import TX, Model, assert_same_rows, bits, make, one_table, row
 import jembed
 from jembed import CheckpointError, Placement, Table, optim
 from jembed._blocks import _resident_rows, _table_rows
-from jembed.storage import _block_files
+from jembed.storage.checkpoints import _block_files, _dense
 
 from support import assert_equal, normal, script_environment
 
@@ -365,6 +365,9 @@ def test_a_path_may_have_any_character(tmp_path, monkeypatch):
         return nnx.List([one_table(n * normal(3, 2)), *biases])
 
     monkeypatch.chdir(tmp_path)
+    jembed.restore(jembed.save("c\\d", build(4)).path, model := build(2))
+    assert bits(model) == bits(build(4))
+    monkeypatch.setattr(_dense, "wants_orbax", lambda path: True)  # As several processes do.
     path = "12:30 é [a]*?#%20|x.orbax-checkpoint-tmp/run"
     jembed.save(path, build(1))
     jembed.restore(path, model := build(2))

@@ -1,6 +1,7 @@
 """Whatever happens to a file of a checkpoint or a delta, no wrong row gets into a model."""
 
 import shutil
+from unittest import mock
 
 import jax.numpy as jnp
 import numpy as np
@@ -11,6 +12,7 @@ from saved_models import bits, one_table
 
 import jembed
 from jembed import CheckpointError, Placement
+from jembed.storage.checkpoints import _dense
 
 from support import normal
 
@@ -49,7 +51,8 @@ def damages(data, rng):
 def saves(tmp_path_factory):
     folder, (model, optimizer) = tmp_path_factory.mktemp("saves"), build(0)
     for _ in range(2):  # A first save without its manifest counts as one that did not finish.
-        jembed.save(folder / "checkpoint", model, optimizer)
+        with mock.patch.object(_dense, "wants_orbax"):  # Deltas have the other form of arrays.
+            jembed.save(folder / "checkpoint", model, optimizer)
     expected = {"checkpoint": contents(model)}
     for table in (model.resident, model.offloaded, model.virtual, model.quantized):
         table.write([1, 3], normal(2, 4))

@@ -21,7 +21,7 @@ from saved_models import bits, make, one_table
 
 import jembed
 from jembed.orbax import Restore, Save
-from jembed.storage import _raw_arrays
+from jembed.storage.checkpoints import _dense
 
 from support import normal, on_cpu_only, script_environment
 
@@ -71,7 +71,7 @@ def test_a_save_that_fails_in_the_background_is_no_step(tmp_path, monkeypatch):
     with ocp.CheckpointManager(tmp_path) as manager:
         manager.save(1, args=Save(model))
         manager.wait_until_finished()
-        monkeypatch.setattr(_raw_arrays, "bytes_of", fail)
+        monkeypatch.setattr(_dense, "bytes_of", fail)
         manager.save(2, args=Save(model))
         with pytest.raises(OSError, match="No space"):
             manager.wait_until_finished()

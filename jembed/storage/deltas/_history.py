@@ -9,9 +9,9 @@ import numpy as np
 
 from jembed._blocks._digests import Digest
 from jembed._blocks._table_rows import ROWS, Block, is_range
-from jembed.storage import _block_files
-from jembed.storage._manifest import Manifest
-from jembed.storage._restoring import read_ahead
+from jembed.storage.checkpoints import _block_files
+from jembed.storage.checkpoints._manifest import Manifest
+from jembed.storage.checkpoints._restoring import read_ahead
 
 NOWHERE = -1
 _SAMPLED_FILES = 4

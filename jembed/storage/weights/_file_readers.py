@@ -14,8 +14,9 @@ from typing import IO, Any
 
 import numpy as np
 
-from jembed.storage import _safetensors, _torch_tensors
-from jembed.storage._stored_arrays import StoredArray
+from jembed.storage import _safetensors
+from jembed.storage.weights import _torch_tensors
+from jembed.storage.weights._stored_arrays import StoredArray
 
 Source = str | os.PathLike | Mapping[str, Any]
 

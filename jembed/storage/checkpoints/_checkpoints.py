@@ -9,11 +9,12 @@ import jax
 
 from jembed._blocks import _processes
 from jembed._system._paths import PathLike, as_folder, is_remote
-from jembed.storage import _dense, _manifest, _origins, _progress
+from jembed.storage import _origins, _progress
 from jembed.storage._inventory import Inventory, take_inventory
-from jembed.storage._manifest import CheckpointError, Kind, Manifest, SavedTable
-from jembed.storage._restoring import Restoring
-from jembed.storage._saving import Piece, Saving
+from jembed.storage.checkpoints import _dense, _manifest
+from jembed.storage.checkpoints._manifest import CheckpointError, Kind, Manifest, SavedTable
+from jembed.storage.checkpoints._restoring import Restoring
+from jembed.storage.checkpoints._saving import Piece, Saving
 
 
 class Checkpoint:
@@ -95,8 +96,7 @@ class Checkpoint:
             >>> folder.cleanup()
         """
         self.wait()
-        tables = self._manifest.tables.items()
-        return {name: sum(file.num_rows for file in table.blocks) for name, table in tables}
+        return {name: table.num_saved for name, table in self._manifest.tables.items()}
 
     def wait(self) -> None:
         """Waits until a save in the background is complete and on disk.
@@ -161,7 +161,7 @@ def save(
         ValueError: If `path` is a URL, but not an `etils.epath.Path`.
         TypeError: If `extra` is not JSON, or a table has no values, as under `jit` or from
             `nnx.eval_shape`.
-        ImportError: If Orbax is missing. Install `jembed[checkpoint]`.
+        ImportError: If the job has several processes, and `jembed[checkpoint]` is not installed.
 
     Examples:
         >>> import tempfile
@@ -208,7 +208,7 @@ def start_saving(
         return write(
             path, "checkpoint", inventory, tables, pieces, has_optimizer=optimizer is not None,
             extra=extra, follows=None, passed=passed, background=background,
-            raw_arrays=is_nested,
+            is_nested=is_nested,
         )  # fmt: skip
 
 
@@ -232,7 +232,7 @@ def restore(path: PathLike, model: Any, optimizer: Any = None) -> Any:
     Raises:
         FileNotFoundError: If no save to `path` has finished.
         CheckpointError: If the checkpoint is damaged or does not fit. The model is then as it was.
-        ImportError: If Orbax is missing. Install `jembed[checkpoint]`.
+        ImportError: If Orbax wrote a part of it, and `jembed[checkpoint]` is not installed.
 
     Examples:
         >>> import tempfile
@@ -250,18 +250,7 @@ def restore(path: PathLike, model: Any, optimizer: Any = None) -> Any:
         >>> folder.cleanup()
     """
     restoring = checked(path, "checkpoint", model, optimizer)
-    inventory, manifest = restoring.inventory, restoring.manifest
-    put_arrays = restoring.load_arrays()
-    with (
-        _origins.changing(inventory, inventory.tables, manifest.identity),
-        _progress.shown(f"Restoring {restoring.path.name}", restoring.counts.total()) as counting,
-    ):
-        for name, table in inventory.tables.items():
-            table.reserve(restoring.counts[name])
-            table.replace(counting(restoring.blocks(name)), manifest.tables[name].notes)
-            table.note_save(manifest.identity)
-        put_arrays()
-        _origins.record(inventory, {name: restoring.origin(name) for name in inventory.tables})
+    restoring.replace_all("Restoring")
     return restoring.manifest.extra
 
 
@@ -282,14 +271,17 @@ def write(
     follows: str | None,
     passed: list[str],
     background: bool,
-    raw_arrays: bool = False,
+    is_nested: bool = False,
 ) -> Checkpoint:
-    _dense.orbax()
     Saving.wait_for_latest()
     for name, table in inventory.tables.items():
         if not table.has_values:
             raise TypeError(f"table {name!r} has no values. Save it outside jit and eval_shape.")
-    raw_arrays = raw_arrays or is_remote(path)
+    raw_arrays = (
+        is_nested or kind == "delta" or not _dense.wants_orbax(path)
+    )  # Its saves do not nest.
+    # Once Python has begun to exit, the clients of object stores cannot connect.
+    background = background and (is_nested or not is_remote(path))
     entries, tree = _dense.describe(inventory.arrays, raw_arrays)
     if tree and not raw_arrays:
         _dense.check_path(path)
@@ -312,7 +304,6 @@ def write(
 
 
 def checked(path: PathLike, kind: Kind, model: Any, optimizer: Any) -> Restoring:
-    _dense.orbax()
     path = as_folder(path)
     with _processes.all_or_none():
         manifest = read_manifest(path)
@@ -321,6 +312,5 @@ def checked(path: PathLike, kind: Kind, model: Any, optimizer: Any) -> Restoring
             raise CheckpointError(f"{path} is a {manifest.kind}. Read it with jembed.{reader}.")
         inventory = take_inventory(model, optimizer)
         restoring = Restoring(path, manifest, inventory, optimizer is not None)
-        with _progress.shown(f"Checking {path.name}", manifest.num_rows) as counting:
-            restoring.check(counting)
+        restoring.check()
     return restoring

@@ -14,11 +14,12 @@ from jembed._core._arguments import check_choice
 from jembed._core._kernel_types import Codec
 from jembed._system._paths import PathLike, as_path
 from jembed._tables._owners import dotted, find_owners, find_tables
-from jembed.storage import _fbgemm_rows, _origins
+from jembed.storage import _origins
 from jembed.storage._inventory import Inventory, take_inventory
-from jembed.storage._stored_arrays import StoredArray
-from jembed.storage._weight_readers import Source, open_arrays
-from jembed.storage._weight_writers import ArrayInBlocks, write_arrays
+from jembed.storage.weights import _fbgemm_rows
+from jembed.storage.weights._file_readers import Source, open_arrays
+from jembed.storage.weights._file_writers import ArrayInBlocks, write_arrays
+from jembed.storage.weights._stored_arrays import StoredArray
 
 Fused = Literal["pytorch", "fbgemm"]
 _KEYS = "_id"

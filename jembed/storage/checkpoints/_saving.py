@@ -3,6 +3,7 @@
 A save fills a new folder, and then replaces the manifest, which names the folder, in one rename.
 """
 
+import atexit
 import contextlib
 import json
 import os
@@ -16,7 +17,6 @@ import jax
 
 from jembed._blocks import _processes
 from jembed._blocks._table_rows import Block
-from jembed._system._compat import before_threads_end
 from jembed._system._files import (
     FileLock,
     check_can_rename,
@@ -30,9 +30,9 @@ from jembed._system._files import (
 from jembed._system._forks import keep_from_children
 from jembed._system._interrupts import uninterrupted
 from jembed._system._paths import is_remote
-from jembed.storage import _dense, _manifest
-from jembed.storage._block_files import BlockWriter
-from jembed.storage._manifest import FILE_NAME, BlockFile, CheckpointError, Manifest
+from jembed.storage.checkpoints import _dense, _manifest
+from jembed.storage.checkpoints._block_files import BlockWriter
+from jembed.storage.checkpoints._manifest import FILE_NAME, BlockFile, CheckpointError, Manifest
 
 
 class Piece(NamedTuple):
@@ -103,6 +103,7 @@ class Saving:
             if background:
                 threading.Thread(target=self._finish, name="jembed-commit").start()
                 Saving._latest = self
+                atexit.register(Saving.wait_for_latest)  # A failure must not go unseen.
             else:
                 self._finish()
                 self.wait()
@@ -116,6 +117,7 @@ class Saving:
         self._ended.wait()
         if Saving._latest is self:
             Saving._latest = None
+            atexit.unregister(Saving.wait_for_latest)
         if self._error is not None:
             raise self._error
 
@@ -248,10 +250,6 @@ class Saving:
         if found is None or found.generation != self.manifest.generation:
             raise RuntimeError("another process failed to save. Its own error says why.")
         self.manifest.tables = found.tables
-
-
-# atexit would be too late: by then the thread pools that Orbax writes with refuse all work.
-before_threads_end(Saving.wait_for_latest)
 
 
 def _only_writer(path: Path) -> FileLock:

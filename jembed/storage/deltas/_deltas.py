@@ -13,15 +13,17 @@ from jembed._blocks import _processes
 from jembed._blocks._digests import Digest, digest_of
 from jembed._blocks._table_rows import ROWS, Block, TableRows
 from jembed._system._paths import PathLike, as_folder
-from jembed.storage import _chain, _checkpoints, _dense, _origins
-from jembed.storage._changes import changes
-from jembed.storage._checkpoints import Checkpoint
-from jembed.storage._history import History, Save
+from jembed.storage import _origins
 from jembed.storage._inventory import take_inventory
-from jembed.storage._manifest import CheckpointError, SavedTable
 from jembed.storage._origins import Origin
-from jembed.storage._restoring import Restoring
-from jembed.storage._saving import Piece, Saving
+from jembed.storage.checkpoints import _checkpoints, _dense
+from jembed.storage.checkpoints._checkpoints import Checkpoint
+from jembed.storage.checkpoints._manifest import CheckpointError, SavedTable
+from jembed.storage.checkpoints._restoring import Restoring
+from jembed.storage.checkpoints._saving import Piece, Saving
+from jembed.storage.deltas import _chain
+from jembed.storage.deltas._changes import changes
+from jembed.storage.deltas._history import History, Save
 
 _MOST_INHERITED = 1024
 """How many of the saves that its checkpoint has left behind a delta names."""
@@ -61,7 +63,7 @@ def save_delta(
         CheckpointError: If `since` is damaged, is out of order or has other tables than the model,
             or `path` holds something other than a delta.
         ValueError: If `since` is empty or includes `path`, or a path is a URL.
-        ImportError: If Orbax is missing. Install `jembed[checkpoint]`.
+        ImportError: If the job has several processes, and `jembed[checkpoint]` is not installed.
 
     Examples:
         >>> import tempfile
@@ -95,7 +97,6 @@ def save_delta(
     return _checkpoints.write(
         path, "delta", inventory, tables, pieces, has_optimizer=False, extra=extra,
         follows=chain[-1].manifest.identity, passed=passed, background=background,
-        raw_arrays=True,  # Orbax takes longer to start than a small delta does in all.
     )  # fmt: skip
 
 
@@ -119,7 +120,6 @@ def apply_delta(path: PathLike, model: Any) -> Any:
         CheckpointError: If the delta is damaged, does not fit or is out of order. The model is then
             as it was.
         TypeError: If a table has no values yet. Restore the checkpoint first.
-        ImportError: If Orbax is missing. Install `jembed[checkpoint]`.
 
     Examples:
         >>> import tempfile
@@ -281,7 +281,7 @@ def _check_has_tables(checkpoint: Save, tables: dict[str, TableRows]) -> None:
                 f" {saved.get(name, 'absent')}. Save a whole checkpoint."
             )
         table, notes = tables[name], checkpoint.manifest.tables[name].notes
-        if table.spec.leaves_rows_out and not table.has_initial_values(notes, with_own_seed=True):
+        if table.spec.leaves_rows_out and not table.has_initial_values(notes, own_seed=True):
             raise CheckpointError(
                 f"table {name!r} has another seed or embedding_init than in {checkpoint.path}, so"
                 " all its untrained rows differ. Save a whole checkpoint."

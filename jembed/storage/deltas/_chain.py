@@ -6,9 +6,9 @@ from jembed._blocks import _precision, _processes
 from jembed._blocks._digests import Digest
 from jembed._blocks._table_rows import ROWS, Block, Spec
 from jembed.storage import _origins
-from jembed.storage._manifest import CheckpointError, Manifest
 from jembed.storage._origins import Origin, Standing
-from jembed.storage._restoring import Restoring
+from jembed.storage.checkpoints._manifest import CheckpointError, Manifest
+from jembed.storage.checkpoints._restoring import Restoring
 
 _ADVICE = "Apply the deltas in order, or restore the checkpoint first."
 
@@ -33,19 +33,19 @@ def check_follows(delta: Restoring) -> tuple[dict[str, Origin | None], frozenset
             " or restore the checkpoint to go back."
         )
     with _processes.all_or_none():
-        witnesses = {
-            name: list(delta.blocks(name, saved.witnesses))
+        sampled_rows = {
+            name: list(delta.blocks(name, saved.sampled_rows))
             for name, saved in manifest.tables.items()
         }
     for name, standing in standings.items():
         if standing.unfinished is None:
-            _check_table(delta, name, standing, origins[name] or Origin(), witnesses[name])
+            _check_table(delta, name, standing, origins[name] or Origin(), sampled_rows[name])
     # A delta of version 1 names only its parent.
     return origins, frozenset(manifest.passed or {*passed, manifest.follows or ""})
 
 
 def _check_table(
-    delta: Restoring, name: str, standing: Standing, origin: Origin, witnesses: list[Block]
+    delta: Restoring, name: str, standing: Standing, origin: Origin, sampled_rows: list[Block]
 ) -> None:
     manifest, spec = delta.manifest, delta.inventory.tables[name].spec
     saved = manifest.tables[name]
@@ -53,8 +53,8 @@ def _check_table(
     fits = bool(origin.saves & {manifest.follows, manifest.identity} or origin.digests & fitting)
     if fits and standing.is_proven:
         return
-    for block in witnesses:
-        _check_witnesses(delta, name, block)
+    for block in sampled_rows:
+        _check_sampled_rows(delta, name, block)
     if fits:
         return
     is_behind = bool(origin.saves & set(manifest.passed))
@@ -73,7 +73,7 @@ def _has_keys(found: Digest, fitting: set[Digest | None]) -> bool:
     return any(digest.keys == found.keys for digest in fitting if digest)
 
 
-def _check_witnesses(delta: Restoring, name: str, block: Block) -> None:
+def _check_sampled_rows(delta: Restoring, name: str, block: Block) -> None:
     table = delta.inventory.tables[name]
     wrong = block.ids[_differ(table.read(block.ids), block.arrays[ROWS], table.spec)]
     for new in delta.blocks(name) if wrong.size else ():

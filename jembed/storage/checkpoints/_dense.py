@@ -1,9 +1,14 @@
-"""Saves and restores all the arrays that are not a table's rows."""
+"""Saves and restores all the arrays that are not a table's rows.
+
+Each is a file of its bytes. Only a job of several processes has Orbax write them, since no host may
+have room for them all.
+"""
 
 import contextlib
 import tempfile
 import zlib
 from collections.abc import Callable, Iterator, Mapping
+from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 from typing import Any
 
@@ -12,22 +17,19 @@ import jax.numpy as jnp
 import numpy as np
 
 from jembed._blocks._leaves import Leaf, check_concrete, sharding_of
-from jembed._blocks._processes import PATIENCE_SECONDS
-from jembed._system._files import entries_under
+from jembed._blocks._processes import PATIENCE_SECONDS, import_orbax
+from jembed._system._files import entries_under, write_from
 from jembed._system._paths import is_remote
 from jembed.sharding._mapping import to_host
-from jembed.storage import _raw_arrays
-from jembed.storage._manifest import Manifest, SavedArray, damaged
+from jembed.storage._safetensors import bytes_of
+from jembed.storage.checkpoints._manifest import Manifest, SavedArray, damaged
 
 FOLDER_NAME = "arrays"
 
 
-def orbax() -> Any:
-    try:
-        import orbax.checkpoint
-    except ImportError as error:
-        raise ImportError('checkpoints need Orbax: pip install "jembed[checkpoint]"') from error
-    return orbax.checkpoint
+def wants_orbax(path: Path) -> bool:
+    """Its arrays do not reach every object store."""
+    return jax.process_count() > 1 and not is_remote(path)
 
 
 def _is_key(value: Any) -> bool:
@@ -56,7 +58,7 @@ def describe(
             value = np.asarray(value, dtype)
         value = jax.random.key_data(value) if _is_key(value) else value
         place: int | str | None = None  # Orbax refuses an empty array.
-        if value.ndim == 0:  # Each table has a count, and Orbax takes a while for each array.
+        if value.ndim == 0:  # Each table has a count, and a file for each would take a while.
             place = np.asarray(value).tobytes().hex()
         elif value.size:
             place = len(tree)
@@ -85,21 +87,30 @@ def check_path(path: Path) -> None:
 
 
 def start_saving(folder: Path, manifest: Manifest, tree: dict[str, Any]) -> Callable[[], None]:
-    """Copies the arrays to the host. The function that it returns waits until they are written."""
-    if not tree:
-        return lambda: None
-    if manifest.arrays_format == "raw":
-        return _raw_arrays.start_saving(folder / FOLDER_NAME, tree)
-    ocp = orbax()
-    # Orbax finds the parts of an OCDBT database by a glob. Under "run[1]" it would lose them all.
-    handler = ocp.PyTreeCheckpointHandler(use_ocdbt="[" not in str(folder))
-    checkpointer = ocp.AsyncCheckpointer(handler, PATIENCE_SECONDS)
-    checkpointer.save(folder / FOLDER_NAME, args=ocp.args.PyTreeSave(tree))
-    return checkpointer.close
+    """The function that it returns waits until the arrays are written."""
+    if tree and manifest.arrays_format == "orbax":
+        ocp = import_orbax()
+        # Orbax finds the parts of an OCDBT database by a glob. Under "run[1]" it would lose them.
+        handler = ocp.PyTreeCheckpointHandler(use_ocdbt="[" not in str(folder))
+        # It ends here, since Orbax's thread pools refuse all work once Python has begun to exit.
+        with ocp.AsyncCheckpointer(handler, PATIENCE_SECONDS) as checkpointer:
+            checkpointer.save(folder / FOLDER_NAME, args=ocp.args.PyTreeSave(tree))
+    elif tree and jax.process_index() == 0:
+        thread = ThreadPoolExecutor(1, "jembed-save")
+        written = thread.submit(_write_files, folder / FOLDER_NAME, tree)
+        thread.shutdown(wait=False)
+        return written.result
+    return lambda: None
+
+
+def _write_files(folder: Path, arrays: Mapping[str, np.ndarray]) -> None:
+    folder.mkdir()
+    for place, array in arrays.items():
+        with (folder / f"{place}.bin").open("wb") as file:
+            write_from(file, bytes_of(array))
 
 
 def checksum(folder: Path) -> int:
-    """Orbax does not notice every change in its files."""
     total = 0
     for path in entries_under(folder / FOLDER_NAME):
         if not path.name.startswith(".") and path.is_file():
@@ -125,28 +136,31 @@ def load(folder: Path, manifest: Manifest, leaves: Mapping[str, Leaf]) -> dict[s
         shape, dtype, place = manifest.arrays[name]
         stored = jax.eval_shape(jax.random.key_data, old) if _is_key(old) else None
         kind = (shape, jnp.dtype(dtype)) if stored is None else (stored.shape, stored.dtype)
-        if not isinstance(place, int):
-            value = np.frombuffer(bytes.fromhex(place or ""), kind[1]).reshape(kind[0])
-        elif is_raw:
-            value = _raw_arrays.load(folder / FOLDER_NAME, place, *kind)
-        else:
+        if isinstance(place, int) and not is_raw:
             value = tree[str(place)]
+        else:
+            value = np.frombuffer(_read_bytes(folder, place), kind[1]).reshape(kind[0])
         values[name] = _like(old, value)
     return values
 
 
+def _read_bytes(folder: Path, place: int | str | None) -> bytes:
+    if isinstance(place, int):
+        return (folder / FOLDER_NAME / f"{place:d}.bin").read_bytes()
+    return bytes.fromhex(place or "")
+
+
 def _load_with_orbax(folder: Path, manifest: Manifest, olds: Mapping[str, Any]) -> dict[str, Any]:
-    ocp = orbax()
-    wanted = {}
-    for name, old in olds.items():
-        if isinstance(place := manifest.arrays[name].place, int):
-            wanted[str(place)] = (
-                ocp.ArrayRestoreArgs(sharding=sharding_of(old))
-                if _is_spread(old) and not _is_key(old)
-                else ocp.RestoreArgs(restore_type=np.ndarray)
-            )
-    if not wanted:
+    places = {name: manifest.arrays[name].place for name in olds}
+    if not (stored := {str(at): olds[name] for name, at in places.items() if isinstance(at, int)}):
         return {}
+    ocp = import_orbax()
+    wanted = {
+        place: ocp.ArrayRestoreArgs(sharding=sharding_of(old))
+        if _is_spread(old) and not _is_key(old)
+        else ocp.RestoreArgs(restore_type=np.ndarray)
+        for place, old in stored.items()
+    }
     check_path(folder.parent)
     item = dict.fromkeys(wanted, 0)
     arguments = ocp.args.PyTreeRestore(item, restore_args=wanted, partial_restore=True)

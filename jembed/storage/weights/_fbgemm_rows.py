@@ -7,7 +7,7 @@ import numpy as np
 
 from jembed._core import _codecs
 from jembed._core._kernel_types import Codec
-from jembed.storage._stored_arrays import StoredArray
+from jembed.storage.weights._stored_arrays import StoredArray
 
 _BYTES_AT_ONCE = 16 << 20
 _ROWS_SAMPLED = 4096

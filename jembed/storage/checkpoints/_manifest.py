@@ -37,8 +37,6 @@ class CheckpointError(ValueError):
         >>> folder.cleanup()
     """
 
-    __module__ = "jembed"
-
 
 class BlockFile(NamedTuple):
     """Its name is made of numbers alone, so nothing that a user or a file says becomes a path."""
@@ -69,7 +67,7 @@ class SavedTable:
     blocks: list[BlockFile] = dataclasses.field(default_factory=list)
     removed: list[BlockFile] = dataclasses.field(default_factory=list)
     """In a delta: keys that the table no longer has."""
-    witnesses: list[BlockFile] = dataclasses.field(default_factory=list)
+    sampled_rows: list[BlockFile] = dataclasses.field(default_factory=list)
     """In a delta: a few rows as they were in the save before."""
     parent: Digest | None = None
     """In a delta: that of the table in the save before."""
@@ -80,8 +78,13 @@ class SavedTable:
     setup: dict[str, Any] = dataclasses.field(default_factory=dict)
     """In a checkpoint, since version 4: how it was placed and trained. It is only reported."""
 
+    @property
+    def num_saved(self) -> int:
+        return sum(file.num_rows for file in self.blocks)
 
-LISTS = ("blocks", "removed", "witnesses")
+
+LISTS = {"blocks": "blocks", "removed": "removed", "sampled_rows": "witnesses"}
+"""A `SavedTable`'s lists of files, and their keys in the manifest."""
 
 
 class SavedArray(NamedTuple):
@@ -115,7 +118,14 @@ class Manifest:
 
     @property
     def num_rows(self) -> int:
-        return sum(file.num_rows for table in self.tables.values() for file in table.blocks)
+        return sum(table.num_saved for table in self.tables.values())
+
+    def check_is_complete(self, path: Path) -> None:
+        for name, table in self.tables.items() if self.kind == "checkpoint" else ():
+            if table.spec.is_complete and (count := table.num_saved) != (
+                wanted := table.spec.num_rows
+            ):
+                raise damaged(path, f"table {name!r} has {count:,} of its {wanted:,} rows")
 
 
 def folder_name(generation: int) -> str:
@@ -147,14 +157,16 @@ def _encode_table(table: SavedTable) -> dict[str, Any]:
         "digests": table.digests,
         "saves": table.saves,
         "setup": table.setup,
-        **{name: [file._asdict() for file in getattr(table, name)] for name in LISTS},
+        **{key: [file._asdict() for file in getattr(table, name)] for name, key in LISTS.items()},
     }
 
 
 def _decode_table(table: dict[str, Any]) -> SavedTable:
     state = {name: Field(tuple(shape), jnp.dtype(d)) for name, (shape, d) in table["state"].items()}
     spec = Spec(table["num_embeddings"], table["features"], table["precision"], state)
-    lists: dict[str, Any] = {name: [BlockFile(**file) for file in table[name]] for name in LISTS}
+    lists: dict[str, Any] = {
+        n: [BlockFile(**file) for file in table[key]] for n, key in LISTS.items()
+    }
     for files in lists.values():
         if any(type(n) is not int for file in files for n in (file.process, file.number)):
             raise ValueError("a block's name is not made of numbers")

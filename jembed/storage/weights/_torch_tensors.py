@@ -9,7 +9,7 @@ from typing import Any
 
 import numpy as np
 
-from jembed.storage._stored_arrays import StoredArray
+from jembed.storage.weights._stored_arrays import StoredArray
 
 _PACKED_BITS = {"UInt4Tensor": 4, "UInt2Tensor": 2}
 _WIDENED = ("torch.bfloat16", "torch.float8")

@@ -16,7 +16,7 @@ import numpy as np
 
 from jembed._system._files import check_can_rename, check_room
 from jembed.storage import _safetensors
-from jembed.storage._weight_readers import FUSED_KEY
+from jembed.storage.weights._file_readers import FUSED_KEY
 
 SUFFIXES = (".safetensors", ".npz", ".npy")
 

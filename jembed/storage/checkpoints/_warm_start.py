@@ -9,13 +9,12 @@ import numpy as np
 from jembed._blocks import _processes
 from jembed._blocks._table_rows import Block
 from jembed._system._paths import PathLike, as_folder
-from jembed.storage import _dense, _origins, _progress
-from jembed.storage._checkpoints import read_manifest
 from jembed.storage._inventory import Inventory, take_inventory
-from jembed.storage._manifest import BlockFile, CheckpointError
-from jembed.storage._matching import Matching, Misfit
-from jembed.storage._renaming import Renaming
-from jembed.storage._restoring import Restoring
+from jembed.storage.checkpoints._checkpoints import read_manifest
+from jembed.storage.checkpoints._manifest import BlockFile, CheckpointError
+from jembed.storage.checkpoints._matching import Matching, Misfit
+from jembed.storage.checkpoints._renaming import Renaming
+from jembed.storage.checkpoints._restoring import Restoring
 
 
 @dataclasses.dataclass(frozen=True)
@@ -86,7 +85,7 @@ def warm_start(
             there, or nothing matches. The model is then as it was.
         ValueError: If the optimizer has already taken a step.
         TypeError: If something that is not loaded has no values, as from `nnx.eval_shape`.
-        ImportError: If Orbax is missing. Install `jembed[checkpoint]`.
+        ImportError: If Orbax wrote a part of it, and `jembed[checkpoint]` is not installed.
 
     Examples:
         >>> import tempfile
@@ -99,7 +98,6 @@ def warm_start(
         item: it was saved as 'film'
         >>> folder.cleanup()
     """
-    _dense.orbax()
     path, renaming = as_folder(path), Renaming(rename)
     with _processes.all_or_none():
         saved = read_manifest(path)
@@ -115,18 +113,9 @@ def warm_start(
                 f"{name!r} has no values, and the checkpoint does not have all of them. Make the"
                 " model and the optimizer outside nnx.eval_shape."
             )
-        inventory, tables = matching.inventory, matching.manifest.tables
-        restoring = Restoring(path, matching.manifest, inventory, with_optimizer=True)
-        counts = _check(restoring)
-    put_arrays = restoring.load_arrays()
-    with (
-        _origins.changing(inventory, tables, saved.identity),
-        _progress.shown(f"Loading {path.name}", sum(counts.values())) as counting,
-    ):
-        for name, table in inventory.tables.items():
-            table.reserve(counts[name])
-            table.replace(counting(_blocks(restoring, name)), tables[name].notes)
-        put_arrays()
+        restoring = _WhatFits(path, matching.manifest, matching.inventory, with_optimizer=True)
+        restoring.check()
+    restoring.replace_all("Loading")
     differences = {
         name: "; ".join(own) for name, own in sorted(matching.differences.items()) if own
     }
@@ -144,33 +133,27 @@ def _of_new_optimizer(model: Any, optimizer: Any) -> Inventory:
     return inventory
 
 
-def _check(restoring: Restoring) -> dict[str, int]:
-    """Reads all that will be loaded, and counts each table's rows."""
-    _dense.verify(restoring.folder, restoring.manifest)
-    for table in restoring.inventory.tables.values():
-        table.check()
-    with _progress.shown(
-        f"Checking {restoring.path.name}", restoring.manifest.num_rows
-    ) as counting:
-        return {
-            name: sum(block.ids.size for block in counting(_blocks(restoring, name)))
-            for name in restoring.inventory.tables
-        }
+class _WhatFits(Restoring):
+    """Gives each table the saved rows that it has room for."""
 
+    def _check_fits(self) -> None:
+        """`Matching` has cut the manifest down to what does."""
 
-def _blocks(restoring: Restoring, name: str) -> Iterator[Block]:
-    """The saved rows that the table still has room for."""
-    table = restoring.inventory.tables[name]
-    limit = table.spec.num_rows
+    def _note_origins(self) -> None:
+        """The model is at no save, so no delta follows it."""
 
-    def is_needed(file: BlockFile) -> bool:
-        if limit is None or file.first_row is None:
-            return True
-        ids = np.arange(file.first_row, min(file.first_row + file.num_rows, limit))
-        return bool(ids.size) and table.wants(ids)
+    def blocks(self, name: str, *_: Any, **__: Any) -> Iterator[Block]:
+        table = self.inventory.tables[name]
+        limit = table.spec.num_rows
 
-    for block in restoring.blocks(name, filter(is_needed, restoring.manifest.tables[name].blocks)):
-        if limit is not None and (block.ids >= limit).any():
-            block = block.select(np.flatnonzero(block.ids < limit))
-        if block.ids.size:
-            yield block
+        def is_needed(file: BlockFile) -> bool:
+            if limit is None or file.first_row is None:
+                return True
+            ids = np.arange(file.first_row, min(file.first_row + file.num_rows, limit))
+            return bool(ids.size) and table.wants(ids)
+
+        for block in super().blocks(name, filter(is_needed, self.manifest.tables[name].blocks)):
+            if limit is not None and (block.ids >= limit).any():
+                block = block.select(np.flatnonzero(block.ids < limit))
+            if block.ids.size:
+                yield block

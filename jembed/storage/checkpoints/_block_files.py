@@ -16,7 +16,7 @@ from jembed._blocks._table_rows import HAS_ROW, ROWS, Block, Field, Spec, is_ran
 from jembed._system._files import read_into, start_writing, write_from
 from jembed._system._paths import is_remote
 from jembed.storage import _safetensors
-from jembed.storage._manifest import BlockFile, block_name, damaged
+from jembed.storage.checkpoints._manifest import BlockFile, block_name, damaged
 
 IDS, FINGERPRINTS = "ids", "fingerprints"
 _INDEX = IDS, FINGERPRINTS, HAS_ROW

@@ -10,10 +10,11 @@ import jax.numpy as jnp
 
 from jembed._blocks._leaves import Leaf
 from jembed._blocks._table_rows import Spec, TableRows
-from jembed.storage import _dense, _setups
+from jembed.storage import _setups
 from jembed.storage._inventory import Inventory
-from jembed.storage._manifest import Manifest, SavedArray, SavedTable
-from jembed.storage._renaming import MODEL, RULE_STATE, TX_STATE, Renaming, split_mirror
+from jembed.storage.checkpoints import _dense
+from jembed.storage.checkpoints._manifest import Manifest, SavedArray, SavedTable
+from jembed.storage.checkpoints._renaming import MODEL, RULE_STATE, TX_STATE, Renaming, split_mirror
 
 OPTIMIZER = "(optimizer)"
 """What the report calls it. No attribute has such a name."""
@@ -102,9 +103,8 @@ class Matching:
         if old.features != new.features or (old.num_rows is None and new.num_rows is not None):
             raise self._refusal(name, old, new)
         if old.num_rows is not None and new.num_rows is None:
-            count = sum(file.num_rows for file in saved.blocks)
             ids = "ids" if old.is_complete else "saved ids"
-            note(f"it is virtual now, and its {count:,} {ids} are its keys")
+            note(f"it is virtual now, and its {saved.num_saved:,} {ids} are its keys")
         elif old.num_rows is not None and new.num_rows is not None:
             change = f"from {old.num_rows:,} to {new.num_rows:,} rows"
             if new.num_rows < old.num_rows:
@@ -136,10 +136,7 @@ class Matching:
         # These are the rule's count of steps and the like, which are not by row.
         old_rest = _under(f"{RULE_STATE}{source}.", self._saved.arrays)
         new_rest = _under(f"{RULE_STATE}{name}.", self._trained.arrays)
-        states = [
-            {field: kind for field, kind in spec.state.items() if not field.startswith("history.")}
-            for spec in (old, table.spec)
-        ]
+        states = old.optimizer_state, table.spec.optimizer_state
         fits = states[0] == states[1] and old_rest.keys() == new_rest.keys()
         fits &= all(old_rest[part][:2] == _type_of(leaf) for part, leaf in new_rest.items())
         if not fits or (not self._has_same_tx and any(f.startswith("tx.") for f in states[1])):

@@ -11,12 +11,12 @@ import numpy as np
 
 from jembed._blocks import _precision, _processes
 from jembed._blocks._digests import Tally
-from jembed._blocks._table_rows import HAS_ROW, ROWS, Block, Spec, TableRows
-from jembed.storage import _block_files, _dense
+from jembed._blocks._table_rows import HAS_ROW, ROWS, Block, TableRows
+from jembed.storage import _origins, _progress
 from jembed.storage._inventory import Inventory
-from jembed.storage._manifest import BlockFile, CheckpointError, Manifest, damaged
 from jembed.storage._origins import Origin
-from jembed.storage._progress import Counting
+from jembed.storage.checkpoints import _block_files, _dense
+from jembed.storage.checkpoints._manifest import BlockFile, CheckpointError, Manifest, damaged
 
 T = TypeVar("T")
 _BLOCKS_AHEAD = 3
@@ -40,36 +40,48 @@ class Restoring:
             if is_whole and (table := inventory.tables.get(name)) and table.is_frozen
         }
 
-    def check(self, counting: Counting = iter) -> None:
-        """Reads all that this process will need once.
-
-        It keeps only a delta's rows for frozen tables, whose lookups then never wait for a file.
-        """
+    def check(self) -> None:
+        """Reads all that this process will need once."""
         self._check_fits()
         if jax.process_index() == 0:
             _dense.verify(self.folder, self.manifest)
-        for name, saved in self.manifest.tables.items():
-            num_rows = saved.spec.num_rows
-            total = sum(file.num_rows for file in saved.blocks)
-            if self.manifest.kind == "checkpoint" and saved.spec.is_complete and total != num_rows:
-                raise damaged(self.path, f"table {name!r} has {total:,} of its {num_rows:,} rows")
-            blocks: Iterable[Block] = self.blocks(name, tally=self._tallies.get(name))
-            if self.manifest.kind == "delta" and self.inventory.tables[name].is_frozen:
-                self._kept[name] = blocks = list(blocks)
-            for block in counting(blocks):
-                self.counts[name] += block.ids.size
-                if num_rows is not None and ((block.ids < 0) | (block.ids >= num_rows)).any():
-                    raise damaged(self.path, f"table {name!r} has a row that is out of range")
+        with _progress.shown(f"Checking {self.path.name}", self.manifest.num_rows) as counting:
+            for name, table in self.inventory.tables.items():
+                table.check()
+                blocks: Iterable[Block] = self.blocks(name, tally=self._tallies.get(name))
+                if self.manifest.kind == "delta" and table.is_frozen:
+                    self._kept[name] = blocks = list(blocks)  # Lookups then never wait for a file.
+                num_rows = table.spec.num_rows
+                for ids, _ in counting(blocks):
+                    self.counts[name] += ids.size
+                    if num_rows is not None and ((ids < 0) | (ids >= num_rows)).any():
+                        raise damaged(self.path, f"table {name!r} has a row that is out of range")
 
-    def origin(self, name: str) -> Origin:
-        """That of a table which has been restored from this checkpoint."""
-        manifest, saved, tally = self.manifest, self.manifest.tables[name], self._tallies.get(name)
-        return Origin(
-            saves=frozenset({manifest.identity, *saved.saves}),
-            digests=frozenset([*saved.digests, *([tally.source] if tally else [])]),
-            passed=frozenset(manifest.passed),
-            stored=tally.stored.rows if tally else None,
-        )
+    def replace_all(self, action: str) -> None:
+        """Sets all the tables and the arrays of the inventory."""
+        inventory, manifest, put_arrays = self.inventory, self.manifest, self.load_arrays()
+        with (
+            _origins.changing(inventory, inventory.tables, manifest.identity),
+            _progress.shown(f"{action} {self.path.name}", self.counts.total()) as counting,
+        ):
+            for name, table in inventory.tables.items():
+                table.reserve(self.counts[name])
+                table.replace(counting(self.blocks(name)), manifest.tables[name].notes)
+            put_arrays()
+            self._note_origins()
+
+    def _note_origins(self) -> None:
+        origins, manifest = {}, self.manifest
+        for name, table in self.inventory.tables.items():
+            table.note_save(manifest.identity)
+            saved, tally = manifest.tables[name], self._tallies.get(name)
+            origins[name] = Origin(
+                saves=frozenset({manifest.identity, *saved.saves}),
+                digests=frozenset([*saved.digests, *([tally.source] if tally else [])]),
+                passed=frozenset(manifest.passed),
+                stored=tally.stored.rows if tally else None,
+            )
+        _origins.record(self.inventory, origins)
 
     def load_arrays(self) -> Callable[[], None]:
         """Reads the arrays that are not rows. The function that it returns puts them in place."""
@@ -106,7 +118,7 @@ class Restoring:
         saved, table = self.manifest.tables[name], self.inventory.tables[name]
         kept = {ROWS, HAS_ROW, *table.spec.state}
         if not self._with_optimizer:
-            kept -= _optimizer_fields(table.spec).keys()
+            kept -= table.spec.optimizer_state.keys()
         fields = {field: kind for field, kind in saved.spec.fields.items() if field in kept}
         if files is None:
             files = (file for file in saved.blocks if self._is_needed(table, file))
@@ -133,24 +145,21 @@ class Restoring:
         if self._with_optimizer and not manifest.has_optimizer:
             raise self._misfit("it was saved without an optimizer. Restore the model alone")
         self._check_names("table", manifest.tables, tables)
+        manifest.check_is_complete(self.path)
         for name, table in tables.items():
-            table.check()
             saved = manifest.tables[name].spec
             precision = saved.precision if table.is_frozen else table.spec.precision
             found = (table.spec.num_rows, table.spec.features, precision)
             if found != (saved.num_rows, saved.features, saved.precision):
                 raise self._misfit(f"table {name!r} was saved as {saved}, but is {table.spec}")
             notes, is_delta = manifest.tables[name].notes, manifest.kind == "delta"
-            if saved.leaves_rows_out and not table.has_initial_values(
-                notes, with_own_seed=is_delta
-            ):
+            if saved.leaves_rows_out and not table.has_initial_values(notes, own_seed=is_delta):
+                first = ", and restore the checkpoint first" * is_delta
                 raise self._misfit(
                     f"it has only the trained rows of table {name!r}, and this table gives the"
-                    " others other values. Use the embedding_init that it was saved with"
-                    + ", and restore the checkpoint first"
-                    * is_delta
+                    f" others other values. Use the embedding_init that it was saved with{first}"
                 )
-            states = _optimizer_fields(saved), _optimizer_fields(table.spec)
+            states = saved.optimizer_state, table.spec.optimizer_state
             if self._with_optimizer and states[0] != states[1]:
                 raise self._misfit(
                     f"table {name!r} was saved with {_describe_state(states[0])}, but its optimizer"
@@ -177,10 +186,6 @@ class Restoring:
 
     def _misfit(self, cause: str) -> CheckpointError:
         return CheckpointError(f"{self.path} does not fit this model: {cause}.")
-
-
-def _optimizer_fields(spec: Spec) -> dict[str, Any]:
-    return {name: field for name, field in spec.state.items() if not name.startswith("history.")}
 
 
 def _describe_state(fields: dict[str, Any]) -> str:

@@ -13,11 +13,11 @@ import numpy as np
 from jembed._blocks import _processes
 from jembed._blocks._digests import Digest, fingerprints
 from jembed._blocks._table_rows import ROWS, Block, TableRows
-from jembed.storage._history import NOWHERE, Entries, History, IdSet, Save
-from jembed.storage._manifest import SavedTable
-from jembed.storage._saving import Piece
+from jembed.storage.checkpoints._manifest import SavedTable
+from jembed.storage.checkpoints._saving import Piece
+from jembed.storage.deltas._history import NOWHERE, Entries, History, IdSet, Save
 
-_WITNESSES = 64
+_SAMPLED_ROWS = 64
 """Of each kind: changed rows, rows that were saved last, and older rows."""
 
 
@@ -35,7 +35,7 @@ def changes(
     history, spec = History(name, chain), table.spec
     with _processes.all_or_none():
         # A copy that missed a save before this one is wrong in just the recent rows.
-        sampled = IdSet(history.some_ids(_WITNESSES))
+        sampled = IdSet(history.some_ids(_SAMPLED_ROWS))
     gained = lost = Digest(spec.precision)
     waiting: list[Block] = []
     unchanged, changed = [], Entries.joined([])
@@ -56,9 +56,9 @@ def changes(
     if waiting:
         yield Piece(name, "blocks", _join(waiting))
     with _processes.all_or_none():
-        witnesses = history.rows(Entries.joined([changed, *unchanged]))
+        sampled_rows = history.rows(Entries.joined([changed, *unchanged]))
         saved.parent = history.digest()
-    yield Piece(name, "witnesses", witnesses)
+    yield Piece(name, "sampled_rows", sampled_rows)
     saved.digests = [saved.parent.plus_digest(gained.plus_digest(lost, -1).over_processes())]
 
 
@@ -131,9 +131,9 @@ def _compare_all(table: TableRows, history: History) -> Iterator[_Comparison]:
 
 def _some_of(entries: Entries) -> Entries:
     """Those that were saved last, which few files hold."""
-    if entries.ids.size <= _WITNESSES:
+    if entries.ids.size <= _SAMPLED_ROWS:
         return entries
-    return entries.select(np.argpartition(-entries.places, _WITNESSES)[:_WITNESSES])
+    return entries.select(np.argpartition(-entries.places, _SAMPLED_ROWS)[:_SAMPLED_ROWS])
 
 
 def _join(blocks: list[Block]) -> Block:

@@ -1,0 +1,1 @@
+"""Tables in the files and state dicts of other frameworks."""
