@@ -18,6 +18,7 @@ def require(package: str) -> None:
 
 
 require("pandas")
+require("charset_normalizer")
 
 # A film's title may have letters that the terminal's encoding lacks.
 if isinstance(sys.stdout, io.TextIOWrapper):

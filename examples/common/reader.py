@@ -205,7 +205,11 @@ def _by_name(path: Path, table: pd.DataFrame, header: list[str], names: list[str
                 f"{path} has {count} columns for {name!r} among {_describe(header)}."
                 f" Give it one each of {_describe(names)}."
             )
-    return table.iloc[:, [found.index(_canonical(name)) for name in names]].set_axis(names, axis=1)
+    table = table.iloc[:, [found.index(_canonical(name)) for name in names]].set_axis(names, axis=1)
+    # RecBole puts spaces between genres, where MovieLens puts bars.
+    if "genres" in names and header[found.index("genres")].endswith(":token_seq"):
+        return table.assign(genres=table["genres"].str.replace(" ", "|"))
+    return table
 
 
 def _by_position(path: Path, table: pd.DataFrame, names: list[str]) -> pd.DataFrame:
@@ -215,7 +219,8 @@ def _by_position(path: Path, table: pd.DataFrame, names: list[str]) -> pd.DataFr
 
 
 def _canonical(name: str) -> str:
-    plain = re.sub(r"[\W_]", "", name).casefold()
+    """Without case, punctuation, or a type such as that of RecBole's `rating:float`."""
+    plain = re.sub(r"(?<=\w):[a-z]\w*\s*$|[\W_]", "", name.casefold())
     return _SYNONYMS.get(plain, plain)
 
 

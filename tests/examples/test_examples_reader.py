@@ -1,6 +1,8 @@
 import bz2
 import gzip
+import io
 import lzma
+import zipfile
 
 import numpy as np
 import pytest
@@ -30,6 +32,13 @@ def joined(separator, order=range(4), point="."):
 
 def without_header(text):
     return text.partition("\n")[2]
+
+
+def zipped(*names):
+    with zipfile.ZipFile(content := io.BytesIO(), "w") as archive:
+        for name in names:
+            archive.writestr(name, CSV)
+    return content.getvalue()
 
 
 @pytest.fixture
@@ -65,9 +74,11 @@ SAME_TABLE = {
     "no last newline": CSV.rstrip(),
     "bom": BODY.encode("utf-8-sig"),
     **{name: CSV.encode(name) for name in ("utf-16", "utf-16-le", "utf-16-be", "utf-32", "cp1252")},
-    "gzip": gzip.compress(CSV.encode("utf-16")),
-    "bzip2": bz2.compress(CSV.encode()),
-    "xz": lzma.compress(CSV.encode()),
+    "data.gz": gzip.compress(CSV.encode("utf-16")),
+    "data.bz2": bz2.compress(CSV.encode()),
+    "data.xz": lzma.compress(CSV.encode()),
+    "data.zip": zipped("data.csv"),
+    "typed header": "user_id:token,title:token_seq,rating:float,timestamp:float\n" + BODY,
     "tabs": joined("\t"),
     "bars": joined(" | "),
     "double colons": without_header(joined("::")),
@@ -85,7 +96,7 @@ SAME_TABLE = {
 
 @pytest.mark.parametrize("form", SAME_TABLE)
 def test_every_form_gives_the_same_values(write, form):
-    assert rows_of(reader.read_table(write(SAME_TABLE[form]), COLUMNS)) == ROWS
+    assert rows_of(reader.read_table(write(SAME_TABLE[form], form), COLUMNS)) == ROWS
 
 
 def test_a_guessed_encoding_is_announced(write, capsys):
@@ -111,14 +122,23 @@ def test_a_guessed_encoding_is_announced(write, capsys):
         (CSV + "1,a,1260759144,3\n", "from 0 to 5"),
         (CSV + "1,a,3,1.26E+09\n", "time in full"),
         (HEADER + "1,a,3,01/02/2024\n", "like 2016-10-17"),
-        (gzip.compress(CSV.encode())[:-9], "Cannot unpack"),
-        (b"PK\x03\x04", "zip archive or a workbook"),
+        pytest.param(gzip.compress(CSV.encode()), "end its name with .gz", id="gzip"),
+        pytest.param(zipped("xl/workbook.xml"), "if it is a workbook", id="workbook"),
         (b"abc\0\0\0", "not text"),
     ],
 )
 def test_a_refusal_names_the_cause(write, content, message):
     with pytest.raises(DataError, match=message):
         reader.read_table(write(content), COLUMNS)
+
+
+@pytest.mark.parametrize(
+    ("name", "message"), [("cut.gz", "ended before"), ("two.zip", "Multiple files")]
+)
+def test_a_file_that_cannot_be_unpacked_is_refused(write, name, message):
+    content = {"cut.gz": gzip.compress(CSV.encode())[:-9], "two.zip": zipped("a", "b")}[name]
+    with pytest.raises(DataError, match=f"Cannot read .*{message}"):
+        reader.read_table(write(content, name), COLUMNS)
 
 
 def test_dates_become_seconds_and_ids_lose_a_point(write):
@@ -218,11 +238,18 @@ LAYOUTS = {
         "ratings.dat": RATINGS.replace(",", "::"),
         "movies.dat": '9::"A", Thé::Action|Comedy\n10::B::Action\n100::C::Comedy'.encode("latin-1"),
     },
+    "recbole": {
+        "ratings.inter": "user_id:token,item_id:token,rating:float,timestamp:float\n" + RATINGS,
+        "movies.item": "item_id:token\tmovie_title:token_seq\tgenre:token_seq\n"
+        '9\t"""A"", Thé"\tAction Comedy\n10\tB\tAction\n100\tC\tComedy',
+    },
     "100k": {
         "u.data": RATINGS.replace(",", "\t"),
-        "u.item": ml_100k_film(9, '"""A"", Thé"', 1, 1)
-        + ml_100k_film(10, "B", 1, 0)
-        + ml_100k_film(100, "C", 0, 1),
+        "u.item": (
+            ml_100k_film(9, '"""A"", Thé"', 1, 1)
+            + ml_100k_film(10, "B", 1, 0)
+            + ml_100k_film(100, "C", 0, 1)
+        ).encode("latin-1"),
     },
 }
 
