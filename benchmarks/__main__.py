@@ -6,9 +6,9 @@ import importlib.util
 import json
 import sys
 
-from benchmarks.contenders import DEFAULT_NAMES
-from benchmarks.machine import find_device, is_installed
-from benchmarks.race import LOOKUP, race, started
+from benchmarks.harness.contenders import DEFAULT_NAMES
+from benchmarks.harness.machine import find_device, is_installed
+from benchmarks.harness.race import LOOKUP, race, started
 from benchmarks.workload import DISTRIBUTIONS, RULES, Workload, batches_of
 
 

@@ -11,9 +11,9 @@ from typing import Any
 import numpy as np
 
 from benchmarks import mlperf
-from benchmarks.contenders import DLRM_ENTRIES
-from benchmarks.machine import find_device, is_installed
-from benchmarks.race import race, started
+from benchmarks.harness.contenders import DLRM_ENTRIES
+from benchmarks.harness.machine import find_device, is_installed
+from benchmarks.harness.race import race, started
 from benchmarks.workload import Batch, Workload, batches_of
 
 WIDTH, NUMBERS = 128, 13
@@ -59,7 +59,7 @@ def jembed_dlrm(workload: Workload, device: str) -> Any:
     from flax import nnx
 
     import jembed
-    from benchmarks.jax_contenders import Jembed
+    from benchmarks.harness.jax_contenders import Jembed
 
     def forward(model: Any, batch: Any) -> Any:
         pooled = model.tables(batch[0], concat=True)
@@ -101,7 +101,7 @@ def fbgemm_dlrm(workload: Workload, device: str) -> Any:
     import torch
     from torch.nn import functional
 
-    from benchmarks.torch_contenders import Fbgemm
+    from benchmarks.harness.torch_contenders import Fbgemm
 
     weights = [
         [torch.tensor(a.T.copy(), requires_grad=True) for a in own] for own in first_layers()

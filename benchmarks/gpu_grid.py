@@ -21,9 +21,9 @@ from typing import Any
 import numpy as np
 
 from benchmarks import grid, mlperf
-from benchmarks.machine import find_device, is_installed
-from benchmarks.race import LOOKUP, Streams, kind_of, load, prepare, take_turns
-from benchmarks.worker import Worker
+from benchmarks.harness.machine import find_device, is_installed
+from benchmarks.harness.race import LOOKUP, Streams, kind_of, load, prepare, take_turns
+from benchmarks.harness.worker import Worker
 from benchmarks.workload import Batch, Workload
 
 Row = dict[str, Any]

@@ -11,9 +11,9 @@ import time
 from collections.abc import Sequence
 from typing import Any
 
-from benchmarks.contenders import OFFLOAD_ENTRIES
-from benchmarks.machine import find_device, is_installed
-from benchmarks.race import prepare, started, take_turns
+from benchmarks.harness.contenders import OFFLOAD_ENTRIES
+from benchmarks.harness.machine import find_device, is_installed
+from benchmarks.harness.race import prepare, started, take_turns
 from benchmarks.workload import CACHED_SHARE, LEARNING_RATE, Batch, Workload, ids_of
 
 RULE = "rowwise_adagrad"

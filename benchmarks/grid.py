@@ -12,11 +12,11 @@ from collections.abc import Iterator, Sequence
 from pathlib import Path
 
 from benchmarks import mlperf
-from benchmarks.contenders import LIMIT
-from benchmarks.machine import find_device, is_installed
-from benchmarks.race import LOOKUP, Streams, race, started
-from benchmarks.real_ids import real_streams
-from benchmarks.worker import Worker
+from benchmarks.harness.contenders import LIMIT
+from benchmarks.harness.machine import find_device, is_installed
+from benchmarks.harness.race import LOOKUP, Streams, race, started
+from benchmarks.harness.real_ids import real_streams
+from benchmarks.harness.worker import Worker
 from benchmarks.workload import RULES, Workload, batches_of
 
 ROWS = 4_000_000

@@ -8,9 +8,9 @@ from typing import Any
 
 import numpy as np
 
-from benchmarks.contenders import QUANTIZED_ENTRIES
-from benchmarks.machine import find_device, is_installed
-from benchmarks.race import LOOKUP, race, started
+from benchmarks.harness.contenders import QUANTIZED_ENTRIES
+from benchmarks.harness.machine import find_device, is_installed
+from benchmarks.harness.race import LOOKUP, race, started
 from benchmarks.workload import Workload, batches_of
 
 DISTRIBUTIONS = ("uniform", "zipf")

@@ -7,8 +7,8 @@ from collections.abc import Callable, Iterator, Sequence
 from pathlib import Path
 from typing import Any
 
-from benchmarks.contenders import LIMIT
-from benchmarks.race import LOOKUP
+from benchmarks.harness.contenders import LIMIT
+from benchmarks.harness.race import LOOKUP
 
 Row = dict[str, Any]
 PEERS = ("fbgemm", "torch", "sparse-jax")

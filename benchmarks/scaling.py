@@ -5,8 +5,8 @@ import contextlib
 import itertools
 import statistics
 
-from benchmarks.machine import find_device
-from benchmarks.worker import Worker
+from benchmarks.harness.machine import find_device
+from benchmarks.harness.worker import Worker
 from benchmarks.workload import DISTRIBUTIONS, RULES, Workload, batches_of
 
 

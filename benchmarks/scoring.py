@@ -13,7 +13,7 @@ import optax
 from jax import Array
 
 import jembed
-from benchmarks.machine import find_device
+from benchmarks.harness.machine import find_device
 
 _PAUSE_SECONDS = 0.2
 """Faiss's threads spin for a while after their work, and would slow the next contender."""

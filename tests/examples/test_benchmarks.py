@@ -11,7 +11,7 @@ import pytest
 from peers import peer
 
 from benchmarks import deltas, gpu_grid, gpu_offload, grid
-from benchmarks.race import check_agreement
+from benchmarks.harness.race import check_agreement
 from benchmarks.workload import Workload, ids_of
 
 from support import normal

@@ -7,8 +7,8 @@ from collections.abc import Iterator, Mapping, Sequence
 
 import numpy as np
 
-from benchmarks.contenders import ENTRIES, LIMIT
-from benchmarks.worker import Worker
+from benchmarks.harness.contenders import ENTRIES, LIMIT
+from benchmarks.harness.worker import Worker
 from benchmarks.workload import Batch, Workload
 
 LOOKUP = "lookup"

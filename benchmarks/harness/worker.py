@@ -17,7 +17,7 @@ from unittest import mock
 
 import numpy as np
 
-from benchmarks.contenders import ENTRIES, Contender
+from benchmarks.harness.contenders import ENTRIES, Contender
 from benchmarks.workload import Batch, Workload
 
 _MOST_CALLS_IN_A_TURN = 100

@@ -7,7 +7,7 @@ import subprocess
 import sys
 from pathlib import Path
 
-from benchmarks.contenders import ENTRIES
+from benchmarks.harness.contenders import ENTRIES
 
 
 def find_device(asked: str | None) -> tuple[str, str]:

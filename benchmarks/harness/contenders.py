@@ -44,20 +44,20 @@ class Entry:
 
     @property
     def spins(self) -> bool:
-        return "torch" in self.packages or self.module == "limit"
+        return "torch" in self.packages or self.module == "harness.limit"
 
 
 # jembed asks for huge pages by itself. The peers get them too, which makes them faster.
 _HUGE_PAGES = {"GLIBC_TUNABLES": "glibc.malloc.hugetlb=1", "THP_MEM_ALLOC_ENABLE": "1"}
 
 ENTRIES = {
-    "jembed": Entry("jax_contenders", "Jembed", (), {}),
-    "jembed-skip": Entry("jax_contenders", "JembedUnchecked", (), {}),
-    "jembed-xla": Entry("jax_contenders", "JembedOnXla", (), {}),
-    "fbgemm": Entry("torch_contenders", "Fbgemm", ("torch", "fbgemm_gpu"), _HUGE_PAGES),
-    "torch": Entry("torch_contenders", "TorchEmbeddingBag", ("torch",), _HUGE_PAGES),
-    "sparse-jax": Entry("jax_contenders", "SparseJax", (), _HUGE_PAGES),
-    "nnx-optax": Entry("jax_contenders", "FlaxEmbed", (), _HUGE_PAGES),
+    "jembed": Entry("harness.jax_contenders", "Jembed", (), {}),
+    "jembed-skip": Entry("harness.jax_contenders", "JembedUnchecked", (), {}),
+    "jembed-xla": Entry("harness.jax_contenders", "JembedOnXla", (), {}),
+    "fbgemm": Entry("harness.torch_contenders", "Fbgemm", ("torch", "fbgemm_gpu"), _HUGE_PAGES),
+    "torch": Entry("harness.torch_contenders", "TorchEmbeddingBag", ("torch",), _HUGE_PAGES),
+    "sparse-jax": Entry("harness.jax_contenders", "SparseJax", (), _HUGE_PAGES),
+    "nnx-optax": Entry("harness.jax_contenders", "FlaxEmbed", (), _HUGE_PAGES),
 }
 LIMIT = "limit"
 QUANTIZED_ENTRIES = {
@@ -70,16 +70,21 @@ DLRM_ENTRIES = {
     "fbgemm-dlrm": Entry("dlrm", "fbgemm_dlrm", ("torch", "fbgemm_gpu"), _HUGE_PAGES),
 }
 OFFLOAD_ENTRIES = {
-    "jembed-cached": Entry("jax_contenders", "JembedCached", (), {}),
-    "jembed-uncached": Entry("jax_contenders", "JembedUncached", (), {}),
-    "fbgemm-cached": Entry("torch_contenders", "FbgemmCached", ("torch", "fbgemm_gpu"), {}),
-    "fbgemm-uncached": Entry("torch_contenders", "FbgemmUncached", ("torch", "fbgemm_gpu"), {}),
+    "jembed-cached": Entry("harness.jax_contenders", "JembedCached", (), {}),
+    "jembed-uncached": Entry("harness.jax_contenders", "JembedUncached", (), {}),
+    "fbgemm-cached": Entry("harness.torch_contenders", "FbgemmCached", ("torch", "fbgemm_gpu"), {}),
+    "fbgemm-uncached": Entry(
+        "harness.torch_contenders", "FbgemmUncached", ("torch", "fbgemm_gpu"), {}
+    ),
 }
 DEFAULT_NAMES = {
     "cpu": ("jembed", "fbgemm", "torch", "sparse-jax", "nnx-optax"),
     "gpu": tuple(ENTRIES),
 }
-ENTRIES["jembed-jit"] = Entry("jax_contenders", "JembedUnderJit", (), {})
+ENTRIES["jembed-jit"] = Entry("harness.jax_contenders", "JembedUnderJit", (), {})
 ENTRIES |= (
-    QUANTIZED_ENTRIES | DLRM_ENTRIES | OFFLOAD_ENTRIES | {LIMIT: Entry("limit", "Limit", (), {})}
+    QUANTIZED_ENTRIES
+    | DLRM_ENTRIES
+    | OFFLOAD_ENTRIES
+    | {LIMIT: Entry("harness.limit", "Limit", (), {})}
 )

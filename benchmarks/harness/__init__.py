@@ -1,0 +1,1 @@
+"""What the benchmarks share: the contenders, and the race that times them in turns."""
