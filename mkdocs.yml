@@ -5,6 +5,28 @@ strict: true
 theme:
   name: readthedocs
 
+plugins:
+  - search
+  - mkdocstrings:
+      handlers:
+        python:
+          options:
+            extensions:
+              - scripts/griffe_extension.py:
+                  returned_classes: [CollectionTable, Flush, Plan, Prefetcher, TierStats]
+            docstring_options:
+              returns_multiple_items: false
+              returns_named_value: false
+              warn_missing_types: false
+              warn_unknown_params: false # tests/docs checks them, with those that Flax adds.
+            docstring_section_style: list
+            members: false # A page lists those that are for users.
+            merge_init_into_class: true
+            separate_signature: true
+            show_bases: false
+            show_root_heading: true
+            show_source: false
+
 markdown_extensions:
   - toc:
       permalink: true

@@ -10,12 +10,7 @@ ROOT = Path(__file__).parents[2]
 PAGES = [ROOT / "README.md", ROOT / "CONTRIBUTING.md", *sorted(ROOT.glob("docs/**/*.md"))]
 CODE_BLOCK = re.compile(r"^```python\n(.*?)^```", re.DOTALL | re.MULTILINE)
 ANY_BLOCK = re.compile(r"^```.*?^```", re.DOTALL | re.MULTILINE)
-# The reference's examples are the docstrings', which run as doctests.
-PAGES_WITH_CODE = [
-    page
-    for page in PAGES
-    if page.parent.name != "reference" and CODE_BLOCK.search(page.read_text(encoding="utf-8"))
-]
+PAGES_WITH_CODE = [page for page in PAGES if CODE_BLOCK.search(page.read_text(encoding="utf-8"))]
 
 
 def name_of(page):
