@@ -10,30 +10,50 @@ execute_process(
           "import importlib.util as u; print(u.find_spec('jaxlib').submodule_search_locations[0])"
   OUTPUT_VARIABLE jaxlib_dir OUTPUT_STRIP_TRAILING_WHITESPACE COMMAND_ERROR_IS_FATAL ANY)
 find_package(Threads REQUIRED)
+include_directories(.)
 
-add_library(jembed_cpu MODULE direct_lookup.cc exchange_handler.cc gradient_handlers.cc
-            lookup_handlers.cc machine.cc sort_handler.cc threads.cc)
+add_library(jembed_cpu MODULE handlers/direct_lookup.cc tasks/machine.cc tasks/threads.cc)
 set_target_properties(jembed_cpu PROPERTIES PREFIX "lib" SUFFIX ".so")
-target_include_directories(jembed_cpu SYSTEM PRIVATE "${jaxlib_dir}/include")
 target_link_libraries(jembed_cpu PRIVATE Threads::Threads)
+
+# These are compiled as one file, since XLA's header takes as long as a handler does.
+add_library(handlers OBJECT handlers/exchange_handler.cc handlers/gradient_handlers.cc
+            handlers/lookup_handlers.cc handlers/sort_handler.cc)
+set_target_properties(handlers PROPERTIES UNITY_BUILD ON)
+target_include_directories(handlers SYSTEM PRIVATE "${jaxlib_dir}/include")
+target_link_libraries(jembed_cpu PRIVATE handlers)
 
 # The inner loops are built for each instruction set, and machine.cc picks one at run time.
 function(add_row_loops isa)
-  add_library(${isa}_loops OBJECT row_loops.cc)
+  add_library(${isa}_loops OBJECT loops/row_loops.cc)
   target_compile_definitions(${isa}_loops PRIVATE JEMBED_ISA=${isa})
   target_compile_options(${isa}_loops PRIVATE -ffp-contract=fast ${ARGN})
+  target_compile_definitions(jembed_cpu PRIVATE JEMBED_HAS_${isa})
   target_link_libraries(jembed_cpu PRIVATE ${isa}_loops)
 endfunction()
 
-add_row_loops(generic)
 if(CMAKE_SYSTEM_PROCESSOR MATCHES "x86_64|AMD64")
-  target_compile_definitions(jembed_cpu PRIVATE JEMBED_HAS_X86_LOOPS)
+  # Only processors without AVX2 run these, so they are quick to build rather than to run.
+  add_row_loops(generic -DJEMBED_FEW_WIDTHS $<$<CONFIG:Release>:-O1>)
   add_row_loops(avx2 -mavx2 -mfma -mf16c)
-  add_row_loops(avx512 -mavx512f -mavx512bw -mavx512vl -mavx512dq -mfma -mf16c)
+
+  # A wheel may be installed anywhere, but an editable install stays on its machine.
+  set(wants_avx512 ON)
+  if(SKBUILD_STATE STREQUAL "editable" OR JEMBED_FOR_THIS_PROCESSOR)
+    include(CheckCXXSourceRuns)
+    check_cxx_source_runs("int main() { return !__builtin_cpu_supports(\"avx512f\"); }" has_avx512)
+    set(wants_avx512 ${has_avx512})
+  endif()
+  if(wants_avx512)
+    add_row_loops(avx512 -mavx512f -mavx512bw -mavx512vl -mavx512dq -mfma -mf16c)
+  endif()
+else()
+  add_row_loops(generic)
 endif()
 
 # The stores of offloaded tables have nothing to do with XLA, and serve tables on any device.
-add_library(jembed_host MODULE fingerprints.cc host_tables.cc record_files.cc string_keys.cc)
+add_library(jembed_host MODULE host/fingerprints.cc host/host_tables.cc host/record_files.cc
+            host/string_keys.cc)
 target_link_libraries(jembed_host PRIVATE Threads::Threads)
 set_target_properties(jembed_host PROPERTIES PREFIX "lib" SUFFIX ".so")
 

@@ -3,11 +3,11 @@
 from jax import Array
 
 from jembed.cpu_kernels._direct import DirectLookup
-from jembed.cpu_kernels._exchange import exchange
 from jembed.cpu_kernels._kernels import (
     coalesce,
     deal,
     dots,
+    exchange,
     gather_each,
     join,
     locate,

@@ -12,7 +12,7 @@ from jembed._core._kernel_types import AVERAGES, Codec, IdPolicy, Reduction
 from jembed._ids import _bad_ids
 from jembed.cpu_kernels._library import load
 
-# In the order of Dtype in row_loops.h, and of Status in direct_lookup.cc.
+# In the order of Dtype in loops/row_loops.h, and of Status in handlers/direct_lookup.cc.
 _DTYPES = (np.dtype(np.float32), np.dtype(jnp.bfloat16), np.dtype(np.float16), 8, 4)
 _DONE, _HAS_FAULT, _OUT_OF_MEMORY, _BAD_CALL = range(4)
 _LINE_BYTES = 64

@@ -24,8 +24,9 @@ from jembed._core._kernel_types import (
 )
 from jembed._kernels import _xla_kernels
 from jembed._kernels._averages import average
+from jembed.cpu_kernels._library import unhook_at_exit
 
-# In the order of Rule and Settings in row_loops.h.
+# In the order of Rule and Settings in loops/row_loops.h.
 _RULES = (
     "assign",
     "sgd",
@@ -63,18 +64,24 @@ def _or_empty(array: Array | None, dtype: type) -> Array:
     return jnp.zeros(0, dtype) if array is None else array
 
 
+def _out_of_range(policy: IdPolicy) -> str:
+    if policy.out_of_range != "skip":
+        unhook_at_exit()
+    return policy.out_of_range
+
+
 def _policy_attributes(policy: IdPolicy) -> dict[str, Any]:
     return {
         "num_rows": np.int64(policy.num_rows),
         "has_padding": policy.padding_id is not None,
         "padding_id": np.int64(policy.padding_id or 0),
-        "out_of_range": policy.out_of_range,
+        "out_of_range": _out_of_range(policy),
         "table_name": policy.table_name,
     }
 
 
 def _lines_of(policies: Sequence[IdPolicy]) -> str:
-    return "".join(f"{each.out_of_range}\n{each.table_name}\n" for each in policies)
+    return "".join(f"{_out_of_range(each)}\n{each.table_name}\n" for each in policies)
 
 
 def _operands(entries: Entries) -> tuple[Array, ...]:
@@ -130,13 +137,8 @@ def gather_each(
         ShapeDtypeStruct((own.size, table.shape[1]), table.dtype)
         for table, own in zip(tables, ids, strict=True)
     ]
-    return list(
-        jax.ffi.ffi_call("jembed_gather_each", results)(
-            *tables,
-            *ids,
-            policies=_lines_of(policies),
-        )
-    )
+    call = jax.ffi.ffi_call("jembed_gather_each", results)
+    return list(call(*tables, *ids, policies=_lines_of(policies)))
 
 
 def locate(
@@ -160,10 +162,9 @@ def join(
         (policy.num_rows, policy.padding_id is not None, policy.padding_id or 0, first_row)
         for policy, first_row in zip(policies, first_rows, strict=True)
     ]
-    none = jnp.zeros(0, np.int32)
     rows, starts = jax.ffi.ffi_call("jembed_join", joined_types(ids, offsets))(
         *ids,
-        *(none if own is None else own for own in offsets),
+        *(_or_empty(own, np.int32) for own in offsets),
         numbers=np.array(numbers, np.int64).ravel(),
         policies=_lines_of(policies),
     )
@@ -258,3 +259,28 @@ def _put_rows(table: Array, rows: Array, values: Array) -> Array:
     result = ShapeDtypeStruct(table.shape, table.dtype)
     put = jax.ffi.ffi_call("jembed_put", result, input_output_aliases={0: 0})
     return put(table, rows, values.astype(table.dtype))
+
+
+def exchange(
+    arrays: Sequence[Array],
+    starts: Array,
+    leaving: Array,
+    headers: Array,
+    arriving: Array,
+    records: Array,
+    tags: Array,
+) -> tuple[Array, list[Array]]:
+    """Returns the records of the `leaving` slots, and the arrays with `records` in `arriving`.
+
+    `starts` is [2, caches + 1], and says where each cache's part of those two lists starts.
+    """
+    inputs = starts, leaving, headers, arriving, records, tags
+    taken, *results = jax.ffi.ffi_call(
+        "jembed_exchange",
+        [
+            ShapeDtypeStruct((leaving.size, records.shape[1]), np.uint32),
+            *(ShapeDtypeStruct(array.shape, array.dtype) for array in arrays),
+        ],
+        input_output_aliases={len(inputs) + i: 1 + i for i in range(len(arrays))},
+    )(*inputs, *arrays)
+    return taken, results

@@ -34,6 +34,7 @@ _FaultHook = ctypes.CFUNCTYPE(
 def _on_fault(
     fields: Any, num_rows: int, table_name: bytes, out_of_range: Any, message: int, size: int
 ) -> bool:
+    unhook_at_exit()  # The program may have been traced in another process.
     fault = _bad_ids.Fault(*fields[: len(_bad_ids.Fault._fields)])
     try:
         _bad_ids.report(fault, IdPolicy(num_rows, None, out_of_range.decode(), table_name.decode()))
@@ -70,6 +71,15 @@ def load() -> ctypes.CDLL | str:
     library.jembed_move_to_huge_pages.argtypes = (ctypes.c_void_p, ctypes.c_int64)
     library.jembed_set_thread_count(ctypes.c_int64(_thread_count()))
     library.jembed_set_fault_hook(_on_fault)
-    # A step that is still running must not call into an interpreter that is shutting down.
-    atexit.register(library.jembed_set_fault_hook, None)
     return library
+
+
+@functools.cache
+def unhook_at_exit() -> None:
+    """Called once there is a program that can report a bad id, and not before.
+
+    A step that is still running must not call into an interpreter that is shutting down. It cannot
+    tell by itself, since Python may start to do so while the step waits for the GIL.
+    """
+    if not isinstance(library := load(), str):
+        atexit.register(library.jembed_set_fault_hook, None)

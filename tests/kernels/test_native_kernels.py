@@ -1,5 +1,6 @@
 """Each build of the C++ loops, at sizes that reach every path and the threads."""
 
+import atexit
 import functools
 import subprocess
 import sys
@@ -8,9 +9,11 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 import pytest
+from flax import nnx
 
 import jembed
 from jembed import Bags, cpu_kernels, optim
+from jembed.cpu_kernels import _library
 
 import reference
 from support import DTYPES, assert_close, assert_equal, f64, normal, on_cpu_only, random_bags, train
@@ -27,6 +30,18 @@ OWN_SETTINGS = {
 def test_the_library_was_built_and_is_the_default():
     assert cpu_kernels.unavailable_reason() is None
     assert "jembed_pool" in jax.jit(jembed.embedding).lower(normal(2, 2), np.array([1])).as_text()
+
+
+def test_nothing_is_left_for_exit_until_a_program_can_report_a_bad_id(monkeypatch):
+    at_exit = []
+    monkeypatch.setattr(atexit, "register", lambda *call: at_exit.append(call))
+    _library.load.cache_clear()
+    _library.unhook_at_exit.cache_clear()
+    embed = jembed.Embed(7, 3, rngs=nnx.Rngs(0))
+    assert cpu_kernels.unavailable_reason() is None and not at_exit
+    jax.jit(lambda ids: embed(ids)).lower(np.array([1]))
+    assert at_exit == [(_library.load().jembed_set_fault_hook, None)]
+    _library.unhook_at_exit.cache_clear()
 
 
 @pytest.fixture(params=["generic", "avx2", "avx512"])

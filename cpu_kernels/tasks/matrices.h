@@ -5,7 +5,7 @@
 #include <stdexcept>
 #include <string>
 
-#include "row_loops.h"
+#include "loops/row_loops.h"
 
 namespace jembed {
 

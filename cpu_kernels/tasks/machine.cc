@@ -19,11 +19,13 @@ namespace {
 // From the narrowest to the widest.
 std::vector<const RowLoops*> SupportedLoops() {
   std::vector<const RowLoops*> supported = {&generic_loops};
-#if defined(JEMBED_HAS_X86_LOOPS)
+#if defined(JEMBED_HAS_avx2)
   __builtin_cpu_init();
   // Every processor with AVX2 and FMA has F16C too, which not every compiler can ask about.
   if (!__builtin_cpu_supports("avx2") || !__builtin_cpu_supports("fma")) return supported;
   supported.push_back(&avx2_loops);
+#endif
+#if defined(JEMBED_HAS_avx512)
   if (__builtin_cpu_supports("avx512f") && __builtin_cpu_supports("avx512bw") &&
       __builtin_cpu_supports("avx512vl") && __builtin_cpu_supports("avx512dq")) {
     supported.push_back(&avx512_loops);

@@ -4,7 +4,7 @@
 #include <vector>
 
 #include "buffers.h"
-#include "threads.h"
+#include "tasks/threads.h"
 
 namespace jembed {
 namespace {

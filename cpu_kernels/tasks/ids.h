@@ -6,7 +6,7 @@
 #include <optional>
 #include <vector>
 
-#include "row_loops.h"
+#include "loops/row_loops.h"
 
 namespace jembed {
 

@@ -3,7 +3,7 @@
 
 #include <cstdint>
 
-#include "row_loops.h"
+#include "loops/row_loops.h"
 
 #define JEMBED_EXPORT extern "C" __attribute__((visibility("default")))
 

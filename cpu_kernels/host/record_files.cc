@@ -14,6 +14,18 @@
 #include "host_threads.h"
 #include "place_index.h"
 
+// The portable wheel is built with headers that are older than Linux 4.14, which has these.
+#if defined(__linux__) && !defined(RWF_NOWAIT)
+#if !defined(SYS_preadv2) && defined(__x86_64__)
+#define SYS_preadv2 327
+#elif !defined(SYS_preadv2) && defined(__aarch64__)
+#define SYS_preadv2 286
+#endif
+#if defined(SYS_preadv2)
+#define RWF_NOWAIT 8
+#endif
+#endif
+
 namespace jembed {
 
 // A place is a segment's position in the store's array of these, and then a slot of its file.

@@ -4,9 +4,9 @@
 #include <optional>
 
 #include "buffers.h"
-#include "machine.h"
-#include "runs.h"
-#include "threads.h"
+#include "tasks/machine.h"
+#include "tasks/runs.h"
+#include "tasks/threads.h"
 
 namespace jembed {
 namespace {

@@ -5,7 +5,7 @@
 #include <vector>
 
 #include "buffers.h"
-#include "pooling.h"
+#include "tasks/pooling.h"
 
 namespace jembed {
 namespace {

@@ -8,8 +8,8 @@
 #include <new>
 #include <stdexcept>
 
-#include "matrices.h"
-#include "threads.h"
+#include "tasks/matrices.h"
+#include "tasks/threads.h"
 #include "xla/ffi/api/ffi.h"
 
 namespace jembed {

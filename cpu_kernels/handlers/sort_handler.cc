@@ -2,7 +2,7 @@
 #include <type_traits>
 
 #include "buffers.h"
-#include "radix_sort.h"
+#include "tasks/radix_sort.h"
 
 namespace jembed {
 namespace {

@@ -7,7 +7,7 @@
 #include <optional>
 #include <vector>
 
-#include "pooling.h"
+#include "tasks/pooling.h"
 
 namespace jembed {
 namespace {

@@ -147,9 +147,15 @@ bool CopyRows(const PoolJob& job, int64_t first, int64_t last, float*) {
   return reader.met_stray_id();
 }
 
+// Each count of vectors up to the most has loops of its own, which take half of the build's time.
+#if defined(JEMBED_FEW_WIDTHS)
+constexpr int kMostVectorsInRegisters = 4;
+constexpr int kVectorsInAPass = 4;
+#else
 // With 16 registers a few of these sums spill, which still costs less than keeping all in memory.
 constexpr int kMostVectorsInRegisters = 16;
 constexpr int kVectorsInAPass = 8;
+#endif
 
 // The biases of quantized rows are summed apart. They and the scaled codes mostly cancel, so a long
 // bag joins the two this often, before either has grown.
