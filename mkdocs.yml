@@ -20,7 +20,8 @@ plugins:
               warn_missing_types: false
               warn_unknown_params: false # tests/docs checks them, with those that Flax adds.
             docstring_section_style: list
-            members: false # A page lists those that are for users.
+            filters: ["!."] # Only the members that a page lists are shown.
+            inherited_members: true
             merge_init_into_class: true
             separate_signature: true
             show_bases: false

@@ -4,6 +4,7 @@ import atexit
 import functools
 import subprocess
 import sys
+from unittest import mock
 
 import jax
 import jax.numpy as jnp
@@ -33,15 +34,14 @@ def test_the_library_was_built_and_is_the_default():
 
 
 def test_nothing_is_left_for_exit_until_a_program_can_report_a_bad_id(monkeypatch):
-    at_exit = []
-    monkeypatch.setattr(atexit, "register", lambda *call: at_exit.append(call))
+    monkeypatch.setattr(_library, "atexit", at_exit := mock.Mock(wraps=atexit))
     _library.load.cache_clear()
     _library.unhook_at_exit.cache_clear()
     embed = jembed.Embed(7, 3, rngs=nnx.Rngs(0))
-    assert cpu_kernels.unavailable_reason() is None and not at_exit
+    assert cpu_kernels.unavailable_reason() is None
+    at_exit.register.assert_not_called()
     jax.jit(lambda ids: embed(ids)).lower(np.array([1]))
-    assert at_exit == [(_library.load().jembed_set_fault_hook, None)]
-    _library.unhook_at_exit.cache_clear()
+    at_exit.register.assert_called_once_with(_library.load().jembed_set_fault_hook, None)
 
 
 @pytest.fixture(params=["generic", "avx2", "avx512"])
