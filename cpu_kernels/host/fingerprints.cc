@@ -1,4 +1,4 @@
-// The fingerprints of rows, which docs/formats.md defines. jembed/storage/_digests.py calls this.
+// The fingerprints of rows, which docs/formats.md defines. jembed/_blocks/_digests.py calls this.
 #include <cstring>
 
 #include "host_exports.h"

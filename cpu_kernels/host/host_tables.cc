@@ -1,5 +1,5 @@
 // The host's side of offloaded tables, as plain C functions. ctypes calls them without the GIL.
-// jembed/offload/_native.py is their only caller, and checks the arrays' types and sizes.
+// Their callers in jembed/offload check the arrays' types and sizes.
 #include "distinct_keys.h"
 #include "host_exports.h"
 #include "key_index.h"

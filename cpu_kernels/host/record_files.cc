@@ -1,5 +1,5 @@
 // The inner loops of the SSD store, whose files docs/formats.md describes.
-// jembed/offload/_segments.py and _record_files.py are their only callers.
+// Only the SSD store of jembed/offload/stores calls them.
 #include <fcntl.h>
 #include <sys/syscall.h>
 #include <sys/uio.h>
