@@ -1,17 +1,15 @@
 """Hashes strings to 64-bit keys, from lists, NumPy, pandas and Arrow."""
 
-import ctypes
-import functools
 import itertools
 import sys
 import uuid
-from collections.abc import Callable, Mapping
+from collections.abc import Mapping
 from typing import Any, NamedTuple
 
 import numpy as np
 
 from jembed._ids import _arrow
-from jembed._system._libraries import find
+from jembed._system import _host_library
 
 
 class Hashed(NamedTuple):
@@ -107,18 +105,5 @@ def _not_a_string(cause: str) -> TypeError:
 
 def _hash(data: Any, bounds: np.ndarray, keys: np.ndarray) -> None:
     text, bounds = np.frombuffer(data, np.uint8), np.require(bounds, requirements="A")
-    if not _native()(text.ctypes.data, text.size, bounds.ctypes.data, keys.size, keys.ctypes.data):
+    if not _host_library.call("hash_strings", text, text.size, bounds, keys.size, keys):
         raise ValueError("the Arrow column's offsets lie outside its data, so it is damaged.")
-
-
-@functools.cache
-def _native() -> Callable[..., bool]:
-    if (path := find("libjembed_host.so")) is None:
-        raise ImportError(
-            "Keys.from_strings needs jembed's C++, but jembed was installed without a compiler."
-            " Install GCC or Clang, then reinstall jembed."
-        )
-    function, pointer = ctypes.CDLL(str(path))["jembed_hash_strings"], ctypes.c_void_p
-    function.argtypes = pointer, ctypes.c_int64, pointer, ctypes.c_int64, pointer
-    function.restype = ctypes.c_bool
-    return function

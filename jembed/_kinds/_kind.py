@@ -131,8 +131,16 @@ class TableKind:
         """Raises unless optax can train the variable as a whole."""
         self.refuse("be trained by tx. Give it a rule, with `sparse`")
 
-    def place_state(self, variable: nnx.Variable) -> None:
-        """Moves a part of a rule's state for the rows to where those are."""
+    def check_gradient(self, grad: Any) -> None:
+        """Raises if a rule cannot apply it."""
+
+    def in_repeatable_order(self, grad: Any) -> Any:
+        """The same gradient, of which a sum over all the rows has the same bits in every run."""
+        return grad
+
+    def new_state(self, value: Any) -> nnx.OptState:
+        """The variable for one array of a rule's state."""
+        return nnx.OptState(value)
 
     def rounding_tags(self) -> nnx.Variable | None:
         """What the optimizer must keep if a row's number does not decide its rounding."""

@@ -12,7 +12,7 @@ from flax import nnx
 from flax.nnx.bridge.wrappers import current_linen_module
 from jax import Array
 
-from jembed import offload
+from jembed._autodiff._sparse_grad import coalesced_by_first_use, is_sparse
 from jembed._blocks._resident_rows import ResidentRows
 from jembed._blocks._stored_tables import StoredTable
 from jembed._blocks._table_rows import HAS_ROW, ROWS, Block, Field, Spec, TableRows
@@ -28,15 +28,18 @@ from jembed._tables._key_index import KeyIndex, unfilled_index
 from jembed._tables._owners import TableOwner
 from jembed._tables._table_param import TableParam, offloaded_of
 from jembed.offload import (
-    CacheVariable,
     Flush,
+    FollowedState,
+    FollowedTags,
     Limits,
     OffloadedTable,
-    Peers,
+    Progress,
+    RecordArrays,
     TierStats,
     are_alike,
     first_tags,
 )
+from jembed.sharding._sharded_table import stored_array
 
 _COUNTS, _LAST_SEEN = "history.count", "history.last_seen"
 _AS_ONE_ARRAY = (
@@ -110,10 +113,9 @@ class OffloadedKind(TableKind, name="offloaded"):
         return ids_for(offloaded_of(self.variable), inputs)
 
     def top_k(self, queries: Any, k: int, exclude: Any) -> tuple[np.ndarray, np.ndarray]:
-        def share(array: np.ndarray) -> list[np.ndarray]:
-            return self._table.cache.store.peers.share(array)
-
-        return best_streamed_rows(self, share, queries, k, exclude)
+        return best_streamed_rows(
+            self, lambda own: self._table.peers.share(own), queries, k, exclude
+        )
 
     def read(self, ids: Any) -> Array:
         return on_device(self._table.read(ids), "rows")
@@ -155,11 +157,24 @@ class OffloadedKind(TableKind, name="offloaded"):
     def stats(self) -> dict[str, TierStats]:
         return self._table.stats()
 
-    def rounding_tags(self) -> CacheVariable | None:
-        if offloaded_of(self.variable).is_whole:
-            return None
-        tags = first_tags(self.variable.get_value())
-        return None if tags is None else CacheVariable(tags)
+    def check_gradient(self, grad: Any) -> None:
+        if not is_sparse(stored_array(grad)):
+            raise TypeError(
+                f"{offloaded_of(self.variable).label} is offloaded, but has a dense gradient, which"
+                " would change only the rows that happen to be cached. Use jembed.grad or"
+                " jembed.value_and_grad."
+            )
+
+    def in_repeatable_order(self, grad: Any) -> Any:
+        return coalesced_by_first_use(grad)
+
+    def new_state(self, value: Any) -> nnx.OptState:
+        return FollowedState(value, line=Line("the optimizer"))
+
+    def rounding_tags(self) -> FollowedTags | None:
+        is_whole = offloaded_of(self.variable).is_whole
+        tags = None if is_whole else first_tags(self.variable.get_value())
+        return None if tags is None else FollowedTags(tags, line=Line("the optimizer"))
 
     def rows_in(self, stored: StoredTable) -> TableRows:
         return _OffloadedRows(offloaded_of(self.variable), stored)
@@ -196,18 +211,18 @@ class _OffloadedRows(TableRows):
         table = self._table
         if self._is_trained:
             table.check_has_state()
-        if table.num_parts == 1 and jax.process_index() > 0:
+        if table.peers.count == 1 and jax.process_index() > 0:
             return  # Then every process has such a table.
         if not self.spec.is_complete:
             yield from map(self._to_block, table.blocks(self.spec.rows_per_block))
             return
         # A row that was never touched is not stored, but another tier could not make it up.
-        if table.num_parts == 1:
+        if table.peers.count == 1:
             yield from map(self._to_block, table.blocks_of_every_row(self.spec.rows_per_block))
             return
         for number, ids in enumerate(self.spec.ranges()):
             block = table.read_block(ids)
-            if number % table.num_parts == table.part:
+            if number % table.peers.count == table.peers.index:
                 yield self._to_block(block)
 
     def everything(self) -> Iterator[Block]:
@@ -218,10 +233,10 @@ class _OffloadedRows(TableRows):
         blocks = (
             Block(keys, {ROWS: rows}) for keys, rows in table.iter_rows(self.spec.rows_per_block)
         )
-        if table.num_parts == 1:
+        if table.peers.count == 1:
             yield from blocks
             return
-        peers, nothing = Peers(table.part, table.num_parts), Block(np.zeros(0, np.int64), {})
+        peers, nothing = table.peers, Block(np.zeros(0, np.int64), {})
         while parts := [ids for ids in peers.share(next(blocks, nothing).ids) if ids.size]:
             yield from (Block(ids, {ROWS: self.read(ids)}) for ids in parts)
 
@@ -263,7 +278,7 @@ class _OffloadedRows(TableRows):
         return self._table.count_keys() if self.spec.num_rows is None else super().count_rows()
 
     def replace(self, blocks: Iterable[Block], notes: Any = None) -> None:
-        progress = notes and offload.Progress(notes["batches"], notes["seed"])
+        progress = notes and Progress(notes["batches"], notes["seed"])
         self._table.replace(map(self._from_block, blocks), progress, has_state=self._is_trained)
 
     def update(self, blocks: Iterable[Block], removed: Iterable[np.ndarray] = ()) -> None:
@@ -274,7 +289,7 @@ class _OffloadedRows(TableRows):
             for block in blocks:
                 self._table.write(block.ids, block.arrays[ROWS])
 
-    def _to_block(self, block: offload.Block) -> Block:
+    def _to_block(self, block: RecordArrays) -> Block:
         arrays: dict[str, Any] = {
             ROWS: block.rows,
             **{name: block.state[column.name] for name, column in self._slots.items()},
@@ -284,8 +299,8 @@ class _OffloadedRows(TableRows):
         }
         return Block(block.keys, {name: arrays[name] for name in self.spec.fields})
 
-    def _from_block(self, block: Block) -> offload.Block:
+    def _from_block(self, block: Block) -> RecordArrays:
         arrays = block.arrays
         state = {column.name: arrays[name] for name, column in self._slots.items()}
         history = map(arrays.get, (_COUNTS, _LAST_SEEN, HAS_ROW))
-        return offload.Block(block.ids, arrays[ROWS], state, *history)
+        return RecordArrays(block.ids, arrays[ROWS], state, *history)

@@ -35,8 +35,8 @@ class PinnedKind(DeviceKind, name="pinned_host", is_memory=True):
             )
         return _pin(variable)
 
-    def place_state(self, variable: nnx.Variable) -> None:
-        _pin(variable)
+    def new_state(self, value: Any) -> nnx.OptState:
+        return _pin(nnx.OptState(value)) if np.ndim(value) else nnx.OptState(value)
 
     def rows_in(self, stored: StoredTable) -> TableRows:
         return _PinnedRows(stored)

@@ -11,14 +11,13 @@ import numpy as np
 import optax
 from flax import nnx
 
-from jembed._autodiff._sparse_grad import coalesced_by_first_use, is_sparse
 from jembed._core._followed import Line, mark_stepped
 from jembed._kinds._kind import kind_of
 from jembed._kinds._pinned import to_device_memory
 from jembed._nn._collection import CollectionTable, rows_of
 from jembed._tables._owners import FoundTables, find_tables, path_names
 from jembed._tables._table_param import TableParam, offloaded_of
-from jembed.offload import FollowedState, FollowedTags
+from jembed.offload import FollowedState
 from jembed.optim import _step
 from jembed.optim._assignment import (
     NamedTable,
@@ -34,7 +33,6 @@ from jembed.optim._assignment import (
 from jembed.optim._chain import logical_shapes
 from jembed.optim._dense_optimizer import check_beside_rules, seen_through
 from jembed.optim._row_by_row import NeedsEveryRow
-from jembed.sharding._sharded_table import stored_array
 
 
 class Optimizer(nnx.Pytree):
@@ -118,34 +116,25 @@ class Optimizer(nnx.Pytree):
         self.skip_nonfinite = skip_nonfinite
         self._assignments = nnx.static(assignments)
         self._is_dense = nnx.All(wrt, nnx.Not(_PathIn(frozenset(a.path for a in assignments))))
-        self.step = _new_state(jnp.zeros((), np.uint32), bool(offloaded))
+        # The host follows the steps for an offloaded table, even for one that is not trained.
+        state = (
+            functools.partial(FollowedState, line=Line("the optimizer"))
+            if offloaded
+            else nnx.OptState
+        )
+        self.step = state(jnp.zeros((), np.uint32))
         self.opt_state = nnx.data(self._first_dense_state(model))
         self._is_checked = self._check_tx(model, None)
         assignments = self._assignments
-        cached = {path for _, path in offloaded}
+        states = {a.label: init_state(a, trained[a.path].get_value()) for a in assignments}
         self.table_states = nnx.data(
-            {
-                a.label: jax.tree.map(
-                    functools.partial(_new_state, is_followed=a.path in cached),
-                    init_state(a, trained[a.path].get_value()),
-                )
-                for a in assignments
-            }
+            {a.label: jax.tree.map(kinds[a.path].new_state, states[a.label]) for a in assignments}
         )
-        for assignment in assignments:
-            slots = self.table_states[assignment.label].slots
-            jax.tree.map(kinds[assignment.path].place_state, slots, is_leaf=_is_variable)
         self._offloaded = nnx.static(offloaded)
         # It tells a copy of this optimizer, with the state of the cached rows, from another one.
         self._identity = nnx.static(object() if offloaded else None)
         tags = {a.label: kinds[a.path].rounding_tags() for a in assignments}
-        self._tags = nnx.data(
-            {
-                label: FollowedTags(own.get_value(), line=Line("the optimizer"))
-                for label, own in tags.items()
-                if own is not None
-            }
-        )
+        self._tags = nnx.data({label: own for label, own in tags.items() if own is not None})
 
     def _first_dense_state(self, model: Any) -> Any:
         try:
@@ -224,9 +213,11 @@ class Optimizer(nnx.Pytree):
         grads = grads if isinstance(grads, nnx.State) else nnx.state(grads)
         dense_grads, table_grads, _ = nnx.split_state(grads, self._is_dense, TableParam, ...)
         by_path = dict(nnx.to_flat_state(to_device_memory(nnx.as_pure(table_grads))))
+        tables = dict(nnx.to_flat_state(nnx.state(model, TableParam)))
+        kinds = {path: kind_of(table) for path, table in tables.items()}
         if self.clip_norm is not None or self._chain is not None:  # These may sum over the rows.
-            for path in (path for _, path in self._offloaded if path in by_path):
-                by_path[path] = coalesced_by_first_use(by_path[path])
+            for path in filter(by_path.__contains__, kinds):
+                by_path[path] = kinds[path].in_repeatable_order(by_path[path])
         prepared = _step.prepare(
             nnx.as_pure(dense_grads),
             by_path,
@@ -236,14 +227,9 @@ class Optimizer(nnx.Pytree):
             nnx.as_pure(kwargs),
         )
         params, state = nnx.as_pure((nnx.state(model, self._is_dense), self.opt_state))
-        tables = dict(nnx.to_flat_state(nnx.state(model, TableParam)))
-        for table, path in self._offloaded:
-            grad = prepared.tables.get(path)
-            if grad is not None and not is_sparse(stored_array(grad)):
-                raise TypeError(
-                    f"{table.label} is offloaded, but has a dense gradient, which would change only"
-                    " the rows that happen to be cached. Use jembed.grad or jembed.value_and_grad."
-                )
+        for path, grad in prepared.tables.items():
+            if grad is not None:
+                kinds[path].check_gradient(grad)
         holders = [self.table_states[assignment.label] for assignment in self._assignments]
         old = _step.Trained(
             params,
@@ -268,10 +254,6 @@ class Optimizer(nnx.Pytree):
             followed = tables, holders, self.step, self._tags
             for variable in jax.tree.leaves(followed, is_leaf=_is_variable):
                 mark_stepped(variable)
-
-
-def _new_state(value: Any, is_followed: bool) -> nnx.OptState:
-    return FollowedState(value, line=Line("the optimizer")) if is_followed else nnx.OptState(value)
 
 
 def _shapes_of(model: Any, chosen: Any) -> tuple[nnx.State, list[tuple]]:

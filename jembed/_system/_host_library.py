@@ -50,6 +50,7 @@ _SIGNATURES = {
     "files_get": ("ppppipipp", None),
     "files_read": ("ppppipipp", None),
     "files_append": ("ippippip", None),
+    "hash_strings": ("pipip", "b"),
     "fingerprints": ("piiippp", None),
 }
 
@@ -64,8 +65,8 @@ def _functions() -> dict[str, Any]:
     path = find(_FILE_NAME)
     if path is None:
         raise ImportError(
-            "offloaded tables need jembed's key index, but jembed was installed without a C++"
-            " compiler. Install GCC or Clang, then reinstall jembed."
+            "offloaded tables and Keys.from_strings need jembed's C++, but jembed was installed"
+            " without a C++ compiler. Install GCC or Clang, then reinstall jembed."
         )
     library = ctypes.CDLL(str(path))
     try:

@@ -11,7 +11,6 @@ import contextlib
 import copyreg
 import functools
 import itertools
-import os
 import threading
 import time
 import weakref
@@ -26,6 +25,7 @@ from jax import Array
 from jembed._core._warnings import LARGE_TABLE_BYTES, warn_slow
 from jembed._pickled import pickled
 from jembed._system._compat import VALUE_OF_A_VARIABLE, is_in_nnx_transform, references_beside
+from jembed._system._forks import keep_from_children
 
 LEAST_PATIENCE_SECONDS, MOST_PATIENCE_SECONDS = 0.02, 2.0
 """After such a time, what still refers to an array is taken to keep it, and the array is copied."""
@@ -43,6 +43,10 @@ class _Gates:
         """For each lookup that is under way, its thread and the ids of its variables."""
         self.users: weakref.WeakSet[threading.Thread] = weakref.WeakSet()
         self.num_waiting = 0
+
+    def leave_to_parent(self) -> None:
+        """A forked process has none of the other threads."""
+        _Gates.__init__(self)
 
     def wait_for(self, ids: Iterable[int]) -> None:
         """With the lock. A lookup that has begun may go on."""
@@ -78,8 +82,6 @@ class _Gates:
 _gates, _this_thread = _Gates(), threading.local()
 _outdated: dict[int, set[threading.Thread]] = {}
 """By a variable's id, the threads that have not taken its value since another changed it."""
-if hasattr(os, "register_at_fork"):
-    os.register_at_fork(after_in_child=lambda: _Gates.__init__(_gates))
 
 
 class Guarded(nnx.Variable):
@@ -92,6 +94,7 @@ class Guarded(nnx.Variable):
             if getattr(_this_thread, "is_among", None) is not _gates.users:
                 _gates.users.add(threading.current_thread())
                 _this_thread.is_among = _gates.users
+                keep_from_children(_gates)
             if _gates.closed:
                 _gates.wait_for((id(self),))
             if name == VALUE_OF_A_VARIABLE and (threads := _outdated.get(id(self))):

@@ -5,9 +5,8 @@ from jembed.offload._initial_values import are_alike
 from jembed.offload._lifecycle import Progress
 from jembed.offload._models import batches_yielded, offloaded_tables
 from jembed.offload._optimizer_state import FollowedState, FollowedTags
-from jembed.offload._peers import Peers
 from jembed.offload._prefetch import prefetch
-from jembed.offload._records import Block, StateColumn
+from jembed.offload._records import RecordArrays, StateColumn
 from jembed.offload._table import OffloadedTable
 from jembed.offload._unclosed import open_tables
 from jembed.offload.cache._device_cache import CacheVariable, first_tags
@@ -15,15 +14,14 @@ from jembed.offload.stores._base import StoreError, TierStats
 from jembed.offload.stores._client import Flush
 
 __all__ = [
-    "Block",
     "CacheVariable",
     "Flush",
     "FollowedState",
     "FollowedTags",
     "Limits",
     "OffloadedTable",
-    "Peers",
     "Progress",
+    "RecordArrays",
     "StateColumn",
     "StoreError",
     "TierStats",

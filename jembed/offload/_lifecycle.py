@@ -164,7 +164,7 @@ class Lifecycle:
         A swap donates the cache's array, so no other thread's lookups read that. Processes that
         share a cache must all do the same, so there any thread swaps.
         """
-        return self._owner == threading.get_ident() or self.num_parts > 1
+        return self._owner == threading.get_ident() or self.peers.count > 1
 
     def _check_succeeds(self, new: nnx.Variable, old: nnx.Variable, what: str) -> None:
         before, after = (stored_array(variable.get_raw_value()) for variable in (old, new))
@@ -354,12 +354,8 @@ class Lifecycle:
         return iter(next_block, None)
 
     @property
-    def part(self) -> int:
-        return self.opened().store.peers.index
-
-    @property
-    def num_parts(self) -> int:
-        return self.opened().store.peers.count
+    def peers(self) -> Peers:
+        return self.opened().store.peers
 
     @property
     def state_columns(self) -> tuple[StateColumn, ...]:

@@ -100,7 +100,7 @@ class StateColumn(NamedTuple):
         return math.prod(self.shape) * jnp.dtype(self.dtype).itemsize
 
 
-class Block(NamedTuple):
+class RecordArrays(NamedTuple):
     """Some keys' records, as arrays."""
 
     keys: np.ndarray
@@ -161,15 +161,15 @@ class RecordFormat:
                 records.data[records.lengths == end, end:] = self._blank[end:]
         return records
 
-    def to_block(self, records: Records) -> Block:
+    def to_block(self, records: Records) -> RecordArrays:
         self.complete(records)
         rows, *state = (self.column(records, index).copy() for index in range(len(self.columns)))
         by_name = {column.name: array for column, array in zip(self.state, state, strict=True)}
         counts, last_seen = header_of(records).T.copy()
         has_row = records.lengths > HEADER_BYTES
-        return Block(records.keys, rows, by_name, counts, last_seen, has_row)
+        return RecordArrays(records.keys, rows, by_name, counts, last_seen, has_row)
 
-    def from_block(self, block: Block) -> Records:
+    def from_block(self, block: RecordArrays) -> Records:
         keys = np.asarray(block.keys, np.int64)
         records = Records(
             keys, np.zeros((keys.size, self.width), np.uint8), np.zeros(keys.size, np.int32)

@@ -15,7 +15,7 @@ from jembed.offload._eviction import SPARE_SHARE, Limits, ages_of, stalest
 from jembed.offload._key_index import ABSENT, KeyIndex, distinct
 from jembed.offload._lifecycle import Lifecycle, Progress, locked
 from jembed.offload._optimizer_state import Trainer
-from jembed.offload._records import HEADER_BYTES, Block, Records, header_of, rows_per_block
+from jembed.offload._records import HEADER_BYTES, RecordArrays, Records, header_of, rows_per_block
 from jembed.offload.cache._cache import Demand, Swap
 from jembed.offload.stores._base import StoreError
 from jembed.offload.stores._queue import ReadAhead
@@ -61,7 +61,7 @@ class OffloadedTable(Lifecycle):
         return keys, slice(None) if mask is None else mask
 
     @locked
-    def read_block(self, keys: Any, ahead: ReadAhead | None = None) -> Block:
+    def read_block(self, keys: Any, ahead: ReadAhead | None = None) -> RecordArrays:
         """Any keys' records. Where a row is missing, a table that is not virtual has its first."""
         found, cache = distinct(as_keys(keys)), self.cache
         records = cache.get(found.keys, ahead)
@@ -69,14 +69,14 @@ class OffloadedTable(Lifecycle):
             records = records.take(found.numbers)
         return self._with_initial_rows(self._to_block(records))
 
-    def _with_initial_rows(self, block: Block) -> Block:
+    def _with_initial_rows(self, block: RecordArrays) -> RecordArrays:
         assert block.has_row is not None
         if self.num_embeddings is not None and (new := block.keys[~block.has_row]).size:
             block.rows[~block.has_row] = _on_host(self.initial_values.rows(new))[: new.size]
             block.has_row[...] = True
         return block
 
-    def _to_block(self, records: Records) -> Block:
+    def _to_block(self, records: Records) -> RecordArrays:
         """With the state that the latest optimizer has for them."""
         block = self.cache.format.to_block(records)
         if not self.state_owner.is_another_than(self.trainer):
@@ -257,16 +257,16 @@ class OffloadedTable(Lifecycle):
         """In order, the keys that may have changed from that save to the latest, if it knows."""
         return self.cache.store.queue.changes.since(identity)
 
-    def blocks(self, block_rows: int | None = None) -> Iterator[Block]:
+    def blocks(self, block_rows: int | None = None) -> Iterator[RecordArrays]:
         """What this process stores."""
         stored = self.cache.format
         scan = self.scan(stored.width, block_rows or rows_per_block(stored.width))
         return map(self._to_block, scan)
 
-    def blocks_of_every_row(self, block_rows: int) -> Iterator[Block]:
+    def blocks_of_every_row(self, block_rows: int) -> Iterator[RecordArrays]:
         """The stored rows, in the order in which the store reads fastest, and then the others."""
         size, stored = self.num_embeddings, self.cache.format
-        assert size is not None and self.num_parts == 1
+        assert size is not None and self.peers.count == 1
         if self.is_whole:
             for start in range(0, size, block_rows):
                 yield self.read_block(np.arange(start, min(start + block_rows, size)))
@@ -296,7 +296,11 @@ class OffloadedTable(Lifecycle):
                 yield records.keys, stored.column(records, 0).copy()
 
     def replace(
-        self, blocks: Iterable[Block], progress: Progress | None = None, *, has_state: bool = True
+        self,
+        blocks: Iterable[RecordArrays],
+        progress: Progress | None = None,
+        *,
+        has_state: bool = True,
     ) -> None:
         """Makes these the table's only rows. Each process keeps the keys that are its own.
 
@@ -313,7 +317,9 @@ class OffloadedTable(Lifecycle):
                 " Restore a checkpoint with the optimizer, or close the table and make it again."
             )
 
-    def _replace(self, blocks: Iterable[Block], progress: Progress | None, has_state: bool) -> None:
+    def _replace(
+        self, blocks: Iterable[RecordArrays], progress: Progress | None, has_state: bool
+    ) -> None:
         cache, trainer, store = self.cache, self.trainer, self.cache.store
         if not has_state:
             self.finish_hand_over()

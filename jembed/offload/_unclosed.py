@@ -55,7 +55,7 @@ def close_dropped() -> None:
     """Comes before a store is opened, which may be one of theirs."""
     for each in _own():
         # Other processes may not have collected theirs yet. A failure is reported at exit.
-        if (table := each.dropped) is not None and table.num_parts == 1:
+        if (table := each.dropped) is not None and table.peers.count == 1:
             with contextlib.suppress(StoreError):
                 table.close()
 

@@ -7,6 +7,7 @@ from collections.abc import Callable, Iterable, Iterator, Sequence
 from pathlib import Path
 from typing import Any
 
+from jembed._blocks._table_rows import Block, Spec
 from jembed._core._offload_options import without_secrets
 from jembed._system._files import entries_under, names_in
 from jembed.offload._records import HEADER_BYTES, Records, rows_per_block
@@ -24,7 +25,6 @@ from jembed.offload.stores._redis_store import count_keys, hashes_of, read_marks
 from jembed.offload.stores._ssd import FLUSH
 from jembed.offload.stores._ssd_files import Contents, RecordFiles
 from jembed.storage import _progress
-from jembed.storage._tables import Block, Spec
 
 Facts = dict[str, Any]
 

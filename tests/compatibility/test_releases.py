@@ -9,6 +9,9 @@ import jax
 import numpy as np
 import pytest
 import released
+from flax import nnx
+
+import jembed
 
 RELEASES = sorted(path.parent for path in Path(__file__).parent.glob("*/signatures.json"))
 PICKLES = {
@@ -18,6 +21,8 @@ PICKLES = {
 }
 NEW_DEFAULTS = {("jembed.unique", "on_overflow"): "'error'"}
 """Those that were changed on purpose. CHANGELOG.md has the upgrade step of each."""
+INHERITED = ("set_raw_value", "set_value", "update_from_state")
+"""`TableParam` once overrode these of Flax's methods, and passed their arguments on."""
 
 
 def accepts_every_call(new, old):
@@ -39,6 +44,9 @@ def test_every_public_name_keeps_its_signature(release):
     assert len(old) > 150
     for (name, parameter), default in NEW_DEFAULTS.items():
         next(each for each in old[name] if each[0] == parameter)[2] = default
+    for name in INHERITED:
+        assert getattr(jembed.TableParam, name) is getattr(nnx.Param, name)
+        old.pop(f"jembed.TableParam.{name}", None)
     assert [n for n in old if n not in new or not accepts_every_call(new[n], old[n])] == []
 
 

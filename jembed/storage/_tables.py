@@ -1,1 +1,0 @@
-from jembed._blocks._table_rows import Block, Spec  # noqa: F401
