@@ -72,7 +72,7 @@ def fingerprints(rows: np.ndarray) -> np.ndarray:
 
 @functools.cache
 def _of_shifts(count: int, word_bytes: int) -> np.ndarray:
-    """See cpu_kernels/fingerprints.cc."""
+    """See cpu_kernels/host/fingerprints.cc."""
     each = 8 // word_bytes
     by_shift = _multipliers(count)[: count // each * each].reshape(-1, each).T.copy()
     by_shift[1:] -= by_shift[:-1] << np.uint64(8 * word_bytes)

@@ -1,4 +1,4 @@
-"""Stochastic rounding to 16 bits. cpu_kernels/vectors.h draws the same bits."""
+"""Stochastic rounding to 16 bits. cpu_kernels/loops/vectors.h draws the same bits."""
 
 import jax.numpy as jnp
 import numpy as np

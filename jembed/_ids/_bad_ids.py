@@ -21,7 +21,7 @@ _shown: dict[str, dict[Any, Any]] = collections.defaultdict(dict)
 
 
 class FaultKind(enum.IntEnum):
-    """Numbered as in cpu_kernels/ids.h."""
+    """Numbered as in cpu_kernels/tasks/ids.h."""
 
     ID = 0
     OFFSET = 1

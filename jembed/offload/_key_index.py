@@ -1,4 +1,4 @@
-"""Finds keys, by the loops of cpu_kernels/host_tables.cc."""
+"""Finds keys, by the loops of cpu_kernels/host/host_tables.cc."""
 
 from typing import NamedTuple
 

@@ -1,6 +1,6 @@
 """Each rule's arithmetic on one row, which XLA and Pallas both trace.
 
-cpu_kernels/update_loops.h restates those that have a fused name, and the tests hold the two alike.
+cpu_kernels/loops/update_loops.h restates those with a fused name. The tests hold the two alike.
 """
 
 import functools

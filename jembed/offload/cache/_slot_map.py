@@ -1,6 +1,6 @@
 """Which key's row is in which slot of a device's cache, and which rows go to make room.
 
-The policy is CLOCK. Its loops are in cpu_kernels/host_tables.cc.
+The policy is CLOCK. Its loops are in cpu_kernels/host/host_tables.cc.
 """
 
 from collections.abc import Iterable

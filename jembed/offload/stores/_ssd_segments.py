@@ -1,7 +1,7 @@
 """One pair of an SSD store's files, to which records of one length are appended.
 
 `N.records` has a checksum, a key and a record in each slot. `N.keys` has the keys alone, so that
-opening a store reads little. The loops are in cpu_kernels/record_files.cc.
+opening a store reads little. The loops are in cpu_kernels/host/record_files.cc.
 """
 
 import dataclasses
