@@ -15,8 +15,7 @@ from jembed._kernels._xla_kernels import take
 from jembed._primitives._lookup_primitives import pool, scatter
 from jembed._primitives._update_primitives import coalesce, set_rows
 from jembed.sharding import _traffic
-from jembed.sharding._buckets import Rounds
-from jembed.sharding._collectives import all_gather, all_to_all
+from jembed.sharding._collectives import Rounds, all_gather, all_to_all
 from jembed.sharding._route import Route
 from jembed.sharding._schemes import Axes
 
@@ -30,15 +29,18 @@ def _bytes_of(entries: Entries, dtype: np.dtype) -> int:
     return _traffic.of_entries(entries.targets.size, num_bags, width * element_bytes, weighted)
 
 
-def _wire_dtype(route: Route, entries: Entries) -> np.dtype:
-    return _traffic.wire_dtype(entries.values.dtype, route.transport)
-
-
 def _to_dense(entries: Entries, num_rows: int, dtype: np.dtype, implementation: Any) -> Array:
     return scatter(
         entries,
         num_rows=num_rows, dtype=dtype, implementation=implementation, into="rows", of_table=False,
     )  # fmt: skip
+
+
+def summed(entries: Entries, num_rows: int, implementation: Implementation | None) -> Entries:
+    """One entry for each row that these touch."""
+    return _entries.one_entry_each(
+        *coalesce(entries, num_rows=num_rows, implementation=implementation)
+    )
 
 
 def sum_over(
@@ -65,8 +67,8 @@ def sum_over(
 def show_to_owners(route: Route, entries: Entries, rows_each: int) -> Entries:
     """All the entries along the owners' axes, of which each owner keeps those for its rows."""
     if route.split:
-        entries = entries._replace(values=entries.values.astype(_wire_dtype(route, entries)))
-        entries = _entries.flatten(all_gather(entries, route.split))
+        values = entries.values.astype(route.transport.narrowed(entries.values.dtype))
+        entries = _entries.flatten(all_gather(entries._replace(values=values), route.split))
     return entries._replace(targets=route.to_local_rows(entries.targets, rows_each))
 
 
@@ -78,15 +80,10 @@ def deliver_at_once(
 
 
 def goes_in_rounds(route: Route, entries: Entries) -> bool:
-    if not route.owners or route.split != route.owners:
-        return False
-    dtype = _traffic.wire_dtype(sum_dtype(entries.values.dtype), route.transport)
-    size, row_bytes = entries.targets.size, entries.values.shape[1] * dtype.itemsize
-    return _traffic.uses_buckets(
-        _traffic.in_buckets(size, route.num_owners, row_bytes, route.transport),
-        route.num_owners * _bytes_of(entries, _wire_dtype(route, entries)),
-        route.transport,
-    )
+    narrowed, dtype = route.transport.narrowed, entries.values.dtype
+    row_bytes = entries.values.shape[1] * narrowed(sum_dtype(dtype)).itemsize
+    gathered = _bytes_of(entries, narrowed(dtype))
+    return route.goes_in_buckets(entries.targets.size, row_bytes, gathered)
 
 
 def deliver(
@@ -105,13 +102,10 @@ def deliver(
         return consume(carry, deliver_at_once(route, entries, rows_each, implementation))
 
     rounds = Rounds(route, rows_each, entries.targets.size, implementation)
-    if entries.argmax is not None:  # A pool cannot leave columns out.
-        summed = coalesce(
-            entries, num_rows=route.num_owners * rows_each, implementation=implementation
-        )
-        entries = _entries.one_entry_each(*summed)
+    if entries.argmax is not None:  # A pool cannot pick a max's columns out of an entry.
+        entries = summed(entries, route.num_owners * rows_each, implementation)
     rows, sources, values, weights, _ = vary_alike(entries)
-    dtype = _traffic.wire_dtype(sum_dtype(values.dtype), route.transport)
+    dtype = route.transport.narrowed(sum_dtype(values.dtype))
     everywhere = route.in_mesh_order({*route.senders, *varying_axes(rows)})
 
     def one_round(rows: Array, carry: Carry) -> tuple[Array, Carry]:
@@ -142,7 +136,6 @@ def deliver(
     return state[1]
 
 
-@scatter.register_exchange
 def scatter_to_owners(
     route: Route, entries: Entries, *, num_rows: int, dtype: np.dtype, implementation: Any
 ) -> Array:

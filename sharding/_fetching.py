@@ -14,13 +14,11 @@ from jembed._core._varying import vary_alike
 from jembed._kernels._xla_kernels import count_rows
 from jembed._primitives._lookup_primitives import own_places, pool, take_rows
 from jembed.sharding import _traffic
-from jembed.sharding._buckets import Rounds
-from jembed.sharding._collectives import all_gather, all_to_all, gather_bags
+from jembed.sharding._collectives import Rounds, all_gather, all_to_all, gather_bags
 from jembed.sharding._mapping import size_of, without
 from jembed.sharding._route import Route
 
 
-@pool.register_exchange
 def pool_from_owners(
     route: Route, table: Array, rows: Array, offsets: Any, weights: Any, **params: Any
 ) -> Pooled:
@@ -33,16 +31,13 @@ def pool_from_owners(
 
     if not route.owners:
         return pool_here(table, rows)
-    sends_sums = offsets is not None and route.transport.exchange != "all_to_all"
-    stored = _traffic.wire_dtype(table.dtype, route.transport)
-    partial = _traffic.wire_dtype(sum_dtype(table.dtype), route.transport) if sends_sums else stored
+    transport = route.transport
+    sends_sums = offsets is not None and transport.exchange != "all_to_all"
+    stored = transport.narrowed(table.dtype)
+    partial = transport.narrowed(sum_dtype(table.dtype)) if sends_sums else stored
     num_bags, width = offsets.size - 1 if sends_sums else rows.size, table.shape[1]
-    if route.split == route.owners and _traffic.uses_buckets(
-        _traffic.in_buckets(rows.size, route.num_owners, width * stored.itemsize, route.transport),
-        route.num_owners
-        * _traffic.of_bags(rows.size, num_bags, width * partial.itemsize, weights is not None),
-        route.transport,
-    ):
+    gathered = _traffic.of_bags(rows.size, num_bags, width * partial.itemsize, weights is not None)
+    if route.goes_in_buckets(rows.size, width * stored.itemsize, gathered):
         rounds = Rounds(route, table.shape[0], rows.size, params["implementation"])
         return _pool_in_rounds(rounds, table, rows, stored, pool_here)
     if offsets is not None and not sends_sums:
@@ -78,12 +73,9 @@ def _pool_everywhere(
     if split and dtype.itemsize >= 4:
         sums = lax.psum_scatter(values, split)
     else:  # Narrow rows travel as they are, and are added up in float32.
-        sums = all_to_all(values, split).sum(axis=0, dtype=_wide(dtype))
+        wide = sum_dtype(dtype) if jnp.issubdtype(dtype, jnp.floating) else dtype
+        sums = all_to_all(values, split).sum(axis=0, dtype=wide)
     return (lax.psum(sums.astype(dtype), unsplit) if unsplit else sums), None
-
-
-def _wide(dtype: np.dtype) -> np.dtype:
-    return sum_dtype(dtype) if jnp.issubdtype(dtype, jnp.floating) else dtype
 
 
 def _first_largest(values: Array, positions: Array) -> tuple[Array, Array]:

@@ -15,9 +15,9 @@ from jembed._core._kernel_types import NO_ROW, Entries, sum_dtype
 from jembed._core._varying import vary_alike, vary_along, varying_axes
 from jembed._kernels._implementations import Implementation
 from jembed._primitives._lookup_primitives import scatter
-from jembed._primitives._update_primitives import coalesce
 from jembed.sharding import _delivery
 from jembed.sharding._collectives import all_gather
+from jembed.sharding._delivery import summed
 from jembed.sharding._mapping import (
     index_along,
     not_manual,
@@ -75,12 +75,6 @@ def flatten(route: Route | None, stacked: Entries) -> Entries:
     return each_shard(_entries.flatten, route, num_stacked=1)(stacked)
 
 
-def _coalesced(entries: Entries, num_rows: int, implementation: Implementation | None) -> Entries:
-    return _entries.one_entry_each(
-        *coalesce(entries, num_rows=num_rows, implementation=implementation)
-    )
-
-
 def join(
     route: Route | None,
     parts: Sequence[Entries],
@@ -94,7 +88,7 @@ def join(
         if any(part.argmax is None for part in parts):
             # A mask is for all the entries or for none, so max's gradient is summed up first.
             parts = [
-                part if part.argmax is None else _coalesced(part, limit, implementation)
+                part if part.argmax is None else summed(part, limit, implementation)
                 for part in parts
             ]
         return _entries.concatenate(parts)
@@ -107,12 +101,12 @@ def coalesced(
 ) -> tuple[Route | None, Entries]:
     """One entry for each touched row, on the device that has the row."""
     if route is None:
-        return None, _coalesced(entries, num_rows, implementation)
+        return None, summed(entries, num_rows, implementation)
     rows_each, after = route.local_rows(num_rows), route.after_delivery()
 
     def local(entries: Entries) -> Entries:
         arrived = _delivery.deliver_at_once(route, entries, rows_each, implementation)
-        return _coalesced(arrived, rows_each, implementation)
+        return summed(arrived, rows_each, implementation)
 
     return after, each_shard(local, route, spec_of(after.entry_axes))(entries)
 
@@ -133,7 +127,7 @@ def sum_of_squares(
     rows_each, shards = route.local_rows(num_rows), route.rows + route.columns
 
     def add(total: Array, arrived: Entries) -> Array:
-        return total + jnp.square(_coalesced(arrived, rows_each, implementation).values).sum()
+        return total + jnp.square(summed(arrived, rows_each, implementation).values).sum()
 
     def local(entries: Entries) -> Array:
         zero = jnp.zeros((), sum_dtype(entries.values.dtype))
@@ -151,7 +145,7 @@ def all_finite(
     limit, axes = rows_named(route, num_rows), route.entry_axes
 
     def local(entries: Entries) -> Array:
-        sums = _coalesced(entries, limit, implementation).values
+        sums = summed(entries, limit, implementation).values
         sums = sums * size_of(route.mesh, route.senders)
         if route.transport.wire_dtype is not None:
             sums = sums.astype(route.transport.wire_dtype)

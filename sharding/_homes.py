@@ -13,7 +13,6 @@ from jembed._core._kernel_types import NO_ROW, sum_dtype
 from jembed._core._varying import vary_along
 from jembed._ids._bags import Bags
 from jembed._ids._parts import join_bags
-from jembed.sharding import _traffic
 from jembed.sharding._collectives import all_gather, all_to_all
 from jembed.sharding._mapping import index_along, without
 from jembed.sharding._shard import Shard
@@ -61,7 +60,7 @@ def pool_tablewise(
     stored = order.stored_rows(rows)
     places = jnp.where(stored < 0, NO_ROW, stored - index_along(layout.rows) * order.rows_each)
     own = dataclasses.replace(shard, has_own_rows=True)
-    wire = _traffic.wire_dtype(dtype, layout.transport)
+    wire = layout.transport.narrowed(dtype)
     pooled = vary_along(reduce(own, Bags(places, offsets, weights), wire), layout.rows)
     if num_bags:
         pooled = all_gather(all_to_all(pooled.reshape(-1, num_bags, layout.width), split), unsplit)

@@ -11,6 +11,7 @@ from jembed._core._kernel_types import NO_ROW
 from jembed._pickled import pickled
 from jembed.sharding._mapping import index_along, not_manual, size_of, spec_of, without
 from jembed.sharding._schemes import Axes, Transport
+from jembed.sharding._traffic import choose_exchange
 
 
 @pickled
@@ -77,6 +78,13 @@ class Route:
             return rows
         places = rows - index_along(self.owners) * rows_each
         return jnp.where((rows >= 0) & (places >= 0) & (places < rows_each), places, NO_ROW)
+
+    def goes_in_buckets(self, num_ids: int, row_bytes: int, gathered_bytes: int) -> bool:
+        """Buckets need each owner to have a batch of its own."""
+        if not self.owners or self.split != self.owners:
+            return False
+        sizes = self.num_owners, num_ids, row_bytes, gathered_bytes
+        return choose_exchange(self.transport, *sizes)[0]
 
     def after_delivery(self) -> "Route":
         return dataclasses.replace(self, senders=(), delivered=True)

@@ -1,4 +1,4 @@
-"""Reads and writes a sharded table's rows by their logical numbers."""
+"""Reads and writes a sharded table's rows by their logical numbers, and is its `TableValue`."""
 
 import dataclasses
 import functools
@@ -11,14 +11,22 @@ import numpy as np
 from jax import Array, lax
 from jax.sharding import PartitionSpec
 
-from jembed._core._kernel_types import NO_ROW, IdPolicy, sum_dtype
+from jembed._core._kernel_types import NO_ROW, Codec, IdPolicy, sum_dtype
+from jembed._core._values import TableValue, physical, value_of
 from jembed._core._varying import vary_alike
 from jembed._kernels._xla_kernels import take
 from jembed.sharding._batches import batch_axes, dimensions_of, over_batch
 from jembed.sharding._mapping import index_along, not_manual, per_shard, reshard, spec_of, without
 from jembed.sharding._route import Route
+from jembed.sharding._schemes import Axes
 from jembed.sharding._shard_layout import ShardLayout, name_axes
-from jembed.sharding._sharded_table import ShardedTable, layout_of, stored_array, with_stored
+from jembed.sharding._sharded_table import (
+    ShardedTable,
+    check_stored,
+    layout_of,
+    stored_array,
+    with_stored,
+)
 
 
 def local_route(layout: ShardLayout) -> Route:
@@ -33,13 +41,6 @@ def local_to_logical(layout: ShardLayout, places: Array) -> Array:
     return layout.order.logical_rows(
         jnp.where((places < 0) | (places >= rows_each), NO_ROW, stored)
     )
-
-
-def without_wire_cast(table: ShardedTable) -> ShardedTable:
-    """The same table, whose rows travel as they are stored."""
-    layout = layout_of(table)
-    transport = layout.transport._replace(wire_dtype=None)
-    return ShardedTable(stored_array(table), dataclasses.replace(layout, transport=transport))
 
 
 @functools.singledispatch
@@ -59,7 +60,7 @@ def to_logical(stored: Any, layout: ShardLayout) -> Any:
     rows = np.arange(table.shape[0], dtype=np.int32)
     return over_batch(
         look_up,
-        [without_wire_cast(table)],
+        [value_of(table).in_full_precision()],
         rows,
         [batch_axes(layout.mesh, [rows])],
         (to_logical, table.dtype),
@@ -82,33 +83,90 @@ def map_local_rows(
     )
 
 
-def from_logical(table: ShardedTable, values: Any) -> ShardedTable:
-    """A table like this one, with these values."""
-    layout = layout_of(table)
-    values = jnp.broadcast_to(jnp.asarray(values, table.dtype), table.shape)
+def batch_beside(
+    layout: ShardLayout, queries: Array, action: str, table_name: str
+) -> tuple[tuple[Axes, ...], tuple[Axes, ...]]:
+    """The axes of the queries' batch, and those that are left when each shard gets all of them."""
+    if (axes := layout.rows + layout.columns) != not_manual(axes):
+        raise ValueError(
+            f"{action} needs all of {table_name}, which is sharded along {name_axes(axes)}."
+            " Call it outside shard_map."
+        )
+    like_batch = dimensions_of(layout.mesh, queries, queries.ndim - 1)
+    return like_batch, tuple(without(own, axes) for own in like_batch)
 
-    def own(values: Array) -> Array:
-        return take(values, local_to_logical(layout, lax.iota(np.int32, layout.order.rows_each)))
 
-    return with_stored(
-        table, per_shard(own, layout.mesh, (spec_of((), layout.columns),), layout.spec)(values)
-    )
+class ShardedValue(TableValue):
+    """Its shards may be of floats or of codes."""
+
+    @property
+    def _inner(self) -> TableValue:
+        return value_of(stored_array(self.table))
+
+    @property
+    def physical(self) -> Any:
+        return self._inner.physical
+
+    def with_physical(self, array: Any) -> ShardedTable:
+        return with_stored(self.table, self._inner.with_physical(array))
+
+    @property
+    def layout(self) -> ShardLayout:
+        return layout_of(self.table)
+
+    @property
+    def codec(self) -> Codec | None:
+        return self._inner.codec
+
+    def encode(self, rows: Array) -> Array:
+        return self._inner.encode(rows)
+
+    def decode(self) -> ShardedTable:
+        return with_stored(self.table, self._inner.decode())
+
+    def validate(self, scheme: Any, table_name: str) -> None:
+        check_stored(self.table, table_name)
+
+    def in_full_precision(self) -> ShardedTable:
+        transport = self.layout.transport._replace(wire_dtype=None)
+        layout = dataclasses.replace(self.layout, transport=transport)
+        return ShardedTable(stored_array(self.table), layout)
+
+    def to_logical(self) -> Any:
+        stored = stored_array(self.table)
+        return stored if self.layout.order.is_logical else to_logical(stored, self.layout)
+
+    def assign(self, index: Any, rows: Any) -> ShardedTable:
+        if index is not ...:
+            raise TypeError("a sharded table is set whole, with [...], or by its module's write.")
+        table, layout = self.table, self.layout
+        values = jnp.broadcast_to(jnp.asarray(rows, table.dtype), table.shape)
+
+        def own(values: Array) -> Array:
+            places = lax.iota(np.int32, layout.order.rows_each)
+            return take(values, local_to_logical(layout, places))
+
+        specs = (spec_of((), layout.columns),)
+        return with_stored(table, per_shard(own, layout.mesh, specs, layout.spec)(values))
+
+    def map_rows(self, change: Callable, rows: Array, values: Array) -> ShardedTable:
+        def of_shard(shard: Any, places: Array, values: Array) -> Any:
+            return value_of(shard).with_physical(change(physical(shard), places, values))
+
+        return map_local_rows(of_shard, self.table, rows, self.encode(values))
+
+    def attend(self, query: Array, out_sharding: Any) -> Array:
+        logits = _products(stored_array(self.table), self.layout, query)
+        return logits if out_sharding is None else jax.sharding.reshard(logits, out_sharding)
 
 
-def products_with_rows(table: ShardedTable, query: Array) -> Array:
+def _products(stored: Array, layout: ShardLayout, query: Array) -> Array:
     """`query @ table.T`. Contiguous rows leave the result cut by vocabulary, others by batch."""
-    layout = layout_of(table)
     if query.shape[-1:] != (layout.width,):
         raise ValueError(
             f"query has the shape {query.shape}, but the rows are {layout.width} wide."
         )
-    if (axes := layout.rows + layout.columns) != not_manual(axes):
-        raise ValueError(
-            f"attend needs all of a table that is sharded along {name_axes(axes)}."
-            " Call it outside shard_map."
-        )
-    like_batch = dimensions_of(layout.mesh, query, query.ndim - 1)
-    beside = [without(own, axes) for own in like_batch]
+    like_batch, beside = batch_beside(layout, query, "attend", "the table")
 
     def local(shard: Array, query: Array) -> Array:
         shard, query = vary_alike((shard, query))
@@ -118,9 +176,7 @@ def products_with_rows(table: ShardedTable, query: Array) -> Array:
         return lax.psum(partial, layout.columns).astype(shard.dtype)
 
     specs = layout.spec, spec_of(*beside, layout.columns)
-    logits = per_shard(local, layout.mesh, specs, spec_of(*beside, layout.rows))(
-        stored_array(table), query
-    )
+    logits = per_shard(local, layout.mesh, specs, spec_of(*beside, layout.rows))(stored, query)
     order = layout.order
     if order.is_logical:
         return logits

@@ -26,15 +26,24 @@ class Transport(NamedTuple):
     slack: float = DEFAULT_SLACK
     wire_dtype: np.dtype | None = None
 
+    def narrowed(self, dtype: np.dtype) -> np.dtype:
+        """The dtype in which values of `dtype` travel."""
+        wanted = self.wire_dtype
+        return dtype if wanted is None or wanted.itemsize >= dtype.itemsize else wanted
+
+    def bucket_size(self, num_ids: int, num_owners: int) -> int:
+        """How many rows a device can send to each owner in one round."""
+        return min(max(int(self.slack * num_ids) // num_owners, 1), num_ids)
+
 
 class Scheme:
     """What all the schemes have."""
 
     def __post_init__(self) -> None:
-        axes = self._rows + self._columns
+        axes = row_axes(self) + column_axes(self)
         if len(set(axes)) < len(axes):
             raise ValueError(f"{self} names an axis twice. Use each mesh axis once.")
-        exchange, slack, wire_dtype = self._transport
+        exchange, slack, wire_dtype = transport_of(self)
         if exchange not in ("gather", "all_to_all", None):
             raise ValueError(f"exchange is {exchange!r}. Use 'gather', 'all_to_all' or None.")
         if not 0 < slack < math.inf:
@@ -50,34 +59,26 @@ class Scheme:
         ]
         return f"{type(self).__name__}({', '.join(given)})"
 
-    @property
-    def _rows(self) -> Axes:
-        return ()
-
-    @property
-    def _columns(self) -> Axes:
-        return ()
-
-    @property
-    def _transport(self) -> Transport:
-        wire_dtype = getattr(self, "wire_dtype", None)
-        return Transport(
-            getattr(self, "exchange", None),
-            getattr(self, "slack", DEFAULT_SLACK),
-            None if wire_dtype is None else np.dtype(wire_dtype),
-        )
-
 
 def row_axes(scheme: Scheme) -> Axes:
-    return scheme._rows
+    if isinstance(scheme, Grid):
+        return _as_axes(scheme.row_axis)
+    return _as_axes(scheme.axis) if isinstance(scheme, RowWise | TableWise) else ()
 
 
 def column_axes(scheme: Scheme) -> Axes:
-    return scheme._columns
+    if isinstance(scheme, Grid):
+        return _as_axes(scheme.column_axis)
+    return _as_axes(scheme.axis) if isinstance(scheme, ColumnWise) else ()
 
 
 def transport_of(scheme: Scheme) -> Transport:
-    return scheme._transport
+    wire_dtype = getattr(scheme, "wire_dtype", None)
+    return Transport(
+        getattr(scheme, "exchange", None),
+        getattr(scheme, "slack", DEFAULT_SLACK),
+        None if wire_dtype is None else np.dtype(wire_dtype),
+    )
 
 
 def for_cache(scheme: Any) -> Any:
@@ -90,7 +91,7 @@ def _show(value: Any) -> str:
     return np.dtype(value).name if isinstance(value, type | np.dtype) else repr(value)
 
 
-def as_axes(axis: Any) -> Axes:
+def _as_axes(axis: Any) -> Axes:
     axes = axis if isinstance(axis, tuple) else (axis,)
     if not axes or not all(isinstance(name, str) for name in axes):
         raise TypeError(f"the axis is {axis!r}, but must be a mesh axis's name or a tuple of them.")
@@ -162,10 +163,6 @@ class RowWise(Scheme):
     slack: float = DEFAULT_SLACK
     wire_dtype: DTypeLike | None = None
 
-    @property
-    def _rows(self) -> Axes:
-        return as_axes(self.axis)
-
 
 @dataclasses.dataclass(frozen=True, repr=False)
 class ColumnWise(Scheme):
@@ -199,10 +196,6 @@ class ColumnWise(Scheme):
     axis: Axis
     _: dataclasses.KW_ONLY
     wire_dtype: DTypeLike | None = None
-
-    @property
-    def _columns(self) -> Axes:
-        return as_axes(self.axis)
 
 
 @dataclasses.dataclass(frozen=True, repr=False)
@@ -253,14 +246,6 @@ class Grid(Scheme):
     slack: float = DEFAULT_SLACK
     wire_dtype: DTypeLike | None = None
 
-    @property
-    def _rows(self) -> Axes:
-        return as_axes(self.row_axis)
-
-    @property
-    def _columns(self) -> Axes:
-        return as_axes(self.column_axis)
-
 
 @dataclasses.dataclass(frozen=True, repr=False)
 class TableWise(Scheme):
@@ -300,7 +285,3 @@ class TableWise(Scheme):
     def __post_init__(self) -> None:
         super().__post_init__()
         object.__setattr__(self, "index", operator.index(self.index))
-
-    @property
-    def _rows(self) -> Axes:
-        return as_axes(self.axis)

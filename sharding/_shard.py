@@ -14,7 +14,6 @@ from jembed._core._varying import vary_along, varying_axes
 from jembed._kernels._xla_kernels import count_rows
 from jembed._primitives._id_primitives import join_features
 from jembed._primitives._lookup_primitives import find_rows, pool
-from jembed.sharding import _traffic
 from jembed.sharding._collectives import all_gather, all_to_all, gather_bags
 from jembed.sharding._mapping import size_of, tracks_varying_axes, without
 from jembed.sharding._route import Route
@@ -57,7 +56,7 @@ class Shard:
         # Each device pools its columns for all those along the columns' axes.
         split = tuple(axis for axis in layout.columns if axis in self.batch_axes)
         unsplit, dtype = without(layout.columns, split), params["dtype"]
-        params["dtype"] = _traffic.wire_dtype(dtype, layout.transport)
+        params["dtype"] = layout.transport.narrowed(dtype)
         values = self._pool_own_columns(gather_bags(*bags, split, bag_size), params)
         values = values.reshape(size_of(layout.mesh, split), -1, values.shape[1])
         blocks = all_gather(all_to_all(values, split), unsplit)

@@ -3,26 +3,9 @@
 A collective counts as the larger of its input and its output, and an all-reduce twice.
 """
 
-import numpy as np
-
 from jembed.sharding._schemes import Transport
 
 ID_BYTES = 4
-
-
-def bucket_size(num_ids: int, num_shards: int, transport: Transport) -> int:
-    """How many rows a device can send to each owner in one round."""
-    return min(max(int(transport.slack * num_ids) // num_shards, 1), num_ids)
-
-
-def wire_dtype(dtype: np.dtype, transport: Transport) -> np.dtype:
-    wanted = transport.wire_dtype
-    return dtype if wanted is None or wanted.itemsize >= dtype.itemsize else wanted
-
-
-def in_buckets(num_ids: int, num_shards: int, row_bytes: int, transport: Transport) -> int:
-    """One round of ids and their rows, or of ids and their gradients."""
-    return num_shards * bucket_size(num_ids, num_shards, transport) * (ID_BYTES + row_bytes)
 
 
 def of_bags(num_ids: int, num_bags: int, row_bytes: int, weighted: bool) -> int:
@@ -40,7 +23,16 @@ def of_dense_sum(num_rows: int, width: int) -> int:
     return 2 * 4 * num_rows * (width + 1)
 
 
-def uses_buckets(bucket_bytes: int, gathered_bytes: int, transport: Transport) -> bool:
+def choose_exchange(
+    transport: Transport, num_owners: int, num_ids: int, row_bytes: int, gathered_bytes: int
+) -> tuple[bool, int]:
+    """Whether rows or their gradients go in buckets, and the bytes of the way that they take.
+
+    In a bucket, each id has `row_bytes` beside it. Otherwise every owner gets `gathered_bytes`.
+    """
+    bucket_bytes = transport.bucket_size(num_ids, num_owners) * (ID_BYTES + row_bytes)
     if transport.exchange is None:
-        return bucket_bytes < gathered_bytes
-    return transport.exchange == "all_to_all"
+        in_buckets = bucket_bytes < gathered_bytes
+    else:
+        in_buckets = transport.exchange == "all_to_all"
+    return in_buckets, num_owners * (bucket_bytes if in_buckets else gathered_bytes)

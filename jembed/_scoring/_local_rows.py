@@ -19,19 +19,17 @@ from jembed._kernels._implementations import scores_per_block
 from jembed._ops._pooling import limit_norms
 from jembed._primitives._lookup_primitives import take_rows
 from jembed._tables._layout import Location
-from jembed.sharding._batches import dimensions_of
 from jembed.sharding._mapping import (
     manual_axes,
-    not_manual,
     per_shard,
     retyped,
     spec_of,
     tracks_varying_axes,
     without,
 )
-from jembed.sharding._rows import local_route, local_to_logical
+from jembed.sharding._rows import batch_beside, local_route, local_to_logical
 from jembed.sharding._schemes import Axes
-from jembed.sharding._shard_layout import ShardLayout, name_axes
+from jembed.sharding._shard_layout import ShardLayout
 from jembed.sharding._sharded_table import (
     check_stored,
     is_sharded,
@@ -164,13 +162,7 @@ def over_shards(
         return _on_one_device(function, options, location, None, table, queries, each, shared)
     layout, table_name = layout_of(table), location.policy.table_name
     check_stored(table, table_name)
-    if (axes := layout.rows + layout.columns) != not_manual(axes):
-        raise ValueError(
-            f"scoring needs all of {table_name}, which is sharded along {name_axes(axes)}."
-            " Call it outside shard_map."
-        )
-    like_batch = dimensions_of(layout.mesh, queries, queries.ndim - 1)
-    beside = [without(own, axes) for own in like_batch]
+    like_batch, beside = batch_beside(layout, queries, "scoring", table_name)
     specs = layout.spec, spec_of(*beside, layout.columns), spec_of(*beside), PartitionSpec()
     local: Callable = functools.partial(_flat, function, options, location, layout)
     if manual_axes() and tracks_varying_axes():
@@ -179,7 +171,7 @@ def over_shards(
     results = per_shard(local, layout.mesh, specs, spec_of(*beside), key=key)(
         stored_array(table), queries, each, shared
     )
-    if like_batch == tuple(beside):
+    if like_batch == beside:
         return results
     return jax.tree.map(lambda array: retyped(array, layout.mesh, spec_of(*like_batch)), results)
 

@@ -10,7 +10,6 @@ import pytest
 pytestmark = pytest.mark.host_only
 ROOT = Path(__file__).parents[2]
 LINKED = ("cpu_kernels", "pallas_kernels", "sharding")
-PLANNER = tuple(f"sharding._{name}" for name in ("planner", "plan", "costs", "overflow"))
 LAYERS = [
     ("_system", "_pickled", "_legacy"),
     ("_core",),
@@ -27,13 +26,13 @@ LAYERS = [
     ("_blocks",),
     ("_kinds",),
     ("_nn", "linen"),
-    PLANNER,
+    ("sharding.planner",),
     ("storage",),
     ("_serving", "orbax", "__main__"),
     ("",),
 ]
 # `jembed.sharding.plan` is a public path, so that package exports it on first use.
-ALLOWED = {("sharding", "sharding._planner")}
+ALLOWED = {("sharding", "sharding.planner._planner")}
 NAMED_TUPLES = {"_replace", "_make", "_fields", "_asdict"}
 
 
@@ -51,7 +50,7 @@ def read_modules():
 
 
 def layer_of(module):
-    name = module if module in PLANNER else module.split(".")[0]
+    name = "sharding.planner" if module.startswith("sharding.planner") else module.split(".")[0]
     (layer,) = (index for index, names in enumerate(LAYERS) if name in names)
     return layer
 
