@@ -5,7 +5,9 @@ checked first: by each warp if they are few, and otherwise by a task in the laun
 """
 
 import dataclasses
+import functools
 import math
+from collections.abc import Sequence
 from typing import Any, NamedTuple, Self
 
 import jax
@@ -14,12 +16,14 @@ import numpy as np
 from jax import Array, lax
 from jax.experimental import pallas as pl
 
+from jembed._core import _fault_log
+from jembed._core._fault_log import RECORD_WORDS
+from jembed._core._host_reports import FaultRecord
 from jembed._core._kernel_types import IdPolicy
-from jembed._ids._bad_ids import FaultKind, FaultReader, fault_record
-from jembed.pallas_kernels._launch import Task
-from jembed.pallas_kernels._search import first_true
-from jembed.pallas_kernels._team import ALWAYS, NOWHERE, Scalar, Team
-from jembed.pallas_kernels._tiling import BLOCK_SIZES, WARP
+from jembed._ids._bad_ids import FaultKind, FaultReader, fault_record, sanitize_ids
+from jembed.pallas_kernels._tiling import BLOCK_SIZES, THREAD, WARP
+from jembed.pallas_kernels.teams._launch import Task, int32s
+from jembed.pallas_kernels.teams._team import ALWAYS, NOWHERE, Ref, Scalar, Team, first_true
 
 NO_BAG = np.int32(-1)
 _ZERO = np.int32(0)
@@ -48,7 +52,11 @@ class Batch:
     """A scalar, which `checked` sets."""
 
     @classmethod
-    def of(cls, ids: Array, offsets: Array | None, policy: IdPolicy, bag_size: int | None) -> Self:
+    def of(
+        cls, ids: Array, offsets: Any, policy: IdPolicy, bag_size: int | None, interpret: bool
+    ) -> Self:
+        if xla_must_check(policy, interpret):
+            (ids, offsets), policy = sanitize_ids(ids, offsets, policy), IdPolicy(policy.num_rows)
         return cls(ids, None if bag_size else offsets, policy, bag_size)
 
     @property
@@ -105,13 +113,13 @@ class Batch:
             probes,
         )
 
-    def survey_type(self) -> jax.ShapeDtypeStruct | None:
-        """None if the offsets need no task of their own."""
+    def survey_tasks(self) -> list[Task]:
+        """The task, if one is needed, whose result is the `survey`."""
         most = BLOCK_SIZES["pool"].chunk
-        if self.offsets is None or self.offsets.shape[0] <= most:
-            return None
-        num_parts = min(most, math.ceil(self.offsets.shape[0] / (2 * most)))
-        return jax.ShapeDtypeStruct((num_parts,), np.int32)
+        if self.offsets is None or self.offsets.size <= most:
+            return []
+        num_parts = min(most, math.ceil(self.offsets.size / (2 * most)))
+        return [Task(_survey_part, self, int32s(num_parts), num_parts, WARP)]
 
     def checked(self, warp: Team) -> Self:
         """Itself, knowing which offsets are good."""
@@ -159,11 +167,10 @@ class Batch:
             team.write_record(self.readers[FaultKind.OFFSET], fault_record(at, value, before))
 
 
-def survey_tasks(batch: Batch) -> list[Task]:
-    """The task, if one is needed, whose result is the batch's `survey`."""
-    if (survey := batch.survey_type()) is None:
-        return []
-    return [Task(_survey_part, batch, survey, survey.shape[0], WARP)]
+def xla_must_check(policy: IdPolicy, interpret: bool) -> bool:
+    """A kernel cannot fail a call, nor warn without the fault log. The host then waits for XLA."""
+    cannot_warn = policy.out_of_range == "warn" and not (interpret or _fault_log.for_gpus())
+    return policy.out_of_range == "error" or cannot_warn
 
 
 def _survey_part(warp: Team, part: Array, batch: Batch, survey: Any) -> None:
@@ -171,3 +178,20 @@ def _survey_part(warp: Team, part: Array, batch: Batch, survey: Any) -> None:
     share = math.ceil(size / survey.shape[0])
     count = jnp.minimum(size - part * share, np.int32(share))
     warp.write(survey, part, batch._first_bad_offset(warp, part * share, count))
+
+
+def write_records(records: Sequence[FaultRecord], interpret: bool) -> Array:
+    """Logs the faults that XLA's own checks found. The int32 zero that it returns must be used."""
+    readers = [reader for reader, _ in records]
+
+    def kernel(team: Team, index: Array, all_words: Ref, zeros: Ref) -> None:
+        words = [team.read(all_words, index * RECORD_WORDS + i) for i in range(RECORD_WORDS)]
+        for turn, reader in enumerate(readers):
+            pl.when((index == turn) & (words[0] != 0))(
+                functools.partial(team.write_record, reader, words)
+            )
+        team.write(zeros, index, index * 0)
+
+    words = jnp.stack([jnp.asarray(word, np.int32) for _, record in records for word in record])
+    task = Task(kernel, words, int32s(len(records)), len(records), THREAD, readers=readers)
+    return task.run("jembed_write_records", interpret)[0]

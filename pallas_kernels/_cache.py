@@ -5,7 +5,6 @@ batch and moves on with each update. So the work follows the batch, and not the 
 A victim is never in the batch, so no row has two teams. A miss that finds no victim stays staged.
 """
 
-import dataclasses
 import functools
 
 import jax.numpy as jnp
@@ -13,26 +12,26 @@ import numpy as np
 from jax import Array, lax
 
 from jembed._core._kernel_types import NO_ROW
-from jembed._core._mapped_table import CacheUsage, MappedTable
+from jembed._core._mapped_table import CacheUsage
 from jembed._kernels._xla_kernels import take
-from jembed.pallas_kernels._launch import Task, launch
-from jembed.pallas_kernels._team import Team, over_tiles
+from jembed.pallas_kernels._table_rows import Rows
 from jembed.pallas_kernels._tiling import BUSY_THREADS, lookup_tiling
+from jembed.pallas_kernels.teams._launch import Task
+from jembed.pallas_kernels.teams._team import Team, over_tiles
 
 # Ages are sorted as 16-bit keys, in which the best victim is the least.
 _FREE, _IN_USE = 0, 2**16 - 1
 
 
 def admit(
-    table: MappedTable, missing: Array, touched: Array, interpret: bool
-) -> tuple[MappedTable, Array]:
-    """Swaps the `missing` rows, which `table.rows` holds, with victims in the cache.
+    table: Rows, usage: CacheUsage, missing: Array, touched: Array, interpret: bool
+) -> tuple[Rows, CacheUsage, Array]:
+    """Swaps the `missing` rows, which `table.array` holds, with victims in the cache.
 
-    `touched` has each of the batch's rows once, among NO_ROW. The second result says which row of
-    the host's each of the new `table.rows` is.
+    `touched` has each of the batch's rows once, among NO_ROW. The last result says which row of
+    the host's each of the new `table.array` is.
     """
-    usage, num_slots = table.usage, table.cache_rows
-    assert usage is not None
+    num_slots, width = table.cached.shape
     slots, clock = take(table.slot_of_row, touched), usage.clock + np.uint32(1)
     is_hit, is_miss = ((touched != NO_ROW) & each for each in (slots != NO_ROW, slots == NO_ROW))
     last_used = usage.last_used.at[jnp.where(is_hit, slots, num_slots)].set(clock, mode="drop")
@@ -43,12 +42,12 @@ def admit(
     # Otherwise XLA may put off a read of the index until after the swap, and copy it for that.
     inputs, counts = lax.optimization_barrier(((missing, victims, clock[None]), counts))
 
-    tiling = lookup_tiling(table.shape[1], table.dtype)
+    tiling = lookup_tiling(width, table.cached.dtype)
     num_teams = min(most, 2 * BUSY_THREADS // tiling.lanes)
-    outputs = table.without_usage(), usage.row_of_slot, last_used, missing
+    outputs = table, usage.row_of_slot, last_used, missing
     task = Task(functools.partial(_swap, num_teams), inputs, outputs, num_teams, tiling)
-    table, rows, last_used, leaving = launch([task], name="jembed_swap", interpret=interpret)[0]
-    return dataclasses.replace(table, usage=CacheUsage(rows, last_used, clock, counts)), leaving
+    table, rows, last_used, leaving = task.run("jembed_swap", interpret)
+    return table, CacheUsage(rows, last_used, clock, counts), leaving
 
 
 def _victims(row_of_slot: Array, last_used: Array, clock: Array, count: int) -> Array:
@@ -80,8 +79,8 @@ def _swap(num_teams: int, team: Team, index: Array, inputs: tuple, outputs: tupl
         evicted = team.read(row_of_slot, slot)
 
         def swap_tile(tile: Array, _: None) -> None:
-            incoming = team.load(table.rows, turn, tile)
-            team.store(table.rows, turn, tile, team.load(table.cached, slot, tile))
+            incoming = team.load(table.array, turn, tile)
+            team.store(table.array, turn, tile, team.load(table.cached, slot, tile))
             team.store(table.cached, slot, tile, incoming)
 
         over_tiles(team, swap_tile, None)

@@ -3,17 +3,15 @@
 import functools
 from typing import Any, NamedTuple
 
-import jax
 import jax.numpy as jnp
 import numpy as np
 from jax import Array, lax
 
 from jembed._core._kernel_types import NO_ROW, Buckets
 from jembed._kernels._xla_kernels import rank_rows
-from jembed.pallas_kernels._launch import Task, launch
-from jembed.pallas_kernels._search import first_true
-from jembed.pallas_kernels._team import Ref, Team
 from jembed.pallas_kernels._tiling import THREAD
+from jembed.pallas_kernels.teams._launch import Task, int32s, launch
+from jembed.pallas_kernels.teams._team import Ref, Team, first_true
 
 
 class _Sizes(NamedTuple):
@@ -22,26 +20,20 @@ class _Sizes(NamedTuple):
     bucket: Any
 
 
-def deal_rows(rows: Array, num_owners: int, rows_each: int, size: int, interpret: bool) -> Buckets:
-    """As `Kernels.deal`."""
+def deal(
+    rows: Array, *, num_owners: int, rows_each: int, bucket_size: int, interpret: bool
+) -> Buckets:
     keys, order, ranks = inputs = rank_rows(rows, num_owners * rows_each)
-    sizes, num_slots = _Sizes._make(map(np.int32, (num_owners, rows_each, size))), num_owners * size
-    slots, *by_slot = (
-        jax.ShapeDtypeStruct((count,), np.int32)
-        for count in (rows.size, num_slots, num_owners, num_slots + 1)
-    )
+    sizes = _Sizes._make(map(np.int32, (num_owners, rows_each, bucket_size)))
+    find, fill = functools.partial(_find_slot, sizes), functools.partial(_fill_slot, sizes)
+    num_slots = num_owners * bucket_size
+    by_slot = [int32s(num_slots), int32s(num_owners), int32s(num_slots + 1)]
     tasks = [
-        Task(functools.partial(_find_slot, sizes), inputs, slots, rows.size, THREAD),
+        Task(find, inputs, int32s(rows.size), rows.size, THREAD),
         # Each bucket has one more thread, for the first row that does not fit.
-        Task(
-            functools.partial(_fill_slot, sizes),
-            (keys, ranks),
-            by_slot,
-            num_slots + num_owners,
-            THREAD,
-        ),
+        Task(fill, (keys, ranks), by_slot, num_slots + num_owners, THREAD),
     ]
-    slots, (places, left_out, offsets) = launch(tasks, name="jembed_deal", interpret=interpret)
+    slots, (places, left_out, offsets) = launch(tasks, "jembed_deal", interpret)
     return Buckets(places, left_out, slots, order, offsets)
 
 

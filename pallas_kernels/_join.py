@@ -13,10 +13,11 @@ from jax.experimental import pallas as pl
 
 from jembed._core._entries import joined_types
 from jembed._core._kernel_types import NO_ROW, IdPolicy
-from jembed.pallas_kernels._batch import NO_BAG, Batch, survey_tasks
-from jembed.pallas_kernels._launch import TASKS_PER_LAUNCH, Task, launch
-from jembed.pallas_kernels._team import ALWAYS, Ref, Team
+from jembed._kernels import _xla_kernels
+from jembed.pallas_kernels._batch import NO_BAG, Batch, xla_must_check
 from jembed.pallas_kernels._tiling import THREAD
+from jembed.pallas_kernels.teams._launch import TASKS_PER_LAUNCH, Task, launch
+from jembed.pallas_kernels.teams._team import ALWAYS, Ref, Team
 
 
 class _Part(NamedTuple):
@@ -29,14 +30,16 @@ class _Part(NamedTuple):
     bag_size: int | None
 
 
-def join_features(
+def join(
     ids: Sequence[Array],
     offsets: Sequence[Array | None],
+    *,
     policies: Sequence[IdPolicy],
     first_rows: Sequence[int],
     interpret: bool,
 ) -> tuple[Array, Array]:
-    """As `Kernels.join`, for features that are not empty."""
+    if any(own.size == 0 for own in ids) or any(xla_must_check(p, interpret) for p in policies):
+        return _xla_kernels.join(ids, offsets, policies=policies, first_rows=first_rows)
     features, first_id, first_bag = [], 0, 0
     for own, ends, policy, first_row in zip(ids, offsets, policies, first_rows, strict=True):
         num_bags, bag_size = own.shape if ends is None or own.ndim == 2 else (ends.size - 1, None)
@@ -49,13 +52,13 @@ def join_features(
         parts, batches = zip(*features[first : first + TASKS_PER_LAUNCH], strict=True)
         tasks = [*map(_task, parts, _surveyed(batches, interpret))]
         tasks[0] = tasks[0]._replace(outputs=joined)
-        joined = launch(tasks, name="jembed_join", interpret=interpret)[0]
+        joined = launch(tasks, "jembed_join", interpret)[0]
     return joined
 
 
 def _surveyed(batches: Sequence[Batch], interpret: bool) -> list[Batch]:
-    tasks = [*map(survey_tasks, batches)]
-    surveys = iter(launch([*itertools.chain(*tasks)], name="jembed_survey", interpret=interpret))
+    tasks = [batch.survey_tasks() for batch in batches]
+    surveys = iter(launch([*itertools.chain(*tasks)], "jembed_survey", interpret))
     return [
         dataclasses.replace(batch, survey=next(surveys)) if own else batch
         for batch, own in zip(batches, tasks, strict=True)

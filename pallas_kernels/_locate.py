@@ -3,37 +3,40 @@
 import dataclasses
 from typing import Any
 
-import jax
 import jax.numpy as jnp
 import numpy as np
 from jax import Array, lax
 
-from jembed._core._kernel_types import NO_ROW
-from jembed.pallas_kernels._batch import NO_BAG, Batch, survey_tasks
-from jembed.pallas_kernels._launch import Task, launch
-from jembed.pallas_kernels._team import NOWHERE, Ref, Scalar, Team
+from jembed._core._kernel_types import NO_ROW, IdPolicy
+from jembed._kernels import _xla_kernels
+from jembed.pallas_kernels._batch import NO_BAG, Batch
 from jembed.pallas_kernels._tiling import THREAD
+from jembed.pallas_kernels.teams._launch import Task, int32s, launch
+from jembed.pallas_kernels.teams._team import NOWHERE, Ref, Scalar, Team
 
 _IDS_PER_SIGNPOST = 32
 
 
-def locate_ids(batch: Batch, interpret: bool) -> tuple[Array, Array]:
-    """As `Kernels.locate`."""
+def locate(
+    ids: Array, offsets: Any, *, policy: IdPolicy, bag_size: int | None = None, interpret: bool
+) -> tuple[Array, Array]:
+    batch = Batch.of(ids, offsets, policy, bag_size, interpret)
+    if batch.offsets is None and not batch.readers:  # XLA fuses this into whatever follows.
+        rows, positions = _xla_kernels.locate(batch.ids, None, policy=batch.policy)
+        return rows, positions // (bag_size or 1)
     signposts = None
-    if tasks := survey_tasks(batch):
+    if tasks := batch.survey_tasks():
         # With the bag of every 32nd id, each id's own search is over a few bags.
         count = (batch.num_ids - 1) // _IDS_PER_SIGNPOST + 1
-        tasks.append(
-            Task(_signpost, batch, jax.ShapeDtypeStruct((count,), np.int32), count, THREAD)
-        )
-        survey, signposts = launch(tasks, name="jembed_survey", interpret=interpret)
+        tasks.append(Task(_signpost, batch, int32s(count), count, THREAD))
+        survey, signposts = launch(tasks, "jembed_survey", interpret)
         batch = dataclasses.replace(batch, survey=survey)
-    each = jax.ShapeDtypeStruct((batch.num_ids,), np.int32)
+    each = int32s(batch.num_ids)
     task = Task(
         _locate_id, (batch, signposts), (each, each), batch.num_ids, THREAD,
         prepare=lambda warp, inputs: (inputs[0].checked(warp), inputs[1]), readers=batch.readers,
     )  # fmt: skip
-    return launch([task], name="jembed_locate", interpret=interpret)[0]
+    return task.run("jembed_locate", interpret)
 
 
 def _signpost(team: Team, index: Array, batch: Batch, signposts: Ref) -> None:

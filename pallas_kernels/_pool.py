@@ -8,6 +8,7 @@ what else is in the batch. Chunks do not overlap, so each starts in a different 
 
 import dataclasses
 import functools
+import math
 from collections.abc import Callable
 from typing import Any
 
@@ -17,15 +18,18 @@ import numpy as np
 from jax import Array, lax
 from jax.experimental import pallas as pl
 
-from jembed._core._kernel_types import AVERAGES, Pooled, Reduction
+from jembed._core._kernel_types import AVERAGES, Codec, IdPolicy, Pooled, Reduction
+from jembed._ids._bad_ids import mask_invalid_ids
 from jembed._kernels._averages import divide
+from jembed._kernels._xla_kernels import count_rows
 from jembed.pallas_kernels import _reduced
-from jembed.pallas_kernels._batch import Batch, survey_tasks
-from jembed.pallas_kernels._launch import Task, launch
+from jembed.pallas_kernels._batch import Batch
+from jembed.pallas_kernels._gather import copy_task
 from jembed.pallas_kernels._reduced import NO_ARGMAX, Reduced
-from jembed.pallas_kernels._table_rows import find_row, load_rows
-from jembed.pallas_kernels._team import Scalar, Team, item_and_tile
-from jembed.pallas_kernels._tiling import Tiling
+from jembed.pallas_kernels._table_rows import Rows
+from jembed.pallas_kernels._tiling import Tiling, lookup_tiling
+from jembed.pallas_kernels.teams._launch import Task, launch
+from jembed.pallas_kernels.teams._team import Scalar, Team, item_and_tile
 
 Places = list[tuple[Array, Array]]
 """Positions, each with whether it is wanted."""
@@ -36,7 +40,7 @@ Places = list[tuple[Array, Array]]
 class Lookup:
     """In a kernel, the arrays are refs."""
 
-    table: Any
+    table: Rows
     batch: Batch
     weights: Any
     reduction: Reduction = dataclasses.field(metadata={"static": True})
@@ -55,8 +59,38 @@ class Lookup:
         return _reduced.join(earlier, later, squared=self.reduction == "sqrtn")
 
 
-def pool_bags(lookup: Lookup, dtype: np.dtype, tiling: Tiling, interpret: bool) -> Pooled:
-    """As `Kernels.pool`."""
+def pool(
+    table: Rows,
+    ids: Array,
+    offsets: Array | None,
+    weights: Array | None,
+    *,
+    policy: IdPolicy,
+    reduction: Reduction,
+    dtype: np.dtype,
+    codec: Codec | None = None,
+    features: int = 1,
+    bag_size: int | None = None,
+    interpret: bool,
+) -> Pooled:
+    if codec is not None:
+        codec.check(table.array)
+    width = codec.width if codec else table.array.shape[1]
+    ids_in_a_bag = math.inf if offsets is None else ids.size / (offsets.size - 1)
+    tiling = lookup_tiling(width, table.array.dtype, codec, ids_in_a_bag)
+    # A row that may lie in two places needs registers for both, and so do codes and their argmax.
+    if table.cached is not None or (codec and reduction == "max"):
+        tiling = dataclasses.replace(tiling, rows_in_flight=max(1, tiling.rows_in_flight // 2))
+    batch = Batch.of(ids, offsets, policy, bag_size, interpret)
+    if offsets is not None:
+        lookup = Lookup(table, batch, weights, reduction, features)
+        return _pool_bags(lookup, dtype, tiling, interpret)
+    values = copy_task(table, batch, dtype, tiling).run("jembed_copy", interpret)
+    rows, _, _ = mask_invalid_ids(jnp, ids, None, policy)
+    return Pooled(values, count_rows(rows, None), None)
+
+
+def _pool_bags(lookup: Lookup, dtype: np.dtype, tiling: Tiling, interpret: bool) -> Pooled:
     lookup = _with_survey_and_chunks(lookup, tiling, interpret)
     num_bags = lookup.batch.num_bags
     needs = lookup.needs._replace(first_bad=False)
@@ -66,19 +100,19 @@ def pool_bags(lookup: Lookup, dtype: np.dtype, tiling: Tiling, interpret: bool) 
         prepare=lambda warp, own: dataclasses.replace(own, batch=own.batch.checked(warp)),
         readers=lookup.batch.readers,
     )  # fmt: skip
-    (pooled,) = launch([task], name=f"jembed_pool_{lookup.reduction}", interpret=interpret)
+    pooled = task.run(f"jembed_pool_{lookup.reduction}", interpret)
     scales = None if pooled.scale is None else lax.bitcast_convert_type(pooled.scale, np.float32)
     return Pooled(pooled.values, pooled.count, pooled.argmax, scales, pooled.weight)
 
 
 def _with_survey_and_chunks(lookup: Lookup, tiling: Tiling, interpret: bool) -> Lookup:
     batch = lookup.batch
-    surveyors, chunkers = survey_tasks(batch), []
+    surveyors, chunkers = batch.survey_tasks(), []
     if (batch.bag_size or batch.num_ids) >= tiling.chunk:
         count = batch.num_ids // tiling.chunk
         chunks = _reduced.array_types(lookup.needs, count, tiling.width, np.dtype(np.float32))
         chunkers.append(Task(_reduce_chunk, lookup, chunks, count * tiling.num_tiles, tiling))
-    results = launch(surveyors + chunkers, name="jembed_long_bags", interpret=interpret)
+    results = launch(surveyors + chunkers, "jembed_long_bags", interpret)
     batch = dataclasses.replace(batch, survey=results[0] if surveyors else None)
     return dataclasses.replace(lookup, batch=batch, chunks=results[-1] if chunkers else None)
 
@@ -161,8 +195,8 @@ def _reduce_ids(team: Team, lookup: Lookup, first: Array, count: Array, tile: Sc
         ]
         for (position, _), each in zip(places, ids, strict=True):
             total = _reduced.with_id(total, position, each.is_present, each.is_bad)
-        found = [find_row(team, lookup.table, each.row, each.is_present) for each in ids]
-        rows = load_rows(team, lookup.table, found, tile)
+        found = [lookup.table.find(team, each.row, each.is_present) for each in ids]
+        rows = lookup.table.load(team, found, tile)
         for (position, _), each, weight, row in zip(places, ids, weights, rows, strict=True):
             values = row.astype(np.float32)
             if weight is not None:

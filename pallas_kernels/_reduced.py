@@ -7,7 +7,7 @@ import jax.numpy as jnp
 import numpy as np
 from jax import Array, lax
 
-from jembed.pallas_kernels._team import NOWHERE, Scalar, Team
+from jembed.pallas_kernels.teams._team import NOWHERE, Scalar, Team
 
 NO_ARGMAX = np.int32(-1)
 _EXPONENT_BITS = np.int32(0x7F80_0000)

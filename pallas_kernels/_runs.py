@@ -19,10 +19,9 @@ from jax import Array, lax
 from jax.experimental import pallas as pl
 
 from jembed._core._kernel_types import NO_ROW, Entries
-from jembed.pallas_kernels._launch import Task, launch
-from jembed.pallas_kernels._search import first_true
-from jembed.pallas_kernels._team import ALWAYS, Ref, Scalar, Team, item_and_tile
 from jembed.pallas_kernels._tiling import Tiling, gradient_tiling, lookup_tiling
+from jembed.pallas_kernels.teams._launch import Task, int32s
+from jembed.pallas_kernels.teams._team import ALWAYS, Ref, Scalar, Team, first_true, item_and_tile
 
 
 @jax.tree_util.register_dataclass
@@ -48,6 +47,12 @@ class Runs:
     def size(self) -> int:
         return self.targets.shape[0]
 
+    def starts(self) -> Array:
+        """Whether each entry is the first of a row. This is for XLA, and not for a kernel."""
+        targets = self.targets.astype(np.int32)
+        before = jnp.pad(targets[:-1], (1, 0), constant_values=NO_ROW)
+        return (targets != before) & (targets < self.num_rows)
+
     def target(self, team: Team, position: Scalar, wanted: Scalar = ALWAYS) -> Array:
         return team.read(self.targets, position, wanted).astype(np.int32)
 
@@ -57,7 +62,7 @@ class Runs:
         return inside & (self.target(team, position, inside) == row)
 
 
-def find_runs(entries: Entries, num_rows: int, chunk: int, interpret: bool) -> Runs:
+def find_runs(entries: Entries, num_rows: int, interpret: bool) -> Runs:
     """Sorts `entries`, and sums the chunks of long runs."""
     targets, sources, values, weights, argmax = entries
     valid = (targets >= 0) & (targets < num_rows) & (sources >= 0) & (sources < values.shape[0])
@@ -70,15 +75,16 @@ def find_runs(entries: Entries, num_rows: int, chunk: int, interpret: bool) -> R
     runs = Runs(keys, payload, unsorted, values, weights, argmax, num_rows)
 
     tiling = lookup_tiling(values.shape[1], values.dtype)
-    if argmax is not None:  # They take as many registers as the values.
+    if argmax is not None:  # It takes as many registers as the values.
         tiling = dataclasses.replace(tiling, rows_in_flight=math.ceil(tiling.rows_in_flight / 2))
+    chunk = gradient_tiling(values.shape[1], values.dtype).chunk
     # The last level keeps the longest float32 sums accurate. Few batches are large enough for it.
     for span in (chunk, chunk**2, 2 * chunk**4):
         if count := runs.size // span:
             sums = jax.ShapeDtypeStruct((count, tiling.width), np.float32)
             kernel = functools.partial(_sum_chunk, span)
             task = Task(kernel, runs, sums, count * tiling.num_tiles, tiling)
-            (level,) = launch([task], name="jembed_long_runs", interpret=interpret)
+            level = task.run("jembed_long_runs", interpret)
             runs = dataclasses.replace(
                 runs, spans=(*runs.spans, span), chunks=(*runs.chunks, level)
             )
@@ -239,21 +245,14 @@ def _load_entries(
     return items
 
 
-def sum_runs(entries: Entries, num_rows: int, interpret: bool) -> tuple[Array, Array]:
-    """As `Kernels.coalesce`."""
+def coalesce(entries: Entries, *, num_rows: int, interpret: bool) -> tuple[Array, Array]:
     tiling = gradient_tiling(entries.values.shape[1], entries.values.dtype)
-    runs = find_runs(entries, num_rows, tiling.chunk, interpret)
-    targets, size = runs.targets.astype(np.int32), min(runs.size, num_rows)
-    starts_run = (targets != jnp.pad(targets[:-1], (1, 0), constant_values=NO_ROW)) & (
-        targets < num_rows
-    )
-    results = (
-        jax.ShapeDtypeStruct((size,), np.int32),
-        jax.ShapeDtypeStruct((size, tiling.width), np.float32),
-    )
-    inputs = runs, jnp.cumsum(starts_run, dtype=np.int32)
+    runs = find_runs(entries, num_rows, interpret)
+    size = min(runs.size, num_rows)
+    results = int32s(size), jax.ShapeDtypeStruct((size, tiling.width), np.float32)
+    inputs = runs, jnp.cumsum(runs.starts(), dtype=np.int32)
     task = Task(_sum_or_pad, inputs, results, runs.size * tiling.num_tiles, tiling)
-    return launch([task], name="jembed_coalesce", interpret=interpret)[0]
+    return task.run("jembed_coalesce", interpret)
 
 
 def _sum_or_pad(team: Team, index: Array, inputs: tuple[Runs, Ref], out: tuple[Ref, Ref]) -> None:
@@ -275,10 +274,10 @@ def _sum_or_pad(team: Team, index: Array, inputs: tuple[Runs, Ref], out: tuple[R
         put(position, np.int32(NO_ROW), team.broadcast(np.float32(0)))
 
 
-def scatter_runs(entries: Entries, num_rows: int, dtype: np.dtype, interpret: bool) -> Array:
+def scatter(entries: Entries, *, num_rows: int, dtype: np.dtype, interpret: bool) -> Array:
     """Zeros, with each run's sum in its target's row."""
     tiling = gradient_tiling(entries.values.shape[1], entries.values.dtype)
-    runs = find_runs(entries, num_rows, tiling.chunk, interpret)
+    runs = find_runs(entries, num_rows, interpret)
     window, num_windows = windows_of(runs, tiling)
 
     def kernel(team: Team, index: Array, runs: Runs, out: Ref) -> None:
@@ -291,7 +290,7 @@ def scatter_runs(entries: Entries, num_rows: int, dtype: np.dtype, interpret: bo
 
     zeros = jnp.zeros((num_rows, tiling.width), dtype)
     task = Task(kernel, runs, zeros, num_windows * tiling.num_tiles, tiling)
-    return launch([task], name="jembed_scatter", interpret=interpret)[0]
+    return task.run("jembed_scatter", interpret)
 
 
 def windows_of(runs: Runs, tiling: Tiling) -> tuple[int, int]:

@@ -1,127 +1,113 @@
 """The fused update: a team sums one row's gradient and applies the optimizer's rule in place."""
 
+import dataclasses
 import functools
 from collections.abc import Callable
-from typing import Any, NamedTuple
+from typing import Any, Self
 
 import jax
 import jax.numpy as jnp
 import numpy as np
 from jax import Array, lax
 
-from jembed._core._kernel_types import Entries, RowMean, RowRule, RowState, Scalars, Window
-from jembed._core._mapped_table import is_mapped
+from jembed._core._kernel_types import RowMean, RowRule, RowState, Scalars, Window
 from jembed._core._rounding import round_stochastically
-from jembed.pallas_kernels._host_rows import staged_update
-from jembed.pallas_kernels._launch import Task, launch
-from jembed.pallas_kernels._runs import Run, Runs, find_runs, for_each_run, sum_run, windows_of
-from jembed.pallas_kernels._table_rows import find_row, find_staged, load_rows, store_row
-from jembed.pallas_kernels._team import FIRST_TILE, Ref, Scalar, Team, in_row, over_tiles
+from jembed.pallas_kernels._runs import Run, Runs, for_each_run, sum_run, windows_of
+from jembed.pallas_kernels._table_rows import Rows, find_staged
 from jembed.pallas_kernels._tiling import gradient_tiling
+from jembed.pallas_kernels.teams._launch import Task
+from jembed.pallas_kernels.teams._team import FIRST_TILE, Scalar, Team, in_row, over_tiles
 
 TileStep = Callable[[Scalar, RowMean], tuple[Array, RowState]]
 """Loads one tile of a row, of its slots and of its gradient, and runs the rule on them."""
 
 
-class _Shared(NamedTuple):
-    """What all of an update's kernels read."""
+@jax.tree_util.register_dataclass
+@dataclasses.dataclass(frozen=True)
+class Update:
+    """A sorted gradient, and the rule to apply. In a kernel, the arrays are refs."""
 
     runs: Runs
     settings: Any
+    """The bits of the scalars and of the seed. Each array that XLA computes would be a launch."""
     tags: Any
-    means: list[Any]
+    rule: RowRule = dataclasses.field(metadata={"static": True})
+    window: Window = dataclasses.field(metadata={"static": True})
+    scalar_names: tuple[str, ...] = dataclasses.field(metadata={"static": True})
+    has_seed: bool = dataclasses.field(metadata={"static": True})
+    means: tuple[Any, ...] = ()
     """For each mean over several devices that is known, its value at the start of each run."""
-    missing: Any
-    """For a table in the host's memory, as `staged_update` gives it."""
+    missing: Any = None
+    """For a table in the host's memory: which of its rows have been staged on the device."""
 
+    @classmethod
+    def of(
+        cls, runs: Runs, scalars: Scalars, seed: Any, tags: Any, rule: RowRule, window: Window
+    ) -> Self:
+        names, has_seed = tuple(sorted(scalars)), seed is not None
+        words = [jnp.asarray(scalars[name], np.float32).view(np.uint32) for name in names]
+        settings = jnp.stack([*words, seed if has_seed else np.uint32(0)])
+        return cls(runs, settings, tags if has_seed else None, rule, window, names, has_seed)
 
-def update_rows(
-    table: Any,
-    slots: RowState,
-    entries: Entries,
-    scalars: Scalars,
-    seed: Array | None,
-    tags: Array | None,
-    rule: RowRule,
-    window: Window,
-    interpret: bool,
-) -> tuple[Any, RowState]:
-    """Applies `rule` once to each distinct target in the table's `window`, in place."""
-    tiling = gradient_tiling(table.shape[1], table.dtype)
-    runs = find_runs(entries, window.num_rows, tiling.chunk, interpret)
-    entries_each, num_teams = windows_of(runs, tiling)
-    names = sorted(scalars)
-    # Each array that XLA computes is a launch, so the scalars and the seed share one.
-    words = [jnp.asarray(scalars[name], np.float32).view(np.uint32) for name in names]
-    settings = jnp.stack([*words, np.uint32(0) if seed is None else seed])
-    rounds = seed is not None
+    def count_means(self, slots: RowState) -> int:
+        scalars: Any = dict.fromkeys(self.scalar_names, np.float32(0))
+        return self.rule.count_means(len(slots), scalars)
 
-    def run(table: Any, slots: RowState, missing: Array | None = None) -> tuple[Any, RowState]:
-        shared = _Shared(runs, settings, tags if rounds else None, [], missing)
+    def apply(self, table: Rows, slots: RowState, interpret: bool) -> tuple[Rows, RowState]:
+        """Runs the rule once on each distinct target in the table's window, in place."""
+        tiling = gradient_tiling(table.array.shape[1], table.array.dtype)
+        entries_each, num_teams = windows_of(self.runs, tiling)
+        kernel, update = functools.partial(_update_rows, entries_each), self
         # No kernel can wait for other devices, so each of their means takes a launch before.
-        for _ in range(rule.count_means(len(slots), scalars) if rule.mean_axes else 0):
-            means = jax.ShapeDtypeStruct((runs.size,), np.float32)
-            task = Task(kernel, (shared, (table, slots)), means, num_teams, tiling)
-            (own,) = launch([task], name="jembed_means", interpret=interpret)
-            shared = shared._replace(means=[*shared.means, lax.pmean(own, rule.mean_axes)])
-        task = Task(kernel, (shared, None), (table, tuple(slots)), num_teams, tiling)
-        return launch([task], name="jembed_update", interpret=interpret)[0]
+        for _ in range(self.count_means(slots) if self.rule.mean_axes else 0):
+            out = jax.ShapeDtypeStruct((self.runs.size,), np.float32)
+            task = Task(kernel, (update, (table, slots)), out, num_teams, tiling)
+            mean = lax.pmean(task.run("jembed_means", interpret), self.rule.mean_axes)
+            update = dataclasses.replace(update, means=(*update.means, mean))
+        task = Task(kernel, (update, None), (table, tuple(slots)), num_teams, tiling)
+        return task.run("jembed_update", interpret)
 
-    def kernel(team: Team, index: Array, inputs: tuple, outputs: Any) -> None:
-        shared, only_read = inputs
-        scalars = {
-            name: lax.bitcast_convert_type(team.read(shared.settings, np.int32(i)), np.float32)
-            for i, name in enumerate(names)
-        }
-        seed = team.read(shared.settings, np.int32(len(names))) if rounds else None
-        arrays: Any = (*only_read, outputs) if only_read else (*outputs, None)
-        step = functools.partial(
-            _update_row, rule, window.first_row, team, shared, scalars, seed, *arrays
-        )
-        for_each_run(team, shared.runs, index, entries_each, step)
 
-    if is_mapped(table):
-        return staged_update(run, table, slots, entries.targets, runs.targets, window, interpret)
-    return run(table, slots)
+def _update_rows(count: int, team: Team, index: Array, inputs: tuple, outputs: Any) -> None:
+    update, only_read = inputs
+    scalars = {
+        name: lax.bitcast_convert_type(team.read(update.settings, np.int32(i)), np.float32)
+        for i, name in enumerate(update.scalar_names)
+    }
+    seed = team.read(update.settings, np.int32(len(scalars))) if update.has_seed else None
+    arrays: Any = (*only_read, outputs) if only_read else (*outputs, None)
+    step = functools.partial(_update_row, team, update, scalars, seed, arrays)
+    for_each_run(team, update.runs, index, count, step)
 
 
 def _update_row(
-    rule: RowRule,
-    first_row: int,
-    team: Team,
-    shared: _Shared,
-    scalars: Scalars,
-    seed: Array | None,
-    table: Ref,
-    slots: tuple[Ref, ...],
-    next_means: Ref | None,
-    run: Run,
+    team: Team, update: Update, scalars: Scalars, seed: Array | None, arrays: tuple, run: Run
 ) -> None:
     """With `next_means`, it changes nothing, and only writes the first mean that is not known."""
-    row, runs, tags = run.row, shared.runs, shared.tags
-    means = [team.read(known, run.start) for known in shared.means]
-    tag = row.astype(np.uint32) if tags is None else team.read(tags, row)
-    place, state_row = find_row(team, table, first_row + row), row
-    if shared.missing is not None:
-        place, state_row = find_staged(team, place, shared.missing), run.start
+    (table, slots, next_means), row = arrays, run.row
+    means = [team.read(known, run.start) for known in update.means]
+    tag = row.astype(np.uint32) if update.tags is None else team.read(update.tags, row)
+    place, state_row = table.find(team, update.window.first_row + row), row
+    if update.missing is not None:
+        place, state_row = find_staged(team, place, update.missing), run.start
     row_slots = {i: team.read(slot, row) for i, slot in enumerate(slots) if slot.ndim == 1}
 
     def step(tile: Scalar, row_mean: RowMean) -> tuple[Array, RowState]:
         # These loads are in flight while the gradient is summed.
-        (values,) = load_rows(team, table, [place], tile)
+        (values,) = table.load(team, [place], tile)
         state = tuple(
             row_slots[i] if i in row_slots else team.load(slot, state_row, tile)
             for i, slot in enumerate(slots)
         )
-        grad = sum_run(team, runs, run, tile)
-        return rule.step(values.astype(np.float32), grad, state, scalars, row_mean)
+        grad = sum_run(team, update.runs, run, tile)
+        return update.rule.step(values.astype(np.float32), grad, state, scalars, row_mean)
 
     def update_tile(tile: Scalar, row_mean: RowMean) -> dict[int, Array]:
         values, state = step(tile, row_mean)
         if seed is not None:
             element = tag, team.columns(tile).astype(np.uint32)
-            values = round_stochastically(team.broadcast(values), table.dtype, seed, *element)
-        store_row(team, table, place, tile, values)
+            values = round_stochastically(team.broadcast(values), table.array.dtype, seed, *element)
+        table.store(team, place, tile, values)
         for i, slot in enumerate(slots):
             if i not in row_slots:
                 team.store(slot, state_row, tile, state[i])
@@ -133,7 +119,7 @@ def _update_row(
     if team.tiling.num_tiles == 1 and not means:
         stepped = update_tile(FIRST_TILE, lambda x: _mean(team, in_row(team, FIRST_TILE, x)))
     else:
-        while len(means) < rule.count_means(len(slots), scalars):
+        while len(means) < update.count_means(slots):
             means.append(_next_mean(team, step, means))
         stepped = over_tiles(team, lambda tile, _: update_tile(tile, _replay(means, [])), row_slots)
     for i, value in stepped.items():

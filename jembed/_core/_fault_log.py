@@ -1,7 +1,8 @@
 """Host memory in which a GPU's kernels leave their warnings, so that no call waits for the GPU.
 
-A record is four int32 words, which a kernel writes in one store. The first word is never 0. Each
-reader has a slot for one record, and a later record replaces one that has not been read.
+A fault record is four int32 words, which a kernel writes in one store. The first is never 0. Each
+check of ids has a reader, which turns a record into a warning, and a slot for one record. A later
+record replaces one that has not been read.
 """
 
 import atexit
@@ -26,7 +27,7 @@ Reader = Callable[[Sequence[int]], None]
 
 RECORD_WORDS = 4
 _NUM_SLOTS = 1 << 16
-# A record's address is part of a program, which JAX's persistent cache finds only if that repeats.
+# A slot's address is part of a program, which JAX's persistent cache finds only if that repeats.
 _PREFERRED_ADDRESS = 0x6A65_0000_0000
 _SECONDS_BETWEEN_LOOKS = 0.05
 
@@ -131,7 +132,7 @@ def for_gpus() -> FaultLog | None:
 
 
 def tie_to_this_process(module_context: Any) -> None:
-    """Another process has nothing at a record's address, so the program must not get there."""
+    """Another process has nothing at a slot's address, so the program must not get there."""
     if isinstance(log := _open(), FaultLog):
         module_context.add_keepalive(log)
 

@@ -16,17 +16,9 @@ from jembed._core._varying import vary_alike, varying_axes, without_varying_axes
 
 FaultRecord = tuple[_fault_log.Reader, Sequence[Any]]
 """A reader and four int32 scalars, of which the first is 0 if there is nothing to tell."""
-RecordWriter = Callable[[Sequence[FaultRecord]], Array]
 
-_writers: list[Callable[[], RecordWriter | None]] = []
-
-
-def register_record_writer(
-    find: Callable[[], RecordWriter | None],
-) -> Callable[[], RecordWriter | None]:
-    """`find` returns the kernel that writes records on a GPU, if it can run."""
-    _writers.append(find)
-    return find
+find_record_writer: Callable[[], Callable | None]
+"""Gives the GPU's kernel that writes records, if it can run. `_kernels`, a layer above, sets it."""
 
 
 def report_if(
@@ -40,7 +32,7 @@ def report_if(
 
     `arrays` is a pytree of integers. `fails` says that `report` raises, and does not just warn.
     The host must wait for a GPU to learn whether to call, so a GPU that only warns writes the
-    traced `records(*arrays)` instead.
+    traced `records(*arrays)` to the fault log instead.
     """
     leaves, tree = jax.tree.flatten(arrays)
     if fails and (axes := tuple(sorted(varying_axes(faulty), key=str))):
@@ -81,7 +73,7 @@ def _is_for_this_process(context: mlir.LoweringRuleContext) -> bool:
 
 
 def _may_write(context: mlir.LoweringRuleContext) -> bool:
-    return "cuda" in context.module_context.platforms and _writers[0]() is not None
+    return "cuda" in context.module_context.platforms and find_record_writer() is not None
 
 
 def _at_once(faulty: Array, *arrays: Array, report: Callable, **_: Any) -> Array:
@@ -95,7 +87,7 @@ def _lower(
 ) -> Any:
     reports = can_report(context, fails)
     if reports and records and _may_write(context) and _fault_log.for_gpus():
-        write: Any = _writers[0]()
+        write: Any = find_record_writer()
         context = context.replace(
             avals_in=[*map(without_varying_axes, context.avals_in)],
             avals_out=[*map(without_varying_axes, context.avals_out)],

@@ -15,8 +15,7 @@ from jax import Array
 
 from jembed._core._inputs import is_tracing
 from jembed._core._kernel_types import NO_ROW, IdPolicy, Kernels
-from jembed._core._memory_spaces import move_to, typed_as_on_device
-from jembed._core._pinned_pool import check_pool_can_hold
+from jembed._core._memory_spaces import check_pool_can_hold, move_to, typed_as_on_device
 from jembed._core._values import TableValue, value_of
 from jembed._pickled import pickled
 
@@ -119,10 +118,6 @@ class _MappedValue(TableValue):
 
     def assign(self, index: Any, rows: Any) -> NoReturn:
         _refuse("be assigned to. Use its `write`")
-
-
-def is_mapped(table: Any) -> bool:
-    return isinstance(table, MappedTable)
 
 
 def _refuse(action: str) -> NoReturn:

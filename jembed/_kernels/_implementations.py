@@ -121,21 +121,19 @@ def _why_not(name: Implementation, platform: str | None, dtypes: Iterable[np.dty
     return pallas_kernels.unsupported_reason(gpu.device_kind, gpu.compute_capability)
 
 
-def _kernels(name: Implementation, platform: str | None) -> Kernels:
+def _kernels(name: Implementation, platform: str | None) -> Any:
     if name == "native":
-        return cast(Kernels, cpu_kernels)
+        return cpu_kernels
     from jembed import pallas_kernels  # Importing Mosaic GPU takes a while.
 
     return pallas_kernels.kernels_for(platform)
 
 
-@_host_reports.register_record_writer
 def _record_writer() -> Callable | None:
-    if _why_not("pallas", "cuda", ()) is not None:
-        return None
-    from jembed import pallas_kernels
+    return None if _why_not("pallas", "cuda", ()) else _kernels("pallas", "cuda").write_records
 
-    return pallas_kernels.write_records
+
+_host_reports.find_record_writer = _record_writer
 
 
 def is_in_host_memory(array: Array) -> bool:

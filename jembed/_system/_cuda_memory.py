@@ -65,11 +65,6 @@ def pin(address: int, size: int) -> None:
             if on_gpu.value != address:
                 raise CudaError("the GPU cannot use the host's addresses")
     except CudaError:
-        unpin(address)
+        with _current(_contexts()[0]):
+            _call("cuMemHostUnregister", start)
         raise
-
-
-def unpin(address: int) -> None:
-    """Undoes `pin`. No kernel may use the pages any more."""
-    with _current(_contexts()[0]):
-        _call("cuMemHostUnregister", ctypes.c_void_p(address))

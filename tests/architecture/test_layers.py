@@ -125,7 +125,7 @@ def test_no_files_import_each_other():
 
 def test_no_file_uses_the_private_names_of_another():
     # These two hold all that jembed takes from the insides of Python and JAX.
-    compatibility = ("_system._compat", "pallas_kernels._jax_compat")
+    compatibility = ("_system._compat", "pallas_kernels.teams._jax_compat")
     assert [use for use in private_uses(MODULES) if use[0] not in compatibility] == []
 
 

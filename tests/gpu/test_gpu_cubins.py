@@ -92,7 +92,7 @@ def compile_case(operation, width, dtype, other_dtype, codec=None, card="H100"):
         bags = (None, None) if operation == "copy" else (Spec((NUM_BAGS + 1,), integers), WEIGHTS)
         return compile_for(pool, table, Spec(IDS.shape, integers), *bags)
 
-    # Argmax take the most registers.
+    # A gradient with an argmax takes the most registers.
     argmax = Spec((NUM_BAGS, width), np.int32)
     entries = Entries(IDS, IDS, Spec((NUM_BAGS, width), other_dtype), WEIGHTS, argmax)
     if operation == "coalesce":

@@ -21,13 +21,13 @@ from jembed._ids._bad_ids import FaultKind, FaultReader
 USERS, ITEMS = (FaultReader(FaultKind.ID, f"table {name!r}", 9, 0) for name in ("users", "items"))
 
 
-def post(log, reader, *words):
+def write(log, reader, *words):
     ctypes.memmove(log.address_of(reader), np.int32(words).tobytes(), 16)
 
 
 def test_a_record_is_read_once_and_names_its_table_and_id():
     log = _fault_log.FaultLog()
-    post(log, ITEMS, 4, -1, 2, 1)
+    write(log, ITEMS, 4, -1, 2, 1)
     log.address_of(USERS)
     with warnings.catch_warnings(record=True, action="always") as caught:
         log.deliver()
@@ -39,8 +39,8 @@ def test_a_record_is_read_once_and_names_its_table_and_id():
 
 def test_a_warning_that_raises_loses_no_other():
     log = _fault_log.FaultLog()
-    post(log, USERS, 1, 9, 0, -1)
-    post(log, ITEMS, 1, 9, 0, -1)
+    write(log, USERS, 1, 9, 0, -1)
+    write(log, ITEMS, 1, 9, 0, -1)
     for name in ("users", "items"):
         with pytest.raises(jembed.BadIdWarning, match=name):
             log.deliver()

@@ -31,7 +31,6 @@ from jembed.pallas_kernels import (
     _locate,
     _tiling,
     unsupported_reason,
-    write_records,
 )
 
 F32, BF16, F16 = map(np.dtype, (jnp.float32, jnp.bfloat16, jnp.float16))
@@ -291,8 +290,8 @@ def test_any_ids_and_offsets_give_what_xla_gives(small_blocks, request, integers
         return pooled, rows, jnp.where(rows == NO_ROW, 0, bags)
 
     @jax.jit
-    def post(ids, offsets):
-        return write_records(fault_records(policy, ids, offsets), interpret=KERNELS.interpret)
+    def report(ids, offsets):
+        return KERNELS.write_records(fault_records(policy, ids, offsets))
 
     for turn in range(150):
         ids = rng.integers(0, 9, 40).astype(integers)
@@ -304,7 +303,7 @@ def test_any_ids_and_offsets_give_what_xla_gives(small_blocks, request, integers
         expected, expected_texts = warnings_of(look_up, _xla_kernels, ids, offsets)
         jax.tree.map(functools.partial(np.testing.assert_allclose, rtol=1e-6), actual, expected)
         assert set(texts) == set(expected_texts)
-        assert set(warnings_of(post, ids, offsets)[1]) == set(expected_texts)
+        assert set(warnings_of(report, ids, offsets)[1]) == set(expected_texts)
 
 
 def test_features_are_joined_as_xla_joins_them(small_blocks, monkeypatch):

@@ -44,7 +44,7 @@ MOST_LAUNCHES = {
     "a step of Adam on 16-bit rows": 14,
 }
 CHECKED_BY_XLA = ("unique", "xla")
-POSTS = re.compile(r"(%rd\d+), 116982\d{9};.*st\.global\.v4\.b32 \[\1\+0\]", re.DOTALL)
+WRITES_A_RECORD = re.compile(r"(%rd\d+), 116982\d{9};.*st\.global\.v4\.b32 \[\1\+0\]", re.DOTALL)
 
 
 def step(model, optimizer, batch, cotangent, **options):
@@ -135,7 +135,7 @@ def test_few_launches_and_no_wait_for_the_host():
     for name, most in MOST_LAUNCHES.items():
         assert 0 < len(programs[name].launches) <= most, (name, programs[name].launches)
     for name in CHECKED_BY_XLA:
-        assert "jembed_post" in programs[name].launches, name
+        assert "jembed_write_records" in programs[name].launches, name
     for name, program in programs.items():
         waits = [each for each in program.launches if each == "conditional" or "callback" in each]
         assert not waits, name
@@ -144,7 +144,7 @@ def test_few_launches_and_no_wait_for_the_host():
         assert programs[name].temporary_bytes < 200 * IDS.size, name
     # The warning is one 16-byte store to the fault log's address.
     for name in ("rows", "bags", "unique"):
-        assert any(POSTS.search(kernel.ptx) for kernel in programs[name].kernels), name
+        assert any(WRITES_A_RECORD.search(kernel.ptx) for kernel in programs[name].kernels), name
 
 
 if __name__ == "__main__":

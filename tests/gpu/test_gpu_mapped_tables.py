@@ -21,7 +21,7 @@ from numpy.testing import assert_array_equal
 
 import jembed
 from jembed import Placement, optim
-from jembed._core._pinned_pool import check_pool_can_hold
+from jembed._core._memory_spaces import check_pool_can_hold
 from jembed._kinds import _mapped
 from jembed.sharding import RowWise
 from tests.gpu import absent_gpu

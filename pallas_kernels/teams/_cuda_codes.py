@@ -11,9 +11,9 @@ from jaxlib.mlir import ir
 from jaxlib.mlir.dialects import arith, llvm, vector
 
 from jembed._core._kernel_types import Codec
-from jembed.pallas_kernels import _ptx
-from jembed.pallas_kernels._ptx import Predicate
 from jembed.pallas_kernels._tiling import Tiling
+from jembed.pallas_kernels.teams import _ptx
+from jembed.pallas_kernels.teams._ptx import Predicate
 
 _WORD_BYTES, _WORDS_IN_A_SECTOR = 4, 8
 _TWO_TO_THE_23 = 0x4B00_0000

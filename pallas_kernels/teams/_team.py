@@ -1,5 +1,6 @@
 """The team: the few threads that work on a row together, and for which a kernel is written."""
 
+import math
 from collections.abc import Callable, Sequence
 from typing import Any, Protocol
 
@@ -70,7 +71,7 @@ class Team(Protocol):
         """An int32 that the compiler does not know."""
 
     def write_record(self, reader: Reader, record: Sequence[Scalar]) -> None:
-        """Leaves a record for the host."""
+        """Leaves a fault record, which the host hands to `reader`."""
 
 
 def item_and_tile(team: Team, index: Array) -> tuple[Array, Scalar]:
@@ -98,3 +99,29 @@ def over_tiles(team: Team, body: Callable[[Array, Any], Any], initial: Any) -> A
         lambda state: (state[0] + 1, body(*state)),
         (FIRST_TILE, initial),
     )[1]
+
+
+def first_true(
+    team: Team, test: Callable[[Array, Array], Array], low: Scalar, high: Scalar, probes: int = 4
+) -> Array:
+    """The first index from `low` on where `test(index, wanted)` holds, or else `high`.
+
+    Each round tries at least `probes` places at once. If the test does not stay true once it has
+    been, the result is just some index from `low` to `high`.
+    """
+    in_flight = math.ceil(probes / team.tiling.lanes)
+    probes = in_flight * team.tiling.lanes
+
+    def narrow(bounds: tuple[Array, Array]) -> tuple[Array, Array]:
+        low, size = bounds
+        step = lax.div(size, np.int32(probes + 1)) + 1
+
+        def probe(turn: Array, _: Scalar) -> Array:
+            distance = (turn + 1) * step - 1
+            inside = distance < size
+            return jnp.where(~inside | test(low + distance, inside), turn, NOWHERE)
+
+        passed = jnp.minimum(team.least(probes, probe, in_flight), np.int32(probes)) * step
+        return low + passed, jnp.minimum(size - passed, step - 1)
+
+    return lax.while_loop(lambda bounds: bounds[1] > 0, narrow, (low, high - low))[0]

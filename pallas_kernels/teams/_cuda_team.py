@@ -22,12 +22,12 @@ from jaxlib.mlir.dialects import arith
 
 from jembed._core import _fault_log
 from jembed._core._fault_log import Reader
-from jembed.pallas_kernels import _ptx
-from jembed.pallas_kernels._cuda_codes import Lane, decode_rows
-from jembed.pallas_kernels._jax_compat import from_registers, inline
-from jembed.pallas_kernels._ptx import Predicate
-from jembed.pallas_kernels._team import ALWAYS, NOWHERE, Ref, Scalar
 from jembed.pallas_kernels._tiling import THREADS_PER_BLOCK, WARP_SIZE, Tiling
+from jembed.pallas_kernels.teams import _ptx
+from jembed.pallas_kernels.teams._cuda_codes import Lane, decode_rows
+from jembed.pallas_kernels.teams._jax_compat import from_registers, inline
+from jembed.pallas_kernels.teams._ptx import Predicate
+from jembed.pallas_kernels.teams._team import ALWAYS, NOWHERE, Ref, Scalar
 
 _scalar = functools.partial(jax.ShapeDtypeStruct, ())
 
