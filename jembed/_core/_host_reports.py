@@ -17,8 +17,8 @@ from jembed._core._varying import vary_alike, varying_axes, without_varying_axes
 FaultRecord = tuple[_fault_log.Reader, Sequence[Any]]
 """A reader and four int32 scalars, of which the first is 0 if there is nothing to tell."""
 
-find_record_writer: Callable[[], Callable | None]
-"""Gives the GPU's kernel that writes records, if it can run. `_kernels`, a layer above, sets it."""
+find_record_writer: Any = None
+"""`_kernels`, a layer above, sets this function. It gives the GPU's kernel, if that can run."""
 
 
 def report_if(

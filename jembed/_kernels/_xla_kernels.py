@@ -214,22 +214,9 @@ def dots_of_rows(
     return jnp.where(is_row & (bags >= 0) & (bags < by_bag.shape[0]), products.sum(axis=1), 0)
 
 
-def sort_entries(entries: Entries, num_rows: int) -> tuple[Array, Array]:
-    """The targets in ascending order, and each one's position among the entries.
-
-    Equal targets keep their order. Entries that take no part come last, as `num_rows`.
-    """
-    targets, sources = entries.targets, entries.sources
-    valid = (targets >= 0) & (targets < num_rows)
-    valid &= (sources >= 0) & (sources < entries.values.shape[0])
-    keys, order = lax.sort(
-        (jnp.where(valid, targets, num_rows), lax.iota(np.int32, targets.size)), num_keys=1
-    )
-    return keys, order
-
-
 def coalesce(entries: Entries, *, num_rows: int) -> tuple[Array, Array]:
-    targets, order = sort_entries(entries, num_rows)
+    has_source = (entries.sources >= 0) & (entries.sources < entries.values.shape[0])
+    targets, order, run = rank_rows(jnp.where(has_source, entries.targets, NO_ROW), num_rows)
     sources = entries.sources[order]
     values = take(entries.values, sources).astype(sum_dtype(entries.values.dtype))
     if entries.weights is not None:
@@ -238,7 +225,6 @@ def coalesce(entries: Entries, *, num_rows: int) -> tuple[Array, Array]:
         values = jnp.where(take(entries.argmax, sources) == order[:, None], values, 0)
 
     size = min(targets.size, num_rows)
-    run = jnp.cumsum(jnp.diff(targets, prepend=targets[:1]) != 0, dtype=np.int32)
     run = jnp.where(targets < num_rows, run, size)
     rows = jnp.full(size, NO_ROW, np.int32).at[run].set(targets, mode="drop")
     return rows, sum_segments(values, run, targets < num_rows, size)
