@@ -13,6 +13,7 @@ from jembed._core._warnings import BadIdWarning, PerformanceWarning, RecoveryWar
 from jembed._ids._bags import Bags
 from jembed._ids._hashing import hash_ids
 from jembed._ids._keys import Keys
+from jembed._ids._ngrams import NgramHasher
 from jembed._ids._packed import PackedFeatures
 from jembed._ids._slots import Slots
 from jembed._ids._split_keys import SplitKeys
@@ -55,6 +56,7 @@ __all__ = [
     "EmbeddingCollection",
     "Keys",
     "NegativeSampler",
+    "NgramHasher",
     "Offload",
     "Optimizer",
     "PackedFeatures",

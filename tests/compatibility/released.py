@@ -170,6 +170,10 @@ PICKLED = {
     "sharded": (_sharded, lambda table: (table.shape, jax.tree.leaves(table))),
     "frozen": (lambda: jembed.for_serving(_dense_and_table()), lambda model: model["table"](IDS)),
     "sampler": (lambda: jembed.NegativeSampler.from_counts([3, 1]), jax.tree.leaves),
+    "hasher": (
+        lambda: jembed.NgramHasher(6, max_order=3, num_heads=2, base_size=50, layers=(2, 1)),
+        lambda hasher: hasher(IDS, 1),
+    ),
     "errors": (lambda: [getattr(jembed, name)("cause") for name in ERRORS], repr),
 }
 
