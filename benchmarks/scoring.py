@@ -1,4 +1,4 @@
-"""Times top_k and the full softmax loss against Faiss and plain JAX, in turns."""
+"""Times top_k, and the softmax loss bare and with every option, against Faiss and plain JAX."""
 
 import argparse
 import importlib.util
@@ -19,6 +19,7 @@ _PAUSE_SECONDS = 0.2
 """Faiss's threads spin for a while after their work, and would slow the next contender."""
 _PAUSE_SECONDS_PER_MEGABYTE = 0.001
 """A run that starts just after gigabytes were freed is slower by half."""
+_OPERATIONS = "top_k", "loss", "head"
 
 
 class Contender(NamedTuple):
@@ -52,15 +53,40 @@ def searches(queries: Array, table: Array, k: int, fits: bool) -> dict[str, Cont
 
 
 def losses(queries: Array, table: Array, labels: Array, fits: bool) -> dict[str, Contender]:
-    def plain(queries: Array, table: Array, labels: Array) -> Array:
+    def plain(queries: Array, table: Array) -> Array:
         return optax.softmax_cross_entropy_with_integer_labels(queries @ table.T, labels)
 
-    def with_gradients(loss: Callable) -> Contender:
-        both = jax.value_and_grad(lambda *arrays: loss(*arrays).mean(), (0, 1))
-        return compiled(both, queries, table, labels)
+    def ours(queries: Array, table: Array) -> Array:
+        return jembed.softmax_cross_entropy(queries, table, labels)
 
-    found = {"jembed": with_gradients(jembed.softmax_cross_entropy)}
-    return found | ({"product, optax": with_gradients(plain)} if fits else {})
+    found = {"jembed": with_gradients(ours, queries, table)}
+    return found | ({"product, optax": with_gradients(plain, queries, table)} if fits else {})
+
+
+def heads(queries: Array, table: Array, labels: Array, fits: bool) -> dict[str, Contender]:
+    """The loss with every option."""
+    cap, z_loss, smoothing = 30.0, 1e-4, 0.1
+
+    def plain(queries: Array, table: Array, bias: Array) -> Array:
+        logits = cap * jax.numpy.tanh((queries @ table.T + bias) / cap)
+        lse = jax.nn.logsumexp(logits, axis=1)
+        right = jax.numpy.take_along_axis(logits, labels[:, None], axis=1)[:, 0]
+        return lse - (1 - smoothing) * right - smoothing * logits.mean(axis=1) + z_loss * lse**2
+
+    def ours(queries: Array, table: Array, bias: Array) -> Array:
+        return jembed.softmax_cross_entropy(
+            queries, table, labels,
+            bias=bias, soft_cap=cap, z_loss=z_loss, label_smoothing=smoothing,
+        )  # fmt: skip
+
+    arrays = queries, table, table[:, 0]
+    found = {"jembed": with_gradients(ours, *arrays)}
+    return found | ({"plain JAX": with_gradients(plain, *arrays)} if fits else {})
+
+
+def with_gradients(loss: Callable, *arrays: Array) -> Contender:
+    both = jax.value_and_grad(lambda *arrays: loss(*arrays).mean(), range(len(arrays)))
+    return compiled(both, *arrays)
 
 
 def check_searches(ours: Any, theirs: Any) -> None:
@@ -103,7 +129,7 @@ def main() -> None:
     add("--width", type=int, default=64)
     add("--k", type=int, default=100)
     add("--rounds", type=int, default=3)
-    add("--only", choices=("top_k", "loss"))
+    add("--only", nargs="+", choices=_OPERATIONS, default=_OPERATIONS)
     add("--gigabytes", type=float, default=8, help="that plain JAX may take (default: 8)")
     options = parser.parse_args()
     print(f"{find_device(None)[1]}; {options.queries:,} queries of width {options.width}")
@@ -117,12 +143,15 @@ def main() -> None:
         queries /= options.width**0.5
         labels = jax.device_put(rng.integers(num_rows, size=options.queries, dtype=np.int32))
         room = options.gigabytes * 1e9 / (4 * options.queries * num_rows)  # for so many logits
-        if options.only != "loss":
+        if "top_k" in options.only:
             contenders = searches(queries, table, options.k, room >= 1)
             race(f"top_k, {num_rows:,} rows", contenders, check_searches, options.rounds)
-        if options.only != "top_k":
+        if "loss" in options.only:
             contenders = losses(queries, table, labels, room >= 3)
             race(f"loss, {num_rows:,} rows", contenders, check_losses, options.rounds)
+        if "head" in options.only:
+            contenders = heads(queries, table, labels, room >= 4)
+            race(f"head, {num_rows:,} rows", contenders, check_losses, options.rounds)
 
 
 if __name__ == "__main__":

@@ -83,17 +83,10 @@ def map_local_rows(
     )
 
 
-def batch_beside(
-    layout: ShardLayout, queries: Array, action: str, table_name: str
-) -> tuple[tuple[Axes, ...], tuple[Axes, ...]]:
+def batch_beside(layout: ShardLayout, queries: Array) -> tuple[tuple[Axes, ...], tuple[Axes, ...]]:
     """The axes of the queries' batch, and those that are left when each shard gets all of them."""
-    if (axes := layout.rows + layout.columns) != not_manual(axes):
-        raise ValueError(
-            f"{action} needs all of {table_name}, which is sharded along {name_axes(axes)}."
-            " Call it outside shard_map."
-        )
     like_batch = dimensions_of(layout.mesh, queries, queries.ndim - 1)
-    return like_batch, tuple(without(own, axes) for own in like_batch)
+    return like_batch, tuple(without(own, layout.rows + layout.columns) for own in like_batch)
 
 
 class ShardedValue(TableValue):
@@ -166,7 +159,12 @@ def _products(stored: Array, layout: ShardLayout, query: Array) -> Array:
         raise ValueError(
             f"query has the shape {query.shape}, but the rows are {layout.width} wide."
         )
-    like_batch, beside = batch_beside(layout, query, "attend", "the table")
+    if (axes := layout.rows + layout.columns) != not_manual(axes):
+        raise ValueError(
+            f"attend needs all of the table, which is sharded along {name_axes(axes)}."
+            " Call it outside shard_map."
+        )
+    like_batch, beside = batch_beside(layout, query)
 
     def local(shard: Array, query: Array) -> Array:
         shard, query = vary_alike((shard, query))

@@ -3,7 +3,7 @@
 from typing import Any
 
 from jax import Array
-from jax.typing import ArrayLike
+from jax.typing import ArrayLike, DTypeLike
 
 from jembed._core._kernel_types import NO_ROW, IdPolicy, Window
 from jembed._ids._bags import Bags, Numbers
@@ -13,10 +13,15 @@ from jembed._ids._split_keys import SplitKeys
 from jembed._nn._row_access import RowAccess
 from jembed._scoring._sampled_softmax import sampled_losses
 from jembed._scoring._softmax import full_losses
+from jembed._scoring._top_k import best_rows
 
 
 class ScoredRows(RowAccess):
     """`top_k` and the softmax losses, with the table's own padding id, policy and `max_norm`."""
+
+    def _product_dtype(self) -> DTypeLike | None:
+        """What the full loss multiplies in. None is the common dtype of its factors."""
+        return None
 
     def top_k(
         self,
@@ -24,6 +29,8 @@ class ScoredRows(RowAccess):
         k: int,
         *,
         exclude: Bags | Keys | SplitKeys | Numbers | None = None,
+        include: Bags | Keys | SplitKeys | Numbers | None = None,
+        bias: ArrayLike | None = None,
     ) -> tuple[Any, Any]:
         """Finds the rows with the largest dot products with each query, as `jembed.top_k` does.
 
@@ -38,6 +45,9 @@ class ScoredRows(RowAccess):
             exclude: The ids that each query must not get: `Bags` or `Keys` with one bag for each
                 query, or an integer array of shape `[..., length]`. A frozen virtual table takes
                 `Keys` or `SplitKeys`. An id that has no row is ignored.
+            include: Each query's candidates, in the same form. Only their rows are read. An id that
+                repeats counts once, and one that is also in `exclude` is left out.
+            bias: Float array of shape `[num_embeddings]`, which is added to the scores.
 
         Returns:
             `(scores, ids)`, both of shape `[..., k]` with the best row first. If fewer than `k`
@@ -45,9 +55,10 @@ class ScoredRows(RowAccess):
 
         Raises:
             ValueError: If `k` is less than 1, more than `num_embeddings` or millions more than a
-                virtual table's keys, the queries have another width than the rows, or `exclude`
-                does not have one bag for each query.
-            TypeError: If an offloaded table is searched under `jit`.
+                virtual table's keys, the queries have another width than the rows, `exclude` or
+                `include` does not have one bag for each query, or `bias` has the wrong shape.
+            TypeError: If an offloaded table is searched under `jit`, or an offloaded or virtual
+                table gets `include` or `bias`.
 
         Examples:
             >>> import jembed, numpy as np
@@ -59,13 +70,26 @@ class ScoredRows(RowAccess):
             ([[11.0, 7.0]], [[2, 1]])
         """
         with self._looking_up():
-            return self._kind().top_k(queries, k, exclude)
+            kind = self._kind()
+            if include is None and bias is None:
+                return kind.top_k(queries, k, exclude)
+            table = kind.as_array("be searched with include or bias. Score the rows of its `read`")
+            return best_rows(table, kind.location, queries, k, exclude, include=include, bias=bias)
 
     def softmax_cross_entropy(
-        self, queries: ArrayLike, labels: Numbers, *, where: ArrayLike | None = None
+        self,
+        queries: ArrayLike,
+        labels: Numbers,
+        *,
+        where: ArrayLike | None = None,
+        bias: ArrayLike | None = None,
+        soft_cap: float | None = None,
+        z_loss: float = 0.0,
+        label_smoothing: float = 0.0,
     ) -> Array:
         """Computes the loss of a softmax over all the rows, as `jembed.softmax_cross_entropy` does.
 
+        The queries and the rows are multiplied in the module's `dtype`, and summed in float32.
         Every row of this table gets a gradient. Under `jembed.grad`, no other table of a collection
         does.
 
@@ -74,15 +98,20 @@ class ScoredRows(RowAccess):
             labels: The id of each query's right row, of shape `[...]`. The padding id masks a
                 query.
             where: Booleans of the shape of `labels`, with false for a query to mask.
+            bias: Float array of shape `[num_embeddings]`, which is added to the logits.
+            soft_cap: A positive number. Each logit `s` becomes `soft_cap * tanh(s / soft_cap)`.
+            z_loss: The weight with which `logsumexp(logits)**2` is added to the loss.
+            label_smoothing: The share of the target that is spread evenly over the rows.
 
         Returns:
             The losses, of the shape of `labels`, with 0 for a masked query.
 
         Raises:
             IndexError: If a concrete label is out of range, unless `out_of_range` is "skip".
-            ValueError: If the queries have another width than the rows, or `labels` or `where` has
-                the wrong shape.
-            TypeError: If the table is offloaded, or is a frozen virtual table.
+            ValueError: If the queries have another width than the rows, `labels`, `where` or `bias`
+                has the wrong shape, or an option is out of its range.
+            TypeError: If the table is offloaded or is a frozen virtual table, or an option is
+                traced.
 
         Examples:
             >>> import jembed, numpy as np
@@ -94,7 +123,8 @@ class ScoredRows(RowAccess):
         """
         kind = self._kind()
         table = kind.as_array("take a softmax over all rows. Use sampled_softmax_cross_entropy")
-        return full_losses(table, kind.location, queries, kind.resolve_ids(labels), where)
+        options = bias, soft_cap, z_loss, label_smoothing, self._product_dtype()
+        return full_losses(table, kind.location, queries, kind.resolve_ids(labels), where, *options)
 
     def sampled_softmax_cross_entropy(
         self,

@@ -17,11 +17,13 @@ from jembed._kernels._implementations import Implementation, check_name
 from jembed._ops._lookups import as_placed_table
 from jembed._ops._pooling import check_has_rows
 from jembed._primitives._lookup_primitives import find_rows
+from jembed._scoring._local_rows import already_manual
 from jembed._tables._layout import Location
 from jembed._tables._placement import Placement
 from jembed._tables._table import as_max_norm
 from jembed.sharding._batches import dimensions_of
-from jembed.sharding._mapping import open_mesh_of, per_shard, spec_of
+from jembed.sharding._mapping import open_mesh_of, per_shard, size_of, spec_of
+from jembed.sharding._sharded_table import is_sharded, layout_of
 
 
 def located(
@@ -53,6 +55,24 @@ def as_queries(queries: Any, width: int, table_name: str) -> Array:
             f" wide. Project the queries to the shape [..., {width}]."
         )
     return queries
+
+
+def as_bias(bias: Any, table: Any, location: Location) -> Array | None:
+    """One number for each id. A shard_map that cuts the table's rows may cut these too."""
+    if bias is None:
+        return None
+    bias, num_rows = jnp.asarray(bias), location.window.num_rows
+    if not jnp.issubdtype(bias.dtype, jnp.floating):
+        raise TypeError(f"bias must hold floats, not {bias.dtype}.")
+    parts = 1
+    if is_sharded(table):
+        parts = size_of(layout_of(table).mesh, already_manual(layout_of(table).rows))
+    if bias.ndim != 1 or num_rows not in (len(bias), len(bias) * parts):
+        raise ValueError(
+            f"bias has the shape {bias.shape}, but {location.policy.table_name} has {num_rows:,}"
+            f" rows. Give one number for each, in an array of the shape ({num_rows},)."
+        )
+    return bias
 
 
 def as_labels(labels: Any, where: Any, queries: Array, location: Location) -> Any:

@@ -10,8 +10,8 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 from jax import Array, lax
-from jax.sharding import PartitionSpec
 
+from jembed._core._entries import merge_first_axes
 from jembed._core._inputs import common_dtype
 from jembed._core._kernel_types import NO_ROW, Window, sum_dtype
 from jembed._core._varying import vary_alike, vary_along, varying_axes
@@ -19,8 +19,11 @@ from jembed._kernels._implementations import scores_per_block
 from jembed._ops._pooling import limit_norms
 from jembed._primitives._lookup_primitives import take_rows
 from jembed._tables._layout import Location
+from jembed.sharding._collectives import all_gather
 from jembed.sharding._mapping import (
+    index_along,
     manual_axes,
+    not_manual,
     per_shard,
     retyped,
     spec_of,
@@ -58,6 +61,10 @@ class LocalRows:
     """By id, for a table in which only some rows are in use."""
     order: Array | None = None
     """The place in `window` of each position. By default they are the same, and ids ascend."""
+    bias: Array | None = None
+    """By id."""
+    senders: Axes = dataclasses.field(default=(), metadata={"static": True})
+    """The table's axes along which the batches of a caller's shard_map have been joined."""
 
     @property
     def row_axes(self) -> Axes:
@@ -123,6 +130,18 @@ class LocalRows:
         places = vary_alike(self.places(positions), self.array)
         return take_rows(self.array, places, dtype, self.location.implementation)
 
+    def bias_at(self, positions: Array, dtype: np.dtype) -> Array:
+        assert self.bias is not None
+        ids = self.ids(positions)
+        bias, ids = vary_alike((self.bias.astype(dtype), ids))
+        return bias.at[ids].get(mode="fill", fill_value=0, wrap_negative_indices=False)
+
+    def biased(self, scores: Array, positions: Array) -> Array:
+        """`positions` has the shape of the last axes of `scores`."""
+        if self.bias is None:
+            return scores
+        return scores + lax.broadcast_to_rank(self.bias_at(positions, scores.dtype), scores.ndim)
+
     def limited(self, rows: Array) -> Array:
         return limit_norms(rows, self.location.max_norm, self.column_axes)
 
@@ -152,6 +171,7 @@ def over_shards(
     queries: Array,
     each: Any,
     shared: Any = None,
+    bias: Array | None = None,
 ) -> Any:
     """`function(rows, queries, each, shared, *options)` on every device, for its `LocalRows`.
 
@@ -159,21 +179,39 @@ def over_shards(
     arrays with a first axis of queries, which are the same on all the shards of the table.
     """
     if not is_sharded(table := maybe_sharded(table, queries)):
-        return _on_one_device(function, options, location, None, table, queries, each, shared)
-    layout, table_name = layout_of(table), location.policy.table_name
-    check_stored(table, table_name)
-    like_batch, beside = batch_beside(layout, queries, "scoring", table_name)
-    specs = layout.spec, spec_of(*beside, layout.columns), spec_of(*beside), PartitionSpec()
+        return _on_one_device(function, options, location, None, table, queries, each, shared, bias)
+    layout = layout_of(table)
+    check_stored(table, location.policy.table_name)
+    like_batch, beside = batch_beside(layout, queries)
+    columns = () if already_manual(layout.columns) else layout.columns
+    specs = layout.spec, spec_of(*beside, columns), spec_of(*beside), spec_of(), spec_of()
     local: Callable = functools.partial(_flat, function, options, location, layout)
-    if manual_axes() and tracks_varying_axes():
+    local = functools.partial(local, manual=already_manual(layout.rows + layout.columns))
+    if manual_axes() and not_manual(layout.mesh.axis_names) and tracks_varying_axes():
         local = jax.checkpoint(local)  # JAX cannot lower the residuals of a nested shard_map.
     key = function, options, location, layout, specs
     results = per_shard(local, layout.mesh, specs, spec_of(*beside), key=key)(
-        stored_array(table), queries, each, shared
+        stored_array(table), queries, each, shared, bias
     )
     if like_batch == beside:
         return results
     return jax.tree.map(lambda array: retyped(array, layout.mesh, spec_of(*like_batch)), results)
+
+
+def already_manual(axes: Axes) -> Axes:
+    return without(axes, not_manual(axes))
+
+
+def joined(tree: Any, axes: Axes) -> Any:
+    """The arrays of all the devices along `axes`, end to end."""
+    return jax.tree.map(merge_first_axes, all_gather(tree, axes)) if axes else tree
+
+
+def _own_part(array: Array, axes: Axes, axis: int) -> Array:
+    if not axes:
+        return array
+    size = array.shape[axis] // lax.axis_size(axes)
+    return lax.dynamic_slice_in_dim(vary_along(array, axes), index_along(axes) * size, size, axis)
 
 
 def _flat(
@@ -185,12 +223,28 @@ def _flat(
     queries: Array,
     each: Array,
     shared: Any,
+    bias: Array | None,
+    manual: Axes = (),
 ) -> Any:
+    """`manual` are the axes along which the caller's own shard_map has cut the table."""
     *batch, width = queries.shape
-    array, queries = vary_alike((array, queries.reshape(math.prod(batch), width)), each, shared)
-    rows = LocalRows(array, location, layout)
-    results = function(rows, queries, each.reshape(-1), shared, *options)
-    return jax.tree.map(lambda result: result.reshape(*batch, *result.shape[1:]), results)
+    queries, each, senders = queries.reshape(math.prod(batch), width), each.reshape(-1), manual
+    if layout is not None and manual:
+        if tracks_varying_axes():
+            varying = set().union(*map(varying_axes, jax.tree.leaves((queries, each, shared))))
+            senders = tuple(axis for axis in manual if axis in varying)
+        queries, each = joined((queries, each), senders)
+        if set(manual) & set(layout.columns):
+            queries = _own_part(queries, layout.columns, axis=1)
+        if bias is not None and len(bias) < location.window.num_rows:
+            bias = joined(bias, tuple(axis for axis in layout.rows if axis in manual))
+    array, queries = vary_alike((array, queries), each, shared, bias)
+    rows = LocalRows(array, location, layout, bias=bias, senders=senders)
+    results = function(rows, queries, each, shared, *options)
+    return jax.tree.map(
+        lambda result: _own_part(result, senders, axis=0).reshape(*batch, *result.shape[1:]),
+        results,
+    )
 
 
 _on_one_device = jax.jit(_flat, static_argnums=(0, 1, 2, 3))

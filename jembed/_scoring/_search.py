@@ -5,6 +5,7 @@ of each small group of rows. The k best rows lie in the k best groups, which are
 """
 
 import math
+from collections.abc import Sequence
 from typing import NamedTuple
 
 import jax.numpy as jnp
@@ -12,6 +13,7 @@ import numpy as np
 from jax import Array, lax
 
 from jembed._core._kernel_types import MAX_ROWS, NO_ROW
+from jembed._core._varying import vary_alike
 from jembed._kernels._implementations import scores_per_block
 from jembed._scoring._local_rows import LocalRows, score_dtype
 
@@ -22,7 +24,7 @@ _EXCLUSIONS_AT_ONCE = 512
 
 
 class Pairs(NamedTuple):
-    """Query `queries[i]` must not get row `ids[i]`. A pair with NO_ROW in it is spare."""
+    """Query `queries[i]` and row `ids[i]`. A pair with NO_ROW in it is spare."""
 
     queries: Array
     ids: Array
@@ -51,6 +53,53 @@ def search(rows: LocalRows, queries: Array, k: int, excluded: Pairs | None) -> t
         jnp.pad(scores, spare, constant_values=-jnp.inf),
         jnp.pad(ids, spare, constant_values=NO_ROW),
     )
+
+
+def search_among(
+    rows: LocalRows,
+    queries: Array,
+    k: int,
+    included: Pairs,
+    excluded: Pairs | None,
+    ties: Sequence[Array] = (),
+) -> tuple[Array, Array]:
+    """As `search`, but reads only the `included` rows. `ties` are by id, and outrank the ids."""
+    queries, size = queries.astype(score_dtype(queries, rows.array)), len(queries)
+    owners, ids = rows.like_scores(_distinct(included, excluded))
+    scores = _scores_of_pairs(rows, queries, owners, rows.positions_of(ids))
+    owners = jnp.where((owners >= 0) & (scores > -jnp.inf), owners, size)
+    names = (tie.at[ids].get(mode="clip") for tie in ties)
+    columns = vary_alike((owners, -scores, *names, ids))
+    owners, worst, *_, ids = lax.sort(columns, num_keys=len(columns), is_stable=False)
+    bounds = jnp.searchsorted(owners, vary_alike(lax.iota(np.int32, size + 1), owners))
+    places = bounds[:-1, None] + lax.iota(np.int32, k)[None]
+    is_found = places < bounds[1:, None]
+    return (
+        jnp.where(is_found, -worst.at[places].get(mode="clip"), -jnp.inf),
+        jnp.where(is_found, ids.at[places].get(mode="clip"), NO_ROW),
+    )
+
+
+def _distinct(included: Pairs, excluded: Pairs | None) -> Pairs:
+    """Each included pair once, unless it is excluded. The others become spare."""
+    parts = [included] if excluded is None else [excluded, included]
+    owners, ids = (jnp.concatenate(vary_alike(each)) for each in zip(*parts, strict=True))
+    is_included = lax.iota(np.int32, len(ids)) >= len(ids) - len(included.ids)
+    owners, ids, is_included = lax.sort(
+        vary_alike((owners, ids, is_included)), num_keys=3, is_stable=False
+    )
+    repeats = jnp.pad((owners[1:] == owners[:-1]) & (ids[1:] == ids[:-1]), (1, 0))
+    return Pairs(owners, jnp.where(is_included & ~repeats, ids, NO_ROW))
+
+
+def _scores_of_pairs(rows: LocalRows, queries: Array, owners: Array, positions: Array) -> Array:
+    def of_tile(tile: Array) -> Array:
+        return _scores_at(rows, queries.at[tile[0]].get(mode="clip"), tile[1][:, None])
+
+    count = len(owners)
+    tile_size = min(max(scores_per_block() // queries.shape[1], 1), count)
+    pairs = jnp.pad(jnp.stack([owners, positions]), ((0, 0), (0, -count % tile_size)))
+    return lax.map(of_tile, pairs.reshape(2, -1, tile_size).swapaxes(0, 1)).reshape(-1)[:count]
 
 
 def _without_negative_zeros(scores: Array) -> Array:
@@ -84,6 +133,7 @@ def _best_groups(
         values = rows.limited(rows.stored(own, dtype))
         values = jnp.where((rows.ids(own) == NO_ROW)[:, None], jnp.nan, values)
         scores = rows.over_columns(jnp.inner(queries, values, precision="highest"))
+        scores = rows.biased(scores, own)
         if excluded is not None:
             pairs = Pairs(owners, positions)
             scores = _strike(scores, pairs, own[0], group_size, bounds[block], bounds[block + 1])
@@ -141,7 +191,8 @@ def _scores_at(rows: LocalRows, queries: Array, positions: Array) -> Array:
     def of_tile(queries: Array, positions: Array) -> Array:
         values = rows.limited(rows.stored(positions.reshape(-1), queries.dtype))
         products = values.reshape(tile_size, count, width) * queries[:, None]
-        scores = _without_negative_zeros(rows.over_columns(products.sum(axis=2)))
+        scores = rows.biased(rows.over_columns(products.sum(axis=2)), positions)
+        scores = _without_negative_zeros(scores)
         return jnp.where((rows.ids(positions) != NO_ROW) & ~jnp.isnan(scores), scores, -jnp.inf)
 
     scores = lax.map(lambda tile: of_tile(*tile), (tiled(queries), tiled(positions)))

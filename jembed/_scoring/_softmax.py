@@ -1,30 +1,23 @@
-"""The softmax loss over all the rows of a table, which never holds more than a block of logits.
+"""The softmax loss over all the rows of a table, as the head of a language model has it."""
 
-The forward pass keeps a running maximum and sum, and the backward pass computes each block's logits
-again, as in Wijmans et al., "Cut Your Losses in Large-Vocabulary Language Models" (2024).
-"""
-
-import functools
 import math
 from typing import Any
 
-import jax
 import jax.numpy as jnp
 import numpy as np
-from jax import Array, lax
-from jax.typing import ArrayLike
+from jax import Array
+from jax.typing import ArrayLike, DTypeLike
 
-from jembed._core._kernel_types import NO_ROW, Entries, OutOfRange
-from jembed._core._values import value_of
-from jembed._core._varying import vary_alike
+from jembed._core._arguments import result_dtype
+from jembed._core._inputs import common_dtype, is_traced
+from jembed._core._kernel_types import OutOfRange, sum_dtype
 from jembed._ids._bags import Numbers
 from jembed._kernels._implementations import Implementation
-from jembed._primitives._lookup_primitives import scatter
-from jembed._scoring._arguments import as_labels, as_queries, located
-from jembed._scoring._local_rows import LocalRows, over_shards, score_dtype
+from jembed._scoring._arguments import as_bias, as_labels, as_queries, located
+from jembed._scoring._blocked_loss import Head, losses_on_device
+from jembed._scoring._local_rows import over_shards
 from jembed._tables._layout import Location
 from jembed._tables._placement import Placement
-from jembed.sharding._mapping import tracks_varying_axes
 from jembed.sharding._sharded_table import ShardedTable
 
 
@@ -34,6 +27,10 @@ def softmax_cross_entropy(
     labels: Numbers,
     *,
     where: ArrayLike | None = None,
+    bias: ArrayLike | None = None,
+    soft_cap: float | None = None,
+    z_loss: float = 0.0,
+    label_smoothing: float = 0.0,
     padding_id: int | None = None,
     out_of_range: OutOfRange = "warn",
     max_norm: float | None = None,
@@ -43,8 +40,15 @@ def softmax_cross_entropy(
 ) -> Array:
     """Computes the cross-entropy of a softmax over all the rows of a table, for each query.
 
-    The logits are `queries @ table.T`, but only one block of them exists at a time, in the backward
-    pass too. The table's gradient is dense. There is no forward-mode derivative.
+    The logits are `queries @ table.T + bias`. With `lse = logsumexp(logits)` and ε for
+    `label_smoothing`, a query's loss is
+
+        lse - (1 - ε) * logits[label] - ε * mean(logits) + z_loss * lse**2
+
+    The logits are computed a block at a time, and again in the backward pass. Only a CPU keeps
+    them, if they take at most 512 MiB and the rows are at least 128 wide. Products have the common
+    dtype of the queries and the table, and are summed in float32. The table's gradient is dense.
+    There is no forward-mode derivative.
 
     Args:
         queries: Float array of shape `[..., features]`. Divide it by any temperature first.
@@ -52,6 +56,13 @@ def softmax_cross_entropy(
         labels: The id of each query's right row, of shape `[...]`.
         where: Booleans of the shape of `labels`. Where it is false, the loss and the gradient are
             0, whatever the query and the label are.
+        bias: Float array of shape `[rows]`, in the order of the ids. It has a gradient. A
+            `shard_map` that cuts the table's rows may get it whole, or cut along the same axes.
+        soft_cap: A positive Python number. Each logit `s`, with its bias, becomes
+            `soft_cap * tanh(s / soft_cap)`.
+        z_loss: The weight of `lse**2`, which keeps the logits from drifting. A Python number.
+        label_smoothing: The share of the target that is spread evenly over all the rows but the
+            padding row. A Python number from 0 to 1.
         padding_id: A label that is masked in the same way. If it is a row, that row is left out of
             every softmax. PyTorch's `ignore_index` is `where=labels != ignore_index`.
         out_of_range: What to do about a label that is neither a row nor the padding id. With "warn"
@@ -61,8 +72,8 @@ def softmax_cross_entropy(
         name: What errors and warnings call the table.
         implementation: The kernels that read the rows: "native", "pallas" or "xla". Defaults to the
             fastest on the device.
-        placement: A `Placement` that says how `table` is sharded. Pass it on a mesh of Auto axes,
-            where the array's type does not have its sharding.
+        placement: A `Placement` that says how `table` is sharded. Pass it on a mesh of Auto axes
+            and inside `shard_map`, where the array's type does not have its sharding.
 
     Returns:
         The losses, of the shape of `labels`. They are float32, or float64 for such inputs. A NaN
@@ -70,9 +81,11 @@ def softmax_cross_entropy(
 
     Raises:
         IndexError: If a concrete label is out of range, unless `out_of_range` is "skip".
-        ValueError: If the queries have another width than the rows, or `labels` or `where` has the
-            wrong shape.
-        TypeError: If the labels are not integers, or the queries or the table do not hold floats.
+        ValueError: If the queries have another width than the rows, `labels`, `where` or `bias` has
+            the wrong shape, an option is out of its range, or `label_smoothing` meets a concrete
+            bias of -inf with no `soft_cap`.
+        TypeError: If the labels are not integers, the queries, the table or the bias do not hold
+            floats, or an option is traced or is no number.
 
     Examples:
         >>> import jembed, jax.numpy as jnp
@@ -81,131 +94,73 @@ def softmax_cross_entropy(
         >>> losses = jembed.softmax_cross_entropy(queries, table, [0, -100], padding_id=-100)
         >>> [round(loss, 3) for loss in losses.tolist()]
         [0.759, 0.0]
+        >>> options = {"soft_cap": 30.0, "z_loss": 1e-4, "label_smoothing": 0.1}
+        >>> bias = jnp.array([1.0, 0.0, 0.0])
+        >>> loss = jembed.softmax_cross_entropy(queries[0], table, 0, bias=bias, **options)
+        >>> round(float(loss), 2)
+        0.49
     """
     table, location = located(
         table, padding_id, out_of_range, max_norm, name, implementation, placement
     )
-    return full_losses(table, location, queries, labels, where)
+    return full_losses(
+        table, location, queries, labels, where, bias, soft_cap, z_loss, label_smoothing
+    )
 
 
-def full_losses(table: Any, location: Location, queries: Any, labels: Any, where: Any) -> Array:
-    """`softmax_cross_entropy`, for a checked table."""
+def full_losses(
+    table: Any,
+    location: Location,
+    queries: Any,
+    labels: Any,
+    where: Any,
+    bias: Any = None,
+    soft_cap: Any = None,
+    z_loss: Any = 0.0,
+    label_smoothing: Any = 0.0,
+    dtype: DTypeLike | None = None,
+) -> Array:
+    """`softmax_cross_entropy`, for a checked table. `dtype` is a module's."""
     queries = as_queries(queries, table.shape[1], location.policy.table_name)
+    head = Head(
+        common_dtype(queries.dtype, table.dtype) if dtype is None else result_dtype(table, dtype),
+        *_as_options(soft_cap, z_loss, label_smoothing),
+        shares_array=location.window.num_rows < table.shape[0],
+    )
+    bias = as_bias(bias, table, location)
+    if head.smoothing and head.soft_cap is None and _bans_a_row(bias):
+        raise ValueError(
+            "bias is -inf for some rows, to which label_smoothing gives a share of the target, so"
+            " every loss would be infinite. Leave those rows out of the table, or do not smooth."
+        )
     labels = as_labels(labels, where, queries, location)
     if labels.size == 0:
-        return jnp.zeros(labels.shape, score_dtype(queries, table))
-    shares_array = location.window.num_rows < table.shape[0]
-    return over_shards(_on_device, (shares_array,), table, location, queries, labels)
+        return jnp.zeros(labels.shape, sum_dtype(head.dtype))
+    return over_shards(losses_on_device, (head,), table, location, queries, labels, bias=bias)
 
 
-def _on_device(rows: LocalRows, queries: Array, labels: Array, _: None, shares: bool) -> Array:
-    counts = labels != NO_ROW
-    # Two bfloat16 factors are multiplied as they are. float16 would lose small probabilities.
-    if not queries.dtype == rows.array.dtype == jnp.bfloat16:
-        queries = queries.astype(score_dtype(queries, rows.array))
-    queries = jnp.where(counts[:, None], queries, 0)
-    targets = rows.like_scores(rows.positions_of(labels))
-    losses = _losses(shares, tracks_varying_axes(), rows, queries, targets)
-    return jnp.where(counts, losses, 0)
+def _as_options(soft_cap: Any, z_loss: Any, smoothing: Any) -> tuple[float | None, float, float]:
+    cap = None if soft_cap is None else _as_number(soft_cap, "soft_cap")
+    if cap is not None and not 0 < cap < math.inf:
+        raise ValueError(f"soft_cap is {cap}, but must be positive and finite, or None for no cap.")
+    if not 0 <= (z_loss := _as_number(z_loss, "z_loss")) < math.inf:
+        raise ValueError(f"z_loss is {z_loss}, but must be 0 or more, and finite.")
+    if not 0 <= (smoothing := _as_number(smoothing, "label_smoothing")) <= 1:
+        raise ValueError(f"label_smoothing is {smoothing}, but must be from 0 to 1.")
+    return cap, z_loss, smoothing
 
 
-def _block_starts(rows: LocalRows, size: int) -> Array:
-    return lax.iota(np.int32, math.ceil(rows.count / size)) * size
+def _as_number(value: Any, what: str) -> float:
+    if is_traced(value):
+        raise TypeError(
+            f"{what} is traced, but must be a Python number. Under jit, make it static."
+        )
+    if np.ndim(value) or np.asarray(value).dtype.kind not in "iuf":
+        raise TypeError(f"{what} must be a Python number, not {value!r}.")
+    return float(value)
 
 
-def _logits(rows: LocalRows, queries: Array, values: Array, counts: Array) -> Array:
-    products = jnp.inner(queries, values, preferred_element_type=score_dtype(queries, values))
-    return jnp.where(counts[None], rows.over_columns(products), -jnp.inf)
-
-
-def _forward(
-    shares: bool, is_checked: bool, rows: LocalRows, queries: Array, targets: Array
-) -> tuple[Array, tuple]:
-    """`targets` are the positions of the labels, or NO_ROW for those on other shards."""
-    size, dtype = rows.block_size(len(queries)), score_dtype(queries, rows.array)
-
-    def add_block(sums: tuple[Array, Array, Array], start: Array) -> tuple[tuple, None]:
-        peak, total, right = sums
-        positions = start + lax.iota(np.int32, size)
-        values = rows.limited(rows.stored(positions, queries.dtype))
-        logits = _logits(rows, queries, values, rows.ids(positions) != NO_ROW)
-        new_peak = jnp.maximum(peak, logits.max(axis=1))
-        total = total * jnp.exp(peak - new_peak) + jnp.exp(logits - new_peak[:, None]).sum(axis=1)
-        own = jnp.take_along_axis(logits, (targets - start)[:, None], axis=1, mode="clip")[:, 0]
-        is_here = (targets >= start) & (targets - start < size)
-        return (new_peak, total, jnp.where(is_here, own, right)), None
-
-    zeros = jnp.zeros(len(queries), dtype)
-    nothing = rows.like_scores((zeros + jnp.finfo(dtype).min, zeros, zeros))
-    (peak, total, right), _ = lax.scan(add_block, nothing, _block_starts(rows, size))
-    if axes := rows.row_axes:
-        own_peak, peak = peak, lax.pmax(peak, axes)
-        total, right = lax.psum((total * jnp.exp(own_peak - peak), right), axes)
-    return (peak - right) + jnp.log(total), (rows, queries, targets, peak, total)
-
-
-def _backward(shares: bool, is_checked: bool, saved: tuple, cotangent: Array) -> tuple:
-    rows, queries, targets, peak, total = saved
-    size, dtype = rows.block_size(len(queries)), peak.dtype
-    if not is_checked and (axes := rows.row_axes + rows.column_axes):
-        cotangent = lax.psum(cotangent, axes)  # Such a shard_map has divided it among the shards.
-    # The total is 0 only if no row is a candidate, and then every label is masked.
-    factors = cotangent / jnp.where(total == 0, 1, total)
-    trains_table = value_of(rows.array).codec is None
-    # On a CPU, XLA may cast a whole 16-bit float array to write a part of it.
-    bits = np.dtype(f"u{rows.array.dtype.itemsize}") if rows.array.dtype.itemsize == 2 else None
-
-    def add_block(gradients: tuple[Array, Any], start: Array) -> tuple[tuple, None]:
-        of_queries, of_rows = gradients
-        # The last block is moved back to fit. It goes first, so its overlap is then overwritten.
-        positions = jnp.minimum(start, rows.count - size) + lax.iota(np.int32, size)
-        counts = (rows.ids(positions) != NO_ROW) & (positions >= start)
-        stored = jnp.where(counts[:, None], rows.stored(positions, queries.dtype), 0)
-        values, through_limit = jax.vjp(rows.limited, stored.astype(dtype))
-        values = values.astype(queries.dtype)
-        logits = _logits(rows, queries, values, counts)
-        is_label = (targets[:, None] == positions[None]) & counts[None]
-        slopes = jnp.exp(logits - peak[:, None]) * factors[:, None]
-        slopes = (slopes - jnp.where(is_label, cotangent[:, None], 0)).astype(queries.dtype)
-        of_queries += jnp.matmul(slopes, values, preferred_element_type=dtype)
-        if trains_table:
-            (own,) = through_limit(
-                jnp.einsum("qr,qd->rd", slopes, queries, preferred_element_type=dtype)
-            )
-            own = jnp.where(counts[:, None], own, 0).astype(rows.array.dtype)
-            own = own if bits is None else lax.bitcast_convert_type(own, bits)
-            of_rows = lax.dynamic_update_slice_in_dim(of_rows, own, positions[0], axis=0)
-        return (of_queries, of_rows), None
-
-    shape = rows.count, rows.array.shape[1]
-    zeros = (
-        jnp.zeros(queries.shape, dtype),
-        jnp.zeros(shape, bits or rows.array.dtype) if trains_table else None,
-    )
-    (of_queries, of_rows), _ = lax.scan(
-        add_block, vary_alike(zeros, queries), _block_starts(rows, size), reverse=True
-    )
-    if trains_table:
-        of_rows = of_rows if bits is None else lax.bitcast_convert_type(of_rows, rows.array.dtype)
-        of_rows = _within_array(rows, of_rows) if shares else of_rows
-    of_rows = jax.tree.map(lambda _: of_rows, rows) if trains_table else None
-    return of_rows, of_queries.astype(queries.dtype), None
-
-
-def _within_array(rows: LocalRows, gradient: Array) -> Array:
-    """As a lookup's gradient, which `jembed.grad` keeps sparse: the other tables take no step."""
-    positions = lax.iota(np.int32, rows.count)
-    targets = jnp.where(rows.ids(positions) == NO_ROW, NO_ROW, rows.places(positions))
-    return scatter(
-        vary_alike(Entries(targets, positions, gradient)),
-        num_rows=rows.array.shape[0], dtype=gradient.dtype, into="rows", of_table=True,
-        implementation=rows.location.implementation, route=None,
-    )  # fmt: skip
-
-
-@functools.partial(jax.custom_vjp, nondiff_argnums=(0, 1))
-def _losses(shares: bool, is_checked: bool, rows: LocalRows, queries: Array, targets: Array) -> Any:
-    return _forward(shares, is_checked, rows, queries, targets)[0]
-
-
-_losses.defvjp(_forward, _backward)
+def _bans_a_row(bias: Array | None) -> bool:
+    if bias is None or is_traced(bias) or not bias.is_fully_addressable:
+        return False
+    return bool((np.asarray(bias, np.float32) == -np.inf).any())

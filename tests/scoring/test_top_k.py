@@ -1,9 +1,12 @@
+import functools
+
 import hypothesis
 import jax
 import jax.numpy as jnp
 import numpy as np
 import pytest
 from flax import nnx
+from jax.sharding import PartitionSpec as P
 from small_blocks import small_blocks  # noqa: F401
 
 import jembed
@@ -48,6 +51,88 @@ def test_it_agrees_with_sorting(seed):
     found = search(queries, table, Bags.from_lists(exclude, capacity=256))
     assert_same(found, reference.top_k(queries, table, K, [[*own, 7] for own in exclude]))
     assert (found[0].dtype, found[1].dtype) == (np.float32, np.int32)
+
+
+def among(queries, rows, bias, include, exclude):
+    """The bias is one more column, and all but the candidates are excluded."""
+    queries, rows = np.c_[queries, np.ones(len(queries))], np.c_[rows, bias]
+    others = [np.setdiff1d(np.arange(len(rows)), own) for own in include]
+    return reference.top_k(
+        queries, rows, K, [[*a, *b] for a, b in zip(others, exclude, strict=True)]
+    )
+
+
+def candidates(exclude, seed=0, num_rows=ROWS):
+    """With repeats, ids that are no rows, and some that are excluded too."""
+    rng = np.random.default_rng(seed)
+    drawn = [rng.integers(-2, num_rows + 2, rng.choice([0, 2, 25])).tolist() for _ in exclude]
+    return [[*own, *own[:5], *seen[:3]] for own, seen in zip(drawn, exclude, strict=True)]
+
+
+@jax.jit
+def search_with_bias(queries, table, bias, include, exclude):
+    return jembed.top_k(
+        queries, table, K, bias=bias, include=include, exclude=exclude, padding_id=7
+    )
+
+
+@hypothesis.given(hypothesis.strategies.integers(0, 10**6))
+def test_a_bias_and_candidates_agree_with_sorting(seed):
+    table, queries = whole_numbers(ROWS, WIDTH, seed=seed), whole_numbers(QUERIES, WIDTH, seed=seed)
+    bias = whole_numbers(ROWS, seed=seed, limit=6)
+    bias[::9], bias[1::9], bias[7] = -np.inf, np.nan, 99
+    exclude = some_of_the_best(queries, table, seed)
+    include = [own and [*own, 7] for own in candidates(exclude, seed)]
+    bags = [Bags.from_lists(each, capacity=256) for each in (include, exclude)]
+    unwanted = [[*own, 7] for own in exclude]
+    found = search_with_bias(queries, table, bias, *bags)
+    assert_same(found, among(queries, table, bias, include, unwanted))
+    found = search_with_bias(queries, table, bias, None, bags[1])
+    assert_same(found, among(queries, table, bias, [range(ROWS)] * QUERIES, unwanted))
+
+
+def test_candidates_may_be_an_array_or_none_at_all():
+    embed = jembed.Embed(3, 1, embedding_init=np.array([[1.0], [2], [3]]), rngs=nnx.Rngs(0))
+    find = functools.partial(jembed.for_serving(embed).top_k, np.ones((1, 3, 1)), 2)
+    assert_equal(find(include=[[[0, 1], [2, 2], [-1, 0]]])[1], [[[1, 0], [2, -1], [0, -1]]])
+    assert_equal(find(include=Bags.from_lists([[], [], []]))[1], np.full((1, 3, 2), -1))
+
+
+@needs_8_devices
+@pytest.mark.parametrize("has_candidates", [False, True])
+def test_shards_take_a_bias_and_candidates(has_candidates):
+    rows, queries, bias = whole_numbers(ROWS, WIDTH), whole_numbers(8, WIDTH), whole_numbers(ROWS)
+    exclude, mesh = some_of_the_best(queries, rows), make_mesh(2, 2, explicit=has_candidates)
+    include = candidates(exclude) if has_candidates else [range(ROWS)] * 8
+    bags = {"exclude": Bags.from_lists(exclude)}
+    bags |= {"include": Bags.from_lists(include)} if has_candidates else {}
+    with jax.set_mesh(mesh):
+        where = {"embedding_init": rows, "placement": sharded(sharding.RowWise("x"))}
+        model = jembed.Embed(ROWS, WIDTH, **where, rngs=nnx.Rngs(0))
+        batch = sharding.shard_batch((queries, bags), mesh, capacity=128)
+        find = lambda model, bias, queries, bags: model.top_k(queries, K, bias=bias, **bags)
+        found = jax.jit(find)(model, bias, *batch)
+    assert_same(found, among(queries, rows, bias, include, exclude))
+
+
+@needs_8_devices
+@pytest.mark.parametrize("has_candidates", [True, pytest.param(False, marks=pytest.mark.large)])
+def test_it_takes_a_shard_inside_shard_map(has_candidates):
+    rows, queries, bias = whole_numbers(40, WIDTH), whole_numbers(8, WIDTH), whole_numbers(40)
+    include, exclude = np.random.default_rng(0).integers(0, 40, (2, 8, 12), np.int32)
+    where = sharded(sharding.Grid("x", "y", contiguous=True))
+    batch = P(("x", "y"))
+
+    @jax.shard_map(in_specs=(P("x", "y"), P("x"), batch, batch, batch), out_specs=batch)
+    def find(rows, bias, queries, include, exclude):
+        return jembed.top_k(
+            queries, rows, K, bias=bias, include=include, exclude=exclude, placement=where
+        )
+
+    with jax.set_mesh(make_mesh(2, 2)):
+        found = jax.jit(find)(rows, bias, queries, include if has_candidates else None, exclude)
+    include = include if has_candidates else [range(40)] * 8
+    assert_same(found, among(queries, rows, bias, include, exclude))
 
 
 def test_k_may_be_all_the_rows_of_a_batch_of_any_shape():
@@ -145,6 +230,9 @@ def test_a_virtual_table_and_its_frozen_copy_give_the_same_keys():
         ({"exclude": Bags.from_lists([[1]])}, ValueError, "has 1 bags, but there are 2 queries"),
         ({"exclude": Bags([1, 2], [0, 2, 1])}, ValueError, r"to exclude.*offsets\[2\] is 1"),
         ({"exclude": [[0.5], [1.0]]}, TypeError, "exclude must be integers"),
+        ({"include": [1, 2]}, ValueError, "include has the shape"),
+        ({"include": Bags([1, 2], [0, 2, 1])}, ValueError, r"to include.*offsets\[2\] is 1"),
+        ({"bias": normal(8)}, ValueError, r"bias has the shape \(8,\), but table 'item' has 9"),
         ({"max_norm": 0}, ValueError, "max_norm is 0"),
     ],
 )
