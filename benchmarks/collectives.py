@@ -22,12 +22,14 @@ def _bytes_in(types: str) -> int:
     )
 
 
-def collective_bytes(compiled: Any) -> int:
+def collective_bytes(compiled: Any, in_loops: bool = False) -> int:
     """Each counts as the larger of its input and its output, and an all-reduce twice.
 
-    Those in loops do not count, which are the further rounds that only skewed ids need.
+    Those in loops count once with `in_loops`. In a plain step, they are the further rounds that
+    only skewed ids need.
     """
-    instructions = _INSTRUCTION.findall(compiled.as_text().partition("\nENTRY ")[2])
+    text = compiled.as_text()
+    instructions = _INSTRUCTION.findall(text if in_loops else text.partition("\nENTRY ")[2])
     sizes = {name: _bytes_in(result) for name, result, *_ in instructions}
     return sum(
         _TIMES[kind] * max(sizes[name], sum(sizes[n] for n in re.findall(r"%[\w.-]+", operands)))

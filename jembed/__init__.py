@@ -5,7 +5,7 @@ import sys
 from types import ModuleType
 
 from jembed import _legacy, _pickled, linen, optim, sharding
-from jembed._autodiff._grad import grad, value_and_grad
+from jembed._autodiff._grad import grad, value_and_grad, without_table_copies
 from jembed._autodiff._sparse_grad import SparseGrad
 from jembed._core._fault_log import flush_warnings
 from jembed._core._offload_options import BackendType, Offload
@@ -104,6 +104,7 @@ __all__ = [
     "unique",
     "value_and_grad",
     "warm_start",
+    "without_table_copies",
 ]
 
 for _package in (optim, sharding, sys.modules[__name__]):

@@ -32,6 +32,8 @@ from jembed._tables._placement import Placement, check_resident
 from jembed._tables._table import Table, device_rows
 from jembed.optim._assignment import Sparse
 from jembed.optim._tree_optimizer import TreeOptimizer
+from jembed.sharding._mapping import axes_by_dimension, open_mesh_of, size_of, typed_axes
+from jembed.sharding._sharded_table import block_sharded
 
 __all__ = ["Embed", "EmbeddingBag", "EmbeddingCollection", "TrainState"]
 
@@ -159,7 +161,29 @@ class _TableModule(nn.Module):
 
     @nn.nowrap
     def _located(self) -> tuple[Any, Location]:
-        return as_table(self.embedding), _single_table.location_of(self, self.embedding)
+        table = as_table(self._table())
+        return table, _single_table.location_of(self, table)
+
+    @nn.nowrap
+    def _table(self) -> Any:
+        """On Auto axes, only the names that `embedding_init` gives say how a plain array is cut."""
+        table, init = self.embedding, self.embedding_init
+        if is_table_value(table) or not hasattr(init, "__wrapped__") or any(typed_axes(table)):
+            return table
+        box = jax.eval_shape(lambda: init(jax.random.key(0), table.shape, table.dtype))
+        if not isinstance(box, nn.Partitioned) or (mesh := open_mesh_of(table) or box.mesh) is None:
+            return table
+        spec: Any = box.get_partition_spec()
+        if isinstance(box, nn.LogicallyPartitioned):
+            spec = nn.logical_to_mesh_axes(box.names, box.rules)
+        axes = [
+            tuple(a for a in own if a in mesh.auto_axes)
+            for own in (*axes_by_dimension(spec), (), ())[:2]
+        ]
+        fits = all(
+            size % size_of(mesh, own) == 0 for size, own in zip(table.shape, axes, strict=True)
+        )
+        return block_sharded(table, mesh, axes[0], axes[1]) if fits and any(axes) else table
 
 
 class Embed(_TableModule):
@@ -221,7 +245,7 @@ class Embed(_TableModule):
             >>> jembed.linen.Embed(3, 2).apply({"params": {"embedding": table}}, [2, 0]).tolist()
             [[5.0, 6.0], [1.0, 2.0]]
         """
-        return _single_table.embed(self, self.embedding, inputs, self._promote())
+        return _single_table.embed(self, self._table(), inputs, self._promote())
 
     def attend(self, query: Array) -> Array:
         """Multiplies a query with every row of the table, for tied output weights.
@@ -241,7 +265,7 @@ class Embed(_TableModule):
             >>> embed.apply(variables, jnp.array([1.0, 1.0]), method="attend").tolist()
             [3.0, 7.0, 11.0]
         """
-        return _single_table.attend(self, self.embedding, query, self._promote())
+        return _single_table.attend(self, self._table(), query, self._promote())
 
     @nn.nowrap
     def _promote(self) -> Callable | None:
@@ -316,7 +340,7 @@ class EmbeddingBag(_TableModule):
             >>> history.apply({"params": {"embedding": table}}, bags).tolist()
             [[4.0, 6.0], [0.0, 0.0], [5.0, 6.0]]
         """
-        return _single_table.embed_bags(self, self.embedding, bags, weights, self.mode)
+        return _single_table.embed_bags(self, self._table(), bags, weights, self.mode)
 
 
 class EmbeddingCollection(nn.Module):

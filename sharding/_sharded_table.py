@@ -129,7 +129,8 @@ class ShardedTable:
             >>> table.spec[0]
             'x'
         """
-        return self._layout.spec
+        layers = [None] * (len(getattr(self._stored, "shape", ())) - 2)
+        return PartitionSpec(*layers, *self._layout.spec)
 
     @property
     def sharding(self) -> NamedSharding:

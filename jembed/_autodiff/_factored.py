@@ -2,10 +2,11 @@
 
 import dataclasses
 import math
-from typing import Self
+from typing import Any, Self
 
 import numpy as np
 
+from jembed._autodiff._layered_grad import join_entries
 from jembed._core._entries import no_entries
 from jembed._core._kernel_types import Entries
 from jembed._kernels._implementations import Implementation
@@ -34,6 +35,8 @@ class Factored:
     """Stand-ins for what the earlier steps of enclosing scans have added."""
     route: Route | None = None
     """Where the terms lie, if it is on many devices."""
+    layers: int = 1
+    """With a route: of how many layers each shard has some rows, as in `_tables/_layers.py`."""
 
     @classmethod
     def zeros(cls, shape: tuple[int, ...], dtype: np.dtype) -> Self:
@@ -43,7 +46,8 @@ class Factored:
         if not self.terms or not other.terms:
             return True
         routes = self.route, other.route
-        return self.matrix_shape == other.matrix_shape and sharded.can_reroute(routes)
+        is_alike = (self.matrix_shape, self.layers) == (other.matrix_shape, other.layers)
+        return is_alike and sharded.can_reroute(routes)
 
     def __add__(self, other: Self) -> Self:
         filled = [each for each in (self, other) if each.terms] or [other]
@@ -73,3 +77,13 @@ class Factored:
 
     def with_entries(self, entries: Entries) -> Self:
         return dataclasses.replace(self, terms=(entries,))
+
+    def stacked(self, entries: Entries, first: Any, count: int) -> Self:
+        """The gradient of `count` layers, given the entries of each one from the `first` on."""
+        (num_rows, width), route = self.matrix_shape, self.route
+        return dataclasses.replace(
+            self.with_entries(join_entries(route, entries, num_rows, first, count)),
+            shape=(count, *self.shape),
+            matrix_shape=(count * num_rows, width),
+            layers=count * self.layers if route else 1,
+        )

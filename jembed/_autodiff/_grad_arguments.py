@@ -1,5 +1,6 @@
 """Splits a call's arguments, NNX modules among them, into arrays to differentiate and the rest."""
 
+import copy
 from collections.abc import Callable, Sequence
 from typing import Any
 
@@ -58,7 +59,8 @@ class Arguments:
         )
         self._nodes = [self._parts[place] for place in self._places]
         split: Any = nnx.split(self._nodes, self._is_chosen, ...)
-        self._graph, chosen, self._rest = split
+        self._graph, self._chosen, self._rest = split
+        chosen = self._chosen
         arrays = {
             place: part
             for place, part in self._parts.items()
@@ -92,13 +94,37 @@ class Arguments:
         result = function(*args, **kwargs)
         return result, nnx.state(nodes, has_changed)
 
+    def microbatches(self) -> dict[Any, Any]:
+        """The arrays with a first axis that are neither differentiated nor in a module."""
+        own = {place: part for place, part in self._parts.items() if place[0] not in self._filters}
+        arrays = {place: part for place, part in own.items() if not _is_node(part)}
+        return {place: part for place, part in arrays.items() if getattr(part, "shape", ())}
+
+    def with_others(self, parts: dict[Any, Any], changed: nnx.State) -> "Arguments":
+        """These arguments with other `microbatches`, after some changes that `call` returned."""
+        new = copy.copy(self)
+        new._parts, new._rest = self._parts | parts, nnx.merge_state(self._rest, changed)
+        return new
+
+    def before(self, changed: nnx.State) -> nnx.State:
+        """The present values of those variables, for a loop to carry."""
+        now, paths = dict(nnx.to_flat_state(self._rest)), nnx.to_flat_state(changed).paths
+        for path in (path for path in paths if path not in now):
+            raise ValueError(
+                f"the loss makes or changes {dotted(path[1:])}, which is new or is differentiated,"
+                " so it cannot pass from one microbatch to the next. Return its value as aux."
+            )
+        return nnx.from_flat_state({path: now[path] for path in paths})
+
+    def really_changed(self, changed: nnx.State) -> nnx.State:
+        """`nnx.remat` and its like set every variable, most of them to the arrays that they had."""
+        return nnx.filter_state(changed, _changed_since(nnx.merge_state(self._chosen, self._rest)))
+
     def keep(self, changed: nnx.State) -> None:
         """Writes the changes that `call` returned to the caller's own modules."""
         if not changed:
             return
-        # `nnx.remat` and its like set every variable, most of them to the arrays that they had.
-        # Inside a scan, the caller's own cannot be set.
-        changed = nnx.filter_state(changed, _changed_since(nnx.state(self._nodes)))
+        changed = self.really_changed(changed)  # Inside a scan, the caller's own cannot be set.
         try:
             for index, state in changed.items():
                 nnx.update(self._nodes[index], state)

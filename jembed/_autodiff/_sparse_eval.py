@@ -16,6 +16,7 @@ from jax.extend import source_info_util
 from jax.extend.core import JaxprEqn, Literal
 
 from jembed._autodiff._factored import Factored
+from jembed._autodiff._sparse_grad import split_layers
 from jembed._core import _jaxprs
 from jembed._core._jaxprs import within
 from jembed._core._varying import vary_along
@@ -80,13 +81,10 @@ class Evaluator:
         return functools.reduce(jnp.minimum, self.lookups_done, jnp.zeros((), np.int32))
 
     def run(self, jaxpr: Any, arguments: Sequence[Any]) -> list[Any]:
-        return _jaxprs.evaluate(jaxpr, arguments, self._in_context)
+        return _jaxprs.evaluate(jaxpr, arguments, _jaxprs.in_context(self._evaluate))
 
-    def _in_context(self, eqn: JaxprEqn, inputs: list[Any]) -> Sequence[Any]:
-        names = source_info_util.current_name_stack() + eqn.source_info.name_stack
-        where = source_info_util.user_context(eqn.source_info.traceback, name_stack=names)
-        with where, eqn.ctx.manager:
-            results = self._equation(eqn, inputs)
+    def _evaluate(self, eqn: JaxprEqn, inputs: list[Any]) -> Sequence[Any]:
+        results = self._equation(eqn, inputs)
         if eqn.primitive.name == "scan":
             results = _with_unchanged_inputs(eqn, inputs, results)
         self._note_products(eqn, inputs, results)
@@ -119,7 +117,8 @@ class Evaluator:
         array = to_dense(
             value.route, value.entries(), value.matrix_shape[0], value.dtype, value.implementation,
             of_table=True,
-        ).reshape(value.shape)  # fmt: skip
+        )  # fmt: skip
+        array = split_layers(array, value.layers, value.route).reshape(value.shape)
         return array if like is None else retyped(array, like.sharding.mesh, like.sharding.spec)
 
     def arrays(self, eqn: JaxprEqn, inputs: list[Any], reason: str | None) -> list[Array]:

@@ -15,12 +15,14 @@ from jax.typing import ArrayLike, DTypeLike
 
 from jembed._core._entries import no_entries
 from jembed._core._inputs import common_dtype
-from jembed._core._kernel_types import Entries, sum_dtype
+from jembed._core._kernel_types import NO_ROW, Entries, sum_dtype
 from jembed._core._sealed import WAY_OUT, seal, unseal
 from jembed._kernels._implementations import Implementation
 from jembed._primitives._id_primitives import sort
 from jembed._primitives._lookup_primitives import take_rows
+from jembed._tables._layers import Layers, by_layer, in_layer
 from jembed.sharding import _gradients as sharded
+from jembed.sharding._mapping import size_of
 from jembed.sharding._route import Route
 from jembed.sharding._rows import to_logical
 from jembed.sharding._shard_layout import ShardLayout
@@ -69,6 +71,8 @@ class SparseGrad(metaclass=_ShowsTheWayOut):
     _route: Route | None
     _is_zero: bool = False
     """It is the gradient of an array that the loss does not read."""
+    _layers: int = 1
+    """With a route: of how many layers each shard has some rows, as in `_tables/_layers.py`."""
 
     # Makes `array + grad` and `scalar * grad` come here.
     __array_ufunc__ = None
@@ -249,7 +253,8 @@ class SparseGrad(metaclass=_ShowsTheWayOut):
     def tree_flatten_with_keys(self) -> tuple[list, "_Static"]:
         leaves = [(jax.tree_util.GetAttrKey(name), getattr(self, name)) for name in _LEAVES]
         static: tuple = self._table_shape, self._num_rows, self._dtype
-        static = (*static, self._implementation, self._is_coalesced, self._route, self._is_zero)
+        static = (*static, self._implementation, self._is_coalesced, self._route)
+        static = (*static, self._is_zero, self._layers)
         return leaves, _Static(static, None if self._is_coalesced else _Flattened(self))
 
     @classmethod
@@ -309,6 +314,7 @@ def from_entries(
     dtype: np.dtype,
     implementation: Implementation | None,
     route: Route | None = None,
+    layers: int = 1,
 ) -> SparseGrad:
     targets, sources, values, weights, argmax = entries
     return SparseGrad(
@@ -323,6 +329,7 @@ def from_entries(
         implementation,
         False,
         route,
+        _layers=layers,
     )
 
 
@@ -338,9 +345,8 @@ def is_zero(grad: Any) -> bool:
 
 
 def with_entries(like: SparseGrad, entries: Entries) -> SparseGrad:
-    return from_entries(
-        entries, like._table_shape, like._num_rows, like.dtype, like._implementation, like._route
-    )
+    static = like._table_shape, like._num_rows, like.dtype, like._implementation
+    return from_entries(entries, *static, like._route, like._layers)
 
 
 def entries_of(grad: SparseGrad) -> Entries:
@@ -376,7 +382,14 @@ def _dense(grad: SparseGrad) -> Array:
         return jnp.zeros(grad._table_shape, grad.dtype)
     route, entries, num_rows, implementation = parts_of(grad)
     dense = sharded.to_dense(route, entries, num_rows, grad.dtype, implementation, of_table=False)
-    return dense.reshape(grad._table_shape)
+    return split_layers(dense, grad._layers, route).reshape(grad._table_shape)
+
+
+def split_layers(dense: Array, count: int, route: Route | None) -> Array:
+    """A gradient whose shards each have their rows of `count` layers, with an axis for those."""
+    if route is None or count == 1:
+        return dense
+    return Layers((count,), route.mesh, route.rows, route.columns).split(dense)
 
 
 def gathered(grad: SparseGrad) -> SparseGrad:
@@ -391,7 +404,15 @@ def gathered(grad: SparseGrad) -> SparseGrad:
         shape = sharded.rows_in_all(route, num_rows), whole.values.shape[1]
         table_shape = grad._table_shape
         if math.prod(table_shape) != math.prod(shape):  # It was one shard, inside a shard_map.
-            table_shape = shape
+            table_shape = (
+                shape
+                if grad._layers == 1
+                else (*table_shape[:-2], shape[0] // grad._layers, shape[1])
+            )
+        if (layers := grad._layers) > 1:
+            shards = size_of(route.mesh, route.rows)
+            targets = by_layer(whole.targets, layers, shape[0] // (layers * shards), shards)
+            whole = whole._replace(targets=targets)
         return from_entries(whole, table_shape, shape[0], grad.dtype, implementation)
 
     return grad._for_each(one)
@@ -411,10 +432,13 @@ def rerouted(grad: SparseGrad, route: Route | None) -> SparseGrad:
 @to_logical.register
 def _in_logical_order(grad: SparseGrad, layout: ShardLayout) -> SparseGrad:
     grad, num_rows = gathered(grad), sum(layout.order.sizes)
-    entries = entries_of(grad)
-    entries = entries._replace(targets=layout.order.logical_rows(entries.targets))
-    shape = num_rows, *grad._table_shape[1:]
-    return from_entries(entries, shape, num_rows, grad.dtype, grad._implementation)
+    entries, (*layers, num_stored, width) = entries_of(grad), grad._table_shape
+    layer, stored = jnp.divmod(entries.targets, num_stored)
+    is_row, count = (layer >= 0) & (layer < math.prod(layers)), math.prod(layers)
+    rows = layout.order.logical_rows(jnp.where(is_row, stored, NO_ROW))
+    entries = entries._replace(targets=in_layer(rows, layer, count, num_rows))
+    shape = *layers, num_rows, width
+    return from_entries(entries, shape, count * num_rows, grad.dtype, grad._implementation)
 
 
 def coalesced_by_first_use(grad: Any) -> Any:
@@ -453,7 +477,9 @@ def has_whole_rows(grad: SparseGrad) -> bool:
 
 
 def can_add_up(grads: Sequence[Any]) -> bool:
-    is_alike = all(map(is_sparse, grads)) and len({(g.shape, g._num_rows) for g in grads}) == 1
+    is_alike = (
+        all(map(is_sparse, grads)) and len({(g.shape, g._num_rows, g._layers) for g in grads}) == 1
+    )
     return is_alike and sharded.can_reroute([grad._route for grad in grads])
 
 
@@ -464,8 +490,19 @@ def add_up(grads: Sequence[SparseGrad]) -> SparseGrad:
     route = sharded.common_route([grad._route for grad in grads])
     parts = [entries_of(rerouted(grad, route)) for grad in grads]
     entries = sharded.join(route, parts, num_rows, implementation)
-    return from_entries(entries, shape, num_rows, dtype, implementation, route)
+    return from_entries(entries, shape, num_rows, dtype, implementation, route, grads[0]._layers)
 
 
 def is_sparse(value: Any) -> bool:
     return isinstance(value, SparseGrad)
+
+
+def summed_over_first_axis(stacked: SparseGrad) -> SparseGrad:
+    """The sum of the gradients that `scan` or `vmap` has stacked."""
+
+    def flatten(grad: SparseGrad) -> SparseGrad:
+        return with_entries(grad, sharded.flatten(grad._route, entries_of(grad)))
+
+    for _ in stacked_shape(stacked)[1:]:
+        flatten = jax.vmap(flatten, in_axes=1)  # type: ignore[assignment]
+    return flatten(stacked)

@@ -12,7 +12,7 @@ from jax.extend.core import JaxprEqn, Literal
 
 from jembed._autodiff._factored import Factored
 from jembed._autodiff._sparse_eval import Evaluator, Rules, concerns_tables, is_factored, is_numbers
-from jembed._autodiff._sparse_scan import scan
+from jembed._autodiff._sparse_scan import cond, scan
 from jembed._autodiff._sparse_shard_map import psum, shard_map
 from jembed._core._kernel_types import sum_dtype
 from jembed._core._memory_spaces import move_to
@@ -21,6 +21,8 @@ from jembed._core._memory_spaces import move_to
 def _zeros(evaluator: Evaluator, eqn: JaxprEqn, inputs: list[Any]) -> list | None:
     """An unused table's gradient, or the start of a sum."""
     aval: Any = eqn.outvars[0].aval
+    if is_factored(inputs[0]):
+        return _reshape(evaluator, eqn, inputs)
     is_zero = isinstance(eqn.invars[0], Literal) and np.ndim(inputs[0]) == 0 and inputs[0] == 0
     if is_zero and not aval.weak_type and aval.shape in evaluator.table_shapes:
         return (
@@ -81,6 +83,25 @@ def _reshape(evaluator: Evaluator, eqn: JaxprEqn, inputs: list[Any]) -> list | N
     return [dataclasses.replace(inputs[0], shape=aval.shape)]
 
 
+def _into_layer(evaluator: Evaluator, eqn: JaxprEqn, inputs: list[Any]) -> list | None:
+    """The transpose of `tables[layer]`, which puts one layer's gradient among zeros."""
+    if eqn.primitive.name == "pad":
+        gradient, layer = inputs[0], eqn.params["padding_config"][0][0]
+        among_zeros = isinstance(eqn.invars[1], Literal) and inputs[1] == 0 and layer >= 0
+    else:
+        gradient, layer = inputs[1:3]
+        among_zeros = is_factored(inputs[0]) and not (inputs[0].terms or inputs[0].carries)
+    count, *shape = cast(Any, eqn.outvars[0].aval).shape
+    if not (among_zeros and is_factored(gradient) and gradient.terms and len(shape) > 1):
+        return None
+    if gradient.shape != (1, *shape):
+        return None
+    gradient.require_whole()
+    entries = jax.tree.map(lambda array: array[None], gradient.entries())
+    own = dataclasses.replace(gradient, shape=tuple(shape))
+    return [own.stacked(entries, jnp.clip(layer, 0, count - 1).astype(np.int32), count)]
+
+
 def _unchanged(evaluator: Evaluator, eqn: JaxprEqn, inputs: list[Any]) -> list | None:
     return inputs if all(is_factored(each) and each.terms for each in inputs) else None
 
@@ -118,6 +139,8 @@ RULES: Rules = {
     "reshape": _reshape,
     "squeeze": _reshape,
     "reduce_sum": _reshape,
+    "pad": _into_layer,
+    "dynamic_update_slice": _into_layer,
     "copy": _unchanged,
     "device_put": _move,
     "name": _unchanged,
@@ -127,6 +150,7 @@ RULES: Rules = {
     "closed_call": _call,
     "remat2": _call,
     "scan": scan,
+    "cond": cond,
     "psum": psum,
     "psum_invariant": psum,
     "shard_map": shard_map,

@@ -2,6 +2,7 @@
 
 import dataclasses
 import itertools
+import math
 from typing import Any
 
 import jax
@@ -51,9 +52,9 @@ def _seen_from_outside(
         return None
     if route is None and not any(spec):
         return gradient
-    if gradient.shape != gradient.matrix_shape:
+    *layers, rows, columns = map(axes_in, (*spec, *[None] * aval.ndim)[: max(aval.ndim, 2)])
+    if any(layers) or aval.ndim < 2 or gradient.shape[-1] != gradient.matrix_shape[1]:
         return None
-    rows, columns = map(axes_in, (*spec, None, None)[:2])
     if route is None:
         route = Route(mesh, rows, columns, delivered=True)
     # An outer shard_map puts the shards of an inner one end to end, so its axes must come first.
@@ -63,7 +64,11 @@ def _seen_from_outside(
             return None
     if (rows, columns) != tuple(_among(axes, mapped) for axes in (route.rows, route.columns)):
         return None
-    return dataclasses.replace(gradient, shape=aval.shape, matrix_shape=aval.shape, route=route)
+    count = math.prod(aval.shape[:-2])
+    matrix_shape = count * aval.shape[-2], aval.shape[-1]
+    return dataclasses.replace(
+        gradient, shape=aval.shape, matrix_shape=matrix_shape, route=route, layers=count
+    )
 
 
 def _among(axes: Axes, others: frozenset) -> Axes:

@@ -4,6 +4,7 @@ import collections
 import copy
 import dataclasses
 import functools
+import math
 from collections.abc import Iterable, Iterator, Mapping
 from typing import Any
 
@@ -45,12 +46,15 @@ class ResidentRows(TableRows):
 
     def share(self) -> Iterator[Block]:
         me, count = jax.process_index(), jax.process_count()
-        arrays = [self._array(column) for column in self._columns.values()]
-        if all(map(_processes_have_whole_rows, arrays)):
-            parts = len({index[0].start for index in _indices(arrays[0]).values()})
+        indices = [_indices(self._array(each), each.layer) for each in self._columns.values()]
+        if all(map(_processes_have_whole_rows, indices)):
+            parts = len({index[0].start for index in indices[0].values()})
+            # Every process has an array that is on its own devices alone.
+            is_shared = not self._array(self._columns[ROWS]).is_fully_addressable
             # A range of striped rows is spread over the processes.
             for ids in self.spec.ranges(min(parts, count)):
-                own = ids[_writers(arrays[0], self._columns[ROWS].locate(ids)) == me]
+                writers = _writers(indices[0], self._columns[ROWS].locate(ids))
+                own = ids[(writers == me) & (me == 0 or is_shared)]
                 for start in range(0, own.size, self.spec.rows_per_block):
                     part = own[start : start + self.spec.rows_per_block]
                     yield Block(part, {n: self._take(n, part, False) for n in self._columns})
@@ -70,7 +74,7 @@ class ResidentRows(TableRows):
     def fingerprints(self, ids: np.ndarray) -> np.ndarray:
         column = self._columns[ROWS]
         array = self._array(column)
-        if len(array.sharding.device_set) > 1 or not ids.size:
+        if len(array.sharding.device_set) > 1 or not ids.size or column.layer:
             return _digests.fingerprints(self.read(ids))
         rows = column.locate(ids)
         if not _implementations.is_in_host_memory(array):
@@ -93,7 +97,7 @@ class ResidentRows(TableRows):
                 return True
             rows = column.locate(ids)
             for index in sharding.addressable_devices_indices_map(array.shape).values():
-                if _within(rows, index, array).any():
+                if _places(rows, column.layer, index, array)[0].any():
                     return True
         return False
 
@@ -124,7 +128,7 @@ class ResidentRows(TableRows):
             column.leaf.set(zeros(array.shape, array.dtype, column.sharding()))
 
     def _put(self, column: Column, rows: np.ndarray, values: np.ndarray) -> None:
-        column.leaf.set(_put(self._array(column), rows, values))
+        column.leaf.set(_put(self._array(column), column.layer, rows, values))
 
     def _array(self, column: Column) -> Array:
         array = column.leaf.get()
@@ -135,7 +139,7 @@ class ResidentRows(TableRows):
         """`together` says that all processes ask for these rows, wherever they are."""
         column = self._columns[name]
         array = self._array(column)
-        values, is_whole = _take(array, column.locate(ids))
+        values, is_whole = _take(array, column.layer, column.locate(ids))
         if together and not (array.is_fully_addressable or array.is_fully_replicated):
             values = _processes.merge_bytes(values)
         elif not is_whole:
@@ -155,95 +159,102 @@ def lacks_values(array: Any) -> bool:
     return is_deleted or isinstance(array, jax.ShapeDtypeStruct)
 
 
-def _indices(array: Array) -> Mapping[Any, tuple[slice, ...]]:
-    return array.sharding.devices_indices_map(array.shape)
+def _indices(array: Array, layer: tuple[int, ...]) -> dict[Any, tuple[slice, ...]]:
+    """For each device that has some of that layer, its rows and its columns."""
+    indices = array.sharding.devices_indices_map(array.shape).items()
+    return {device: index[len(layer) :] for device, index in indices if _has_layer(index, layer)}
 
 
-def _within(rows: np.ndarray, index: Any, array: Any) -> np.ndarray:
-    start, stop, _ = index[0].indices(array.shape[0])
-    return (rows >= start) & (rows < stop)
+def _has_layer(index: Any, layer: tuple[int, ...]) -> bool:
+    return all(
+        (own.start or 0) <= at < (own.stop or at + 1) for own, at in zip(index, layer, strict=False)
+    )
 
 
-def _processes_have_whole_rows(array: Array) -> bool:
+def _places(rows: np.ndarray, layer: tuple[int, ...], index: Any, array: Any) -> tuple:
+    """Which of a layer's `rows` the part at this `index` has, and where among all its own rows."""
+    first = 0
+    for own, size, at in zip(index, array.shape, (*layer, 0), strict=False):
+        start, stop, _ = own.indices(size)
+        first = first * (stop - start) + at - start
+    return (rows >= start) & (rows < stop) & _has_layer(index, layer), first + rows
+
+
+def _processes_have_whole_rows(indices: Mapping[Any, tuple[slice, ...]]) -> bool:
     parts = collections.defaultdict(set)
-    for device, index in _indices(array).items():
+    for device, index in indices.items():
         parts[device.process_index, index[0].start].add(tuple(part.start for part in index[1:]))
     every_part = set().union(*parts.values())
     return all(own == every_part for own in parts.values())
 
 
-def _writers(array: Array, rows: np.ndarray) -> np.ndarray:
+def _writers(indices: Mapping[Any, tuple[slice, ...]], rows: np.ndarray) -> np.ndarray:
     """The first process that has each row."""
-    if array.is_fully_addressable:  # Then every process has such an array.
-        return np.zeros(rows.size, int)
     firsts: dict[int, int] = {}
-    for device, index in _indices(array).items():
+    for device, index in indices.items():
         start = index[0].start or 0
         firsts[start] = min(device.process_index, firsts.get(start, device.process_index))
     starts, processes = np.array(sorted(firsts.items())).T
     return processes[np.searchsorted(starts, rows, "right") - 1]
 
 
-def _take(array: Array, rows: np.ndarray) -> tuple[np.ndarray, bool]:
+def _take(array: Array, layer: tuple[int, ...], rows: np.ndarray) -> tuple[np.ndarray, bool]:
     """What this process has of the rows, with zeros for the rest, and whether it has it all."""
     distinct = {str(shard.index): shard for shard in array.addressable_shards}.values()
-    values, missing = None, rows.size * (array.size // array.shape[0])
+    shape = rows.size, *array.shape[(rank := len(layer) + 1) :]
+    values, missing = np.zeros(shape, array.dtype), math.prod(shape)
     for shard in distinct:
-        own = np.flatnonzero(_within(rows, shard.index, array))
-        if own.size:
-            part = _take_local(shard.data, rows[own] - (shard.index[0].start or 0))
-            if part.shape == (rows.size, *array.shape[1:]):
+        is_own, places = _places(rows, layer, shard.index, array)
+        if (own := np.flatnonzero(is_own)).size:
+            part = _take_local(shard.data, rank, places[own])
+            if part.shape == shape:
                 return part, True
-            if values is None:
-                values = np.zeros((rows.size, *array.shape[1:]), array.dtype)
-            values[(own, *shard.index[1:])] = part
+            values[(own, *shard.index[rank:])] = part
             missing -= part.size
-    if values is None:
-        values = np.zeros((rows.size, *array.shape[1:]), array.dtype)
     return values, missing == 0
 
 
-def _put(array: Array, rows: np.ndarray, values: np.ndarray) -> Array:
-    parts = []
+def _put(array: Array, layer: tuple[int, ...], rows: np.ndarray, values: np.ndarray) -> Array:
+    parts, rank = [], len(layer) + 1
     for shard in array.addressable_shards:
-        is_own, part = _within(rows, shard.index, array), shard.data
+        (is_own, places), part = _places(rows, layer, shard.index, array), shard.data
         if is_own.any():
             own: Any = slice(None) if is_own.all() else is_own
-            places = rows[own] - (shard.index[0].start or 0)
-            part = _put_local(part, places, values[(own, *shard.index[1:])], array.committed)
+            part = _put_local(
+                part, places[own], values[(own, *shard.index[rank:])], array.committed
+            )
         parts.append(part)
     if not array.committed:
         return parts[0]
     return jax.make_array_from_single_device_arrays(array.shape, array.sharding, parts)
 
 
-def _take_local(part: Array, rows: np.ndarray) -> np.ndarray:
+def _take_local(part: Array, rank: int, rows: np.ndarray) -> np.ndarray:
+    """The `rows` count through the first `rank` axes."""
     if _implementations.is_in_host_memory(part):
-        return np.asarray(part).take(rows, axis=0)
+        return np.asarray(part).reshape(-1, *part.shape[rank:]).take(rows, axis=0)
     with jax.set_mesh(None):
-        return np.asarray(_gather(part, padded_to_power_of_two(rows.astype(np.int32), NO_ROW)))[
-            : rows.size
-        ]
+        padded = padded_to_power_of_two(rows.astype(np.int32), NO_ROW)
+        taken = np.asarray(_gather(part, padded, math.prod(part.shape[rank:])))
+    return taken[: rows.size].reshape(-1, *part.shape[rank:])
 
 
 def _put_local(part: Array, rows: np.ndarray, values: np.ndarray, is_committed: bool) -> Array:
+    values = values.reshape(rows.size, -1)
     with jax.set_mesh(None):
         if part.nbytes >= LARGE_TABLE_BYTES:
-            rows, values = (
-                padded_to_power_of_two(rows.astype(np.int32), NO_ROW),
-                padded_to_power_of_two(values, 0),
-            )
-            return _scatter(part, rows, values).block_until_ready()
+            rows = padded_to_power_of_two(rows.astype(np.int32), NO_ROW)
+            return _scatter(part, rows, padded_to_power_of_two(values)).block_until_ready()
         copy = np.array(part)  # This needs no compilation, and leaves the old array valid.
-        copy[rows] = values
+        copy.reshape(-1, values.shape[1])[rows] = values
         return jax.device_put(copy, part.sharding if is_committed else None)
 
 
-_gather = jax.jit(_xla_kernels.take)
+_gather = jax.jit(_xla_kernels.take_rows, static_argnums=2)
 
 
 @functools.partial(jax.jit, donate_argnums=0)
 def _scatter(part: Array, rows: Array, values: Array) -> Array:
-    if part.ndim == 2 and _implementations.xla_copies_to_write(part.dtype):
+    if part.ndim > 1 and _implementations.xla_copies_to_write(part.dtype):
         return set_rows(part, rows, values, None)
-    return _xla_kernels.put(part, rows, values)
+    return _xla_kernels.put_rows(part, rows, values)

@@ -2,6 +2,7 @@
 
 import dataclasses
 import functools
+import itertools
 from collections.abc import Callable
 from typing import Any
 
@@ -31,6 +32,8 @@ class Column:
     """From ids to the array's rows."""
     sharding: Callable[[], Any]
     """Where to make the array if the model has only its shape: a sharding, a device or None."""
+    layer: tuple[int, ...] = ()
+    """Where the table is along the array's leading axes, if `scan` or `vmap` has stacked it."""
     to_stored: Callable[[np.ndarray], np.ndarray] = _unchanged
     to_logical: Callable[[np.ndarray], np.ndarray] = _unchanged
 
@@ -42,13 +45,8 @@ class StoredTable:
     columns: dict[str, Column]
     found: FoundTables
     part: int
-    """Its place in the stack."""
-
-    def add_state(self, name: str, column: Column) -> None:
-        array = column.leaf.get()
-        state = {**self.spec.state, name: Field(tuple(array.shape[1:]), np.dtype(array.dtype))}
-        self.spec = dataclasses.replace(self.spec, state=state)
-        self.columns[name] = column
+    """Its place among the variable's tables."""
+    window: Window
 
 
 class StoredStack:
@@ -63,29 +61,44 @@ class StoredStack:
         self.leaf = Leaf(lambda: physical(variable.get_raw_value()), put, variable)
         self.layout, self.placement = value.layout, found.owner.placement if found.owner else None
         self._name = f"table {dotted(found.path_of(None))!r}"
-        self.tables: dict[Window, StoredTable] = {}
-        for part, (name, window) in enumerate(found.windows.items()):
-            spec = Spec(window.num_rows, value.table.shape[1], value.precision)
-            rows = self.column(self.leaf, window)
+        self._layers = value.table.shape[:-2]
+        self.tables: list[StoredTable] = []
+        # Each layer is a table of its own, so that a warm start may add layers or rows.
+        for layer, (name, window) in itertools.product(
+            np.ndindex(self._layers), found.windows.items()
+        ):
+            spec = Spec(window.num_rows, value.table.shape[-1], value.precision)
+            rows = self._column(self.leaf, window, layer)
             if spec.codec is not None:
                 count = size_of(self.layout.mesh, self.layout.columns) if self.layout else 1
+                cut: Any = {"codec": spec.codec, "count": count}
                 rows = dataclasses.replace(
                     rows,
-                    to_stored=functools.partial(_codecs.cut_columns, codec=spec.codec, count=count),
-                    to_logical=functools.partial(
-                        _codecs.join_columns, codec=spec.codec, count=count
-                    ),
+                    to_stored=functools.partial(_codecs.cut_columns, **cut),
+                    to_logical=functools.partial(_codecs.join_columns, **cut),
                 )
-            own = dotted(found.path_of(name))
-            self.tables[window] = StoredTable(own, spec, {ROWS: rows}, found, part)
+            own = dotted((*found.path_of(name), *layer))
+            self.tables.append(
+                StoredTable(own, spec, {ROWS: rows}, found, len(self.tables), window)
+            )
 
-    def within(self, outer: Window) -> dict[Window, StoredTable]:
-        inside = range(outer.first_row, sum(outer))
-        return {window: table for window, table in self.tables.items() if window[0] in inside}
+    def within(self, outer: Window) -> list[StoredTable]:
+        return [
+            table for table in self.tables if outer.first_row <= table.window.first_row < sum(outer)
+        ]
 
-    def column(self, leaf: Leaf, window: Window, outer: Window | None = None) -> Column:
+    def add_state(
+        self, table: StoredTable, name: str, leaf: Leaf, outer: Window | None = None
+    ) -> None:
         """`leaf` is laid out as the rows are, or is a rule's state for the `outer` window."""
+        layer, array = table.columns[ROWS].layer, leaf.get()
+        field = Field(tuple(array.shape[len(layer) + 1 :]), np.dtype(array.dtype))
+        table.spec = dataclasses.replace(table.spec, state={**table.spec.state, name: field})
+        table.columns[name] = self._column(leaf, table.window, layer, outer)
 
+    def _column(
+        self, leaf: Leaf, window: Window, layer: tuple[int, ...], outer: Window | None = None
+    ) -> Column:
         def locate(ids: np.ndarray) -> np.ndarray:
             rows = ids + window.first_row
             if self.layout is None:
@@ -93,14 +106,14 @@ class StoredStack:
             order = self.layout.order
             return order.stored_rows(rows) if outer is None else order.state_rows(outer, rows)
 
-        return Column(leaf, locate, functools.partial(self._sharding_for, leaf))
+        return Column(leaf, locate, functools.partial(self._sharding_for, leaf), layer)
 
     def has_rows(self, leaf: Leaf, outer: Window) -> bool:
         num_rows = outer.num_rows
         if self.layout is not None:
             order = self.layout.order
             num_rows = order.num_shards * order.local_window(outer).num_rows
-        return np.shape(leaf.get())[:1] == (num_rows,)
+        return np.shape(leaf.get())[: len(self._layers) + 1] == (*self._layers, num_rows)
 
     def _sharding_for(self, leaf: Leaf) -> Any:
         """`nnx.eval_shape` forgets the devices, but the placement has them."""
@@ -118,4 +131,5 @@ class StoredStack:
                 f"{self._name} needs the devices of its mesh {dict(layout.mesh.shape)}. Call this"
                 " under jax.set_mesh(mesh)."
             )
-        return NamedSharding(mesh, spec_of(*(layout.rows, layout.columns)[: array.ndim]))
+        axes = *[()] * len(self._layers), layout.rows, layout.columns
+        return NamedSharding(mesh, spec_of(*axes[: array.ndim]))

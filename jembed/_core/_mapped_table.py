@@ -6,7 +6,7 @@ kernels that use it. A lookup only reads. An update first moves its rows into th
 
 import dataclasses
 import math
-from typing import Any, NoReturn, Self
+from typing import Any, NoReturn
 
 import jax
 import jax.numpy as jnp
@@ -69,9 +69,6 @@ class MappedTable:
     @property
     def cache_rows(self) -> int:
         return 0 if self.cached is None else self.cached.shape[0]
-
-    def without_usage(self) -> Self:
-        return dataclasses.replace(self, usage=None)
 
     def __getitem__(self, index: Any) -> NoReturn:
         _refuse("be used as one array. Use its `read`, `write` and `iter_rows`")

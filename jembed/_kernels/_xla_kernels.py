@@ -293,7 +293,8 @@ def update(
     rows, grads = coalesce(entries, num_rows=window.num_rows)
     table_rows = jnp.where(rows == NO_ROW, NO_ROW, rows + window.first_row)
     values = take_rows(table, table_rows, grads.shape[1])
-    row_slots = tuple(take_rows(slot, rows, math.prod(slot.shape[1:])) for slot in slots)
+    widths = [1 if slot.size == window.num_rows else grads.shape[1] for slot in slots]
+    row_slots = tuple(take_rows(slot, rows, n) for slot, n in zip(slots, widths, strict=True))
     row_tags = rows if tags is None else take(tags, rows)
     values, row_slots = step_rows(values, row_slots, grads, row_tags, scalars, seed, rule)
     return put_rows(table, table_rows, values), tuple(

@@ -109,7 +109,7 @@ class _KeyedRows(TableRows):
         assert owner is not None
         policy = dataclasses.replace(owner.policies[0], num_rows=capacity)
         rebuild(owner, [policy], self.spec.precision, owner.placement)
-        return ResidentRows(*StoredStack(self._found).tables.values())
+        return ResidentRows(*StoredStack(self._found).tables)
 
     @property
     def has_values(self) -> bool:

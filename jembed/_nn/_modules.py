@@ -83,7 +83,7 @@ class _Owner(TableOwner):
 
     @property
     def policies(self) -> list[IdPolicy]:
-        module, num_rows = self.module, self.variable.get_raw_value().shape[0]
+        module, num_rows = self.module, self.variable.get_raw_value().shape[-2]
         name = _single_table.name_of(type(module), module, module.name)
         return [IdPolicy(num_rows, module.padding_id, module.out_of_range, name)]
 

@@ -308,11 +308,6 @@ def _named_tables(found: Sequence[FoundTables]) -> list[NamedTable]:
     tables = []
     for each in (each for each in found if isinstance(each.variable, TableParam)):
         path, variable, module_path, module, _ = each
-        if variable.ndim != 2:
-            raise ValueError(
-                f"the table at {path} has the shape {variable.shape}. For a stack of models, make"
-                " and use the optimizer inside the same vmap as the model."
-            )
         module_name = getattr(module, "name", None) if module_path != path else None
         for name, window in each.windows.items():
             names = (
@@ -322,5 +317,5 @@ def _named_tables(found: Sequence[FoundTables]) -> list[NamedTable]:
                 id(module),
                 *path_names(module_path),
             )
-            tables.append(NamedTable(path, window, tuple(filter(None, names))))
+            tables.append(NamedTable(path, window, tuple(filter(None, names)), variable.ndim > 2))
     return tables

@@ -90,6 +90,13 @@ def check_lookup(context: mlir.LoweringRuleContext, table: ShapedArray) -> None:
             " donated. nnx.jit does that even if the model is only read: pass"
             " donate_argnums for the model, or graph_updates=False."
         )
+    elif kind not in (inputs := program.kept | program.donated) and any(
+        own.endswith("x" + kind.removeprefix("tensor<")) for own in inputs
+    ):
+        warn_slow(
+            f"every call copies each layer of a stacked table ({_describe(table)}). Wrap the"
+            " function in jembed.without_table_copies, inside jit."
+        )
 
 
 def check_shard(

@@ -67,13 +67,15 @@ def quantize(model_or_array: Any, dtype: Any = "int8") -> Any:
     if hasattr(model_or_array, "shape"):
         return _frozen_value(model_or_array, precision)
     leaves = describe_leaves(model_or_array)
-    if not any(leaf.is_table for leaf in leaves):
+    if not any(leaf.is_table or leaf.has_layers for leaf in leaves):
         raise ValueError(
             f"this {type(model_or_array).__name__} has no table. Pass a model, the parameters of"
             " Linen modules, or an array."
         )
     return jax.tree.structure(model_or_array, is_leaf=is_table_value).unflatten(
-        _frozen_value(leaf.array, precision) if leaf.is_table else _copied(leaf.array)
+        _frozen_value(leaf.array, precision)
+        if leaf.is_table or leaf.has_layers
+        else _copied(leaf.array)
         for leaf in leaves
     )
 
@@ -162,11 +164,11 @@ def _as_precision(dtype: Any) -> str:
 
 def _frozen_value(table: Any, precision: str) -> Any:
     table = table.get_value() if isinstance(table, nnx.Variable) else table
-    if len(table.shape) != 2 or 0 in table.shape or not jnp.issubdtype(table.dtype, jnp.floating):
+    if len(table.shape) < 2 or 0 in table.shape or not jnp.issubdtype(table.dtype, jnp.floating):
         raise ValueError(
             f"the table is {table.dtype}{list(table.shape)}, not [rows, features] of floats."
         )
-    if not isinstance(table, np.ndarray):
+    if not isinstance(table, np.ndarray) or table.ndim > 2:
         return _frozen_model(nnx.Dict(table=FrozenTable(table)), precision).table.get_value()
     copy = nnx.Dict(table=FrozenTable(_unfilled.like(table, precision)))
     target, source = (
@@ -260,7 +262,5 @@ def _copied(value: Any) -> Any:
 
 def _frozen_variable(variable: Any, precision: str | None) -> FrozenTable:
     value, metadata = variable.get_raw_value(), variable.get_metadata()
-    if value.ndim != 2:
-        raise ValueError(f"a table has the shape {value.shape}. Freeze stacked models one by one.")
     own = {"tables": metadata["tables"]} if "tables" in metadata else {}
     return FrozenTable(_unfilled.like(value, precision or value_of(value).precision), **own)

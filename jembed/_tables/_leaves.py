@@ -7,7 +7,6 @@ from flax import nnx, struct
 from flax.core.meta import AxisMetadata
 from jax import Array
 
-from jembed._core._kernel_types import Window
 from jembed._core._values import is_table_value
 from jembed._pickled import pickled
 from jembed._tables._table_param import TableParam, Windows, windows_of
@@ -32,6 +31,8 @@ class Leaf(NamedTuple):
     """In one layer, if it has layers."""
     is_dense: bool
     """Whether its type says that it is no table. A plain array may be one."""
+    box: Any
+    """What holds the array, such as a variable, or else the array itself."""
 
 
 def _stacked_in(box: Any) -> tuple[tuple[str, int], ...] | None:
@@ -57,10 +58,9 @@ def describe_leaves(tree: Any) -> list[Leaf]:
             is_marked = isinstance(node, TableParam) or is_sharded(array) or stacked is not None
             is_table = is_marked or (is_named and ndim == 2)
             has_layers = (is_marked or is_named) and ndim > 2
-            windows = windows_of(array, stacked)
-            if has_layers and stacked is None:
-                windows = {None: Window(0, array.shape[-2])}
+            shape = getattr(array, "shape", ())
+            windows = windows_of(shape[-2:] if has_layers else shape, stacked)
             is_dense = isinstance(node, nnx.Variable) and not is_table
             own_path = path if len(inside) == 1 else (*path, str(index))
-            leaves.append(Leaf(own_path, array, is_table, has_layers, windows, is_dense))
+            leaves.append(Leaf(own_path, array, is_table, has_layers, windows, is_dense, node))
     return leaves

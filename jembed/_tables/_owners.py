@@ -11,7 +11,13 @@ from flax import nnx
 from jembed._core._kernel_types import IdPolicy
 from jembed._tables._key_index import KeyIndex
 from jembed._tables._placement import Placement
-from jembed._tables._table_param import FrozenTable, TableParam, Windows, windows_of
+from jembed._tables._table_param import (
+    FrozenTable,
+    TableParam,
+    Windows,
+    check_can_have_layers,
+    windows_of,
+)
 
 
 @dataclasses.dataclass(frozen=True, eq=False)
@@ -79,8 +85,9 @@ class FoundTables(NamedTuple):
 
     @property
     def windows(self) -> Windows:
-        stacked = self.variable.get_metadata("tables", None)
-        return windows_of(self.variable.get_raw_value(), stacked)
+        """In each layer, if the variable has axes of layers."""
+        stacked, value = self.variable.get_metadata("tables", None), self.variable.get_raw_value()
+        return windows_of(value.shape[-2:], stacked)
 
     def path_of(self, name: str | None) -> tuple:
         """Of one of `windows`. It does not depend on how the tables are stacked."""
@@ -91,6 +98,7 @@ def find_tables(model: Any) -> list[FoundTables]:
     """Each `TableParam` and `FrozenTable` once, in the order of `nnx.state`."""
     nodes, found = dict(nnx.iter_graph(model)), []
     for path, variable in nnx.to_flat_state(nnx.state(model, (TableParam, FrozenTable))):
+        check_can_have_layers(variable)
         if variable.get_metadata("tables", None):
             module_path = path[:-2]
         else:

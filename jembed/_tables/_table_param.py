@@ -75,10 +75,21 @@ class FrozenTable(Guarded):
         return value_of(self[...]).decode()
 
 
-def windows_of(array: Any, stacked: tuple[tuple[str, int], ...] | None) -> Windows:
-    """The tables in `array` by name. One that has the array to itself has no name."""
+def check_can_have_layers(variable: nnx.Variable) -> None:
+    """A cache serves one table, so the layers that `scan` or `vmap` stacks cannot share it."""
+    if variable.get_metadata(KIND, "pinned_host") == "pinned_host":
+        return
+    if len(shape := getattr(variable.get_raw_value(), "shape", ())) > 2:
+        raise ValueError(
+            f"a table with a cache was stacked to the shape {shape}, by scan or vmap. Make a table"
+            " for each layer, or one for all of them, and look it up before the scan."
+        )
+
+
+def windows_of(shape: tuple[int, ...], stacked: tuple[tuple[str, int], ...] | None) -> Windows:
+    """The tables in an array by name. One that has the array to itself has no name."""
     if stacked is None:
-        return {None: Window(0, array.shape[0] if getattr(array, "ndim", 0) else 0)}
+        return {None: Window(0, shape[0] if shape else 0)}
     windows: Windows = {}
     first_row = 0
     for name, num_rows in stacked:

@@ -4,7 +4,7 @@ from typing import Any
 
 from flax import nnx
 
-from jembed._tables._table_param import TableParam, offloaded_of
+from jembed._tables._table_param import TableParam, check_can_have_layers, offloaded_of
 from jembed.offload._optimizer_state import Trainer
 from jembed.offload._table import OffloadedTable
 from jembed.optim._assignment import trainer_of
@@ -18,6 +18,8 @@ def _parameters(model: Any) -> dict[tuple, TableParam]:
 def offloaded_tables(model: Any, optimizer: Any = None) -> dict[tuple, OffloadedTable]:
     """By the paths of their caches. From now on they use this model's and optimizer's variables."""
     found = {path: (offloaded_of(param), param) for path, param in _parameters(model).items()}
+    for _, param in found.values():
+        check_can_have_layers(param)
     tables = {path: table.use(param) for path, (table, param) in found.items() if table}
     if optimizer is not None:
         use_optimizer(tables, optimizer)

@@ -16,6 +16,7 @@ from jembed._core._kernel_types import NO_ROW, Window
 from jembed.optim._base import Rule, RuleState, init_window
 from jembed.optim._chain import Chain, ThroughTx
 from jembed.optim._dense_optimizer import DenseOnly
+from jembed.optim._layers import Joined
 from jembed.optim._sharded_gradients import keep_rows
 from jembed.optim._wrappers import Frozen
 from jembed.sharding._sharded_table import is_sharded
@@ -31,6 +32,8 @@ class NamedTable(NamedTuple):
     window: Window
     names: tuple[Any, ...]
     """The keys that can stand for it, the most specific first. The first is a string."""
+    has_layers: bool = False
+    """Whether the parameter has leading axes, as `scan` adds. The window is then in each layer."""
 
 
 class Assignment(NamedTuple):
@@ -40,6 +43,7 @@ class Assignment(NamedTuple):
     window: Window
     rule: Rule
     label: str
+    has_layers: bool = False
 
 
 def assign(tables: Sequence[NamedTable], sparse: Sparse) -> tuple[Assignment, ...]:
@@ -56,11 +60,18 @@ def assign(tables: Sequence[NamedTable], sparse: Sparse) -> tuple[Assignment, ..
                 f"table {dense[0]!r} is stored together with tables that have a sparse rule, so it"
                 ' cannot go through tx as a whole. Give it "tx" in place of None.'
             )
+        if chosen[0][0].has_layers and any(rule != chosen[0][1] for _, rule in chosen):
+            raise ValueError(
+                f"table {chosen[0][0].names[0]!r} has axes of layers, and shares its array with"
+                " tables that have another rule. Give them one rule, or separate modules."
+            )
         for rule, pairs in itertools.groupby(chosen, key=lambda pair: pair[1]):
             run = [table for table, _ in pairs]
             window = Window(run[0].window.first_row, sum(table.window.num_rows for table in run))
             if rule is not None:
-                assignments.append(Assignment(path, window, rule, run[0].names[0]))
+                assignments.append(
+                    Assignment(path, window, rule, run[0].names[0], run[0].has_layers)
+                )
     return tuple(assignments)
 
 
@@ -82,7 +93,8 @@ def with_chain(
     if isinstance(tx, DenseOnly):
         raise ValueError('tx is marked as dense_only, but sparse="tx" sends tables through it.')
     places = {path: place for place, path in enumerate(paths) if path in labels}
-    chain = Chain.of(tx, params, {places[path]: label for path, label in labels.items()})
+    layered = {places[a.path] for a in assignments if a.has_layers and a.path in places}
+    chain = Chain.of(tx, params, {places[path]: label for path, label in labels.items()}, layered)
     return tuple(
         a._replace(rule=ThroughTx(chain, places[a.path])) if goes_through_tx(a) else a
         for a in assignments
@@ -165,6 +177,8 @@ def without_frozen_rows(grad: Any, assignments: Sequence[Assignment]) -> Any:
 
 
 def init_state(assignment: Assignment, array: Any) -> RuleState:
+    if assignment.has_layers:
+        return Joined(array).first_state(assignment.rule)
     return init_window(assignment.rule, array, assignment.window)
 
 

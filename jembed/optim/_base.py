@@ -26,7 +26,8 @@ from jembed._core._warnings import warn_slow
 from jembed._kernels import _xla_kernels
 from jembed._kernels._implementations import prepare_for_random_access
 from jembed._pickled import pickled
-from jembed._primitives._update_primitives import update
+from jembed._primitives._update_primitives import set_rows, update
+from jembed._tables._layers import reshaped_like
 from jembed.optim import _on_mesh
 from jembed.sharding._sharded_table import is_sharded, stored_array
 
@@ -55,6 +56,24 @@ class Scope(NamedTuple):
     """Inside a shard_map: the axes along which the rest of each row lies."""
     options: Mapping[str, Any] = MappingProxyType({})
     """The keyword arguments of the step, for a rule that takes any."""
+    layers: tuple[int, ...] = ()
+    """The leading axes that the table had before its layers were joined."""
+
+    def in_layers(self, write: Callable, arrays: Any) -> Any:
+        """`write(arrays)`, on their first shapes. XLA copies a reshaped array to write to it."""
+        if not self.layers:
+            return write(arrays)
+        return reshaped_like(arrays, write(self.layered(arrays)))
+
+    def layered(self, arrays: Any) -> Any:
+        def split(array: Array) -> Array:
+            has_rows = array.shape[:1] == (self.window.num_rows,)
+            return array.reshape(*self.layers, -1, *array.shape[1:]) if has_rows else array
+
+        return jax.tree.map(split, arrays) if self.layers else arrays
+
+    def set_rows(self, array: Any, rows: Array, values: Array, implementation: Any) -> Any:
+        return self.in_layers(lambda own: set_rows(own, rows, values, implementation), array)
 
 
 class Rule:
@@ -208,7 +227,7 @@ def apply_rules(
     return array, [*map(next_state, states, slots, (scope for _, scope in rules))]
 
 
-def checked_gradient(array: Any, grad: Any) -> Any:
+def check_shapes_match(array: Any, grad: Any) -> None:
     if is_sharded(array) != is_sharded(grad):
         raise ValueError(
             "only one of a table and its gradient is a ShardedTable. Pass both as they came, and"
@@ -219,8 +238,16 @@ def checked_gradient(array: Any, grad: Any) -> Any:
         raise ValueError(
             f"the gradient has the shape {grad.shape}, but the table has {array.shape}.{hint}"
         )
+
+
+def checked_gradient(array: Any, grad: Any) -> Any:
+    check_shapes_match(array, grad)
     if isinstance(grad, SparseGrad) and not has_whole_rows(grad):
-        warn_slow("a gradient that was selected along a later axis is applied to every row.")
+        warn_slow(
+            "a gradient that was selected along a later axis is applied to every row. If the first"
+            ' axis is one of layers, call the array "embedding" or make it a jembed.TableParam, and'
+            " train it with an optimizer."
+        )
         grad = grad.to_dense()
     if not isinstance(grad, SparseGrad):
         value_of(array).check_is_array(
@@ -331,10 +358,11 @@ class FormulaRule(Rule):
             values = values.reshape(window.num_rows, *array.shape[1:])
             array = lax.dynamic_update_slice_in_dim(array, values, window.first_row, 0)
         else:
-            array, stepped_slots = update(
-                array, slots, entries_in(grad, scope), scalars, seed, scope.tags,
-                rule=formula, window=window, implementation=implementation_of(grad), trains=True,
-            )  # fmt: skip
+            inputs = entries_in(grad, scope), scalars, seed, scope.tags
+            options = {"rule": formula, "window": window, "implementation": implementation_of(grad)}
+            array, stepped_slots = scope.in_layers(
+                lambda arrays: update(*arrays, *inputs, **options, trains=True), (array, slots)
+            )
             # State with one number for each row is the same beside all of the row's columns.
             slots = tuple(
                 varying_at_most(new, varying_axes(new) - {*scope.columns}) if new.ndim == 1 else new

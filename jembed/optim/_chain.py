@@ -7,7 +7,8 @@ it is sharded, offloaded and saved with the rows. The rest stays in the state of
 import dataclasses
 import functools
 import itertools
-from collections.abc import Mapping, Sequence
+import math
+from collections.abc import Collection, Mapping, Sequence
 from typing import Any, NamedTuple, Self
 
 import jax
@@ -60,15 +61,17 @@ class Chain:
     """The places among the leaves of those that are tables, and their names."""
 
     @classmethod
-    def of(cls, tx: Any, params: Any, tables: Mapping[int, str]) -> Self:
+    def of(cls, tx: Any, params: Any, tables: Mapping[int, str], layered: Collection[int]) -> Self:
         shapes, structure = jax.tree.flatten(logical_shapes(params))
         for place, name in tables.items():
-            if (shape := shapes[place]).ndim != 2:
+            if (shape := shapes[place]).ndim != 2 and place not in layered:
                 raise ValueError(
                     f'table {name!r} has the shape {shape.shape}, but sparse="tx" is for matrices.'
                     " Give it jembed.optim.from_optax(tx)."
                 )
-            shapes[place] = jax.ShapeDtypeStruct(shape.shape, sum_dtype(shape.dtype))
+            shapes[place] = jax.ShapeDtypeStruct(
+                (math.prod(shape.shape[:-1]), shape.shape[-1]), sum_dtype(shape.dtype)
+            )
         return cls(tx, structure, tuple(shapes), tuple(sorted(tables.items())))
 
     def __hash__(self) -> int:  # jit hashes this on every call.

@@ -13,17 +13,14 @@ from jax.typing import ArrayLike
 
 from jembed._autodiff._provenance import is_single_gradient
 from jembed._autodiff._sparse_grad import (
-    SparseGrad,
     add_up,
     can_add_up,
     coalesced_rows,
-    entries_of,
     is_sparse,
     is_zero,
     parts_of,
-    route_of,
     stacked_shape,
-    with_entries,
+    summed_over_first_axis,
 )
 from jembed._core._kernel_types import sum_dtype
 from jembed.sharding import _gradients as sharded
@@ -221,17 +218,7 @@ def _add_stacked(tree: Any, mean: bool) -> Any:
         )
 
     def add(grad: Any) -> Any:
-        if not is_sparse(grad):
-            total = grad.sum(axis=0, dtype=_wide(grad))
-        else:
-            flatten: Any = _flatten
-            for _ in stacked_shape(grad)[1:]:
-                flatten = jax.vmap(flatten, in_axes=1)
-            total = flatten(grad)
+        total = summed_over_first_axis(grad) if is_sparse(grad) else grad.sum(0, _wide(grad))
         return (total / grad.shape[0] if mean else total).astype(grad.dtype)
 
     return jax.tree.map(add, tree, is_leaf=is_sparse)
-
-
-def _flatten(stacked: SparseGrad) -> SparseGrad:
-    return with_entries(stacked, sharded.flatten(route_of(stacked), entries_of(stacked)))

@@ -1,5 +1,6 @@
 """Runs rules on each shard of a table. A row's state lies on the same device as the row."""
 
+import functools
 from collections.abc import Callable, Sequence
 from typing import Any
 
@@ -16,6 +17,7 @@ from jembed._core._kernel_types import NO_ROW, Entries, Window
 from jembed._core._values import is_table_value
 from jembed._core._varying import varying_at_most
 from jembed._primitives._update_primitives import expect_donated
+from jembed._tables._layers import reshaped_like
 from jembed.optim._sharded_gradients import routed
 from jembed.sharding._delivery import deliver
 from jembed.sharding._mapping import (
@@ -114,6 +116,7 @@ def step(
 
     def local(shard: Array, states: list, grad: Any, options: list) -> tuple[Array, list]:
         def one_round(carry: tuple[Array, list], arrived: Any) -> tuple[Array, list]:
+            carry = reshaped_like(start, carry)
             shard, stepped = carry[0], []
             for index, ((step_rule, scope), window) in enumerate(zip(rules, windows, strict=True)):
                 own = _only(arrived, layout, scope.window) if windows_overlap else arrived
@@ -134,14 +137,16 @@ def step(
                 )  # fmt: skip
                 shard, slots = step_rule(shard, states[index]._replace(slots=slots), own, scope)
                 stepped.append(slots)
-            return shard, stepped
+            return first.layered((shard, stepped))
 
         start = shard, [state.slots for state in states]
+        first = rules[0][1]._replace(window=windows[0])
         if route is not None:
-            return deliver(route, grad, len(shard), implementation, one_round, start)
+            rounds = functools.partial(deliver, route, grad, len(shard), implementation, one_round)
+            return first.in_layers(rounds, start)
         if windows_overlap:
             grad = _entries.one_entry_each(lax.iota(np.int32, len(shard)), grad)
-        return one_round(start, grad)
+        return first.in_layers(lambda start: one_round(start, grad), start)
 
     count = size_of(layout.mesh, not_manual(layout.rows))
     state_specs = [

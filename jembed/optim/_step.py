@@ -26,6 +26,7 @@ from jembed.optim._base import (
     unless_disabled,
 )
 from jembed.optim._chain import Chain
+from jembed.optim._layers import Joined
 from jembed.optim._sharded_gradients import routed
 from jembed.optim._touched_rows import TableRows, Touched
 from jembed.sharding._sharded_table import is_sharded, stored_array
@@ -62,7 +63,9 @@ def prepare(
     options: Mapping[str, Any],
 ) -> Prepared:
     """Clips the gradients together. `dense` may hold sparse ones, which are made dense."""
-    dense = jax.tree.map(lambda g: routed(g) if is_sharded(g) else g, dense, is_leaf=is_table_grad)
+    dense = jax.tree.map(
+        lambda g: routed(g) if is_sharded(g) and g.ndim == 2 else g, dense, is_leaf=is_table_grad
+    )
     dense = jax.tree.map(lambda g: g.to_dense() if is_sparse(g) else g, dense, is_leaf=is_sparse)
     paths, sparse = [], []
     for path, own in itertools.groupby(assignments, key=lambda assignment: assignment.path):
@@ -105,10 +108,17 @@ def take_step(
     tags: Mapping[tuple, Array] = MappingProxyType({}),
 ) -> Trained:
     """`tags` are by path; see `Scope`."""
-    arrays, states = dict(old.tables), list(old.states)
+    arrays, states, given = dict(old.tables), list(old.states), dict(grads.tables)
     scopes = [
         Scope(a.window, grads.enabled, tags.get(a.path), options=grads.options) for a in assignments
     ]
+    joined: dict[tuple, Joined] = {}
+    for number, (path, _, _, label, has_layers) in enumerate(assignments):
+        if has_layers and given[path] is not None:
+            joined[path] = one = Joined(arrays[path], given[path])
+            arrays[path], given[path] = one.matrix(arrays[path]), one.gradient(given[path], label)
+            states[number] = one.state(states[number])
+            scopes[number] = scopes[number]._replace(window=one.window, layers=one.layers.shape)
 
     def numbers_by_path(through_tx: bool) -> dict[tuple, list[int]]:
         numbers = collections.defaultdict(list)
@@ -119,15 +129,15 @@ def take_step(
 
     def keep(path: tuple, numbers: list[int], stepped: tuple[Any, list[RuleState]]) -> None:
         _warn_if_dense_by_mistake(stored_array(grads.tables[path]), assignments[numbers[0]].label)
-        arrays[path] = stepped[0]
+        arrays[path] = joined[path].table_of(stepped[0]) if path in joined else stepped[0]
         for number, state in zip(numbers, stepped[1], strict=True):
-            states[number] = state
+            states[number] = joined[path].state_of(state) if path in joined else state
 
     in_chain = numbers_by_path(through_tx=True)
     tables = [
         TableRows(
             arrays[path],
-            checked_gradient(arrays[path], grads.tables[path]),
+            checked_gradient(arrays[path], given[path]),
             [scopes[number] for number in numbers],
             [states[number] for number in numbers],
             assignments[numbers[0]].label,
@@ -141,7 +151,7 @@ def take_step(
     for path, numbers in numbers_by_path(through_tx=False).items():
         rules = [(assignments[number].rule, scopes[number]) for number in numbers]
         own = [states[number] for number in numbers]
-        keep(path, numbers, apply_rules(arrays[path], rules, own, grads.tables[path]))
+        keep(path, numbers, apply_rules(arrays[path], rules, own, given[path]))
     return Trained(dense, opt_state, step, arrays, states)
 
 
@@ -186,6 +196,5 @@ def _warn_if_dense_by_mistake(grad: Any, label: str) -> None:
         return
     warn_slow(
         f"table {label!r} has a sparse rule but a dense gradient, so every step rewrites all its"
-        " rows. Take the gradient with jembed.grad or jembed.value_and_grad, and keep the table out"
-        " of a scan over layers."
+        " rows. Take the gradient with jembed.grad or jembed.value_and_grad."
     )

@@ -16,7 +16,7 @@ from jembed._core._kernel_types import NO_ROW, Window, sum_dtype
 from jembed._core._varying import varying_at_most, varying_axes
 from jembed._kernels import _xla_kernels
 from jembed._primitives._lookup_primitives import take_rows
-from jembed._primitives._update_primitives import expect_donated, set_rows
+from jembed._primitives._update_primitives import expect_donated
 from jembed.optim import _on_mesh
 from jembed.optim._base import RuleState, Scope, next_state, rounding_seed
 from jembed.sharding._mapping import manual_axes, per_shard, spec_of
@@ -125,7 +125,8 @@ class TableRows:
         self, array: Array, slots: list, touched: Touched, count: Array, enabled: Any, tags: Any
     ) -> tuple[Array, list]:
         rows = [own if enabled is None else jnp.where(enabled, own, NO_ROW) for own in touched.rows]
-        in_array, scope = _in_array(rows, self._windows), self._scopes[0]
+        in_array = _in_array(rows, self._windows)
+        scope = self._scopes[0]._replace(window=self._windows[0])
         if self._layout is not None:
             scope = scope._replace(shard=_on_mesh.rounding_shard(self._layout, tags))
         tags = in_array if tags is None else _xla_kernels.take(tags, in_array)
@@ -134,9 +135,9 @@ class TableRows:
 
         def put(rows: Array, slot: Array, new: Array) -> Array:
             new = new.astype(slot.dtype).reshape(rows.size, -1)
-            return set_rows(slot, rows, new, self._implementation)
+            return scope.set_rows(slot, rows, new, self._implementation)
 
-        return set_rows(array, in_array, values, self._implementation), [
+        return scope.set_rows(array, in_array, values, self._implementation), [
             jax.tree.map(functools.partial(put, places), own, touched.slots)
             for places, own in zip(rows, slots, strict=True)
         ]

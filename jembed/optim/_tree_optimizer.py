@@ -8,6 +8,7 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 import optax
+from flax.core.meta import Partitioned
 from jax import Array
 
 from jembed._pickled import pickled
@@ -27,7 +28,6 @@ from jembed.optim._assignment import (
 from jembed.optim._base import RuleState
 from jembed.optim._chain import Chain, logical_shapes
 from jembed.optim._dense_optimizer import check_beside_rules
-from jembed.optim._layers import as_layers, as_one_table, over_layers
 
 
 class _Plan(NamedTuple):
@@ -36,8 +36,6 @@ class _Plan(NamedTuple):
     assignments: tuple[Assignment, ...]
     paths: list[tuple]
     """Of all its leaves."""
-    layered: frozenset[tuple]
-    """The paths of the tables that have axes of layers."""
     chain: Chain | None
     is_checked: bool = False
 
@@ -56,7 +54,7 @@ class TreeOptimizer:
     It is the functional form of `Optimizer`, for a dict, Linen's parameters or an Equinox module. A
     pytree has no types that mark a table. So the tables are the arrays that `sparse` names by their
     path, the arrays that are called "embedding", and the tables of a Linen collection. One that
-    `nn.scan` has stacked is one table, with the rows of all the layers.
+    `scan` or `vmap` has stacked is one table, with the rows of all the layers.
 
     Args:
         tx: The optax transformation for every parameter that has no rule of its own. Beside a rule,
@@ -125,7 +123,11 @@ class TreeOptimizer:
             opt_state = chain.without_slots(
                 self.tx.init(chain.with_tables(dense, chain.few_rows()))
             )
-        states = {a.label: init_state(a, tables[a.path]) for a in plan.assignments}
+        boxes = {leaf.path: leaf.box for leaf in describe_leaves(params)}
+        states = {
+            a.label: _boxed_like(boxes[a.path], init_state(a, tables[a.path]))
+            for a in plan.assignments
+        }
         return TreeOptimizerState(jnp.zeros((), np.uint32), opt_state, states)
 
     def apply(
@@ -169,17 +171,14 @@ class TreeOptimizer:
         )
         dense, tables = _split(params, plan)
         labels = [assignment.label for assignment in plan.assignments]
-        states = [state.table_states[label] for label in labels]
+        boxed = [state.table_states[label] for label in labels]
+        states = jax.tree.map(lambda x: x.value if _is_box(x) else x, boxed, is_leaf=_is_box)
         old = _step.Trained(dense, state.opt_state, state.step, tables, states)
         new = _step.take_step(self.tx, plan.chain, plan.assignments, old, prepared)
         leaves = structure.flatten_up_to(new.dense)
-        for place, (path, leaf) in enumerate(
-            zip(plan.paths, structure.flatten_up_to(params), strict=True)
-        ):
-            if path in new.tables:
-                table = new.tables[path]
-                leaves[place] = as_layers(table, leaf.shape) if path in plan.layered else table
-        table_states = dict(zip(labels, new.states, strict=True))
+        leaves = [new.tables.get(*pair) for pair in zip(plan.paths, leaves, strict=True)]
+        states = jax.tree.structure(boxed).unflatten(jax.tree.leaves(new.states))
+        table_states = dict(zip(labels, states, strict=True))
         return structure.unflatten(leaves), TreeOptimizerState(
             new.step, new.opt_state, table_states
         )
@@ -192,7 +191,7 @@ class TreeOptimizer:
         plan = plans.get(key := (structure, *shapes)) or self._new_plan(params)
         if not plan.is_checked:
             tables = trained_labels(plan.paths, plan.assignments)
-            dense = _split(whole, plan._replace(layered=frozenset()))[0]
+            dense = _split(whole, plan)[0]
             is_checked = check_beside_rules(
                 self.tx, whole, dense, tables, self.skip_nonfinite, options
             )
@@ -206,7 +205,7 @@ class TreeOptimizer:
     def _new_plan(self, params: Any) -> _Plan:
         named = self.sparse if isinstance(self.sparse, Mapping) else {}
         leaves, tables = describe_leaves(params), []
-        for path, _, is_table, has_layers, windows, _ in leaves:
+        for path, _, is_table, has_layers, windows, *_ in leaves:
             is_table |= has_layers
             if is_table or any(name in named for name in path_names(path)):
                 for name, window in windows.items():
@@ -216,7 +215,7 @@ class TreeOptimizer:
                     )
                     holder = path[:-1] if name else path
                     names = (*path_names(own), own[-1], *path_names(holder))
-                    tables.append(NamedTable(path, window, names))
+                    tables.append(NamedTable(path, window, names, has_layers))
         assignments = assign(tables, self.sparse)
         by_path = {leaf.path: leaf for leaf in leaves}
         for assignment in (a for a in assignments if by_path[a.path].is_dense):
@@ -224,17 +223,15 @@ class TreeOptimizer:
                 f"sparse names {assignment.label!r}, whose NNX variable says that it is no table."
                 " Make it a jembed.TableParam."
             )
-        shapes = {x.path: x.array.shape for x in leaves if x.has_layers}
-        assignments = over_layers(assignments, shapes)
-        paths, layered = list(by_path), frozenset(a.path for a in assignments if a.path in shapes)
+        paths = list(by_path)
 
         # The tables that have only rules of their own are not shown to tx.
         in_tx = {a.path for a in assignments if goes_through_tx(a)}
         hidden = tuple(a for a in assignments if a.path not in in_tx)
-        shown = _split(params, _Plan(hidden, paths, frozenset(), None))[0]
+        shown = _split(params, _Plan(hidden, paths, None))[0]
         shown_paths = [path for path in paths if all(a.path != path for a in hidden)]
         assignments, chain = with_chain(assignments, self.tx, shown, shown_paths)
-        return _Plan(assignments, paths, layered, chain)
+        return _Plan(assignments, paths, chain)
 
 
 def _split(tree: Any, plan: _Plan) -> tuple[Any, dict[tuple, Any]]:
@@ -243,8 +240,18 @@ def _split(tree: Any, plan: _Plan) -> tuple[Any, dict[tuple, Any]]:
     assigned = {assignment.path for assignment in plan.assignments}
     pairs = list(zip(plan.paths, leaves, strict=True))
     dense = structure.unflatten(None if path in assigned else leaf for path, leaf in pairs)
-    return dense, {
-        path: as_one_table(leaf, path) if path in plan.layered else leaf
-        for path, leaf in pairs
-        if path in assigned
-    }
+    return dense, {path: leaf for path, leaf in pairs if path in assigned}
+
+
+def _is_box(node: Any) -> bool:
+    return isinstance(node, Partitioned)
+
+
+def _boxed_like(box: Any, state: RuleState) -> RuleState:
+    """State that has an entry for each row takes the names of its table's axes in Linen."""
+
+    def boxed(slot: Array) -> Any:
+        has_rows = _is_box(box) and slot.ndim and slot.shape == box.value.shape[: slot.ndim]
+        return box.replace(value=slot, names=box.names[: slot.ndim]) if has_rows else slot
+
+    return state._replace(slots=jax.tree.map(boxed, state.slots))

@@ -17,7 +17,7 @@ from jembed._core._kernel_types import NO_ROW, Window, sum_dtype
 from jembed._core._values import value_of
 from jembed._kernels._xla_kernels import narrow, take, take_rows
 from jembed._pickled import pickled
-from jembed._primitives._update_primitives import coalesce, expect_donated, set_rows
+from jembed._primitives._update_primitives import coalesce, expect_donated
 from jembed.optim._base import (
     Rule,
     RuleState,
@@ -188,8 +188,8 @@ class _OptaxRule(Rule):
 
         def write(old: Array, new: Array) -> Array:
             if has_rows(old):
-                return set_rows(old, rows, new, implementation)
+                return scope.set_rows(old, rows, new, implementation)
             return unless_disabled(enabled, new, old)
 
-        array = set_rows(array, table_rows, values, implementation)
+        array = scope.set_rows(array, table_rows, values, implementation)
         return array, jax.tree.map(write, slots, touched)

@@ -4,6 +4,7 @@ No name that it gives depends on how tables are stacked or placed.
 """
 
 import collections
+from collections.abc import Collection
 from typing import Any, NamedTuple
 
 import jax
@@ -41,7 +42,10 @@ class Inventory(NamedTuple):
         return bool(is_frozen) and all(is_frozen) and bool(other_readers())
 
 
-def take_inventory(model: Any, optimizer: Any = None) -> Inventory:
+def take_inventory(
+    model: Any, optimizer: Any = None, saved_arrays: Collection[str] = ()
+) -> Inventory:
+    """0.1.0 saved a table that has axes of layers as a dense array, among the `saved_arrays`."""
     if not isinstance(model, nnx.Pytree):
         raise TypeError(
             f"model is a {type(model).__name__}, but must be an NNX module. Orbax itself saves"
@@ -51,25 +55,30 @@ def take_inventory(model: Any, optimizer: Any = None) -> Inventory:
         raise TypeError(f"optimizer is a {type(optimizer).__name__}, not a jembed.Optimizer.")
     offload.offloaded_tables(model, optimizer)
     variables = dict(nnx.to_flat_state(nnx.state(model)))
-    tables = (each for each in find_tables(model) if each.variable.get_raw_value().ndim == 2)
+    tables = (each for each in find_tables(model) if not _is_dense(each, saved_arrays))
     holders = {each.path: StoredStack(each) for each in tables}
     arrays: dict[str, Leaf] = {}
     for path, variable in variables.items():
         if path not in holders and not isinstance(variable, KeyIndex):
             arrays |= _by_name("model", _leaves_of(model, path, variable), arrays)
-    stored = [table for stack in holders.values() for table in stack.tables.values()]
+    stored = [table for stack in holders.values() for table in stack.tables]
     for name, count in collections.Counter(table.name for table in stored).items():
         if count > 1:
             raise ValueError(f"two tables have the path {name!r}. Rename one.")
     setups = {
         table.name: _setups.of_placement(stack.placement, stack.layout and stack.layout.mesh)
         for stack in holders.values()
-        for table in stack.tables.values()
+        for table in stack.tables
     }
     if optimizer is not None:
         arrays |= _sort_optimizer(optimizer, holders, set(variables), setups)
     rows = {table.name: _kind_of(table.found).rows_in(table) for table in stored}
     return Inventory(rows, arrays, offload.batches_yielded(model), setups, [*variables.values()])
+
+
+def _is_dense(found: FoundTables, saved_arrays: Collection[str]) -> bool:
+    rank, own = found.variable.get_raw_value().ndim, dotted(("model", *found.path, ""))
+    return rank < 2 or (rank > 2 and any(f"{name}.".startswith(own) for name in saved_arrays))
 
 
 def _kind_of(found: FoundTables) -> TableKind:
@@ -87,10 +96,10 @@ def _sort_optimizer(
     by_label = {assignment.label: assignment for assignment in assignments}
     for path, holder in holders.items():
         own_rules = (each for each in assignments if each.path == path)
-        rules = {window: each.rule for each in own_rules for window in holder.within(each.window)}
-        for window, table in holder.tables.items():
+        rules = {t.name: each.rule for each in own_rules for t in holder.within(each.window)}
+        for table in holder.tables:
             if not isinstance(table.found.variable, FrozenTable):
-                setups[table.name] |= _setups.of_rule(rules.get(window))
+                setups[table.name] |= _setups.of_rule(rules.get(table.name))
     arrays: dict[str, Leaf] = {}
     for outer_path, variable in nnx.to_flat_state(nnx.state(optimizer)):
         if isinstance(variable, offload.CacheVariable):
@@ -99,10 +108,9 @@ def _sort_optimizer(
             assignment = by_label.get(path[1]) if path[0] == "table_states" else None
             if assignment is not None and assignment.path in holders:
                 holder, outer = holders[assignment.path], assignment.window
-                for window, table in holder.within(outer).items():
+                for table in holder.within(outer):
                     if holder.has_rows(leaf, outer):
-                        column = holder.column(leaf, window, outer)
-                        table.add_state(dotted(("rule", *path[3:])), column)
+                        holder.add_state(table, dotted(("rule", *path[3:])), leaf, outer)
                     else:
                         own = {("table_states", table.name, *path[2:]): leaf}
                         arrays |= _by_name("optimizer", own, arrays)
@@ -111,10 +119,8 @@ def _sort_optimizer(
             cut = next((n for n in range(len(outer_path)) if outer_path[n:] in model_paths), 0)
             mirrored = holders.get(outer_path[cut:])
             if mirrored and np.shape(leaf.get()) == np.shape(mirrored.leaf.get()):
-                for window, table in mirrored.tables.items():
-                    table.add_state(
-                        dotted(("tx", *outer_path[1:cut])), mirrored.column(leaf, window)
-                    )
+                for table in mirrored.tables:
+                    mirrored.add_state(table, dotted(("tx", *outer_path[1:cut])), leaf)
             else:
                 arrays |= _by_name("optimizer", {path: leaf}, arrays)
     return arrays

@@ -184,6 +184,7 @@ STAYS_SPARSE = {
     "fori_loop": lambda pool, t: lax.fori_loop(
         0, 3, lambda i, s: s * one(pool, t, jnp.array(IDS)[i]), 1.0
     ),
+    "cond": lambda pool, t: lax.cond(t[0, 0] < 9, lambda: one(pool, t), lambda: 0.0),
     "shard_map": data_parallel,
     "shard_map of max": functools.partial(data_parallel, mode="max"),
     "unchecked shard_map": functools.partial(data_parallel, check_vma=False),
@@ -193,7 +194,7 @@ GOES_DENSE = {
     "penalty": lambda pool, t: one(pool, t) + (t * t).sum(),
     "transformed": lambda pool, t: one(pool, jnp.tanh(t)),
     "two shapes": lambda pool, t: one(pool, t) + one(pool, t.reshape(22, 2)),
-    "cond": lambda pool, t: lax.cond(t[0, 0] < 9, lambda: one(pool, t), lambda: 0.0),
+    "sum in a branch": lambda pool, t: lax.cond(t[0, 0] < 9, lambda: one(pool, t), t.sum),
     "carried": carried,
     "penalty in scan": lambda pool, t: lax.map(
         lambda i: one(pool, t, i) * (t * t).mean(), IDS
@@ -273,7 +274,7 @@ def trace_gradient(program):
     [
         ("penalty", "without a lookup"),
         ("transformed", r"computed from the table \(\w+, at .*test_gradients"),
-        ("cond", "inside cond"),
+        ("sum in a branch", "a branch of a cond"),
         ("carried", "without a lookup"),
     ],
 )

@@ -310,7 +310,7 @@ def checked(path: PathLike, kind: Kind, model: Any, optimizer: Any) -> Restoring
         if manifest.kind != kind:
             reader = "restore" if kind == "delta" else "apply_delta"
             raise CheckpointError(f"{path} is a {manifest.kind}. Read it with jembed.{reader}.")
-        inventory = take_inventory(model, optimizer)
+        inventory = take_inventory(model, optimizer, manifest.arrays)
         restoring = Restoring(path, manifest, inventory, optimizer is not None)
         restoring.check()
     return restoring

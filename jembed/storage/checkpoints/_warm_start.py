@@ -103,9 +103,13 @@ def warm_start(
         saved = read_manifest(path)
         if saved.kind != "checkpoint":
             raise CheckpointError(f"{path} is a {saved.kind}, but a warm start needs a checkpoint.")
-        trained = None if optimizer is None else _of_new_optimizer(model, optimizer)
+        trained = (
+            None
+            if optimizer is None
+            else _of_new_optimizer(take_inventory(model, optimizer, saved.arrays))
+        )
         try:
-            matching = Matching(saved, take_inventory(model), trained, renaming)
+            matching = Matching(saved, take_inventory(model, None, saved.arrays), trained, renaming)
         except Misfit as error:
             raise CheckpointError(f"{path} does not fit this model: {error}.") from None
         for name in matching.unfilled:
@@ -122,8 +126,7 @@ def warm_start(
     return WarmStartReport(differences, tuple(matching.added), tuple(matching.dropped), saved.extra)
 
 
-def _of_new_optimizer(model: Any, optimizer: Any) -> Inventory:
-    inventory = take_inventory(model, optimizer)
+def _of_new_optimizer(inventory: Inventory) -> Inventory:
     step = inventory.arrays.get("optimizer.step")
     if step is not None and hasattr(count := step.get(), "item") and count.item():
         raise ValueError(
