@@ -17,6 +17,7 @@ from jembed._core._kernel_types import OutOfRange
 from jembed._core._values import is_table_value
 from jembed._ids._bags import Bags, Numbers
 from jembed._ids._packed import PackedFeatures
+from jembed._kinds._mapped import make_mapped_table
 from jembed._nn import _single_table
 from jembed._ops import _packing
 from jembed._ops._collection_lookup import look_up_features
@@ -28,7 +29,7 @@ from jembed._tables._initial_values import default_initializer
 from jembed._tables._layout import Layout, Location, Stack, lay_out, make_stack
 from jembed._tables._leaves import TableStack
 from jembed._tables._new_tables import make_tables
-from jembed._tables._placement import Placement, check_resident
+from jembed._tables._placement import Placement, kind_named_by
 from jembed._tables._table import Table, device_rows
 from jembed.optim._assignment import Sparse
 from jembed.optim._tree_optimizer import TreeOptimizer
@@ -49,6 +50,17 @@ def _param(module: nn.Module, name: str, shape: tuple[int, int], make: Callable)
             f"the parameter {path} has the shape {found}, but its module needs {shape}."
         )
     return value
+
+
+def _maker_for(placement: Placement | None, table_name: str) -> Callable:
+    """A table in pinned memory with a cache is a pytree, so it needs no variable of NNX."""
+    makers: dict[str, Callable] = {"device": make_tables, "pinned_with_cache": make_mapped_table}
+    if placement and (kind := kind_named_by(placement, table_name)) not in makers:
+        raise ValueError(
+            f"{table_name} has memory={placement.memory!r}, but only jembed's NNX modules can keep"
+            ' a table there. Use one of those, or "pinned_host" with cache_rows.'
+        )
+    return makers[kind] if placement else make_tables
 
 
 class _TableModule(nn.Module):
@@ -74,14 +86,14 @@ class _TableModule(nn.Module):
             placement=self.placement,
             max_norm=self.max_norm,
         )
-        check_resident(self.placement, table_name_of(self.name))
+        make = _maker_for(self.placement, table_name_of(self.name))
         shape = (device_rows(table), table.features)
         name = _single_table.name_of(type(self), table, self.name)
         self.embedding = _param(
             self,
             "embedding",
             shape,
-            lambda key: _single_table.initial_value(table, key, name, make_tables),
+            lambda key: _single_table.initial_value(table, key, name, make),
         )
 
     def top_k(
@@ -205,7 +217,7 @@ class Embed(_TableModule):
             "error", the compiled call fails. A concrete id raises an `IndexError`, unless this is
             "skip". Negative ids never wrap around.
         placement: A `Placement` that gives the table's device, sharding and implementation. A Linen
-            table cannot be offloaded or kept in pinned host memory.
+            table cannot be offloaded, and needs `cache_rows` to be in pinned host memory.
         promote_dtype: A function that casts arrays to `dtype`, as in `nn.Embed`. A lookup applies
             it to the rows that it has read, and not to the whole table.
         parent: The parent module, which Flax sets.
@@ -292,7 +304,7 @@ class EmbeddingBag(_TableModule):
             "error", the compiled call fails. A concrete id raises an `IndexError`, unless this is
             "skip". Negative ids never wrap around.
         placement: A `Placement` that gives the table's device, sharding and implementation. A Linen
-            table cannot be offloaded or kept in pinned host memory.
+            table cannot be offloaded, and needs `cache_rows` to be in pinned host memory.
         mode: How to pool a bag's rows `x` with their weights `w`. "sum" is `sum(w * x)`, "mean"
             divides that by `sum(w)`, "sqrtn" divides it by `sqrt(sum(w**2))`, and "max" takes the
             largest `w * x` in each column.
@@ -347,8 +359,8 @@ class EmbeddingCollection(nn.Module):
     """A Linen module of many tables, which are looked up together.
 
     Tables with the same width, `param_dtype`, placement and `max_norm` are stored as one parameter,
-    so the number of kernel calls does not grow with the number of tables. None can be offloaded or
-    kept in pinned host memory.
+    so the number of kernel calls does not grow with the number of tables. None can be offloaded,
+    and one in pinned host memory needs `cache_rows`.
 
     Args:
         tables: A `Table` for each table's name.
@@ -381,7 +393,7 @@ class EmbeddingCollection(nn.Module):
         places, keys = {name: place for place, name in enumerate(self.tables)}, []
 
         def parameter(index: int, stack: Stack) -> Array:
-            check_resident(stack.placement, table_name_of(stack.tables[0][0]))
+            make_rows = _maker_for(stack.placement, table_name_of(stack.tables[0][0]))
 
             def make(key: Array) -> TableStack:
                 # All count from the first key, as in NNX, so that stacking changes no value.
@@ -390,7 +402,7 @@ class EmbeddingCollection(nn.Module):
                     stack,
                     self.tables,
                     lambda n: jax.random.fold_in(keys[0], places[n]),
-                    make_tables,
+                    make_rows,
                 )
                 return TableStack(array, stack.tables)
 

@@ -32,7 +32,7 @@ def admit(
     the host's each of the new `table.array` is.
     """
     num_slots, width = table.cached.shape
-    slots, clock = take(table.slot_of_row, touched), usage.clock + np.uint32(1)
+    slots, clock = take(table.slot_of_row, touched), usage.clock.reshape(()) + np.uint32(1)
     is_hit, is_miss = ((touched != NO_ROW) & each for each in (slots != NO_ROW, slots == NO_ROW))
     last_used = usage.last_used.at[jnp.where(is_hit, slots, num_slots)].set(clock, mode="drop")
 
@@ -47,7 +47,7 @@ def admit(
     outputs = table, usage.row_of_slot, last_used, missing
     task = Task(functools.partial(_swap, num_teams), inputs, outputs, num_teams, tiling)
     table, rows, last_used, leaving = task.run("jembed_swap", interpret)
-    return table, CacheUsage(rows, last_used, clock, counts), leaving
+    return table, CacheUsage(rows, last_used, clock.reshape(usage.clock.shape), counts), leaving
 
 
 def _victims(row_of_slot: Array, last_used: Array, clock: Array, count: int) -> Array:

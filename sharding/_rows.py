@@ -104,6 +104,16 @@ class ShardedValue(TableValue):
         return with_stored(self.table, self._inner.with_physical(array))
 
     @property
+    def differentiated(self) -> Any:
+        return self._inner.differentiated
+
+    def with_differentiated(self, array: Any) -> ShardedTable:
+        return with_stored(self.table, self._inner.with_differentiated(array))
+
+    def check_is_array(self, action: str) -> None:
+        self._inner.check_is_array(action)
+
+    @property
     def layout(self) -> ShardLayout:
         return layout_of(self.table)
 
@@ -126,12 +136,14 @@ class ShardedValue(TableValue):
         return ShardedTable(stored_array(self.table), layout)
 
     def to_logical(self) -> Any:
+        self.check_is_array("be used as one array. Use its `read`, `write` and `iter_rows`")
         stored = stored_array(self.table)
         return stored if self.layout.order.is_logical else to_logical(stored, self.layout)
 
     def assign(self, index: Any, rows: Any) -> ShardedTable:
         if index is not ...:
             raise TypeError("a sharded table is set whole, with [...], or by its module's write.")
+        self.check_is_array("be assigned to. Use its `write`")
         table, layout = self.table, self.layout
         values = jnp.broadcast_to(jnp.asarray(rows, table.dtype), table.shape)
 

@@ -70,7 +70,7 @@ class Shard:
         layout, checked = self.layout, tracks_varying_axes()
         table = jax.tree.map(lambda a: vary_along(a, layout.rows + layout.columns), self.local)
         # Along these the devices have different columns, or different tables altogether.
-        shared = {*layout.columns, *without(varying_axes(physical(table)), layout.rows)}
+        shared = {*layout.columns, *without(varying_axes(jax.tree.leaves(table)[0]), layout.rows)}
         senders = without(self.batch_axes, shared | {*layout.rows * self.has_own_rows})
         route = Route(
             layout.mesh, layout.rows, layout.columns, senders, self.has_own_rows,

@@ -17,6 +17,10 @@ def _is_node(value: Any) -> bool:
     return isinstance(value, nnx.Pytree | nnx.Variable)
 
 
+def _is_whole(value: Any) -> bool:
+    return _is_node(value) or is_table_value(value)
+
+
 def _is_variable(value: Any) -> bool:
     return isinstance(value, nnx.Variable)
 
@@ -47,7 +51,7 @@ class Arguments:
     def __init__(self, args: tuple, kwargs: dict[str, Any], argnums: Any) -> None:
         self._has_one_argnum = isinstance(argnums, int | nnx.DiffState)
         self._filters = _filters_by_position([argnums] if self._has_one_argnum else argnums, args)
-        flat = [jax.tree.flatten(arg, is_leaf=_is_node) for arg in (*args, kwargs)]
+        flat = [jax.tree.flatten(arg, is_leaf=_is_whole) for arg in (*args, kwargs)]
         self._trees = [tree for _, tree in flat]
         self._parts = {(a, i): part for a, (ps, _) in enumerate(flat) for i, part in enumerate(ps)}
 
@@ -97,7 +101,7 @@ class Arguments:
     def microbatches(self) -> dict[Any, Any]:
         """The arrays with a first axis that are neither differentiated nor in a module."""
         own = {place: part for place, part in self._parts.items() if place[0] not in self._filters}
-        arrays = {place: part for place, part in own.items() if not _is_node(part)}
+        arrays = {place: part for place, part in own.items() if not _is_whole(part)}
         return {place: part for place, part in arrays.items() if getattr(part, "shape", ())}
 
     def with_others(self, parts: dict[Any, Any], changed: nnx.State) -> "Arguments":

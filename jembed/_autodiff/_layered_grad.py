@@ -1,6 +1,5 @@
 """The `SparseGrad` of a table that `scan` or `vmap` has stacked, as that of one joined table."""
 
-import dataclasses
 import math
 from typing import Any
 
@@ -11,12 +10,14 @@ from jax import lax
 
 from jembed._autodiff._sparse_grad import (
     SparseGrad,
-    entries_of,
     from_entries,
     gathered,
     is_sparse,
+    is_zero,
+    layers_of,
+    parts_of,
+    route_of,
     stacked_shape,
-    with_entries,
     zero_gradient,
 )
 from jembed._core._kernel_types import NO_ROW, Entries
@@ -28,38 +29,38 @@ from jembed.sharding._route import Route
 
 def with_layers_joined(grad: SparseGrad, layers: Layers) -> SparseGrad:
     """The gradient of `layers.join` of its table."""
-    (num_rows, width), count = grad._table_shape[-2:], math.prod(layers.shape)
+    (num_rows, width), count = grad.shape[-2:], math.prod(layers.shape)
     shards = size_of(layers.mesh, not_manual(layers.rows))
     shape = count * num_rows, width
-    if grad._is_zero:
+    if is_zero(grad):
         return zero_gradient(shape, grad.dtype)
-    if shards > 1 and (grad._route is None or grad._layers != count):
-        grad = gathered(grad)
-        layer, rows = jnp.divmod((entries := entries_of(grad)).targets, num_rows)
+    is_in_other_order = shards > 1 and (route_of(grad) is None or layers_of(grad) != count)
+    route, entries, _, implementation = parts_of(gathered(grad) if is_in_other_order else grad)
+    if is_in_other_order:
+        layer, rows = jnp.divmod(entries.targets, num_rows)
         rows = jnp.where((layer >= 0) & (layer < count), rows, NO_ROW)
-        targets = in_layer(rows, layer, count, num_rows // shards, shards)
-        grad = with_entries(grad, entries._replace(targets=targets))
-    return dataclasses.replace(grad, _table_shape=shape, _layers=1)
+        entries = entries._replace(targets=in_layer(rows, layer, count, num_rows // shards, shards))
+    return from_entries(entries, shape, shape[0], grad.dtype, implementation, route)
 
 
 def route_of_layers(grad: Any) -> Route | None:
     """That of a sparse gradient whose shards each have their rows of several layers."""
-    return grad._route if is_sparse(grad) and grad._layers > 1 else None
+    return route_of(grad) if is_sparse(grad) and layers_of(grad) > 1 else None
 
 
 def has_rows_of_layers(grad: SparseGrad) -> bool:
     """Whether its entries are for slices along the last axis but one, as a stacked table's are."""
-    return grad._is_zero or grad._num_rows == math.prod(grad._table_shape[:-1])
+    return is_zero(grad) or parts_of(grad)[2] == math.prod(grad.shape[:-1])
 
 
 def of_each_layer(stacked: SparseGrad) -> SparseGrad:
     """One gradient of a stacked table, from those of its layers that `vmap` has stacked."""
-    if len(layers := stacked_shape(stacked)) > 1:
+    if len(stacked_shape(stacked)) > 1:
         stacked = jax.vmap(of_each_layer)(stacked)
-    shape, route, count = stacked._table_shape, stacked._route, layers[0]
-    entries = join_entries(route, entries_of(stacked), stacked._num_rows, 0, count)
-    static = (count, *shape), count * stacked._num_rows, stacked.dtype, stacked._implementation
-    return from_entries(entries, *static, route, count * stacked._layers if route else 1)
+    (route, entries, num_rows, implementation), count = parts_of(stacked), stacked.shape[0]
+    entries = join_entries(route, entries, num_rows, 0, count)
+    static = stacked.shape, count * num_rows, stacked.dtype, implementation
+    return from_entries(entries, *static, route, count * layers_of(stacked) if route else 1)
 
 
 def join_entries(

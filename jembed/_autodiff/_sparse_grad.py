@@ -372,6 +372,10 @@ def route_of(grad: SparseGrad) -> Route | None:
     return grad._route
 
 
+def layers_of(grad: SparseGrad) -> int:
+    return grad._layers
+
+
 def parts_of(grad: SparseGrad) -> tuple[Route | None, Entries, int, Implementation | None]:
     """The arguments that most functions of sharding/_gradients.py take."""
     return grad._route, entries_of(grad), grad._num_rows, grad._implementation

@@ -6,7 +6,7 @@ import dataclasses
 import functools
 import math
 from collections.abc import Iterable, Iterator, Mapping
-from typing import Any
+from typing import Any, cast
 
 import jax
 import jax.numpy as jnp
@@ -40,9 +40,8 @@ class ResidentRows(TableRows):
 
     @property
     def has_values(self) -> bool:
-        return not isinstance(
-            self._columns[ROWS].leaf.get(), jax.ShapeDtypeStruct | jax.core.Tracer
-        )
+        array = jax.tree.leaves(self._columns[ROWS].leaf.get())[0]
+        return not isinstance(array, jax.ShapeDtypeStruct | jax.core.Tracer)
 
     def share(self) -> Iterator[Block]:
         me, count = jax.process_index(), jax.process_count()
@@ -91,7 +90,7 @@ class ResidentRows(TableRows):
 
     def wants(self, ids: np.ndarray) -> bool:
         for column in self._columns.values():
-            array = column.leaf.get()
+            array = jax.tree.leaves(column.leaf.get())[0]
             sharding = array.sharding if isinstance(array, Array) else column.sharding()
             if not isinstance(sharding, jax.sharding.Sharding) or sharding.is_fully_addressable:
                 return True
@@ -128,23 +127,70 @@ class ResidentRows(TableRows):
             column.leaf.set(zeros(array.shape, array.dtype, column.sharding()))
 
     def _put(self, column: Column, rows: np.ndarray, values: np.ndarray) -> None:
-        column.leaf.set(_put(self._array(column), column.layer, rows, values))
+        array, parts, rank = self._array(column), [], len(column.layer) + 1
+        for index, part in local_parts(value := self._value(column)):
+            is_own, places = _places(rows, column.layer, index, array)
+            if is_own.any():
+                own: Any = slice(None) if is_own.all() else is_own
+                new = values[(own, *index[rank:])]
+                part = self._put_local(part, places[own], new, array.committed)
+            parts.append(part)
+        column.leaf.set(jax.tree.map(_joined, value, *parts))
+
+    def _value(self, column: Column) -> Any:
+        def concrete(array: Any) -> Array:
+            check_concrete(array, f"table {self._name!r}")
+            return array if isinstance(array, Array) else jnp.asarray(array)
+
+        return jax.tree.map(concrete, column.leaf.get())
 
     def _array(self, column: Column) -> Array:
-        array = column.leaf.get()
-        check_concrete(array, f"table {self._name!r}")
-        return array if isinstance(array, Array) else jnp.asarray(array)
+        """The one that has a place for each row."""
+        return jax.tree.leaves(self._value(column))[0]
 
     def _take(self, name: str, ids: np.ndarray, together: bool) -> np.ndarray:
         """`together` says that all processes ask for these rows, wherever they are."""
         column = self._columns[name]
-        array = self._array(column)
-        values, is_whole = _take(array, column.layer, column.locate(ids))
+        array, rows, rank = self._array(column), column.locate(ids), len(column.layer) + 1
+        shape = rows.size, *array.shape[rank:]
+        values, missing = np.zeros(shape, array.dtype), math.prod(shape)
+        for index, part in {
+            str(at): (at, x) for at, x in local_parts(self._value(column))
+        }.values():
+            is_own, places = _places(rows, column.layer, index, array)
+            if (own := np.flatnonzero(is_own)).size:
+                taken = self._take_local(part, rank, places[own])
+                missing -= taken.size
+                if taken.shape == shape:
+                    values = taken
+                else:
+                    values[cast(Any, (own, *index[rank:]))] = taken
         if together and not (array.is_fully_addressable or array.is_fully_replicated):
             values = _processes.merge_bytes(values)
-        elif not is_whole:
+        elif missing:
             raise ValueError(f"the {name} of table {self._name!r} are not sharded as its rows are.")
         return column.to_logical(values)
+
+    def _take_local(self, part: Any, rank: int, rows: np.ndarray) -> np.ndarray:
+        """The `rows` count through the first `rank` axes."""
+        if _implementations.is_in_host_memory(part):
+            return np.asarray(part).reshape(-1, *part.shape[rank:]).take(rows, axis=0)
+        with jax.set_mesh(None):
+            padded = padded_to_power_of_two(rows.astype(np.int32), NO_ROW)
+            taken = np.asarray(_gather(part, padded, math.prod(part.shape[rank:])))
+        return taken[: rows.size].reshape(-1, *part.shape[rank:])
+
+    def _put_local(
+        self, part: Any, rows: np.ndarray, values: np.ndarray, is_committed: bool
+    ) -> Array:
+        values = values.reshape(rows.size, -1)
+        with jax.set_mesh(None):
+            if part.nbytes >= LARGE_TABLE_BYTES:
+                rows = padded_to_power_of_two(rows.astype(np.int32), NO_ROW)
+                return _scatter(part, rows, padded_to_power_of_two(values)).block_until_ready()
+            copy = np.array(part)  # This needs no compilation, and leaves the old array valid.
+            copy.reshape(-1, values.shape[1])[rows] = values
+            return jax.device_put(copy, part.sharding if is_committed else None)
 
 
 def zeros(shape: tuple[int, ...], dtype: np.dtype, sharding: Any) -> Array:
@@ -198,56 +244,22 @@ def _writers(indices: Mapping[Any, tuple[slice, ...]], rows: np.ndarray) -> np.n
     return processes[np.searchsorted(starts, rows, "right") - 1]
 
 
-def _take(array: Array, layer: tuple[int, ...], rows: np.ndarray) -> tuple[np.ndarray, bool]:
-    """What this process has of the rows, with zeros for the rest, and whether it has it all."""
-    distinct = {str(shard.index): shard for shard in array.addressable_shards}.values()
-    shape = rows.size, *array.shape[(rank := len(layer) + 1) :]
-    values, missing = np.zeros(shape, array.dtype), math.prod(shape)
-    for shard in distinct:
-        is_own, places = _places(rows, layer, shard.index, array)
-        if (own := np.flatnonzero(is_own)).size:
-            part = _take_local(shard.data, rank, places[own])
-            if part.shape == shape:
-                return part, True
-            values[(own, *shard.index[rank:])] = part
-            missing -= part.size
-    return values, missing == 0
+def local_parts(value: Any) -> list[tuple[tuple[slice, ...], Any]]:
+    """The index and the part that each device has of an array, or of a pytree that is cut alike."""
+    leaves, tree = jax.tree.flatten(value)
+    each = zip(*(leaf.addressable_shards for leaf in leaves), strict=True)
+    return [(own[0].index, tree.unflatten(shard.data for shard in own)) for own in each]
 
 
-def _put(array: Array, layer: tuple[int, ...], rows: np.ndarray, values: np.ndarray) -> Array:
-    parts, rank = [], len(layer) + 1
-    for shard in array.addressable_shards:
-        (is_own, places), part = _places(rows, layer, shard.index, array), shard.data
-        if is_own.any():
-            own: Any = slice(None) if is_own.all() else is_own
-            part = _put_local(
-                part, places[own], values[(own, *shard.index[rank:])], array.committed
-            )
-        parts.append(part)
-    if not array.committed:
+def _joined(old: Array, *parts: Array) -> Array:
+    if not old.committed or isinstance(old.sharding, jax.sharding.SingleDeviceSharding):
         return parts[0]
-    return jax.make_array_from_single_device_arrays(array.shape, array.sharding, parts)
-
-
-def _take_local(part: Array, rank: int, rows: np.ndarray) -> np.ndarray:
-    """The `rows` count through the first `rank` axes."""
-    if _implementations.is_in_host_memory(part):
-        return np.asarray(part).reshape(-1, *part.shape[rank:]).take(rows, axis=0)
-    with jax.set_mesh(None):
-        padded = padded_to_power_of_two(rows.astype(np.int32), NO_ROW)
-        taken = np.asarray(_gather(part, padded, math.prod(part.shape[rank:])))
-    return taken[: rows.size].reshape(-1, *part.shape[rank:])
-
-
-def _put_local(part: Array, rows: np.ndarray, values: np.ndarray, is_committed: bool) -> Array:
-    values = values.reshape(rows.size, -1)
-    with jax.set_mesh(None):
-        if part.nbytes >= LARGE_TABLE_BYTES:
-            rows = padded_to_power_of_two(rows.astype(np.int32), NO_ROW)
-            return _scatter(part, rows, padded_to_power_of_two(values)).block_until_ready()
-        copy = np.array(part)  # This needs no compilation, and leaves the old array valid.
-        copy.reshape(-1, values.shape[1])[rows] = values
-        return jax.device_put(copy, part.sharding if is_committed else None)
+    if old.sharding.memory_kind == "pinned_host" and next(iter(old.devices())).platform == "cpu":
+        # On a CPU, a program's result only has the type of pinned memory.
+        pinned = [part.sharding.with_memory_kind("pinned_host") for part in parts]
+        with jax.set_mesh(None):
+            parts = tuple(jax.device_put([*map(np.array, parts)], pinned))
+    return jax.make_array_from_single_device_arrays(old.shape, old.sharding, list(parts))
 
 
 _gather = jax.jit(_xla_kernels.take_rows, static_argnums=2)

@@ -2,9 +2,11 @@
 
 It is a pytree of JAX's own arrays. So XLA decides when the host's memory is freed, and orders the
 kernels that use it. A lookup only reads. An update first moves its rows into the cache.
+On a mesh, each array is cut along its first axis, so that each device has such a table of its own.
 """
 
 import dataclasses
+import functools
 import math
 from typing import Any, NoReturn
 
@@ -12,6 +14,7 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 from jax import Array
+from jax.sharding import NamedSharding
 
 from jembed._core._inputs import is_tracing
 from jembed._core._kernel_types import NO_ROW, IdPolicy, Kernels
@@ -33,7 +36,7 @@ class CacheUsage:
     last_used: Any
     """uint32 [C]: the `clock` of the last update of each slot."""
     clock: Any
-    """A uint32 that counts the updates, and may wrap around."""
+    """A uint32 that counts the updates, and may wrap around. On a mesh, [1] for each shard."""
     counts: Any
     """uint32 [2, 2]: the low and the high words of the numbers of hits and of misses."""
 
@@ -69,6 +72,9 @@ class MappedTable:
     @property
     def cache_rows(self) -> int:
         return 0 if self.cached is None else self.cached.shape[0]
+
+    def __len__(self) -> int:
+        return len(self.rows)
 
     def __getitem__(self, index: Any) -> NoReturn:
         _refuse("be used as one array. Use its `read`, `write` and `iter_rows`")
@@ -107,8 +113,10 @@ class _MappedValue(TableValue):
 
     def new_slot(self, shape: tuple[int, ...], value: float, dtype: Any) -> Array:
         """One that is as large as the table is on the host too."""
-        make: Any = full_on_host if len(shape) > 1 else jnp.full
-        return make(shape, value, dtype, device=_device_of(self.table.rows))
+        place = _place_of(self.table.rows)
+        if len(shape) > 1:
+            return full_on_host(shape, value, dtype, place)
+        return jnp.full(shape, value, dtype, device=place)
 
     def decode(self) -> NoReturn:
         _refuse("be made into one array under jit")
@@ -121,34 +129,49 @@ def _refuse(action: str) -> NoReturn:
     raise TypeError(f"the table is {DESCRIPTION}, so it cannot {action}.")
 
 
-def full_on_host(shape: tuple[int, ...], value: float, dtype: Any, device: Any) -> Array:
-    """An array in the pinned memory of `device`'s host, which is never on the device."""
-    if device is None:  # under a trace
+def full_on_host(shape: tuple[int, ...], value: float, dtype: Any, place: Any) -> Array:
+    """An array in pinned memory, which is never on the `place`: a device, or a mesh's sharding."""
+    if place is None:  # under a trace
         return move_to("pinned_host", jnp.full(shape, value, dtype))
-    if device.platform == "gpu":
-        check_pool_can_hold(math.prod(shape) * np.dtype(dtype).itemsize)
-    pinned = jax.sharding.make_single_device_sharding(device, memory_kind="pinned_host")
+    is_on_mesh = isinstance(place, NamedSharding)
+    own, devices = (
+        (place.shard_shape(shape), place.addressable_devices) if is_on_mesh else (shape, [place])
+    )
+    if any(device.platform == "gpu" for device in devices):
+        check_pool_can_hold(math.prod(own) * np.dtype(dtype).itemsize)
     # NumPy's zeros take no memory until they are written.
-    return jax.device_put(np.full(shape, value, dtype) if value else np.zeros(shape, dtype), pinned)
+    part = np.full(own, value, dtype) if value else np.zeros(own, dtype)
+    pinned = functools.partial(jax.sharding.make_single_device_sharding, memory_kind="pinned_host")
+    with jax.set_mesh(None):
+        parts = [jax.device_put(part, pinned(device)) for device in devices]
+    if not is_on_mesh:
+        return parts[0]
+    return jax.make_array_from_single_device_arrays(
+        shape, place.with_memory_kind("pinned_host"), parts
+    )
 
 
-def with_empty_cache(rows: Array, cache_rows: int) -> MappedTable:
+def with_empty_cache(rows: Array, cache_rows: int, num_shards: int | None = None) -> MappedTable:
+    """`cache_rows` are those of all the shards together."""
     if cache_rows == 0:
         return MappedTable(rows)
 
     def full(shape: tuple[int, ...], value: int, dtype: Any) -> Array:
-        return jnp.full(shape, value, dtype, device=_device_of(rows))
+        return jnp.full(shape, value, dtype, device=_place_of(rows))
 
     usage = CacheUsage(
         full((cache_rows,), NO_ROW, np.int32),
         full((cache_rows,), 0, np.uint32),
-        full((), 0, np.uint32),
-        full((2, 2), 0, np.uint32),
+        full(() if num_shards is None else (num_shards,), 0, np.uint32),
+        full((2 * (num_shards or 1), 2), 0, np.uint32),
     )
     cached = full((cache_rows, rows.shape[1]), 0, rows.dtype)
     return MappedTable(rows, cached, full(rows.shape[:1], NO_ROW, np.int32), usage)
 
 
-def _device_of(rows: Array) -> Any:
+def _place_of(rows: Array) -> Any:
     """None under a trace."""
-    return None if is_tracing(rows) else next(iter(rows.devices()))
+    if is_tracing(rows):
+        return None
+    is_on_mesh = isinstance(rows.sharding, NamedSharding)
+    return rows.sharding.with_memory_kind("device") if is_on_mesh else next(iter(rows.devices()))

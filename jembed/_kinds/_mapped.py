@@ -7,17 +7,18 @@ from typing import Any
 import jax
 import numpy as np
 from jax import Array
+from jax.sharding import Mesh, NamedSharding
 
 from jembed._blocks._digests import fingerprints
-from jembed._blocks._leaves import check_concrete
 from jembed._blocks._resident_rows import ResidentRows, lacks_values
 from jembed._blocks._stored_tables import Column, StoredTable
-from jembed._blocks._table_rows import ROWS, Block, TableRows
+from jembed._blocks._table_rows import TableRows
 from jembed._core._inputs import is_tracing
 from jembed._core._kernel_types import NO_ROW
 from jembed._core._mapped_table import DESCRIPTION, MappedTable, full_on_host, with_empty_cache
 from jembed._core._memory_spaces import move_to
 from jembed._core._sizes import padded_to_power_of_two
+from jembed._core._values import physical
 from jembed._core._warnings import LARGE_TABLE_BYTES, warn_slow
 from jembed._kernels import _implementations
 from jembed._kinds._device import DeviceKind
@@ -27,8 +28,12 @@ from jembed._primitives._lookup_primitives import take_rows
 from jembed._primitives._update_primitives import set_rows
 from jembed._tables._initial_rows import NotRowByRow, rowwise_initializer
 from jembed._tables._initial_values import BLOCK_BYTES, Part, blocks_of, make_array
+from jembed._tables._new_tables import make_tables
+from jembed._tables._placement import scheme_of
 from jembed._tables._table_param import new_param
 from jembed.offload import TierStats
+from jembed.sharding._mapping import per_shard, to_host
+from jembed.sharding._shard_layout import ShardLayout
 
 
 class MappedKind(DeviceKind, name="pinned_with_cache"):
@@ -37,17 +42,17 @@ class MappedKind(DeviceKind, name="pinned_with_cache"):
 
     @classmethod
     def make(cls, new: NewVariable) -> Any:
-        return new_param(new.initial_value(_make_mapped_table), **new.metadata)
+        return new_param(new.initial_value(make_mapped_table), **new.metadata)
 
     def top_k(self, queries: Any, k: int, exclude: Any) -> tuple[np.ndarray, np.ndarray]:
         return best_streamed_rows(self, lambda own: [own], queries, k, exclude)
 
     def stats(self) -> dict[str, TierStats]:
         """The hits and misses are those of the updates, for all the tables that share the cache."""
-        table = self.variable.get_raw_value()
+        table = physical(self.variable.get_raw_value())
         row_bytes = table.shape[1] * table.dtype.itemsize
-        counts = np.zeros((2, 2), int) if table.usage is None else np.asarray(table.usage.counts)
-        hits, misses = (int(low) + (int(high) << 32) for low, high in counts.T)
+        counts = np.zeros((1, 2), int) if table.usage is None else to_host(table.usage.counts)
+        hits, misses = (sum(int(n) << 32 * (i % 2) for i, n in enumerate(own)) for own in counts.T)
         return {
             "device": TierStats(hits, misses, bytes_held=table.cache_rows * row_bytes),
             "dram": TierStats(hits=misses, bytes_held=self.location.window.num_rows * row_bytes),
@@ -60,54 +65,41 @@ class MappedKind(DeviceKind, name="pinned_with_cache"):
 class _MappedRows(ResidentRows):
     """The columns of two axes are on the host. The others are ordinary arrays."""
 
-    @property
-    def has_values(self) -> bool:
-        rows = self._columns[ROWS].leaf.get().rows
-        return not isinstance(rows, jax.ShapeDtypeStruct | jax.core.Tracer)
-
-    def share(self) -> Iterator[Block]:
-        if jax.process_index() == 0:  # Every process has such a table.
-            for ids in self.spec.ranges():
-                yield Block(ids, {name: self._take(name, ids, False) for name in self._columns})
-
     def fingerprints(self, ids: np.ndarray) -> np.ndarray:
         return fingerprints(self.read(ids))
-
-    def wants(self, ids: np.ndarray) -> bool:
-        return True
 
     def _fill_if_empty(self, column: Column) -> None:
         value = column.leaf.get()
         if value.ndim != 2:
             super()._fill_if_empty(column)
         elif lacks_values(_as_table(value).rows):
-            device = column.sharding() or jax.local_devices()[0]
-            rows = full_on_host(value.shape, 0, value.dtype, device)
-            column.leaf.set(
-                with_empty_cache(rows, value.cache_rows) if isinstance(value, MappedTable) else rows
+            place = column.sharding() or jax.local_devices()[0]
+            new: Any = full_on_host(value.shape, 0, value.dtype, place)
+            if isinstance(value, MappedTable):
+                shards = value.usage.clock.shape if value.usage else ()
+                new = with_empty_cache(new, value.cache_rows, *shards)
+            column.leaf.set(new)
+
+    def _take_local(self, part: Any, rank: int, rows: np.ndarray) -> np.ndarray:
+        if part.ndim != 2:
+            return super()._take_local(part, rank, rows)
+        padded = padded_to_power_of_two(rows.astype(np.int32), NO_ROW)
+        with jax.set_mesh(None):
+            return np.asarray(take_rows(_as_table(part), padded, part.dtype, "pallas"))[: rows.size]
+
+    def _put_local(
+        self, part: Any, rows: np.ndarray, values: np.ndarray, is_committed: bool
+    ) -> Any:
+        if part.ndim != 2:
+            return super()._put_local(part, rows, values, is_committed)
+        is_large = part.size * part.dtype.itemsize >= LARGE_TABLE_BYTES
+        with jax.set_mesh(None):
+            table = (_set_in_place if is_large else _set_in_copy)(
+                _as_table(part),
+                padded_to_power_of_two(rows.astype(np.int32), NO_ROW),
+                padded_to_power_of_two(values, 0),
             )
-
-    def _take(self, name: str, ids: np.ndarray, together: bool) -> np.ndarray:
-        column = self._columns[name]
-        if (value := column.leaf.get()).ndim != 2:
-            return super()._take(name, ids, together)
-        check_concrete(_as_table(value).rows, f"table {self._name!r}")
-        rows = padded_to_power_of_two(column.locate(ids).astype(np.int32), NO_ROW)
-        return np.asarray(take_rows(_as_table(value), rows, value.dtype, "pallas"))[: ids.size]
-
-    def _put(self, column: Column, rows: np.ndarray, values: np.ndarray) -> None:
-        if (value := column.leaf.get()).ndim != 2:
-            return super()._put(column, rows, values)
-        check_concrete(_as_table(value).rows, f"table {self._name!r}")
-        is_large = value.size * value.dtype.itemsize >= LARGE_TABLE_BYTES
-        table = (_set_in_place if is_large else _set_in_copy)(
-            _as_table(value),
-            padded_to_power_of_two(rows.astype(np.int32), NO_ROW),
-            padded_to_power_of_two(values, 0),
-        )
-        return column.leaf.set(
-            jax.block_until_ready(table if isinstance(value, MappedTable) else table.rows)
-        )
+        return jax.block_until_ready(table if isinstance(part, MappedTable) else table.rows)
 
 
 def _as_table(value: Any) -> Any:
@@ -122,11 +114,13 @@ _set_in_copy = jax.jit(_set)
 _set_in_place = jax.jit(_set, donate_argnums=0)
 
 
-def _make_mapped_table(
-    tables: Sequence[tuple[str, Part, Any]], width: int, dtype: Any
-) -> MappedTable:
+def make_mapped_table(tables: Sequence[tuple[str, Part, Any]], width: int, dtype: Any) -> Any:
     """The tables share one cache, to which each brings its own placement's `cache_rows`."""
     _, parts, placements = zip(*tables, strict=True)
+    cache_rows = sum(min(placement.cache_rows, part.num_rows) for _, part, placement in tables)
+    if scheme_of(placements[0]) is not None:
+        zeros = functools.partial(_sharded_zeros, cache_rows, is_tracing([p.key for p in parts]))
+        return make_tables(tables, width, dtype, zeros)
     dtype, device = jax.dtypes.canonicalize_dtype(dtype), placements[0].resolve().device
     num_rows = sum(part.num_rows for part in parts)
     if is_tracing([part.key for part in parts]) or num_rows * width * dtype.itemsize < BLOCK_BYTES:
@@ -139,8 +133,21 @@ def _make_mapped_table(
                     table = jax.block_until_ready(_set_block(table, first_row + start, block))
                 first_row += part.num_rows
         rows = table.rows
-    cache_rows = sum(min(placement.cache_rows, part.num_rows) for _, part, placement in tables)
     return with_empty_cache(rows, cache_rows)
+
+
+def _sharded_zeros(
+    cache_rows: int, is_traced: bool, layout: ShardLayout, mesh: Any, dtype: np.dtype
+) -> MappedTable:
+    cache_rows, count = min(cache_rows, layout.order.rows_each), layout.order.num_shards
+    if isinstance(mesh, Mesh) and not is_traced:
+        rows = full_on_host(layout.stored_shape, 0, dtype, NamedSharding(mesh, layout.spec))
+        return with_empty_cache(rows, count * cache_rows, count)
+
+    def one() -> MappedTable:
+        return with_empty_cache(full_on_host(layout.local_shape, 0, dtype, None), cache_rows, 1)
+
+    return per_shard(one, mesh, (), layout.spec)()
 
 
 def _first_blocks(part: Part, width: int, dtype: np.dtype, name: str) -> Iterator[tuple[int, Any]]:

@@ -1,7 +1,7 @@
 """Makes an array of tables where their placement says. A sharded one is never anywhere whole."""
 
 import functools
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from typing import Any
 
 import jax
@@ -12,6 +12,7 @@ from jax.sharding import PartitionSpec
 
 from jembed._core._inputs import is_tracing
 from jembed._core._kernel_types import NO_ROW
+from jembed._core._values import is_table_value
 from jembed._core._warnings import LARGE_TABLE_BYTES, warn_slow
 from jembed._kernels import _implementations
 from jembed._kernels._xla_kernels import put
@@ -21,12 +22,20 @@ from jembed._tables._initial_values import BLOCK_BYTES, Part, blocks_of, make_ar
 from jembed._tables._placement import Placement, device_for, mesh_for, scheme_of
 from jembed.sharding._mapping import index_along, per_shard
 from jembed.sharding._rows import local_to_logical, map_local_rows
-from jembed.sharding._shard_layout import Member, lay_out_shards
+from jembed.sharding._shard_layout import Member, ShardLayout, lay_out_shards
 from jembed.sharding._sharded_table import ShardedTable, layout_of, stored_array, with_stored
 
 
+def _zeros(layout: ShardLayout, mesh: Any, dtype: np.dtype) -> Array:
+    zeros = functools.partial(jnp.zeros, layout.local_shape, dtype)
+    return per_shard(zeros, mesh, (), layout.spec, key=("zeros", layout, dtype))()
+
+
 def make_tables(
-    tables: Sequence[tuple[str, Part, Placement | None]], width: int, dtype: Any
+    tables: Sequence[tuple[str, Part, Placement | None]],
+    width: int,
+    dtype: Any,
+    zeros_of: Callable = _zeros,
 ) -> Array | ShardedTable:
     """Each table comes with its name for errors. The placements differ at most in a home."""
     names, parts, placements = zip(*tables, strict=True)
@@ -36,12 +45,7 @@ def make_tables(
     placements[0].resolve()
     members = [Member(name, part.num_rows, scheme_of(own)) for name, part, own in tables]  # type: ignore[arg-type]
     layout, dtype = lay_out_shards(members, mesh, width), jax.dtypes.canonicalize_dtype(dtype)
-
-    def zeros() -> Array:
-        return jnp.zeros(layout.local_shape, dtype)
-
-    make: Any = per_shard(zeros, mesh, (), layout.spec, key=("zeros", layout, dtype))
-    table = ShardedTable(make(), layout)
+    table = ShardedTable(zeros_of(layout, mesh, dtype), layout)
     for index, (name, part) in enumerate(zip(names, parts, strict=True)):
         if part.source is not jax.nn.initializers.zeros:
             table = _fill(table, index, part, name)
@@ -76,6 +80,8 @@ def _fill(table: ShardedTable, index: int, part: Part, name: str) -> ShardedTabl
 
 
 def _set(shard: Array, places: Array, values: Array) -> Array:
+    if is_table_value(shard):
+        return set_rows(shard, places, values.astype(shard.dtype), "pallas")
     if _implementations.xla_copies_to_write(shard.dtype):
         return set_rows(shard, places, values.astype(shard.dtype), None)
     return put(shard, places, values)

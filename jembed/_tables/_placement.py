@@ -13,7 +13,7 @@ from jembed._core._values import value_of
 from jembed._kernels import _implementations
 from jembed._kernels._implementations import PLATFORMS_OF, Implementation
 from jembed.sharding._mapping import AnyMesh, mesh_of
-from jembed.sharding._schemes import Replicated, Scheme
+from jembed.sharding._schemes import Replicated, RowWise, Scheme
 from jembed.sharding._sharded_table import from_scheme, is_sharded
 
 MEMORIES: list[str] = []
@@ -37,12 +37,13 @@ class Placement:
             settings.
         sharding: A scheme of `jembed.sharding`, which shards the table over the mesh.
         cache_rows: For "pinned_host". With it, a GPU's kernels read and write only the rows that a
-            batch touches, and keep this many of the last trained ones on the device. It may be 0.
-            Without it, the whole table is copied to the device for each program.
+            batch touches, and keep this many of the last trained ones on each device. It may be 0.
+            Without it, the whole table is copied to the device for each program. A sharded table
+            needs `RowWise`.
 
     Raises:
         ValueError: If `implementation` or `memory` is unknown, `sharding` comes with a single
-            device, or `cache_rows` is negative or comes with a mesh or another `memory`.
+            device, or `cache_rows` is negative or comes with another `memory` or scheme.
         TypeError: If `device` or `sharding` is of another type.
 
     Examples:
@@ -89,10 +90,10 @@ class Placement:
                 f'cache_rows is for memory="pinned_host", but memory is {self.memory!r}. An Offload'
                 ' has its own, as in Offload("dram", cache_rows=...).'
             )
-        if scheme_of(self) is not None:
+        if not isinstance(scheme_of(self), RowWise | None):
             raise ValueError(
-                "cache_rows is for a table on one device. To shard a table that does not fit on its"
-                ' devices, use memory=Offload("dram", cache_rows=...).'
+                "cache_rows is for a table on one device, or one that is sharded by RowWise. For"
+                ' another scheme, use memory=Offload("dram", cache_rows=...).'
             )
 
     def resolve(self) -> "Placement":
@@ -183,9 +184,15 @@ def kind_named_by(placement: Placement | None, table_name: str) -> str:
     if placement.cache_rows is None:
         return str(placement.memory)
     resolved = placement.resolve()
+    device = (
+        resolved.device.devices.flat[0] if isinstance(resolved.device, Mesh) else resolved.device
+    )
+    if isinstance(device, AbstractMesh):  # Under jit, a mesh does not tell its devices.
+        device = jax.local_devices()[0]
+        resolved = Placement(device, placement.implementation).resolve()
     if resolved.implementation == "pallas":
         return "pinned_with_cache"
-    if resolved.device.platform == "cpu":
+    if device.platform == "cpu":
         return "device"  # A CPU's own kernels reach all of the host's memory.
     raise ValueError(
         f"{table_name} has cache_rows, which needs the Pallas kernels, but would run on"
@@ -197,7 +204,7 @@ def check_resident(placement: Placement | None, table_name: str) -> None:
     if placement is not None and placement.memory not in (None, "device"):
         raise ValueError(
             f"{table_name} has memory={placement.memory!r}, but only jembed's NNX modules can keep"
-            " a table off its device. Use one of those, or leave `memory` out."
+            " a table there. Use one of those, or leave `memory` out."
         )
 
 

@@ -249,7 +249,7 @@ def checked_gradient(array: Any, grad: Any) -> Any:
             " train it with an optimizer."
         )
         grad = grad.to_dense()
-    if not isinstance(grad, SparseGrad):
+    if not isinstance(stored_array(grad), SparseGrad):
         value_of(array).check_is_array(
             "take a dense gradient. Use jembed.grad, and read the table only by lookups"
         )

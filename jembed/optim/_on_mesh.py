@@ -77,11 +77,20 @@ def init_state(make: Callable[[Array, Window], Any], table: ShardedTable, window
     def of_shard(shard: Array) -> Any:
         state = make(shard, local)
         # jit drops an argument that is not used, and would then not know the devices.
-        return state._replace(count=state.count + varying_at_most(dependency_token(shard)))
+        return state._replace(
+            count=state.count + varying_at_most(dependency_token(_on_the_device(shard)))
+        )
 
     return per_shard(of_shard, layout.mesh, (layout.spec,), specs, checked=False)(
         stored_array(table)
     )
+
+
+def _on_the_device(shard: Any) -> Array:
+    """One of a shard's arrays that XLA can read, or else any number."""
+    arrays = jax.tree.leaves(shard)
+    own = (each for each in arrays if jax.typeof(each).memory_space == jax.memory.Space.Device)
+    return next(own, jnp.zeros(1))
 
 
 def stored_gradient(table: ShardedTable, grad: Any) -> Any:

@@ -11,6 +11,7 @@ import optax
 from flax.core.meta import Partitioned
 from jax import Array
 
+from jembed._core._values import value_of
 from jembed._pickled import pickled
 from jembed._tables._leaves import describe_leaves
 from jembed._tables._owners import path_names
@@ -223,6 +224,8 @@ class TreeOptimizer:
                 f"sparse names {assignment.label!r}, whose NNX variable says that it is no table."
                 " Make it a jembed.TableParam."
             )
+        for leaf in (x for x in leaves if all(a.path != x.path for a in assignments)):
+            value_of(leaf.array).check_is_array("be trained by tx. Give it a rule, with `sparse`")
         paths = list(by_path)
 
         # The tables that have only rules of their own are not shown to tx.

@@ -152,14 +152,16 @@ def compile_as_placed(function: Callable, *args: Any, donate_argnums: Any = ()) 
 
 def compile_with_host_memory(function: Callable, *args: Any, donate_argnums: Any = ()) -> Program:
     """An absent card has no pinned memory, so the arguments' shardings are the CPU's."""
-    (device,) = devices()
+    count = len(jax.tree.leaves(args)[0].sharding.device_set)
+    cards = devices(count=count)
     with mosaic_dumps() as folder:
-        with without_a_mesh(device):
+        with without_a_mesh(cards[0]):
             traced = jax.jit(function, donate_argnums=donate_argnums).trace(*args)
             module = traced.lower(lowering_platforms=("cuda",)).compiler_ir()
-        compiled = device.client.compile(
-            module, xla_client.DeviceList((device,)), get_compile_options(1, 1)
-        )
+        options = get_compile_options(1, count)
+        options.executable_build_options.use_spmd_partitioning = count > 1
+        options.executable_build_options.use_shardy_partitioner = count > 1
+        compiled = cards[0].client.compile(module, xla_client.DeviceList(tuple(cards)), options)
         hlo = compiled.hlo_modules()[0].to_string()
         return _program(folder, compiled.get_compiled_memory_stats(), hlo)
 

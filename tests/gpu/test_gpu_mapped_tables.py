@@ -23,8 +23,11 @@ import jembed
 from jembed import Placement, optim
 from jembed._core._memory_spaces import check_pool_can_hold
 from jembed._kinds import _mapped
-from jembed.sharding import RowWise
+from jembed.sharding import ColumnWise, RowWise
 from tests.gpu import absent_gpu
+
+from meshes import both_axis_types, make_mesh, needs_8_devices, put
+from support import assert_close
 
 ROWS, WIDTH = 40, 6
 FIRST = np.random.default_rng(0).normal(size=(ROWS, WIDTH)).astype(np.float32)
@@ -33,8 +36,8 @@ ADAM, TX = optim.adam(0.1), optax.sgd(0.1)
 pytestmark = pytest.mark.usefixtures("few_rows_in_flight")
 
 
-def mapped(cache_rows):
-    return Placement(memory="pinned_host", cache_rows=cache_rows, implementation="pallas")
+def mapped(cache_rows, **more):
+    return Placement(memory="pinned_host", cache_rows=cache_rows, implementation="pallas", **more)
 
 
 def make(placement, rule=ADAM, **options):
@@ -113,6 +116,82 @@ def test_lookups_inside_a_scan(cache_rows, transform, compile):
     assert (everything(pairs[0][0]) != FIRST).any()
 
 
+def decode(look_up, steps=5):
+    """Each id follows from the row of the one before it."""
+
+    def one_more(state):
+        count, ids, total = state
+        rows = look_up(ids)
+        return count + 1, (ids * 7 + rows.argmax(-1)[:, None]) % ROWS, total + rows
+
+    first = 0, np.array([[1], [30]], np.int32), np.zeros((2, WIDTH), np.float32)
+    return jax.lax.while_loop(lambda state: state[0] < steps, one_more, first)[2]
+
+
+def test_a_decoding_loop_reads_the_rows_wherever_they_are():
+    cached, resident = make(mapped(7)), make(None)
+    for pair in cached, resident:
+        step(*pair, batches(1)[0])
+    rows = jnp.asarray(everything(resident[0]))
+    assert_close(jax.jit(decode)(cached[0]), decode(lambda ids: rows[ids[:, 0]]))
+
+
+@pytest.mark.parametrize("wrap", [jax.jit, lambda init: init], ids=["jit", "eager"])
+def test_it_trains_in_linen(wrap):
+    module = jembed.linen.EmbeddingBag(ROWS, WIDTH, embedding_init=FIRST, placement=mapped(7))
+    params = wrap(module.init)(jax.random.key(0), np.zeros((1, 1), np.int32))["params"]
+    with pytest.raises(TypeError, match="Give it a rule"):
+        jembed.linen.TrainState.create(apply_fn=module.apply, params=params, tx=TX)
+    state = jembed.linen.TrainState.create(apply_fn=module.apply, params=params, tx=TX, sparse=ADAM)
+
+    @jax.jit
+    def train(state, ids):
+        weights = jnp.linspace(0.5, 2, ids.size).reshape(ids.shape)
+        loss = lambda params: jnp.tanh(state.apply_fn({"params": params}, ids, weights)).sum()
+        return state.apply_gradients(grads=jembed.grad(loss)(state.params))
+
+    resident = make(None)
+    for ids in batches(4):
+        state, _ = train(state, ids), step(*resident, ids)
+    on_host = [each for each in jax.tree.leaves(state) if each.shape == (ROWS, WIDTH)]
+    assert [array.sharding.memory_kind for array in on_host] == ["pinned_host"] * 3
+    rows = module.apply({"params": state.params}, np.arange(ROWS)[:, None])
+    assert_close(rows, everything(resident[0]))
+
+
+@needs_8_devices
+@both_axis_types
+def test_it_is_sharded_by_rows(explicit, tmp_path):
+    resident, mesh = make(None), make_mesh(2, 2, explicit=explicit)
+    cached = lambda: make(mapped(5, sharding=RowWise("x")))
+
+    def train_both(pair, seed):
+        for ids in batches(4, seed):
+            with jax.set_mesh(mesh):
+                of_weights = step(*pair, put(ids, mesh, "x"))
+            assert_close(of_weights, step(*resident, ids))
+        with jax.set_mesh(mesh):
+            rows = everything(pair[0])
+        assert_close(rows, everything(resident[0]))
+
+    with jax.set_mesh(mesh):
+        pair = cached()
+    train_both(pair, 0)
+    with jax.set_mesh(mesh):
+        on_host = [each for each in jax.tree.leaves(pair) if each.shape == (ROWS, WIDTH)]
+        assert [
+            (each.sharding.memory_kind, each.addressable_shards[0].data.shape) for each in on_host
+        ] == [("pinned_host", (ROWS // 2, WIDTH))] * 3
+        stats = pair[0].stats()["device"]
+        assert stats.hits + stats.misses == sum(np.unique(ids).size for ids in batches(4))
+        assert stats.hits > 0
+        jembed.save(tmp_path / "cached", *pair)
+        jembed.restore(tmp_path / "cached", *(pair := nnx.eval_shape(cached)))
+    train_both(pair, 1)
+    with jax.set_mesh(mesh):
+        assert_array_equal(everything(jembed.for_serving(pair[0])), everything(pair[0]))
+
+
 def test_the_least_recently_updated_rows_leave_first():
     model, optimizer = make(mapped(4), optim.sgd(0.1))
     for ids in ([1, 2], [3, 4], [1, 3], [5, 6], [5, 5], [1, 7]):
@@ -176,7 +255,7 @@ def test_what_needs_the_whole_table_is_refused():
     [
         ({"cache_rows": -1, "memory": "pinned_host"}, "integer of 0 or more"),
         ({"cache_rows": 5, "memory": "dram"}, "An Offload has its own"),
-        ({"cache_rows": 5, "memory": "pinned_host", "sharding": RowWise("x")}, "one device"),
+        ({"cache_rows": 5, "memory": "pinned_host", "sharding": ColumnWise("x")}, "by RowWise"),
     ],
 )
 def test_bad_placements_are_refused(options, message):
