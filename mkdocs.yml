@@ -46,6 +46,7 @@ nav:
       - how-to/lookups.md
       - how-to/training.md
       - how-to/scoring.md
+      - how-to/language-models.md
       - how-to/other-frameworks.md
       - how-to/collections.md
       - how-to/sharding.md

@@ -23,13 +23,16 @@ def read_bytes(path: Path) -> bytes:
 
 def decode(path: Path, content: bytes) -> str:
     """The text, with plain newlines and no byte-order mark."""
-    match = charset_normalizer.from_bytes(content, cp_isolation=_ENCODINGS, threshold=1).best()
-    if match is None or "\0" in (text := str(match)):
+    text, encoding = content.decode(errors="replace"), "utf_8"
+    if "\0" in text or text.encode() != content:  # A guess could get even valid UTF-8 wrong.
+        match = charset_normalizer.from_bytes(content, cp_isolation=_ENCODINGS, threshold=1).best()
+        text, encoding = ("\0", "") if match is None else (str(match), match.encoding)
+    if "\0" in text:
         raise DataError(
             f"{path} is not text. Save it as CSV in UTF-8 if it is a workbook, and end its name"
             " with .gz, .bz2, .xz or .zip if it is compressed."
         )
-    if match.encoding == "cp1252":
+    if encoding == "cp1252":
         print(f"{path} is not UTF-8, so it is read as Windows-1252.", file=sys.stderr)
     # Some DOS programs end a file with Ctrl-Z.
     return text.replace("\ufeff", "").rstrip("\x1a").replace("\r\n", "\n").replace("\r", "\n")
