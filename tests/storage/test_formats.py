@@ -54,6 +54,18 @@ def test_a_checkpoint_with_raw_arrays():
     assert bits(found[0].plain, found[1]) == bits(expected[0].plain, expected[1])
 
 
+def test_a_stacked_table_that_was_saved_as_a_dense_array(tmp_path):
+    make = nnx.vmap(lambda _: jembed.Embed(3, 2, rngs=nnx.Rngs(0)))
+    model, copy = (nnx.Dict(layers=make(np.zeros(2))) for _ in range(2))
+    jembed.restore(FORMATS / "layers_3", model)
+    jembed.warm_start(FORMATS / "layers_3", copy)
+    assert_equal(copy.layers.embedding[...], [ROWS, ROWS + 6])
+    model.layers.embedding[...] += 1
+    jembed.save_delta(tmp_path / "delta", model, since=FORMATS / "layers_3")
+    jembed.apply_delta(tmp_path / "delta", copy)
+    assert_equal(copy.layers.embedding[...], [ROWS + 1, ROWS + 7])
+
+
 def test_the_digests_in_a_delta_keep_their_meaning():
     model, _ = build()
     jembed.restore(FORMATS / "checkpoint_1", model)  # Another save of the same rows

@@ -78,11 +78,12 @@ def save_delta(
         {'item': 1}
         >>> folder.cleanup()
     """
-    path, inventory = as_folder(path), take_inventory(model)
-    _origins.standings_of(inventory)
+    path = as_folder(path)
     with _processes.all_or_none():
         chain = _read_chain(since, path)
+        inventory = take_inventory(model, None, chain[0].manifest.arrays)
         _check_has_tables(chain[0], inventory.tables)
+    _origins.standings_of(inventory)
     passed = [*chain[0].manifest.passed[-_MOST_INHERITED:], *(s.manifest.identity for s in chain)]
     tables = {
         name: SavedTable(
