@@ -15,6 +15,7 @@ from jembed._core._kernel_types import NO_ROW, Entries, sum_dtype
 from jembed._core._varying import vary_alike, vary_along, varying_axes
 from jembed._kernels._implementations import Implementation
 from jembed._primitives._lookup_primitives import scatter
+from jembed._primitives._update_primitives import coalesce
 from jembed.sharding import _delivery
 from jembed.sharding._collectives import all_gather
 from jembed.sharding._delivery import summed
@@ -69,6 +70,29 @@ def to_dense(
         )  # fmt: skip
 
     return each_shard(local, route, route and route.table_spec)(entries)
+
+
+def added_to(
+    dense: Array, route: Route | None, entries: Entries, implementation: Implementation | None
+) -> Array:
+    """`dense + to_dense(...)`, which changes only the rows of the entries, in place."""
+
+    def add(dense: Array, arrived: Entries) -> Array:
+        rows, sums = coalesce(arrived, num_rows=len(dense), implementation=implementation)
+        dense, rows, sums = vary_alike((dense, rows, sums))
+        return dense.at[rows].add(
+            sums.astype(dense.dtype), mode="drop", wrap_negative_indices=False
+        )
+
+    if route is None:
+        return add(dense, entries)
+
+    def local(shard: Array, entries: Entries) -> Array:
+        checked = dataclasses.replace(route, checked=tracks_varying_axes())
+        return _delivery.deliver(checked, entries, len(shard), implementation, add, shard)
+
+    specs = route.table_spec, spec_of(route.entry_axes)
+    return per_shard(local, route.mesh, specs, route.table_spec)(dense, entries)
 
 
 def flatten(route: Route | None, stacked: Entries) -> Entries:

@@ -18,11 +18,14 @@ from jax import Array, lax
 from jembed._core._kernel_types import NO_ROW, Entries, sum_dtype
 from jembed._core._values import value_of
 from jembed._core._varying import vary_alike
+from jembed._kernels._implementations import xla_copies_to_write
 from jembed._primitives._lookup_primitives import scatter
 from jembed._scoring._local_rows import LocalRows
 from jembed.sharding._mapping import tracks_varying_axes
 
-_NARROWEST_TO_KEEP = 128
+_MOST_QUERIES_PER_TILE = 2048
+"""The backward pass adds to a tile's gradient for each block, so small tiles allow long blocks."""
+_NARROWEST_TO_KEEP = 256
 _MOST_KEPT_BYTES = 1 << 29
 
 
@@ -45,6 +48,13 @@ class Head(NamedTuple):
         return array if self.dtype == jnp.bfloat16 else array.astype(sum_dtype(self.dtype))
 
 
+class _Targets(NamedTuple):
+    positions: Array
+    """Those of the labels, or NO_ROW for one on another shard."""
+    counts: Array
+    """False for a masked query, which may hold anything."""
+
+
 class _Block(NamedTuple):
     positions: Array
     counts: Array
@@ -55,17 +65,18 @@ class _Block(NamedTuple):
 
 def losses_on_device(rows: LocalRows, queries: Array, labels: Array, _: None, head: Head) -> Array:
     counts, bias = labels != NO_ROW, None
-    queries = jnp.where(counts[:, None], head.factor(queries), 0)
     if rows.bias is not None:
         bias = rows.like_scores(rows.bias_at(lax.iota(np.int32, rows.count), sum_dtype(head.dtype)))
-    targets = rows.like_scores(rows.positions_of(labels))
+    targets = rows.like_scores(_Targets(rows.positions_of(labels), counts))
     head = head._replace(is_checked=tracks_varying_axes())
-    losses = _losses(head, dataclasses.replace(rows, bias=None), queries, bias, targets)
+    losses = _losses(
+        head, dataclasses.replace(rows, bias=None), head.factor(queries), bias, targets
+    )
     return jnp.where(counts, losses, 0)
 
 
-def _block_starts(rows: LocalRows, size: int) -> Array:
-    return lax.iota(np.int32, math.ceil(rows.count / size)) * size
+def _starts(count: int, size: int) -> Array:
+    return lax.iota(np.int32, math.ceil(count / size)) * size
 
 
 def _block(head: Head, rows: LocalRows, start: Array, size: int) -> _Block:
@@ -99,10 +110,10 @@ def _keeps_logits(head: Head, rows: LocalRows, queries: Array) -> bool:
 
 
 def _forward(
-    head: Head, rows: LocalRows, queries: Array, bias: Any, targets: Array
+    head: Head, rows: LocalRows, queries: Array, bias: Any, targets: _Targets
 ) -> tuple[Array, tuple]:
-    """`bias` is by position. `targets` are the labels' positions, or NO_ROW on other shards."""
-    size, dtype = rows.block_size(len(queries)), sum_dtype(head.dtype)
+    """`bias` is by position."""
+    size, dtype, labels = rows.block_size(len(queries)), sum_dtype(head.dtype), targets.positions
 
     def add_block(sums: tuple, start: Array) -> tuple[tuple, Any]:
         peak, total, right, mean = sums
@@ -111,21 +122,19 @@ def _forward(
         logits = jnp.where(block.counts[None], unmasked, -jnp.inf)
         new_peak = jnp.maximum(peak, logits.max(axis=1))
         total = total * jnp.exp(peak - new_peak) + jnp.exp(logits - new_peak[:, None]).sum(axis=1)
-        columns = (targets - block.positions[0])[:, None]
+        columns = (labels - block.positions[0])[:, None]
         own = jnp.take_along_axis(unmasked, columns, axis=1, mode="clip")[:, 0]
-        right = jnp.where((targets >= start) & (targets - start < size), own, right)
+        right = jnp.where((labels >= start) & (labels - start < size), own, right)
         if head.smoothing:
             mean += jnp.where(block.counts[None], unmasked, 0).sum(axis=1) / _num_candidates(rows)
         return (new_peak, total, right, mean), unmasked if keeps else None
 
     zeros, keeps = jnp.zeros(len(queries), dtype), _keeps_logits(head, rows, queries)
     nothing = rows.like_scores((zeros + jnp.finfo(dtype).min, zeros, zeros, zeros))
-    (peak, total, right, mean), kept = lax.scan(add_block, nothing, _block_starts(rows, size))
+    (peak, total, right, mean), kept = lax.scan(add_block, nothing, _starts(rows.count, size))
     if axes := rows.row_axes:
         own_peak, peak = peak, lax.pmax(peak, axes)
         total, right, mean = lax.psum((total * jnp.exp(own_peak - peak), right, mean), axes)
-    # The total is 0 only if no row is a candidate, and then every label is masked.
-    total = jnp.where(total == 0, 1, total)
     losses = peak - right
     if head.smoothing:
         losses = (1 - head.smoothing) * losses + head.smoothing * (peak - mean)
@@ -135,42 +144,82 @@ def _forward(
     return losses, (rows, queries, bias, targets, peak, total, kept)
 
 
-def _backward(head: Head, saved: tuple, cotangent: Array) -> tuple:
-    rows, queries, bias, targets, peak, total, kept = saved
-    size, dtype = rows.block_size(len(queries)), peak.dtype
-    if not head.is_checked and (axes := rows.row_axes + rows.column_axes):
-        cotangent = lax.psum(cotangent, axes)  # Such a shard_map has divided it among the shards.
+def _slopes(head: Head, rows: LocalRows, logits: Array, block: _Block, *of_queries: Array) -> Array:
+    """The gradient of the scores."""
+    labels, counts, peak, total, cotangent = (each[:, None] for each in of_queries)
     factors = cotangent / total
     if head.z_loss:
         factors += 2 * head.z_loss * factors * (peak + jnp.log(total))
-    trains_table = value_of(rows.array).codec is None
-    # On a CPU, XLA may cast a whole 16-bit float array to write a part of it.
-    bits = np.dtype(f"u{rows.array.dtype.itemsize}") if rows.array.dtype.itemsize == 2 else None
+    slopes = jnp.exp(logits - peak) * factors
+    slopes -= jnp.where(labels == block.positions[None], (1 - head.smoothing) * cotangent, 0)
+    if head.smoothing:
+        slopes -= head.smoothing / _num_candidates(rows) * cotangent
+    if head.soft_cap is not None:
+        slopes *= 1 - jnp.square(logits / head.soft_cap)
+    return jnp.where(counts & block.counts[None], slopes, 0)
 
-    def slopes_of(logits: Array, block: _Block) -> Array:
-        """The gradient of the scores."""
-        slopes = jnp.exp(logits - peak[:, None]) * factors[:, None]
-        is_label = targets[:, None] == block.positions[None]
-        slopes -= jnp.where(is_label, (1 - head.smoothing) * cotangent[:, None], 0)
-        if head.smoothing:
-            slopes -= head.smoothing / _num_candidates(rows) * cotangent[:, None]
-        if head.soft_cap is not None:
-            slopes *= 1 - jnp.square(logits / head.soft_cap)
-        return jnp.where(block.counts[None], slopes, 0)
+
+def _block_gradients(
+    head: Head, saved: tuple, cotangent: Array, block: _Block, kept: Any, of_queries: Array
+) -> tuple[Array, Array, Array]:
+    """`of_queries` with the block's share added, and the gradients of its values and its bias."""
+    rows, queries, bias, targets, peak, total, _ = saved
+    size, dtype = _tile_size(queries, kept), peak.dtype
+
+    def add_tile(sums: tuple, start: Any) -> tuple[tuple, None]:
+        of_queries, of_values, of_bias = sums
+        first = jnp.minimum(start, len(queries) - size)
+        own, so_far, labels, counts, *others = (
+            lax.dynamic_slice_in_dim(each, first, size)
+            for each in (queries, of_queries, *targets, peak, total, cotangent)
+        )
+        counts &= first + lax.iota(np.int32, size) >= start
+        own = jnp.where(counts[:, None], own, 0)
+        logits = _logits(head, rows, own, bias, block) if kept is None else kept
+        slopes = _slopes(head, rows, logits, block, labels, counts, *others)
+        of_bias += slopes.sum(axis=0)
+        slopes = slopes.astype(queries.dtype)
+        so_far += jnp.matmul(slopes, block.values, preferred_element_type=dtype)
+        of_values += jnp.einsum("qr,qd->rd", slopes, own, preferred_element_type=dtype)
+        return (
+            lax.dynamic_update_slice_in_dim(of_queries, so_far, first, 0),
+            of_values,
+            of_bias,
+        ), None
+
+    of_values, of_bias = jnp.zeros(block.values.shape, dtype), jnp.zeros(len(block.values), dtype)
+    sums = of_queries, vary_alike(of_values, queries), rows.like_scores(of_bias)
+    if size == len(queries):
+        return add_tile(sums, 0)[0]
+    return lax.scan(add_tile, sums, _starts(len(queries), size))[0]
+
+
+def _tile_size(queries: Array, kept: Any) -> int:
+    num_tiles = math.ceil(len(queries) / _MOST_QUERIES_PER_TILE) if kept is None else 1
+    return math.ceil(len(queries) / num_tiles)
+
+
+def _backward(head: Head, saved: tuple, cotangent: Array) -> tuple:
+    rows, queries, bias, targets, peak, _, kept = saved
+    # A tile's slopes and the block's gradient are held beside the logits.
+    crowd = 2 * max(_tile_size(queries, kept), queries.shape[1])
+    size, dtype = rows.block_size(crowd) if kept is None else kept.shape[2], peak.dtype
+    if not head.is_checked and (axes := rows.row_axes + rows.column_axes):
+        cotangent = lax.psum(cotangent, axes)  # Such a shard_map has divided it among the shards.
+    trains_table = value_of(rows.array).codec is None
+    bits = np.dtype("u2") if xla_copies_to_write(rows.array.dtype) else None
 
     def add_block(gradients: tuple, step: tuple[Array, Any]) -> tuple[tuple, None]:
         (of_queries, of_rows, of_bias), (start, logits) = gradients, step
         block = _block(head, rows, start, size)
-        logits = _logits(head, rows, queries, bias, block) if logits is None else logits
-        slopes, first = slopes_of(logits, block), block.positions[0]
+        of_queries, of_values, own_bias = _block_gradients(
+            head, saved, cotangent, block, logits, of_queries
+        )
+        first = block.positions[0]
         if bias is not None:
-            of_bias = lax.dynamic_update_slice_in_dim(of_bias, slopes.sum(axis=0), first, axis=0)
-        slopes = slopes.astype(queries.dtype)
-        of_queries += jnp.matmul(slopes, block.values, preferred_element_type=dtype)
+            of_bias = lax.dynamic_update_slice_in_dim(of_bias, own_bias, first, axis=0)
         if trains_table:
-            (own,) = block.through_limit(
-                jnp.einsum("qr,qd->rd", slopes, queries, preferred_element_type=dtype)
-            )
+            (own,) = block.through_limit(of_values)
             own = jnp.where(block.counts[:, None], own, 0).astype(rows.array.dtype)
             own = own if bits is None else lax.bitcast_convert_type(own, bits)
             of_rows = lax.dynamic_update_slice_in_dim(of_rows, own, first, axis=0)
@@ -186,7 +235,7 @@ def _backward(head: Head, saved: tuple, cotangent: Array) -> tuple:
     (of_queries, of_rows, of_bias), _ = lax.scan(
         add_block,
         (*vary_alike(zeros, queries), no_bias),
-        (_block_starts(rows, size), kept),
+        (_starts(rows.count, size), kept),
         reverse=True,
     )
     if bias is not None and not head.is_checked and rows.column_axes:
@@ -195,6 +244,7 @@ def _backward(head: Head, saved: tuple, cotangent: Array) -> tuple:
         of_rows = of_rows if bits is None else lax.bitcast_convert_type(of_rows, rows.array.dtype)
         of_rows = _within_array(rows, of_rows) if head.shares_array else of_rows
     of_rows = jax.tree.map(lambda _: of_rows, rows) if trains_table else None
+    of_queries = jnp.where(targets.counts[:, None], of_queries, 0)
     return of_rows, of_queries.astype(queries.dtype), of_bias, None
 
 
@@ -210,7 +260,7 @@ def _within_array(rows: LocalRows, gradient: Array) -> Array:
 
 
 @functools.partial(jax.custom_vjp, nondiff_argnums=(0,))
-def _losses(head: Head, rows: LocalRows, queries: Array, bias: Any, targets: Array) -> Any:
+def _losses(head: Head, rows: LocalRows, queries: Array, bias: Any, targets: _Targets) -> Any:
     return _forward(head, rows, queries, bias, targets)[0]
 
 

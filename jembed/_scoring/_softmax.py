@@ -46,7 +46,7 @@ def softmax_cross_entropy(
         lse - (1 - ε) * logits[label] - ε * mean(logits) + z_loss * lse**2
 
     The logits are computed a block at a time, and again in the backward pass. Only a CPU keeps
-    them, if they take at most 512 MiB and the rows are at least 128 wide. Products have the common
+    them, if they take at most 512 MiB and the rows are at least 256 wide. Products have the common
     dtype of the queries and the table, and are summed in float32. The table's gradient is dense.
     There is no forward-mode derivative.
 
