@@ -97,7 +97,13 @@ class _TableModule(nn.Module):
         )
 
     def top_k(
-        self, queries: ArrayLike, k: int, *, exclude: Bags | Numbers | None = None
+        self,
+        queries: ArrayLike,
+        k: int,
+        *,
+        exclude: Bags | Numbers | None = None,
+        include: Bags | Numbers | None = None,
+        bias: ArrayLike | None = None,
     ) -> tuple[Array, Array]:
         """Finds the rows with the largest dot products with each query, as `jembed.top_k` does.
 
@@ -106,6 +112,8 @@ class _TableModule(nn.Module):
             k: How many rows to find for each query, as a Python integer.
             exclude: The ids that each query must not get: `Bags` with one bag for each query, or an
                 integer array of shape `[..., length]`.
+            include: Each query's candidates, in the same form. Only their rows are read.
+            bias: Float array of shape `[num_embeddings]`, which is added to the scores.
 
         Returns:
             `(scores, ids)`, both of shape `[..., k]` with the best row first.
@@ -117,17 +125,31 @@ class _TableModule(nn.Module):
             >>> embed.top_k(query, 2)[1].tolist()
             [0, 2]
         """
-        return best_rows(*self._located(), queries, k, exclude)
+        return best_rows(*self._located(), queries, k, exclude, include=include, bias=bias)
 
     def softmax_cross_entropy(
-        self, queries: ArrayLike, labels: Numbers, *, where: ArrayLike | None = None
+        self,
+        queries: ArrayLike,
+        labels: Numbers,
+        *,
+        where: ArrayLike | None = None,
+        bias: ArrayLike | None = None,
+        soft_cap: float | None = None,
+        z_loss: float = 0.0,
+        label_smoothing: float = 0.0,
     ) -> Array:
         """Computes the loss of a softmax over all the rows, as `jembed.softmax_cross_entropy` does.
+
+        The queries and the rows are multiplied in the module's `dtype`, and summed in float32.
 
         Args:
             queries: Float array of shape `[..., features]`.
             labels: The id of each query's right row, of shape `[...]`.
             where: Booleans of the shape of `labels`, with false for a query to mask.
+            bias: Float array of shape `[num_embeddings]`, which is added to the logits.
+            soft_cap: A positive number. Each logit `s` becomes `soft_cap * tanh(s / soft_cap)`.
+            z_loss: The weight with which `logsumexp(logits)**2` is added to the loss.
+            label_smoothing: The share of the target that is spread evenly over the rows.
 
         Returns:
             The losses, of the shape of `labels`, with 0 for a masked query.
@@ -139,7 +161,8 @@ class _TableModule(nn.Module):
             >>> round(float(embed.softmax_cross_entropy(query, 0)), 3)
             0.759
         """
-        return full_losses(*self._located(), queries, labels, where)
+        options: tuple = bias, soft_cap, z_loss, label_smoothing, self.dtype
+        return full_losses(*self._located(), queries, labels, where, *options)
 
     def sampled_softmax_cross_entropy(
         self,

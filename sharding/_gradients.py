@@ -1,6 +1,7 @@
 """What can be done to a gradient whose entries lie on many devices. No route means on one."""
 
 import dataclasses
+import functools
 from collections.abc import Callable, Sequence
 from typing import Any
 
@@ -72,8 +73,9 @@ def to_dense(
     return each_shard(local, route, route and route.table_spec)(entries)
 
 
+@functools.partial(jax.custom_jvp, nondiff_argnums=(0, 1))
 def added_to(
-    dense: Array, route: Route | None, entries: Entries, implementation: Implementation | None
+    route: Route | None, implementation: Implementation | None, dense: Array, entries: Entries
 ) -> Array:
     """`dense + to_dense(...)`, which changes only the rows of the entries, in place."""
 
@@ -93,6 +95,16 @@ def added_to(
 
     specs = route.table_spec, spec_of(route.entry_axes)
     return per_shard(local, route.mesh, specs, route.table_spec)(dense, entries)
+
+
+@added_to.defjvp
+def _added_to_jvp(route: Route | None, implementation: Any, primals: tuple, tangents: tuple) -> Any:
+    """The rounds of a delivery have no transpose, but `to_dense` has."""
+
+    def plain(dense: Array, entries: Entries) -> Array:
+        return dense + to_dense(route, entries, len(dense), dense.dtype, implementation, True)
+
+    return jax.jvp(plain, primals, tangents)
 
 
 def flatten(route: Route | None, stacked: Entries) -> Entries:

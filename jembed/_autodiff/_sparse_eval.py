@@ -22,8 +22,8 @@ from jembed._core._jaxprs import within
 from jembed._core._varying import vary_along
 from jembed._core._warnings import LARGE_TABLE_BYTES, warn_slow
 from jembed._primitives._lookup_primitives import dots, gather_each, pool, scatter
-from jembed.sharding._gradients import to_dense
-from jembed.sharding._mapping import axes_by_dimension, dependency_token, retyped
+from jembed.sharding._gradients import added_to, to_dense
+from jembed.sharding._mapping import axes_by_dimension, dependency_token, retyped, spec_of
 
 Rules = Mapping[str, Callable[["Evaluator", JaxprEqn, list[Any]], list | None]]
 """By primitive: its results, or None to leave the equation as it is."""
@@ -120,6 +120,16 @@ class Evaluator:
         )  # fmt: skip
         array = split_layers(array, value.layers, value.route).reshape(value.shape)
         return array if like is None else retyped(array, like.sharding.mesh, like.sharding.spec)
+
+    def added_to(self, dense: Array, value: Factored, reason: str, like: Any) -> Array:
+        """`dense + self.dense(value)`, with no second array of that size."""
+        value.require_whole()
+        if reason:
+            self._warn(value.shape, reason)
+        route, mesh = value.route, like.sharding.mesh
+        dense = retyped(dense, mesh, route.table_spec if route else spec_of())
+        total = added_to(route, value.implementation, dense, value.entries())
+        return retyped(total, mesh, like.sharding.spec)
 
     def arrays(self, eqn: JaxprEqn, inputs: list[Any], reason: str | None) -> list[Array]:
         """The inputs of `eqn`, all dense."""

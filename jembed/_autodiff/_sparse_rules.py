@@ -16,6 +16,8 @@ from jembed._autodiff._sparse_scan import cond, scan
 from jembed._autodiff._sparse_shard_map import psum, shard_map
 from jembed._core._kernel_types import sum_dtype
 from jembed._core._memory_spaces import move_to
+from jembed._kernels._implementations import xla_copies_to_write
+from jembed.sharding._mapping import keeping, spec_of
 
 
 def _zeros(evaluator: Evaluator, eqn: JaxprEqn, inputs: list[Any]) -> list | None:
@@ -42,8 +44,22 @@ def _add(evaluator: Evaluator, eqn: JaxprEqn, inputs: list[Any]) -> list | None:
     reason = "the loss also uses the table without a lookup (in a penalty on all its rows, say)"
     if any(map(evaluator.is_product, inputs)):
         reason = ""  # Tied output weights cost as much as the table anyway, and are no accident.
+    dense, sparse = sorted(inputs, key=is_factored)
+    if not is_factored(dense) and _adds_in_place(sparse, aval):
+        return [evaluator.added_to(move_to("device", dense), sparse, reason, aval)]
     # A pinned table's dense gradient is on the host too, where nothing can be added to it.
     return [lax.add(*(move_to("device", each) for each in evaluator.arrays(eqn, inputs, reason)))]
+
+
+def _adds_in_place(value: Factored, aval: Any) -> bool:
+    """Whether the terms name the rows of an array of this type, as its devices have them."""
+    if not value.terms or value.shape != value.matrix_shape or xla_copies_to_write(value.dtype):
+        return False
+    spec, mesh = aval.sharding.spec, aval.sharding.mesh
+    cuts = [axis for axis in mesh.explicit_axes if mesh.shape[axis] > 1]
+    own = value.route.table_spec if value.route else spec_of()
+    is_plain = value.layers == 1 and not (spec.reduced or spec.unreduced)
+    return is_plain and keeping(spec, cuts) == keeping(own, cuts)
 
 
 def _convert(evaluator: Evaluator, eqn: JaxprEqn, inputs: list[Any]) -> list | None:

@@ -61,6 +61,9 @@ class _TableModule(ScoredRows, nnx.Module):
     def _kind(self) -> TableKind:
         return kind_of(self.embedding, self._key_indices.get(0), self._location)
 
+    def _product_dtype(self) -> DTypeLike | None:
+        return self.dtype
+
     def _location(self) -> Location:
         return _single_table.location_of(self, self.embedding.get_value())
 

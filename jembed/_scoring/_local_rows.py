@@ -23,11 +23,13 @@ from jembed.sharding._collectives import all_gather
 from jembed.sharding._mapping import (
     index_along,
     manual_axes,
+    mesh_of,
     not_manual,
     per_shard,
     retyped,
     spec_of,
     tracks_varying_axes,
+    typed_axes,
     without,
 )
 from jembed.sharding._rows import batch_beside, local_route, local_to_logical
@@ -35,6 +37,7 @@ from jembed.sharding._schemes import Axes
 from jembed.sharding._shard_layout import ShardLayout
 from jembed.sharding._sharded_table import (
     check_stored,
+    from_array_sharding,
     is_sharded,
     layout_of,
     maybe_sharded,
@@ -178,7 +181,11 @@ def over_shards(
     `each` has one entry for each query. The function gets those and the queries flat, and returns
     arrays with a first axis of queries, which are the same on all the shards of the table.
     """
-    if not is_sharded(table := maybe_sharded(table, queries)):
+    table = maybe_sharded(table, queries)
+    arrays = [] if is_sharded(table) else jax.tree.leaves((table, queries, each, bias))
+    if any(any(typed_axes(array)) for array in arrays):  # Explicit axes of size 1 are in types too.
+        table = from_array_sharding(table, mesh_of(arrays))  # type: ignore[arg-type]
+    if not is_sharded(table):
         return _on_one_device(function, options, location, None, table, queries, each, shared, bias)
     layout = layout_of(table)
     check_stored(table, location.policy.table_name)

@@ -3,6 +3,7 @@
 import functools
 
 import jax
+import jax.numpy as jnp
 import numpy as np
 import pytest
 from flax import nnx
@@ -101,6 +102,45 @@ def test_a_bias_of_minus_infinity_leaves_a_row_out():
         with_gradients(masked, QUERIES, labels=labels + 60),
         with_gradients(cut, QUERIES, labels=labels),
     )
+
+
+@pytest.mark.parametrize(("dtype", "is_linen"), [(jnp.bfloat16, False), (jnp.float16, True)])
+def test_a_module_multiplies_in_its_dtype(dtype, is_linen):
+    embed = jembed.Embed(ROWS, WIDTH, dtype=dtype, embedding_init=TABLE, rngs=nnx.Rngs(0))
+
+    def loss(queries, table, bias, labels):
+        module = jax.tree.map(lambda _: table, embed)
+        if is_linen:
+            module = jembed.linen.Embed(ROWS, WIDTH, dtype).bind({"params": {"embedding": table}})
+        return module.softmax_cross_entropy(queries, labels, bias=bias, **OPTIONS)
+
+    found, expected = with_gradients(loss), in_float64(QUERIES.astype(dtype), TABLE.astype(dtype))
+    assert {each.dtype for each in found} == {np.dtype("f4")}
+    assert_agree((found[0], found[3]), (expected[0], expected[3]))
+    for own, other in zip(found[1:3], expected[1:3], strict=True):
+        np.testing.assert_allclose(own, other, 0.02, 0.02)
+
+
+@needs_8_devices
+@pytest.mark.large
+def test_a_tied_gradient_can_be_mapped_and_differentiated():
+    scheme = sharding.RowWise("x", exchange="all_to_all")
+
+    def size_of_gradient(grad, look_up, table, tokens):
+        loss = lambda table: jnp.tanh(look_up(table, tokens) @ table.T).sum()
+        return jnp.square(grad(loss)(table)).sum()
+
+    def second(grad, look_up):
+        both = jax.value_and_grad(functools.partial(size_of_gradient, grad, look_up))
+        first = jax.vmap(functools.partial(size_of_gradient, grad, look_up), (None, 0))
+        batches = np.stack([LABELS, LABELS // 2])
+        return jax.jit(lambda table: (*both(table, LABELS), first(table, batches)))(TABLE / 4)
+
+    expected = second(jax.grad, lambda table, tokens: table[tokens])
+    with jax.set_mesh(make_mesh(4)):
+        found = second(jembed.grad, functools.partial(jembed.embedding, placement=sharded(scheme)))
+    for own, other in zip(found, expected, strict=True):
+        assert_close(own, other, slack=100)
 
 
 def test_a_frozen_table_trains_the_queries_and_the_bias():

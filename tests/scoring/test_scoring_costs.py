@@ -49,3 +49,18 @@ def test_the_table_never_travels(function, ids):
     collectives = re.findall(r"= (.*) (?:all-\w+|all-to-all|collective-\w+|reduce-scatter)\(", text)
     shapes = re.findall(r"\[([\d,]+)\]", " ".join(collectives))
     assert 0 < max(math.prod(map(int, shape.split(","))) for shape in shapes) <= 4 * 1024 * 100
+
+
+@on_cpu_only
+@needs_8_devices
+@pytest.mark.parametrize("shards", [1, 4])
+def test_a_tied_table_has_one_gradient(shards):
+    def loss(table, tokens):
+        states = jembed.embedding(table, tokens, out_of_range="skip")
+        return jembed.softmax_cross_entropy(states, table, tokens, out_of_range="skip").mean()
+
+    mesh = make_mesh(shards, explicit=True)
+    table = jax.ShapeDtypeStruct((1_000_000, 64), "f4", sharding=NamedSharding(mesh, P("x")))
+    with jax.set_mesh(mesh):
+        memory = jax.jit(jembed.grad(loss)).lower(table, LABELS).compile().memory_analysis()
+    assert memory.temp_size_in_bytes + memory.output_size_in_bytes < 1.2 * 256e6 / shards

@@ -95,6 +95,8 @@ def test_candidates_may_be_an_array_or_none_at_all():
     embed = jembed.Embed(3, 1, embedding_init=np.array([[1.0], [2], [3]]), rngs=nnx.Rngs(0))
     find = functools.partial(jembed.for_serving(embed).top_k, np.ones((1, 3, 1)), 2)
     assert_equal(find(include=[[[0, 1], [2, 2], [-1, 0]]])[1], [[[1, 0], [2, -1], [0, -1]]])
+    bound = jembed.linen.Embed(3, 1).bind({"params": {"embedding": embed.embedding[...]}})
+    assert_equal(bound.top_k(np.ones(1), 2, include=[0, 1], bias=np.r_[2.0, 0, 9])[1], [0, 1])
     assert_equal(find(include=Bags.from_lists([[], [], []]))[1], np.full((1, 3, 2), -1))
 
 
