@@ -139,15 +139,15 @@ class LanguageModel(nnx.Module):
         return self.head(rms(x))
 
 
-def loss_fn(model: LanguageModel, windows: Array) -> Array:
+def loss_fn(model: LanguageModel, windows: np.ndarray) -> Array:
     """Bits per byte. A window has one byte more than the model reads."""
-    logits = model(windows[:, :-1])
+    logits = model(jnp.asarray(windows[:, :-1]))
     nats = optax.softmax_cross_entropy_with_integer_labels(logits, windows[:, 1:])
     return nats.mean() / math.log(2)
 
 
 @nnx.jit(donate_argnums=(0, 1))
-def train_step(model: LanguageModel, optimizer: jembed.Optimizer, windows: Array) -> Array:
+def train_step(model: LanguageModel, optimizer: jembed.Optimizer, windows: np.ndarray) -> Array:
     loss, grads = jembed.value_and_grad(loss_fn)(model, windows)
     optimizer.update(model, grads)
     return loss
