@@ -9,7 +9,6 @@ import numpy as np
 from jax import Array
 
 from jembed._core._kernel_types import IdPolicy, Pooled
-from jembed._core._values import physical
 from jembed._core._varying import vary_along, varying_axes
 from jembed._kernels._xla_kernels import count_rows
 from jembed._primitives._id_primitives import join_features

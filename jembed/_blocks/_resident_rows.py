@@ -252,7 +252,7 @@ def local_parts(value: Any) -> list[tuple[tuple[slice, ...], Any]]:
 
 
 def _joined(old: Array, *parts: Array) -> Array:
-    if not old.committed or isinstance(old.sharding, jax.sharding.SingleDeviceSharding):
+    if not isinstance(old.sharding, jax.sharding.NamedSharding) and len(old.devices()) == 1:
         return parts[0]
     if old.sharding.memory_kind == "pinned_host" and next(iter(old.devices())).platform == "cpu":
         # On a CPU, a program's result only has the type of pinned memory.

@@ -225,7 +225,8 @@ def as_table(table: Any, what: str = "the table") -> Any:
     table = table.get_value() if isinstance(table, nnx.Variable) else table
     table = table if is_table_value(table) else jnp.asarray(table)
     if table.ndim != 2:
-        raise ValueError(f"{what} has the shape {table.shape}, but must be [rows, features].")
+        hint = " Reach stacked layers through scan or vmap." * (table.ndim > 2)
+        raise ValueError(f"{what} has the shape {table.shape}, but must be [rows, features].{hint}")
     if not jnp.issubdtype(table.dtype, jnp.floating):
         raise TypeError(f"{what} must hold floats, not {table.dtype}.")
     return table

@@ -91,7 +91,8 @@ def _draw(array: Array | None, first_row: int, part: Part, width: int, dtype: np
 
     def draw_directly(function: Callable[[Any], Array]) -> Array:
         values = function(part.key)
-        return values if array is None else _place_in_donated(array, values, first_row)
+        can_donate = array is not None and not is_traced(values)
+        return (_place_in_donated if can_donate else _place)(array, values, first_row)
 
     if part.num_rows * width * dtype.itemsize < BLOCK_BYTES:
         return draw_directly(draw)
