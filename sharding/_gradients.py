@@ -82,9 +82,10 @@ def added_to(
     def add(dense: Array, arrived: Entries) -> Array:
         rows, sums = coalesce(arrived, num_rows=len(dense), implementation=implementation)
         dense, rows, sums = vary_alike((dense, rows, sums))
-        return dense.at[rows].add(
-            sums.astype(dense.dtype), mode="drop", wrap_negative_indices=False
-        )
+        sums = sums.astype(dense.dtype)
+        total = dense.at[rows].add(sums, mode="drop", wrap_negative_indices=False)
+        # XLA would move a rule's weight decay before the scatter, and into an array of its own.
+        return lax.optimization_barrier(total)
 
     if route is None:
         return add(dense, entries)

@@ -157,7 +157,11 @@ def test_a_frozen_table_trains_the_queries_and_the_bias():
 
 @needs_8_devices
 @pytest.mark.parametrize(
-    ("explicit", "scheme"), [(False, sharding.RowWise("x")), (True, sharding.Grid("x", "y"))]
+    ("explicit", "scheme"),
+    [
+        (False, sharding.RowWise("x")),
+        pytest.param(True, sharding.Grid("x", "y"), marks=pytest.mark.large),
+    ],
 )
 def test_a_sharded_tied_table_gives_the_same(explicit, scheme):
     mesh, table, bias = make_mesh(3, 2, explicit=explicit), TABLE, BIAS  # The rows do not divide.
@@ -212,7 +216,8 @@ def test_it_takes_a_shard_inside_shard_map(scheme, batch, bias, manual, checked)
 
 
 @needs_8_devices
-@pytest.mark.parametrize("checked", [True, pytest.param(False, marks=pytest.mark.large)])
+@pytest.mark.parametrize("checked", [True, False])
+@pytest.mark.large
 def test_a_tied_gradient_can_be_taken_inside_shard_map(checked):
     where = {"placement": sharded(BY_ROWS)}
 

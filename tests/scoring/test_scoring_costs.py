@@ -6,13 +6,15 @@ import re
 import jax
 import jax.numpy as jnp
 import numpy as np
+import optax
 import pytest
+from flax import nnx
 from jax.sharding import NamedSharding
 from jax.sharding import PartitionSpec as P
 
 import jembed
 
-from meshes import make_mesh, needs_8_devices
+from meshes import make_mesh, needs_8_devices, sharded
 from support import on_cpu_only
 
 QUERIES, LABELS = jax.ShapeDtypeStruct((1024, 64), "f4"), jax.ShapeDtypeStruct((1024,), "i4")
@@ -55,12 +57,27 @@ def test_the_table_never_travels(function, ids):
 @needs_8_devices
 @pytest.mark.parametrize("shards", [1, 4])
 def test_a_tied_table_has_one_gradient(shards):
-    def loss(table, tokens):
-        states = jembed.embedding(table, tokens, out_of_range="skip")
-        return jembed.softmax_cross_entropy(states, table, tokens, out_of_range="skip").mean()
+    def loss(embed, tokens):
+        return embed.softmax_cross_entropy(embed(tokens), tokens).mean()
 
-    mesh = make_mesh(shards, explicit=True)
-    table = jax.ShapeDtypeStruct((1_000_000, 64), "f4", sharding=NamedSharding(mesh, P("x")))
-    with jax.set_mesh(mesh):
-        memory = jax.jit(jembed.grad(loss)).lower(table, LABELS).compile().memory_analysis()
-    assert memory.temp_size_in_bytes + memory.output_size_in_bytes < 1.2 * 256e6 / shards
+    def step(embed, optimizer, tokens):
+        optimizer.update(embed, jembed.grad(loss)(embed, tokens))
+        return embed, optimizer
+
+    def make():
+        where = sharded(jembed.sharding.RowWise("x")) if shards > 1 else None
+        embed = jembed.Embed(1_000_000, 64, out_of_range="skip", placement=where, rngs=nnx.Rngs(0))
+        return embed, jembed.Optimizer(embed, optax.sgd(0.1), sparse=jembed.optim.adam(0.1))
+
+    with jax.set_mesh(make_mesh(shards, explicit=True)):
+        lowered = jax.jit(step, donate_argnums=(0, 1)).lower(*jax.eval_shape(make), LABELS)
+    assert lowered.compile().memory_analysis().temp_size_in_bytes < 1.2 * 256e6 / shards
+
+
+def test_an_explicit_axis_may_have_one_device():
+    def loss(table, tokens):
+        return jembed.softmax_cross_entropy(jembed.embedding(table, tokens), table, tokens).mean()
+
+    with jax.set_mesh(make_mesh(1, explicit=True)):
+        table = jax.ShapeDtypeStruct((100, 64), "f4", sharding=P("x"))
+        assert jax.eval_shape(jembed.grad(loss), table, LABELS).sharding.spec[0] == "x"

@@ -101,7 +101,7 @@ def test_candidates_may_be_an_array_or_none_at_all():
 
 
 @needs_8_devices
-@pytest.mark.parametrize("has_candidates", [False, True])
+@pytest.mark.parametrize("has_candidates", [True, pytest.param(False, marks=pytest.mark.large)])
 def test_shards_take_a_bias_and_candidates(has_candidates):
     rows, queries, bias = whole_numbers(ROWS, WIDTH), whole_numbers(8, WIDTH), whole_numbers(ROWS)
     exclude, mesh = some_of_the_best(queries, rows), make_mesh(2, 2, explicit=has_candidates)
