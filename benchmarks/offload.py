@@ -19,7 +19,7 @@ import optax
 from flax import nnx
 
 import jembed
-from jembed.offload import Block, offloaded_tables
+from jembed.offload import RecordArrays, offloaded_tables
 from jembed.offload._key_index import ABSENT, distinct, take
 from jembed.offload.cache._slot_map import SlotMap
 
@@ -96,7 +96,8 @@ class Run:
         (table,) = offloaded_tables(self.model, self.optimizer).values()
         runs = (np.arange(n, min(n + len(rows), num_keys)) for n in range(0, num_keys, len(rows)))
         table.replace(
-            Block(keys, rows[: keys.size], {"accumulator": np.ones(keys.size)}) for keys in runs
+            RecordArrays(keys, rows[: keys.size], {"accumulator": np.ones(keys.size)})
+            for keys in runs
         )
 
     def train(self, loss_fn: Callable, steps: int, before: Callable = lambda: None) -> float:

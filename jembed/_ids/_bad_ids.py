@@ -70,9 +70,14 @@ def warn(fault: Fault, table_name: str, num_rows: int) -> None:
         f"{describe(fault, table_name, num_rows)} {left_out} and train no row;"
         ' out_of_range="skip" allows that silently, and "error" fails the call.'
     )
+    show(text, table_name)
+
+
+def show(text: str, source: str) -> None:
+    """Gives a `BadIdWarning`, unless that table or hasher has given enough of them."""
     # Every batch has other bad ids, so Python's own "once for each text" would flood the log.
     # Past a few texts the next one is marked as seen; a change of filters still clears the marks.
-    registry = _shown[table_name]
+    registry = _shown[source]
     key = (text, BadIdWarning, 0)
     muted = len(registry) > _WARNINGS_PER_TABLE and key not in registry
     if muted:

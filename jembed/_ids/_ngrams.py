@@ -3,7 +3,6 @@
 import dataclasses
 import itertools
 import operator
-import warnings
 from collections.abc import Iterable, Sequence
 from typing import Any
 
@@ -15,8 +14,7 @@ from jax import Array, lax
 from jembed._core._host_reports import report_if
 from jembed._core._inputs import HostOrDevice, as_any_integers, as_integers, is_traced
 from jembed._core._kernel_types import MAX_ROWS, NO_ROW
-from jembed._core._warnings import BadIdWarning
-from jembed._ids._bad_ids import fault_record
+from jembed._ids._bad_ids import fault_record, show
 from jembed._ids._bags import Numbers
 
 _MAX_KEY = 2**63 - 1
@@ -24,8 +22,6 @@ _MAX_HEADS = 2**14
 """In all layers together. Finding their primes takes up to a few seconds."""
 _WITNESSES = (2, 3, 5, 7, 11, 13, 17, 19, 23, 29, 31, 37)
 """With these, the test of Miller and Rabin is exact below 2**64."""
-_MAX_WARNINGS = 3
-_shown: dict[Any, Any] = {}
 
 
 @dataclasses.dataclass(frozen=True, init=False)
@@ -241,13 +237,7 @@ class _BadToken:
         after, low, high, _ = map(int, record)
         found = self.describe(after - 1, high << 32 | low % 2**32)
         text = f"{found} The n-grams that contain it get the id {NO_ROW}, which is no row."
-        # Each batch has other bad tokens, so past a few texts the next one is marked as seen.
-        key = (text, BadIdWarning, 0)
-        if is_muted := len(_shown) > _MAX_WARNINGS and key not in _shown:
-            _shown[key] = True
-        warnings.warn_explicit(text, BadIdWarning, "jembed", 0, module="jembed", registry=_shown)
-        if is_muted and len(_shown) > _MAX_WARNINGS:
-            _shown.pop(key, None)
+        show(text, "NgramHasher")
 
 
 def _integer(name: str, value: Any, least: int, most: int | None = None) -> int:

@@ -4,6 +4,7 @@ A traced function cannot see what its caller donates, but the module being lower
 """
 
 import collections
+import math
 from collections.abc import Sequence
 from typing import Any
 
@@ -25,13 +26,15 @@ def _describe(aval: ShapedArray) -> str:
 
 
 class _Program:
-    """Counts the arguments and results of the outermost function, by shape and dtype."""
+    """Counts the arguments and results of the outermost function, by `_kind`."""
 
     def __init__(self, context: mlir.LoweringRuleContext) -> None:
         self.kept: collections.Counter = collections.Counter()
         self.donated: collections.Counter = collections.Counter()
         self.results: collections.Counter = collections.Counter()
         self.sharded: collections.Counter = collections.Counter()
+        self.layers: set = set()
+        """The kinds of the layers of those arguments that have any."""
         module: Any = context.module_context.module
         for function in module.body.operations:
             attributes = function.attributes
@@ -40,14 +43,23 @@ class _Program:
             for index, argument in enumerate(function.type.inputs):
                 marks: Any = attributes["arg_attrs"][index] if "arg_attrs" in attributes else ()
                 donated = any(mark in marks for mark in _DONATION_MARKS)
-                (self.donated if donated else self.kept)[str(argument)] += 1
+                (self.donated if donated else self.kept)[_kind(argument)] += 1
+                if len(getattr(argument, "shape", ())) > 2:
+                    self.layers.add(_kind(argument, first_axis=-2))
                 if "sdy.sharding" in marks and '{"' in str(marks["sdy.sharding"]):
-                    self.sharded[str(argument)] += 1
-            self.results.update(str(result) for result in function.type.results)
+                    self.sharded[_kind(argument)] += 1
+            self.results.update(map(_kind, function.type.results))
 
 
-def _type(aval: ShapedArray) -> str:
-    return str(mlir.ir.RankedTensorType.get(aval.shape, mlir.dtype_to_ir_type(aval.dtype)))
+def _kind(tensor: Any, first_axis: int = 0) -> Any:
+    """Its rows, width and dtype, so that a stacked table is the same with its layers joined."""
+    if len(shape := getattr(tensor, "shape", ())[first_axis:]) < 2:
+        return str(tensor)
+    return math.prod(shape[:-1]), shape[-1], str(tensor.element_type)
+
+
+def _type(aval: ShapedArray) -> Any:
+    return _kind(mlir.ir.RankedTensorType.get(aval.shape, mlir.dtype_to_ir_type(aval.dtype)))
 
 
 def _is_large(aval: ShapedArray) -> bool:
@@ -90,9 +102,7 @@ def check_lookup(context: mlir.LoweringRuleContext, table: ShapedArray) -> None:
             " donated. nnx.jit does that even if the model is only read: pass"
             " donate_argnums for the model, or graph_updates=False."
         )
-    elif kind not in (inputs := program.kept | program.donated) and any(
-        own.endswith("x" + kind.removeprefix("tensor<")) for own in inputs
-    ):
+    elif kind in program.layers and kind not in program.kept | program.donated:
         warn_slow(
             f"every call copies each layer of a stacked table ({_describe(table)}). Wrap the"
             " function in jembed.without_table_copies, inside jit."

@@ -6,9 +6,13 @@ import numpy as np
 import pytest
 from flax import nnx
 from jax import lax
+from jax.sharding import NamedSharding
+from jax.sharding import PartitionSpec as P
 
 import jembed
+from jembed.sharding import RowWise
 
+from meshes import make_mesh, needs_8_devices, sharded
 from support import assert_close, assert_trees_close, normal, on_cpu_only, temporary_bytes
 
 IDS = np.array([[3, 1, 3], [0, 2, 5]], np.int32)
@@ -126,6 +130,22 @@ def test_a_program_that_copies_each_layer_says_so():
     tables = jax.ShapeDtypeStruct((LAYERS, 1 << 20, 64), np.float32)
     with pytest.warns(jembed.PerformanceWarning, match="without_table_copies"):
         jax.jit(lambda tables: scanned(sparse, tables, IDS)).lower(tables)
+
+
+@on_cpu_only
+@needs_8_devices
+def test_layers_that_are_cut_along_auto_axes_need_their_placement():
+    sharding = NamedSharding(mesh := make_mesh(2), P(None, "x"))
+    tables = jax.ShapeDtypeStruct((LAYERS, 1 << 16, 64), np.float32, sharding=sharding)
+
+    def lower(**options):
+        look = lambda table, ids: jembed.embedding(table, ids, **options).sum()
+        with jax.set_mesh(mesh):
+            return jax.jit(jembed.value_and_grad(lambda t: scanned(look, t, IDS))).lower(tables)
+
+    with pytest.warns(jembed.PerformanceWarning, match="gathers a whole sharded table"):
+        lower()
+    assert temporary_bytes(lower(placement=sharded(RowWise("x")))) < 100_000
 
 
 class Noisy(nnx.Module):
