@@ -23,7 +23,7 @@ CHOICES = {
         *("sgd", "momentum", "adagrad", "rowwise_adagrad", "adam", "partial_rowwise_adam"),
         *("lamb", "lars", "ftrl", "from_optax", "frozen"),
     ),
-    "transform": ("jit", "eager", "remat", "twice", "scan", "vmap", "clip", "dense"),
+    "transform": ("jit", "eager", "remat", "twice", "scan", "vmap", "clip", "dense", "accumulate"),
     "implementation": ("native", "xla", "pallas"),
     "dtype": ("float32", "bfloat16", "float16"),
     "padding": (None, "row", "outside"),
@@ -39,7 +39,8 @@ def _other_than(name, *values):
 # A combination is impossible if each of an entry's choices has one of the values that it lists.
 IMPOSSIBLE = [
     {"tier": ("device", "pinned_host", "mapped"), "virtual": (True,)},
-    {"tier": ("mapped",), "mesh": _other_than("mesh", None)},
+    {"tier": ("mapped",), "mesh": _other_than("mesh", None), "scheme": (None,)},
+    {"tier": ("mapped",), "scheme": ("columns", "grid", "table", "replicated")},
     {"tier": ("mapped",), "implementation": ("native", "xla")},
     {"tier": ("mapped",), "rule": ("from_optax",)},
     {"tier": _other_than("tier", *OFFLOADED), "device_index": (True,)},

@@ -83,7 +83,7 @@ class Case(types.SimpleNamespace):
     def make_model(self, rows, memory):
         where = {"memory": memory, "sharding": SCHEMES[self.scheme]}
         if memory == "mapped":  # Some batches have more distinct ids than that.
-            where = {"memory": "pinned_host", "cache_rows": 4}
+            where |= {"memory": "pinned_host", "cache_rows": 4}
         placement = jembed.Placement(implementation=self.implementation, **where)
         padding_id = PADDING[self.padding]
         settings = {
@@ -221,6 +221,21 @@ class Case(types.SimpleNamespace):
             grads, rows = mapped(stacked)
             grads = jembed.optim.accumulate(grads)
             rows = [jax.tree.map(lambda both, i=i: both[i], rows) for i in range(2)]
+        elif self.transform == "accumulate":
+
+            def in_a_branch(model, example):
+                doubled = lambda: (lambda total, rows: (2 * total, rows))(*loss(model, example))
+                if self.tier == "pinned_host":  # JAX cannot transpose its move inside a cond.
+                    return doubled()
+                zeros = lambda: jax.tree.map(jnp.zeros_like, doubled())
+                return jax.lax.cond(example["cotangent"].sum() < np.inf, doubled, zeros)
+
+            stacked = jax.tree.map(lambda *arrays: jnp.stack(arrays), *batch)
+            if self.quantized:
+                grads, rows = None, jax.lax.map(lambda each: in_a_branch(model, each)[1], stacked)
+            else:
+                grads, rows = grad(in_a_branch, has_aux=True, accumulate=True)(model, stacked)
+            rows = [jax.tree.map(lambda both, i=i: both[i], rows) for i in range(2)]
         elif self.transform == "twice":
             grads, rows = grad(both, has_aux=True)(model, batch)
         else:
@@ -348,7 +363,7 @@ def test_lookups_and_steps_agree_with_float64(case, offload):
         clip_norm = CLIP_NORM if case.transform == "clip" else None
         optimizer = jembed.Optimizer(model, optax.sgd(RATE), sparse=sparse, clip_norm=clip_norm)
 
-    count = 2 if case.transform in ("twice", "scan", "vmap") else 1
+    count = 2 if case.transform in ("twice", "scan", "vmap", "accumulate") else 1
     steps = 1 if case.transform == "eager" and case.mesh else STEPS  # There each is compiled anew.
     bags = [[case.draw_bags(rng) for _ in range(count)] for _ in range(steps)]
     batches = [[case.example(each, rng) for each in own] for own in bags]
