@@ -39,10 +39,8 @@ def compile_step(dtype, is_tied):
 
 @pytest.mark.large
 def test_a_head_with_every_option_holds_little_more_than_its_gradient():
-    programs = absent_gpu.run_compiler_script(__file__)
-    assert 2 < programs["alone"].temporary_bytes / 2**30 <= 2.4
-    # The lookup's own arrays are 128 MiB each.
-    assert 2 < programs["tied"].temporary_bytes / 2**30 <= 2.6
+    for name, program in absent_gpu.run_compiler_script(__file__).items():
+        assert 2 < program.temporary_bytes / 2**30 <= 2.4, name
 
 
 if __name__ == "__main__":
