@@ -47,8 +47,9 @@ class DeviceKind(TableKind, name="device", is_memory=True):
     def as_array(self, action: str) -> Any:
         return self.variable.get_value()
 
-    def top_k(self, queries: Any, k: int, exclude: Any) -> tuple[Any, Any]:
-        return best_rows(self.variable.get_value(), self.location, queries, k, exclude)
+    def top_k(self, queries: Any, k: int, exclude: Any, include: Any, bias: Any) -> tuple[Any, Any]:
+        table = self.variable.get_value()
+        return best_rows(table, self.location, queries, k, exclude, include=include, bias=bias)
 
     def read(self, ids: Any) -> Array:
         window, policy, implementation, _ = self.location

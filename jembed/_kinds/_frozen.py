@@ -54,10 +54,12 @@ class KeyedKind(FrozenKind, name="keyed"):
     def as_array(self, action: str) -> NoReturn:
         self.refuse(action.partition(".")[0])
 
-    def top_k(self, queries: Any, k: int, exclude: Any) -> tuple[Any, Any]:
-        exclude = None if exclude is None else self.resolve_ids(exclude)
+    def top_k(self, queries: Any, k: int, exclude: Any, include: Any, bias: Any) -> tuple[Any, Any]:
+        if bias is not None:
+            self.refuse("take a bias by id. Store it as a column, and give the queries a 1 there")
+        exclude, include = (None if x is None else self.resolve_ids(x) for x in (exclude, include))
         table, keys = self.variable.get_value(), keys_by_row(self.key_index)
-        scores, halves = best_rows(table, self.location, queries, k, exclude, keys)
+        scores, halves = best_rows(table, self.location, queries, k, exclude, keys, include=include)
         if is_traced(halves):
             return scores, SplitKeys(halves)
         return scores, np.array(halves).view("<i8")[..., 0]

@@ -74,7 +74,7 @@ class TableKind:
         """The variable's value, for an `action` that needs a row for each id in one array."""
         self.refuse(action)
 
-    def top_k(self, queries: Any, k: int, exclude: Any) -> tuple[Any, Any]:
+    def top_k(self, queries: Any, k: int, exclude: Any, include: Any, bias: Any) -> tuple[Any, Any]:
         self.refuse("be searched")
 
     # Rows by id

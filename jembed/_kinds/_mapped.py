@@ -44,8 +44,10 @@ class MappedKind(DeviceKind, name="pinned_with_cache"):
     def make(cls, new: NewVariable) -> Any:
         return new_param(new.initial_value(make_mapped_table), **new.metadata)
 
-    def top_k(self, queries: Any, k: int, exclude: Any) -> tuple[np.ndarray, np.ndarray]:
-        return best_streamed_rows(self, lambda own: [own], queries, k, exclude)
+    def top_k(
+        self, queries: Any, k: int, exclude: Any, include: Any, bias: Any
+    ) -> tuple[np.ndarray, np.ndarray]:
+        return best_streamed_rows(self, lambda own: [own], queries, k, exclude, include, bias)
 
     def stats(self) -> dict[str, TierStats]:
         """The hits and misses are those of the updates, for all the tables that share the cache."""

@@ -112,9 +112,11 @@ class OffloadedKind(TableKind, name="offloaded"):
     def resolve_ids(self, inputs: Any) -> Any:
         return ids_for(offloaded_of(self.variable), inputs)
 
-    def top_k(self, queries: Any, k: int, exclude: Any) -> tuple[np.ndarray, np.ndarray]:
+    def top_k(
+        self, queries: Any, k: int, exclude: Any, include: Any, bias: Any
+    ) -> tuple[np.ndarray, np.ndarray]:
         return best_streamed_rows(
-            self, lambda own: self._table.peers.share(own), queries, k, exclude
+            self, lambda own: self._table.peers.share(own), queries, k, exclude, include, bias
         )
 
     def read(self, ids: Any) -> Array:

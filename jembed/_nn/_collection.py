@@ -373,6 +373,9 @@ class CollectionTable(ScoredRows):
     def _kind(self) -> TableKind:
         return self._collection._kind(self._collection._current_layout().tables[self.name])
 
+    def _product_dtype(self) -> np.dtype:
+        return self._collection._current_layout().tables[self.name].result_dtype
+
 
 def rows_of(table: CollectionTable) -> tuple[int, Window]:
     """What tells it from other tables. Each access makes a new `CollectionTable` for it."""

@@ -13,15 +13,14 @@ from jembed._ids._split_keys import SplitKeys
 from jembed._nn._row_access import RowAccess
 from jembed._scoring._sampled_softmax import sampled_losses
 from jembed._scoring._softmax import full_losses
-from jembed._scoring._top_k import best_rows
 
 
 class ScoredRows(RowAccess):
     """`top_k` and the softmax losses, with the table's own padding id, policy and `max_norm`."""
 
     def _product_dtype(self) -> DTypeLike | None:
-        """What the full loss multiplies in. None is the common dtype of its factors."""
-        return None
+        """What the full loss multiplies in."""
+        raise NotImplementedError
 
     def top_k(
         self,
@@ -57,8 +56,8 @@ class ScoredRows(RowAccess):
             ValueError: If `k` is less than 1, more than `num_embeddings` or millions more than a
                 virtual table's keys, the queries have another width than the rows, `exclude` or
                 `include` does not have one bag for each query, or `bias` has the wrong shape.
-            TypeError: If an offloaded table is searched under `jit`, or an offloaded or virtual
-                table gets `include` or `bias`.
+            TypeError: If an offloaded table is searched under `jit`, or a virtual table gets a
+                `bias`.
 
         Examples:
             >>> import jembed, numpy as np
@@ -70,11 +69,7 @@ class ScoredRows(RowAccess):
             ([[11.0, 7.0]], [[2, 1]])
         """
         with self._looking_up():
-            kind = self._kind()
-            if include is None and bias is None:
-                return kind.top_k(queries, k, exclude)
-            table = kind.as_array("be searched with include or bias. Score the rows of its `read`")
-            return best_rows(table, kind.location, queries, k, exclude, include=include, bias=bias)
+            return self._kind().top_k(queries, k, exclude, include, bias)
 
     def softmax_cross_entropy(
         self,

@@ -171,7 +171,7 @@ def check_result_size(k: int, size: int, count_rows: Callable[[], int], table_na
 
 
 def check_one_bag_each(
-    shape: tuple[int, ...], num_bags: int | None, batch: tuple, what: str = "exclude"
+    shape: tuple[int, ...], num_bags: int | None, batch: tuple, what: str
 ) -> None:
     """`shape` is that of the ids, which are an array if they have no `num_bags`."""
     if num_bags is None and (not shape or shape[:-1] != batch):

@@ -143,6 +143,14 @@ def test_a_tied_gradient_can_be_mapped_and_differentiated():
         assert_close(own, other, slack=100)
 
 
+def test_a_table_of_a_collection_multiplies_in_its_dtype():
+    tables = {"other": jembed.Table(5, WIDTH)}
+    tables["word"] = jembed.Table(ROWS, WIDTH, dtype=jnp.bfloat16, embedding_init=TABLE)
+    word = jembed.EmbeddingCollection(tables, rngs=nnx.Rngs(0)).tables["word"]
+    expected = in_float64(QUERIES.astype(jnp.bfloat16), TABLE.astype(jnp.bfloat16))[0]
+    assert_close(word.softmax_cross_entropy(QUERIES, LABELS, bias=BIAS, **OPTIONS), expected)
+
+
 def test_a_frozen_table_trains_the_queries_and_the_bias():
     frozen = jembed.quantize(
         jembed.Embed(ROWS, WIDTH, embedding_init=TABLE, rngs=nnx.Rngs(0)), "int8"

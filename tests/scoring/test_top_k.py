@@ -91,6 +91,19 @@ def test_a_bias_and_candidates_agree_with_sorting(seed):
     assert_same(found, among(queries, table, bias, [range(ROWS)] * QUERIES, unwanted))
 
 
+def test_an_offloaded_table_takes_a_bias_and_candidates():
+    rows, queries, bias = whole_numbers(ROWS, WIDTH), whole_numbers(8, WIDTH), whole_numbers(ROWS)
+    placement = jembed.Placement(memory=jembed.Offload("dram", cache_rows=8))
+    embed = jembed.Embed(ROWS, WIDTH, embedding_init=rows, placement=placement, rngs=nnx.Rngs(0))
+    include = candidates(exclude := some_of_the_best(queries, rows))
+    find = functools.partial(embed.top_k, queries, K, bias=bias, exclude=Keys.from_lists(exclude))
+    assert_same(
+        find(include=Keys.from_lists(include)), among(queries, rows, bias, include, exclude)
+    )
+    assert_same(find(), among(queries, rows, bias, [range(ROWS)] * 8, exclude))
+    assert (find(include=Keys.from_lists([[]] * 8))[1] == -1).all()
+
+
 def test_candidates_may_be_an_array_or_none_at_all():
     embed = jembed.Embed(3, 1, embedding_init=np.array([[1.0], [2], [3]]), rngs=nnx.Rngs(0))
     find = functools.partial(jembed.for_serving(embed).top_k, np.ones((1, 3, 1)), 2)
@@ -204,6 +217,14 @@ def test_a_virtual_table_and_its_frozen_copy_give_the_same_keys():
         found = table.top_k(queries, K, exclude=exclude)
         assert found[1].dtype == np.int64
         assert_same(found, expected)
+
+    include = [[*keys[start::4], 12345] for start in range(QUERIES)]
+    others = [[*set(keys) - set(a), *b, keys[1]] for a, b in zip(include, lists, strict=True)]
+    for table in (embed, served):
+        found = table.top_k(queries, K, include=Keys.from_lists(include), exclude=exclude)
+        assert_same(found, reference.top_k(queries, rows, K, others, keys))
+        with pytest.raises(TypeError, match=r"virtual.*cannot take a bias"):
+            table.top_k(queries, K, bias=np.zeros(ROWS))
 
     find = jax.jit(lambda model, queries, exclude: model.top_k(queries, K, exclude=exclude))
     assert find(served, queries, SplitKeys.from_keys(exclude))[1] == SplitKeys.from_keys(
