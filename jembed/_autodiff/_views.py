@@ -84,6 +84,10 @@ def in_place(function: Callable, *arguments: Any) -> Any:
     return rebuild([*map(views.array, views.run(jaxpr, arguments))])
 
 
+class _WasCopied(Exception):
+    """Abandons the trace of a scan, whose body needs as an array what it was given as a view."""
+
+
 class _Views:
     def __init__(self, jaxpr: Any) -> None:
         self._shapes: set[tuple[int, ...]] = set()
@@ -209,10 +213,10 @@ class _Views:
             if self.is_table_shaped(value) and (place < first_scanned or len(value.shape) > 2)
         }
         while eqn.params["length"]:
-            results = self._scan_around(eqn, inputs, marks)
-            if self._copied.isdisjoint(marks.values()):
-                return results
-            marks = {place: mark for place, mark in marks.items() if mark not in self._copied}
+            try:
+                return self._scan_around(eqn, inputs, marks)
+            except _WasCopied:
+                marks = {place: mark for place, mark in marks.items() if mark not in self._copied}
         return None
 
     def _scan_around(self, eqn: JaxprEqn, inputs: list[Any], marks: dict[int, object]) -> list:
@@ -236,6 +240,8 @@ class _Views:
                     if results[index] is not own[place]:
                         self._copied.add(marks[place])
             results = [None if i in passed_on else self.array(r) for i, r in enumerate(results)]
+            if not self._copied.isdisjoint(marks.values()):
+                raise _WasCopied
             return results[:num_carries], results[num_carries:]
 
         carries, stacked = lax.scan(

@@ -109,14 +109,9 @@ def check_lookup(context: mlir.LoweringRuleContext, table: ShapedArray) -> None:
         )
 
 
-def check_shard(
-    context: mlir.LoweringRuleContext, shard: ShapedArray, shape: tuple[int, int], only_reads: bool
-) -> None:
-    """`check_lookup` for one shard of a table of `shape`. Also warns if that is gathered."""
-    table = ShapedArray(shape, shard.dtype)
-    if only_reads:
-        check_lookup(context, table)
-    if shape != shard.shape or not _is_large(table):
+def check_not_gathered(context: mlir.LoweringRuleContext, table: ShapedArray) -> None:
+    """Warns if a lookup takes `table` to be whole on each device, but the program gets it cut."""
+    if not _is_large(table):
         return
     program, kind = _Program(context), _type(table)
     if program.sharded[kind] == program.kept[kind] + program.donated[kind] > 0:

@@ -15,6 +15,7 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 from jax import Array, ShapeDtypeStruct
+from jax.core import ShapedArray
 from jax.interpreters import ad
 
 from jembed._core._entries import interleave_features, merge_first_axes, stack_indices
@@ -74,12 +75,11 @@ class _Pool(RowPrimitive):
 
     def before_routing(self, context: Any, operands: tuple, route: Any, params: dict) -> None:
         if params["role"] != "rows":
-            _donation.check_shard(
-                context,
-                operands[0],
-                route.whole_shape(operands[0].shape),
-                params["role"] == "table",
-            )
+            whole = ShapedArray(route.whole_shape(operands[0].shape), operands[0].dtype)
+            if params["role"] == "table":
+                _donation.check_lookup(context, whole)
+            if whole.shape == operands[0].shape and route.mesh.size > 1 and not route.rows:
+                _donation.check_not_gathered(context, whole)
 
     def before_lowering(self, context: Any, operands: tuple, params: dict) -> None:
         if params["role"] == "table":

@@ -95,6 +95,17 @@ def test_a_table_that_is_also_used_whole_has_the_dense_gradient():
     assert_close(grad, jax.grad(lambda tables: loss(plain, tables))(tables), slack=100)
 
 
+def test_a_dense_weight_of_a_tables_shape_adds_no_loop():
+    def loss(look, params):
+        step = lambda total, own: (total + look(own[0], IDS) * (own[1].T @ own[1]).sum(), None)
+        return lax.scan(step, 0.0, params)[0]
+
+    params = normal(LAYERS, 9, 4), normal(LAYERS, 9, 4, seed=1)
+    grad = jax.jit(jembed.grad(lambda params: loss(sparse, params)))
+    assert str(grad.trace(params).jaxpr).count(" scan[") == 2
+    assert_trees_close(grad(params), jax.grad(lambda params: loss(plain, params))(params), slack=10)
+
+
 def test_a_table_that_the_loop_changes_is_read_as_it_has_become():
     def loss(look, table):
         return lax.scan(lambda table, ids: (table * 2, look(table, ids)), table, IDS[:, None])[

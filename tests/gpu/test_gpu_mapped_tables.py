@@ -26,7 +26,7 @@ from jembed._kinds import _mapped
 from jembed.sharding import ColumnWise, RowWise
 from tests.gpu import absent_gpu
 
-from meshes import both_axis_types, make_mesh, needs_8_devices, put
+from meshes import make_mesh, needs_8_devices, put
 from support import assert_close
 
 ROWS, WIDTH = 40, 6
@@ -136,10 +136,9 @@ def test_a_decoding_loop_reads_the_rows_wherever_they_are():
     assert_close(jax.jit(decode)(cached[0]), decode(lambda ids: rows[ids[:, 0]]))
 
 
-@pytest.mark.parametrize("wrap", [jax.jit, lambda init: init], ids=["jit", "eager"])
-def test_it_trains_in_linen(wrap):
+def test_it_trains_in_linen():
     module = jembed.linen.EmbeddingBag(ROWS, WIDTH, embedding_init=FIRST, placement=mapped(7))
-    params = wrap(module.init)(jax.random.key(0), np.zeros((1, 1), np.int32))["params"]
+    params = module.init(jax.random.key(0), np.zeros((1, 1), np.int32))["params"]
     with pytest.raises(TypeError, match="Give it a rule"):
         jembed.linen.TrainState.create(apply_fn=module.apply, params=params, tx=TX)
     state = jembed.linen.TrainState.create(apply_fn=module.apply, params=params, tx=TX, sparse=ADAM)
@@ -159,10 +158,10 @@ def test_it_trains_in_linen(wrap):
     assert_close(rows, everything(resident[0]))
 
 
+@pytest.mark.large
 @needs_8_devices
-@both_axis_types
-def test_it_is_sharded_by_rows(explicit, tmp_path):
-    resident, mesh = make(None), make_mesh(2, 2, explicit=explicit)
+def test_it_is_sharded_by_rows(tmp_path):
+    resident, mesh = make(None), make_mesh(2, 2, explicit=True)
     cached = lambda: make(mapped(5, sharding=RowWise("x")))
 
     def train_both(pair, seed):

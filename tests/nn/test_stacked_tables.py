@@ -114,6 +114,7 @@ def test_the_touched_rows_go_through_tx():
     assert np.abs(rows_of(model) - rows_of(stacked())).max() > 0.01
 
 
+@pytest.mark.large
 @needs_8_devices
 @both_axis_types
 @pytest.mark.parametrize("scheme", [RowWise("x"), ColumnWise("y"), Grid("x", "y")], ids=repr)

@@ -19,7 +19,7 @@ from jembed.sharding import RowWise
 from meshes import both_axis_types, make_mesh, needs_8_devices, put, sharded
 from support import assert_trees_close, on_cpu_only
 
-pytestmark = [needs_8_devices, on_cpu_only, pytest.mark.standard_promotion]
+pytestmark = [needs_8_devices, on_cpu_only, pytest.mark.standard_promotion, pytest.mark.large]
 
 LAYERS, WIDTH = 2, 8
 TOKENS = np.random.default_rng(0).integers(0, 16, (3, 4, 6), np.int32)
@@ -98,7 +98,6 @@ def test_each_kind_equals_its_dense_twin(kind, explicit):
     assert_trees_close(actual, twin(kind), slack=10)
 
 
-@pytest.mark.large
 @both_axis_types
 @pytest.mark.parametrize("kind", KINDS)
 def test_a_step_neither_holds_nor_sends_anything_of_a_tables_size(kind, explicit):
@@ -169,7 +168,13 @@ def recipe(embed, rows, mesh, sparse, unbox):
 RULE = optim.adagrad(0.1, initial_accumulator_value=0.1, eps=0)
 SETTINGS = [
     pytest.param(jax.set_mesh, False, RULE, id="boxed"),
-    pytest.param(lambda mesh: mesh, True, "tx", id="as MaxText"),
+    pytest.param(
+        lambda mesh: mesh,
+        True,
+        "tx",
+        id="as MaxText",
+        marks=pytest.mark.filterwarnings("ignore:`with mesh"),
+    ),
 ]
 
 
