@@ -17,6 +17,8 @@ def read_bytes(path: Path) -> bytes:
     try:
         with get_handle(path, "rb", compression="infer", is_text=False) as opened:
             return opened.handle.read()
+    except (FileNotFoundError, IsADirectoryError, PermissionError) as error:
+        raise DataError(f"Cannot read {path}: {error.strerror}. Check the path.") from error
     except Exception as error:  # Each kind of compression has its own exceptions.
         raise DataError(f"Cannot read {path}: {error}. Give the path of a whole file.") from error
 

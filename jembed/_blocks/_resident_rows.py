@@ -252,9 +252,10 @@ def local_parts(value: Any) -> list[tuple[tuple[slice, ...], Any]]:
 
 
 def _joined(old: Array, *parts: Array) -> Array:
-    if not isinstance(old.sharding, jax.sharding.NamedSharding) and len(old.devices()) == 1:
+    if not isinstance(old.sharding, jax.sharding.NamedSharding) and old.sharding.num_devices == 1:
         return parts[0]
-    if old.sharding.memory_kind == "pinned_host" and next(iter(old.devices())).platform == "cpu":
+    (device,) = parts[0].devices()
+    if old.sharding.memory_kind == "pinned_host" and device.platform == "cpu":
         # On a CPU, a program's result only has the type of pinned memory.
         pinned = [part.sharding.with_memory_kind("pinned_host") for part in parts]
         with jax.set_mesh(None):
