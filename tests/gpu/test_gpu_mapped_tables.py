@@ -4,6 +4,7 @@ The last test runs this file as a script, which compiles for the H100.
 """
 
 import copy
+import functools
 import math
 import os
 import pickle
@@ -16,8 +17,8 @@ import numpy as np
 import optax
 import pytest
 from flax import nnx
-from jax.sharding import make_single_device_sharding
-from numpy.testing import assert_array_equal
+from jax.sharding import AxisType, NamedSharding, PartitionSpec, make_single_device_sharding
+from numpy.testing import assert_allclose, assert_array_equal
 
 import jembed
 from jembed import Placement, optim
@@ -26,14 +27,14 @@ from jembed._kinds import _mapped
 from jembed.sharding import ColumnWise, RowWise
 from tests.gpu import absent_gpu
 
-from meshes import make_mesh, needs_8_devices, put
-from support import assert_close
-
 ROWS, WIDTH = 40, 6
 FIRST = np.random.default_rng(0).normal(size=(ROWS, WIDTH)).astype(np.float32)
 ADAM, TX = optim.adam(0.1), optax.sgd(0.1)
 
 pytestmark = pytest.mark.usefixtures("few_rows_in_flight")
+
+
+assert_close = functools.partial(assert_allclose, rtol=1e-5, atol=1e-5)
 
 
 def mapped(cache_rows, **more):
@@ -159,15 +160,18 @@ def test_it_trains_in_linen():
 
 
 @pytest.mark.large
-@needs_8_devices
 def test_it_is_sharded_by_rows(tmp_path):
-    resident, mesh = make(None), make_mesh(2, 2, explicit=True)
+    if jax.device_count() < 4:
+        pytest.skip("needs 4 devices")
+    resident, mesh = make(None), jax.make_mesh((2, 2), ("x", "y"), (AxisType.Explicit,) * 2)
     cached = lambda: make(mapped(5, sharding=RowWise("x")))
 
     def train_both(pair, seed):
         for ids in batches(4, seed):
             with jax.set_mesh(mesh):
-                of_weights = step(*pair, put(ids, mesh, "x"))
+                of_weights = step(
+                    *pair, jax.device_put(ids, NamedSharding(mesh, PartitionSpec("x")))
+                )
             assert_close(of_weights, step(*resident, ids))
         with jax.set_mesh(mesh):
             rows = everything(pair[0])
