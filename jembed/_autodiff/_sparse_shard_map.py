@@ -75,17 +75,21 @@ def _among(axes: Axes, others: frozenset) -> Axes:
     return tuple(axis for axis in axes if axis in others)
 
 
+def own_specs(eqn: JaxprEqn) -> list[list[PartitionSpec]]:
+    """Its in and out specs. Differentiation leaves the outer axes in those of a nested one."""
+    mapped = eqn.params["newly_manual_axes"]
+    return [
+        [keeping(spec, mapped) if manual_axes() else spec for spec in eqn.params[name]]
+        for name in ("in_specs", "out_specs")
+    ]
+
+
 def shard_map(evaluator: Evaluator, eqn: JaxprEqn, inputs: list[Any]) -> list | None:
     if not looks_up(eqn) and not gradient_shapes(eqn):
         return None
     params, reason = eqn.params, "a shard_map cuts it in another way than its lookup does"
     body, mesh, mapped = params["jaxpr"], params["mesh"], params["newly_manual_axes"]
-    outer = manual_axes()
-    # Differentiation leaves the outer axes in the specs of a nested shard_map.
-    in_specs, out_specs = (
-        [keeping(spec, mapped) if outer else spec for spec in params[name]]
-        for name in ("in_specs", "out_specs")
-    )
+    outer, (in_specs, out_specs) = manual_axes(), own_specs(eqn)
     pairs = zip([*eqn.invars, *eqn.outvars], [*body.invars, *body.outvars], strict=True)
     shards = [part.aval.shape for all_, part in pairs if all_.aval.shape in evaluator.table_shapes]  # type: ignore[attr-defined]
     kept: dict[int, Factored] = {}

@@ -21,13 +21,13 @@ from jax.sharding import PartitionSpec
 
 from jembed._autodiff._sparse_eval import looks_up
 from jembed._autodiff._sparse_scan import forwarding, scan_layout
+from jembed._autodiff._sparse_shard_map import own_specs
 from jembed._core import _jaxprs
 from jembed._core._kernel_types import IdPolicy
 from jembed._core._values import physical
 from jembed._core._varying import vary_along
 from jembed._primitives._lookup_primitives import find_rows, own_places, pool, take_rows
 from jembed._tables._layers import in_layer
-from jembed.sharding._mapping import keeping, manual_axes
 
 _STATIC = {"static": True}
 _COPIES = ("convert_element_type", "mul", "div", "slice", "dynamic_slice")
@@ -253,13 +253,8 @@ class _Views:
         return [passed_on.get(i, result) for i, result in enumerate([*carries, *stacked])]
 
     def _shard_map(self, eqn: JaxprEqn, inputs: list[Any]) -> list:
-        params, mapped = eqn.params, eqn.params["newly_manual_axes"]
-        body = params["jaxpr"]
-        # Differentiation leaves the outer axes in the specs of a nested shard_map.
-        in_specs, out_specs = (
-            [keeping(spec, mapped) if manual_axes() else spec for spec in params[name]]
-            for name in ("in_specs", "out_specs")
-        )
+        params, body = eqn.params, eqn.params["jaxpr"]
+        in_specs, out_specs = own_specs(eqn)
         inputs = [x if _is_matrix_of_layers(x) and looks_up(eqn) else self.array(x) for x in inputs]
 
         def specs_of(value: Any, spec: PartitionSpec) -> Any:
@@ -280,7 +275,7 @@ class _Views:
             mesh=params["mesh"],
             in_specs=tuple(map(specs_of, inputs, in_specs)),
             out_specs=out_specs,
-            axis_names=mapped,
+            axis_names=params["newly_manual_axes"],
             check_vma=params["check_vma"],
         )(*inputs)
 

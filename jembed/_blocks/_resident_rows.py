@@ -127,8 +127,9 @@ class ResidentRows(TableRows):
             column.leaf.set(zeros(array.shape, array.dtype, column.sharding()))
 
     def _put(self, column: Column, rows: np.ndarray, values: np.ndarray) -> None:
-        array, parts, rank = self._array(column), [], len(column.layer) + 1
-        for index, part in local_parts(value := self._value(column)):
+        value, parts, rank = self._value(column), [], len(column.layer) + 1
+        array = jax.tree.leaves(value)[0]
+        for index, part in local_parts(value):
             is_own, places = _places(rows, column.layer, index, array)
             if is_own.any():
                 own: Any = slice(None) if is_own.all() else is_own
@@ -151,12 +152,11 @@ class ResidentRows(TableRows):
     def _take(self, name: str, ids: np.ndarray, together: bool) -> np.ndarray:
         """`together` says that all processes ask for these rows, wherever they are."""
         column = self._columns[name]
-        array, rows, rank = self._array(column), column.locate(ids), len(column.layer) + 1
+        value, rows, rank = self._value(column), column.locate(ids), len(column.layer) + 1
+        array = jax.tree.leaves(value)[0]
         shape = rows.size, *array.shape[rank:]
         values, missing = np.zeros(shape, array.dtype), math.prod(shape)
-        for index, part in {
-            str(at): (at, x) for at, x in local_parts(self._value(column))
-        }.values():
+        for index, part in {str(at): (at, x) for at, x in local_parts(value)}.values():
             is_own, places = _places(rows, column.layer, index, array)
             if (own := np.flatnonzero(is_own)).size:
                 taken = self._take_local(part, rank, places[own])

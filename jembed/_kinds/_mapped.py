@@ -53,8 +53,9 @@ class MappedKind(DeviceKind, name="pinned_with_cache"):
         """The hits and misses are those of the updates, for all the tables that share the cache."""
         table = physical(self.variable.get_raw_value())
         row_bytes = table.shape[1] * table.dtype.itemsize
-        counts = np.zeros((1, 2), int) if table.usage is None else to_host(table.usage.counts)
-        hits, misses = (sum(int(n) << 32 * (i % 2) for i, n in enumerate(own)) for own in counts.T)
+        counts = np.zeros((2, 2), int) if table.usage is None else to_host(table.usage.counts)
+        words = counts.reshape(-1, 2, 2).sum(axis=0, dtype=np.int64)  # of all the shards
+        hits, misses = (int(low) + (int(high) << 32) for low, high in words.T)
         return {
             "device": TierStats(hits, misses, bytes_held=table.cache_rows * row_bytes),
             "dram": TierStats(hits=misses, bytes_held=self.location.window.num_rows * row_bytes),
