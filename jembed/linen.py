@@ -172,6 +172,8 @@ class _TableModule(nn.Module):
         *,
         log_q: tuple[ArrayLike, ArrayLike] | None = None,
         where: ArrayLike | None = None,
+        normalize: bool = False,
+        temperature: ArrayLike = 1.0,
     ) -> Array:
         """Computes a sampled softmax loss, as `jembed.sampled_softmax_cross_entropy` does.
 
@@ -181,6 +183,8 @@ class _TableModule(nn.Module):
             negatives: Ids of shape `[samples]` for all the queries, or `[..., samples]` for each.
             log_q: The log-probabilities of drawing the labels and the negatives, as a pair.
             where: Booleans of the shape of `labels`, with false for a query to mask.
+            normalize: Whether a logit is the cosine of the query and the row.
+            temperature: A positive number that divides the logits. It may be traced.
 
         Returns:
             The losses, of the shape of `labels`, with 0 for a masked query.
@@ -192,7 +196,8 @@ class _TableModule(nn.Module):
             >>> round(float(embed.sampled_softmax_cross_entropy(query, 0, [2])), 3)
             0.693
         """
-        return sampled_losses(*self._located(), queries, labels, negatives, log_q, where)
+        options = log_q, where, normalize, temperature
+        return sampled_losses(*self._located(), queries, labels, negatives, *options)
 
     @nn.nowrap
     def _located(self) -> tuple[Any, Location]:

@@ -129,6 +129,8 @@ class ScoredRows(RowAccess):
         *,
         log_q: tuple[ArrayLike, ArrayLike] | None = None,
         where: ArrayLike | None = None,
+        normalize: bool = False,
+        temperature: ArrayLike = 1.0,
     ) -> Array:
         """Computes a sampled softmax loss, as `jembed.sampled_softmax_cross_entropy` does.
 
@@ -144,14 +146,16 @@ class ScoredRows(RowAccess):
             log_q: The log-probabilities of drawing the labels and the negatives, as a pair. A
                 `NegativeSampler` returns them.
             where: Booleans of the shape of `labels`, with false for a query to mask.
+            normalize: Whether a logit is the cosine of the query and the row.
+            temperature: A positive number that divides the logits. It may be traced.
 
         Returns:
             The losses, of the shape of `labels`, with 0 for a masked query.
 
         Raises:
             IndexError: If a concrete id is out of range, unless `out_of_range` is "skip".
-            ValueError: If the queries have another width than the rows, or another argument has the
-                wrong shape.
+            ValueError: If the queries have another width than the rows, another argument has the
+                wrong shape, or `temperature` is not positive.
             TypeError: If an offloaded table gets anything but `Slots`.
 
         Examples:
@@ -176,4 +180,5 @@ class ScoredRows(RowAccess):
             policy = IdPolicy(len(table), NO_ROW, table_name=location.policy.table_name)
             location = location._replace(window=Window(0, len(table)), policy=policy)
         table = stop_gradient_if(table, is_for_evaluation(labels))
-        return sampled_losses(table, location, queries, *ids, log_q, where)  # type: ignore[call-arg]
+        options = log_q, where, normalize, temperature
+        return sampled_losses(table, location, queries, *ids, *options)  # type: ignore[call-arg]

@@ -1,5 +1,6 @@
 """The softmax loss over a label and a sample of other rows."""
 
+import functools
 from typing import Any
 
 import jax
@@ -8,7 +9,7 @@ import numpy as np
 from jax import Array, lax
 from jax.typing import ArrayLike
 
-from jembed._core._inputs import namespace
+from jembed._core._inputs import is_traced, namespace
 from jembed._core._kernel_types import NO_ROW, IdPolicy, OutOfRange
 from jembed._ids._bags import Numbers
 from jembed._kernels._implementations import Implementation
@@ -21,6 +22,8 @@ from jembed._tables._placement import Placement
 from jembed.sharding._mapping import open_mesh_of, retyped, spec_of, typed_axes
 from jembed.sharding._sharded_table import ShardedTable
 
+_LEAST_NORM = 1e-6
+
 
 def sampled_softmax_cross_entropy(
     queries: ArrayLike,
@@ -30,6 +33,8 @@ def sampled_softmax_cross_entropy(
     *,
     log_q: tuple[ArrayLike, ArrayLike] | None = None,
     where: ArrayLike | None = None,
+    normalize: bool = False,
+    temperature: ArrayLike = 1.0,
     padding_id: int | None = None,
     out_of_range: OutOfRange = "warn",
     max_norm: float | None = None,
@@ -44,7 +49,7 @@ def sampled_softmax_cross_entropy(
     counts twice.
 
     Args:
-        queries: Float array of shape `[..., features]`. Divide it by any temperature first.
+        queries: Float array of shape `[..., features]`.
         table: Float array of shape `[rows, features]`, a `QuantizedTable` or a `ShardedTable`.
         labels: The id of each query's right row, of shape `[...]`.
         negatives: Ids of shape `[samples]` for all the queries, or `[..., samples]` for each.
@@ -54,6 +59,10 @@ def sampled_softmax_cross_entropy(
             -inf is left out, and a label with -inf has a loss of 0.
         where: Booleans of the shape of `labels`. Where it is false, the loss and the gradient are
             0, whatever the query and the label are.
+        normalize: Whether a logit is the cosine of the query and the row, and not their dot
+            product. A norm below 1e-6 counts as 1e-6. The table's gradient is still sparse.
+        temperature: A positive number that divides the logits, before `log_q` is subtracted. It may
+            be traced, and so learned. Cosines need a small one, such as 0.05.
         padding_id: A label that is masked in the same way, and a negative that is left out.
         out_of_range: What to do about an id that is neither a row nor the padding id. With "warn"
             and "skip", a traced id counts as padding, with and without a `BadIdWarning`. With
@@ -71,8 +80,8 @@ def sampled_softmax_cross_entropy(
 
     Raises:
         IndexError: If a concrete id is out of range, unless `out_of_range` is "skip".
-        ValueError: If the queries have another width than the rows, or another argument has the
-            wrong shape.
+        ValueError: If the queries have another width than the rows, another argument has the wrong
+            shape, or `temperature` is not positive.
         TypeError: If the ids are not integers, `log_q` is not a pair, or the queries or the table
             do not hold floats.
 
@@ -87,7 +96,8 @@ def sampled_softmax_cross_entropy(
     table, location = located(
         table, padding_id, out_of_range, max_norm, name, implementation, placement
     )
-    return sampled_losses(table, location, queries, labels, negatives, log_q, where)
+    options = log_q, where, normalize, temperature
+    return sampled_losses(table, location, queries, labels, negatives, *options)
 
 
 def sampled_losses(
@@ -98,6 +108,8 @@ def sampled_losses(
     negatives: Any,
     log_q: Any,
     where: Any,
+    normalize: bool,
+    temperature: Any,
 ) -> Array:
     """`sampled_softmax_cross_entropy`, for a checked table."""
     queries = as_queries(queries, table.shape[1], location.policy.table_name)
@@ -114,6 +126,7 @@ def sampled_losses(
         negatives, "negatives", location, None if is_shared else (labels != NO_ROW)[..., None]
     )
     corrections = _as_corrections(log_q, labels.shape, negatives.shape, dtype)
+    temperature = _as_temperature(temperature, dtype)
 
     def rows_of(ids: Any) -> Array:
         rows = namespace(ids).where(ids == NO_ROW, ids, ids + np.int32(location.window.first_row))
@@ -131,7 +144,14 @@ def sampled_losses(
 
         queries, right = moved((queries, right), batch)
         wrong = moved(wrong, spec_of() if is_shared else batch)
-    return _losses(queries.astype(dtype), right, wrong)
+    return _losses(queries.astype(dtype), right, wrong, temperature, bool(normalize))
+
+
+def _as_temperature(temperature: Any, dtype: np.dtype) -> Array:
+    is_known = not is_traced(temperature)
+    if np.ndim(temperature) != 0 or (is_known and not 0 < float(temperature) < np.inf):
+        raise ValueError(f"temperature is {temperature!r}, but must be one positive number.")
+    return jnp.asarray(temperature).astype(dtype)
 
 
 def _as_corrections(log_q: Any, labels: tuple, negatives: tuple, dtype: np.dtype) -> list[Any]:
@@ -153,17 +173,30 @@ def _as_corrections(log_q: Any, labels: tuple, negatives: tuple, dtype: np.dtype
     return corrections
 
 
-@jax.jit
-def _losses(queries: Array, right: tuple, wrong: tuple) -> Array:
+def _inverse_norms(rows: Array) -> Array:
+    """The limit comes before the root, whose slope at a row of zeros is infinite."""
+    return lax.rsqrt(jnp.maximum((rows * rows).sum(axis=-1), _LEAST_NORM**2))
+
+
+@functools.partial(jax.jit, static_argnums=4)
+def _losses(
+    queries: Array, right: tuple, wrong: tuple, temperature: Array, normalize: bool
+) -> Array:
     """`right` and `wrong` are ids, their rows and their corrections."""
     (labels, right_rows, right_log_q), (negatives, wrong_rows, wrong_log_q) = right, wrong
     counts = labels != NO_ROW
     queries = jnp.where(counts[..., None], queries, 0)
+    if normalize:
+        queries *= _inverse_norms(queries)[..., None]
+    queries /= temperature
     right_logits = (queries * right_rows).sum(axis=-1)
     if negatives.ndim == 1:
         wrong_logits = jnp.inner(queries, wrong_rows)
     else:
         wrong_logits = (queries[..., None, :] * wrong_rows).sum(axis=-1)
+    if normalize:  # Scaling the logits makes no second array of all the negatives' rows.
+        right_logits *= _inverse_norms(right_rows)
+        wrong_logits *= lax.broadcast_to_rank(_inverse_norms(wrong_rows), queries.ndim)
     negatives = lax.broadcast_to_rank(negatives, queries.ndim)
     competes = (negatives != NO_ROW) & (negatives != labels[..., None]) & counts[..., None]
     if right_log_q is not None:

@@ -132,6 +132,35 @@ def test_the_sampled_loss_agrees_with_float64_and_is_sparse(per_query):
     assert_agree(found, reference.softmax(QUERIES, TABLE, LABELS, COTANGENTS, each, log_q, PADDING))
 
 
+@pytest.mark.parametrize("per_query", [False, True])
+def test_cosine_logits_agree_with_a_dense_twin(per_query):
+    each, log_q, table = np.tile(NEGATIVES, (8, 1)), normal(ROWS), TABLE.copy()
+    table[PADDING] = 0
+    competes = (each != PADDING) & (each != LABELS[:, None])
+
+    def ours(queries, table, temperature):
+        embed = jembed.linen.Embed(ROWS, WIDTH, padding_id=PADDING)
+        negatives = each if per_query else NEGATIVES
+        losses = embed.bind({"params": {"embedding": table}}).sampled_softmax_cross_entropy(
+            queries, LABELS, negatives, log_q=(log_q[LABELS], log_q[negatives]),
+            normalize=True, temperature=temperature,
+        )  # fmt: skip
+        return (losses * COTANGENTS).sum()
+
+    def twin(queries, table, temperature):
+        unit = lambda rows: rows / jnp.linalg.norm(rows, axis=1, keepdims=True)
+        logits = unit(queries) @ unit(table.at[PADDING].set(1)).T / temperature - log_q[None]
+        chosen = jnp.take_along_axis(logits, np.c_[LABELS, each], axis=1)
+        losses = -jax.nn.log_softmax(chosen, where=np.c_[np.ones(8, bool), competes])[:, 0]
+        return jnp.where(LABELS == PADDING, 0, losses * COTANGENTS).sum()
+
+    arguments = QUERIES, table, np.float32(0.2)
+    loss, grads = jax.jit(jembed.value_and_grad(ours, (0, 1, 2)))(*arguments)
+    assert isinstance(grads[1], jembed.SparseGrad)
+    expected = jax.jit(jax.value_and_grad(twin, (0, 1, 2)))(*arguments)
+    assert_agree((loss, *grads), (expected[0], *expected[1]), slack=10)
+
+
 def test_what_is_never_drawn_is_left_out():
     log_q = normal(ROWS)
     log_q[[61, LABELS[0]]] = -np.inf
@@ -185,6 +214,7 @@ def test_a_key_without_a_row_is_padding_in_an_evaluation():
         ({"queries": QUERIES[:, :3]}, ValueError, "are 4 wide"),
         ({"negatives": np.zeros((2, 3), int)}, ValueError, r"or \[8, samples\] for each"),
         ({"negatives": jembed.Bags.from_lists([[1]])}, TypeError, "negatives are Bags"),
+        ({"temperature": 0}, ValueError, "one positive number"),
         ({"log_q": np.zeros(2)}, TypeError, "log_q must be a pair"),
         ({"log_q": (np.zeros(6), np.zeros(8))}, ValueError, r"\(6,\) for the labels"),
     ],
