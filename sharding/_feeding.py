@@ -1,34 +1,29 @@
 """Makes one global batch of each process's own examples."""
 
-import dataclasses
-import itertools
-import math
-from typing import Any, NamedTuple
+from collections.abc import Mapping
+from typing import Any
 
 import jax
-import jax.numpy as jnp
 import numpy as np
 from jax.experimental import multihost_utils
 from jax.sharding import Mesh, NamedSharding, PartitionSpec
 
-from jembed._core._inputs import as_array, check_fits, is_tracing
-from jembed._core._kernel_types import IdPolicy
+from jembed._core._inputs import is_tracing
 from jembed._core._sizes import rounded_up
-from jembed._ids import _bad_ids
-from jembed._ids._bags import Bags
-from jembed._ids._packed import PackedFeatures, PackedSlots, with_leases_of
-from jembed._ids._parts import has_parts, unchecked_bags
-from jembed._ids._slots import is_carried
-from jembed._ids._split_keys import SplitKeys
+from jembed.sharding._cutting import balanced_order, fullest
+from jembed.sharding._features import Features
 from jembed.sharding._mapping import axes_in, size_of
+
+ByFeature = int | Mapping[Any, int] | None
 
 
 def shard_batch(
     local_batch: Any,
     sharding: NamedSharding | PartitionSpec | Mesh,
     *,
-    capacity: int | None = None,
-    batch_size: int | None = None,
+    capacity: ByFeature = None,
+    batch_size: ByFeature = None,
+    balance: str | None = None,
 ) -> Any:
     """Shards this process's examples over its devices, as its part of one global batch.
 
@@ -39,24 +34,36 @@ def shard_batch(
     last example, and all other arrays with zeros. So a boolean or float column of ones comes out as
     the mask of the real examples.
 
+    A feature is named by a key or a field on the way to it, such as `"history"`, or by several, as
+    in `"request.history"`. The innermost name counts, and `...` stands for all the others.
+
     Args:
         local_batch: A pytree of `Bags`, `PackedFeatures` and arrays whose first axis is the batch.
-            A scalar is replicated.
+            A scalar is replicated. An array with an entry for each id belongs in the `payload` of
+            its `Bags`.
         sharding: The mesh axes to shard the batch along, as in `NamedSharding(mesh, P("data"))`. A
             bare `PartitionSpec` is for the current mesh, and a mesh stands for all its axes.
             Processes that hold the same part of the batch must pass the same examples.
-        capacity: How many ids each device's part of a `Bags` has room for. Defaults to the power of
-            two that the fullest part needs, and at least 64.
-        batch_size: How many examples to pad each process's batch to, rounded up until they divide
-            evenly among its devices. Defaults to the size of the largest process's batch.
+        capacity: How many ids each device's part of a `Bags` has room for, as one number or by
+            feature. For packed features, one number is the room that they share. Defaults to the
+            power of two that the fullest part needs, and at least 64.
+        batch_size: How many examples to pad each process's batch to, as one number or by feature.
+            It is rounded up until they divide evenly among the process's devices. Defaults to the
+            most examples that a process has of that feature.
+        balance: The name of a feature of bags. Each process then reorders its examples, and those
+            that pad them, so that its devices get about equally many of that feature's ids. All
+            the features must have the same number of examples.
 
     Returns:
-        The same pytree, of global arrays. `Bags` come in parts: their arrays have a first axis with
-        one entry for each part. A lookup treats them as the parts one after the other.
+        The same pytree, of global arrays. `Bags` come in parts: their `ids`, `offsets` and
+        `weights` have a first axis with one entry for each part. A lookup treats them as the parts
+        one after the other, and so do `num_bags`, `positions`, `payload` and the other properties.
 
     Raises:
         ValueError: If `capacity` or `batch_size` is too small, `sharding` names a later axis of the
-            batch, offsets are invalid, or `Bags` are in parts already.
+            batch, offsets are invalid, or `Bags` are in parts already. Also if an array has an
+            entry for each id of some `Bags`, unless `batch_size` names it.
+        KeyError: If an argument names no feature.
         TypeError: If it is called under `jit`, or a leaf does not hold numbers.
 
     Examples:
@@ -73,55 +80,23 @@ def shard_batch(
     num_parts = size_of(target.mesh, axes_in(target.spec[0]))
     own = target.addressable_devices_indices_map((num_parts,)).values()
     count = len({index[0].start for index in own if index})
-    named, tree = jax.tree.flatten_with_path(local_batch, is_leaf=_is_ragged)
-    names = [f"batch{jax.tree_util.keystr(path)}" for path, _ in named]
-    leaves = [
-        _Whole(leaf) if is_carried(path) else _on_host(leaf, name)
-        for (path, leaf), name in zip(named, names, strict=True)
-    ]
 
-    sizes = [_batch_sizes(leaf) for leaf in leaves]
-    wanted = [-(-max(size, batch_size or 1) // count) for size in itertools.chain(*sizes)]
-    *agreed, largest = _largest_anywhere([*wanted, max(itertools.chain(*sizes), default=0)])
-    if batch_size is not None and largest > batch_size:
-        raise ValueError(f"batch_size is {batch_size:,}, but a process has {largest:,} examples.")
-    shares = iter(agreed)
-    cut = [
-        _cut(leaf, count, [next(shares) for _ in own])
-        for leaf, own in zip(leaves, sizes, strict=True)
-    ]
-
-    ragged, inner_tree = jax.tree.flatten(cut, is_leaf=lambda node: isinstance(node, _Parts))
-    needs = [max(ids.size for ids in p.ids) if isinstance(p, _Parts) else 0 for p in ragged]
-    needs = _largest_anywhere(needs)
-    if capacity is not None and max(needs, default=0) > capacity:
-        raise ValueError(
-            f"capacity is {capacity:,}, but one device's part of the batch has {max(needs):,} ids."
-            " Raise it, or leave it out."
-        )
-    arrays = [
-        parts.stacked(capacity or rounded_up(need)) if isinstance(parts, _Parts) else parts
-        for parts, need in zip(ragged, needs, strict=True)
-    ]
-
-    def to_devices(array: Any) -> jax.Array:
+    def to_devices(array: Any, is_cut: bool) -> jax.Array:
+        if is_cut:
+            shape = (len(array) // count * num_parts, *array.shape[1:])
+            return jax.make_array_from_process_local_data(target, array, shape)
         everywhere = NamedSharding(target.mesh, PartitionSpec())
-        if isinstance(array, _Whole):
-            return jax.device_put(array.rows, everywhere)
-        if array.ndim == 0:
-            return jax.make_array_from_process_local_data(everywhere, array, ())
-        shape = (len(array) // count * num_parts, *array.shape[1:])
-        return jax.make_array_from_process_local_data(target, array, shape)
+        return jax.make_array_from_process_local_data(everywhere, np.asarray(array), array.shape)
 
-    sharded = jax.tree.map(to_devices, inner_tree.unflatten(arrays))
-    return tree.unflatten(map(with_leases_of, (leaf for _, leaf in named), sharded))
-
-
-@dataclasses.dataclass(frozen=True)
-class _Whole:
-    """The rows that a batch brings along, of which any device may need any."""
-
-    rows: Any
+    features = Features(local_batch, to_devices)
+    if num_parts > 1:
+        _refuse_arrays_of_ids(features, batch_size)
+    _choose_shares(features, batch_size, count)
+    order = None if balance is None else _order(features, balance, count)
+    for feature in features.all:
+        feature.cut_into(count, order)
+    _choose_capacities(features, capacity)
+    return features.put_together()
 
 
 def _as_sharding(sharding: Any) -> NamedSharding:
@@ -139,45 +114,72 @@ def _as_sharding(sharding: Any) -> NamedSharding:
     return NamedSharding(sharding.mesh, PartitionSpec(first))
 
 
-def _is_ragged(node: Any) -> bool:
-    has_bags = isinstance(node, SplitKeys) and node.offsets is not None
-    return has_bags or isinstance(node, Bags | PackedFeatures)
-
-
-def _on_host(leaf: Any, name: str) -> Any:
-    if isinstance(leaf, PackedFeatures):
-        for feature in leaf.unpooled_bags:
+def _refuse_arrays_of_ids(features: Features, batch_size: ByFeature) -> None:
+    """They would be cut evenly, and their bags' ids would not."""
+    bags = [feature for feature in features.all if feature.is_ragged]
+    sizes = {feature.size for feature in bags}
+    by_capacity = {own.value.capacity: own for own in bags if own.value.capacity not in sizes}
+    named = batch_size.keys() if isinstance(batch_size, Mapping) else set()
+    for feature in features.all:
+        is_plain = not feature.is_ragged and feature.in_group is None and feature.size > 0
+        if is_plain and feature.size in by_capacity and not named & {*feature.names}:
+            beside = by_capacity[feature.size].label
             raise ValueError(
-                f"{name} has the feature {feature!r}, which is Bags that are not pooled. Leave it"
-                " out of pack, so that its rows are cut as its bags are."
+                f"{feature.label} has {feature.size:,} entries, as {beside} has ids, but would not"
+                " be cut where those are. Put it in the payload of the Bags. If it is a batch of"
+                " its own, give its size by name in batch_size."
             )
-        if isinstance(leaf, PackedSlots):
-            leaf = dataclasses.replace(leaf, rows={k: _Whole(v) for k, v in leaf.rows.items()})
-        return dataclasses.replace(leaf, bags=tuple(_on_host(bags, name) for bags in leaf.bags))
-    if isinstance(leaf, SplitKeys):
-        _on_host(leaf.ids, name)
-        return jax.tree.map(np.asarray, leaf)
-    if has_parts(leaf):
-        raise ValueError(f"{name} is in parts already. Pass each batch to shard_batch once.")
-    if isinstance(leaf, Bags):
-        bags = jax.tree.map(np.asarray, leaf)
-        _bad_ids.check_concrete_offsets(bags.offsets, bags.capacity, IdPolicy(0, table_name=name))
-        return bags
-    array = np.asarray(as_array(leaf, name))
-    if not any(jnp.issubdtype(array.dtype, kind) for kind in (jnp.number, bool)):
-        raise TypeError(f"{name} holds {array.dtype}, but only numbers and Bags can be sharded.")
-    check_fits(array, name)
-    return array.astype(jax.dtypes.canonicalize_dtype(array.dtype), copy=False)
 
 
-def _batch_sizes(leaf: Any) -> list[int]:
-    if isinstance(leaf, PackedFeatures):
-        return [math.prod(shape[:1]) for group in leaf.groups for _, shape in group.shapes]
-    if isinstance(leaf, _Whole):
-        return []
-    if isinstance(leaf, SplitKeys):
-        return _batch_sizes(leaf.ids)
-    return [leaf.num_bags] if isinstance(leaf, Bags) else list(leaf.shape[:1])
+def _choose_shares(features: Features, batch_size: ByFeature, count: int) -> None:
+    limits = features.look_up(batch_size, "batch_size", features.all)
+    largest = _largest_anywhere([feature.size for feature in features.all])
+    for feature, limit, size in zip(features.all, limits, largest, strict=True):
+        if limit is not None and size > limit:
+            raise ValueError(
+                f"batch_size is {limit:,}, but a process has {size:,} examples of {feature.label}."
+                " Raise it, or give it by feature."
+            )
+        feature.share = -(-max(size, limit or 1) // count)
+
+
+def _order(features: Features, name: str, count: int) -> np.ndarray:
+    bags = [feature for feature in features.all if feature.is_ragged]
+    is_named = features.look_up({name: True}, "balance", bags)
+    chosen, *others = (feature for feature, own in zip(bags, is_named, strict=True) if own)
+    for other in others:
+        raise ValueError(f"balance names both {chosen.label} and {other.label}. Name one of them.")
+    for other in features.all:
+        if (other.size, other.share) != (chosen.size, chosen.share):
+            raise ValueError(
+                f"balance reorders the {chosen.size:,} examples of {chosen.label}, but"
+                f" {other.label} has {other.size:,}, or another batch_size. Make it Bags with a bag"
+                " for each example. If it belongs to no example, shard it in a call of its own."
+            )
+    return balanced_order(chosen.value.lengths, count, chosen.share)
+
+
+def _choose_capacities(features: Features, capacity: ByFeature) -> None:
+    """A feature that is named gets its own room. The others of an array share theirs."""
+    bags = [feature for feature in features.all if feature.is_ragged]
+    shared: Any = None if isinstance(capacity, Mapping) else capacity
+    if shared is None:
+        for feature, own in zip(bags, features.look_up(capacity, "capacity", bags), strict=True):
+            feature.capacity = own
+    claims = []
+    for room in features.rooms:
+        claims += [(room, [own], own.capacity) for own in room.features if own.capacity is not None]
+        if others := [feature for feature in room.features if feature.capacity is None]:
+            claims.append((room, others, shared))
+    needs = _largest_anywhere([fullest([own.cut for own in some]) for _, some, _ in claims])
+    for (room, some, limit), need in zip(claims, needs, strict=True):
+        if limit is not None and need > limit:
+            label = some[0].label + " and the features that are packed with it" * (len(some) > 1)
+            raise ValueError(
+                f"capacity is {limit:,}, but one device's part of {label} has {need:,} ids. Raise"
+                " it, or leave it out."
+            )
+        room.capacity += limit or rounded_up(need)
 
 
 def _largest_anywhere(numbers: list[int]) -> list[int]:
@@ -186,67 +188,3 @@ def _largest_anywhere(numbers: list[int]) -> list[int]:
     with jax.set_mesh(None):
         everyone = multihost_utils.process_allgather(np.array(numbers, np.int32))
     return np.max(everyone, axis=0).tolist()
-
-
-class _Parts(NamedTuple):
-    """Bags that have been cut, but do not have one capacity yet."""
-
-    ids: list[np.ndarray]
-    lengths: np.ndarray
-    weights: list[np.ndarray] | None
-    are_keys: bool = False
-
-    def stacked(self, capacity: int) -> Bags | SplitKeys:
-        def stack(arrays: list[np.ndarray]) -> np.ndarray:
-            return np.stack([np.pad(array, (0, capacity - array.size)) for array in arrays])
-
-        offsets = np.pad(np.cumsum(self.lengths, axis=1, dtype=np.int32), ((0, 0), (1, 0)))
-        ids, weights = stack(self.ids), self.weights and stack(self.weights)
-        if self.are_keys:
-            return SplitKeys.tree_unflatten(None, (ids[..., None].view("<u4"), offsets, weights))
-        return unchecked_bags(ids, offsets, weights)
-
-
-def _cut(leaf: Any, count: int, shares: list[int]) -> Any:
-    """`shares` say how many examples each of the `count` parts gets."""
-    if isinstance(leaf, Bags):
-        return _cut_bags(leaf, count, [(leaf.num_bags, shares[0])])
-    if isinstance(leaf, SplitKeys):
-        keys = np.ascontiguousarray(leaf.halves).view("<i8")[:, 0]
-        parts = _cut(unchecked_bags(keys, leaf.offsets, leaf.weights), count, shares)
-        return parts._replace(are_keys=True)
-    if isinstance(leaf, PackedFeatures):
-        groups, each = [], iter(shares)
-        bags: list[Any] = []
-        for group, own in zip(leaf.groups, leaf.bags, strict=True):
-            shapes = tuple((name, (next(each), *shape[1:])) for name, shape in group.shapes)
-            runs = [
-                (math.prod(whole), math.prod(part))
-                for (_, whole), (_, part) in zip(group.shapes, shapes, strict=True)
-            ]
-            groups.append(group._replace(shapes=shapes))
-            bags.append(_cut_bags(own, count, runs))
-        return dataclasses.replace(leaf, bags=tuple(bags), groups=tuple(groups))
-    if isinstance(leaf, _Whole) or leaf.ndim == 0 or len(leaf) == count * shares[0]:
-        return leaf
-    widths = [(0, count * shares[0] - len(leaf))] + [(0, 0)] * (leaf.ndim - 1)
-    # A repeated id touches no row that the batch does not touch anyway.
-    repeats = len(leaf) and jnp.issubdtype(leaf.dtype, jnp.integer)
-    return np.pad(leaf, widths, mode="edge") if repeats else np.pad(leaf, widths)
-
-
-def _cut_bags(bags: Bags, count: int, runs: list[tuple[int, int]]) -> _Parts:
-    """Each run of bags is a feature: how many bags it has, and how many each part gets."""
-    lengths, spans, first = [], [], 0
-    for num_bags, share in runs:
-        own = np.asarray(bags.offsets[first : first + num_bags + 1])
-        own = np.pad(own, (0, count * share - num_bags), mode="edge")
-        lengths.append(np.diff(own).reshape(count, share))
-        spans.append(own[np.arange(count + 1) * share])
-        first += num_bags
-
-    def cut(array: Any) -> list[np.ndarray]:
-        return [np.concatenate([array[s[p] : s[p + 1]] for s in spans]) for p in range(count)]
-
-    weights = None if bags.weights is None else cut(bags.weights)
-    return _Parts(cut(bags.ids), np.concatenate(lengths, axis=1), weights)

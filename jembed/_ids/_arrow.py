@@ -5,26 +5,32 @@ from typing import Any
 import numpy as np
 
 from jembed._core._missing import decoded
+from jembed._ids._payload import Payload, map_payload
 
 
-def read_column(column: Any, weights: Any | None) -> tuple[np.ndarray, np.ndarray, Any]:
-    """The flat ids, each bag's length and the flat weights, without null ids."""
+def read_column(
+    column: Any, weights: Any | None, payload: Payload | None
+) -> tuple[np.ndarray, np.ndarray, Any, dict | None]:
+    """The flat ids, each bag's length, and the flat weights and payload, without null ids."""
     values, lengths = _flatten_numbers(column, "the ids")
     present = values.is_valid().to_numpy(zero_copy_only=False)
-    flat_weights = None
-    if weights is not None:
-        weight_values, weight_counts = _flatten_numbers(weights, "the weights")
-        if not np.array_equal(lengths, weight_counts):
+
+    def beside(column: Any, what: str) -> np.ndarray:
+        own, counts = flatten(column, what)
+        if not np.array_equal(lengths, np.ones(len(own)) if counts is None else counts):
             raise ValueError(
-                "the weights' lists are not as long as the ids'. Give one for each id."
+                f"the lists of {what} are not as long as the ids'. Give one for each id."
             )
-        weight_values = weight_values.filter(present)
-        if weight_values.null_count:
-            raise ValueError("an id has a null weight. Fill it, or make the id null too.")
-        flat_weights = weight_values.to_numpy(zero_copy_only=False)
+        if (own := own.filter(present)).null_count:
+            raise ValueError(f"an id has a null in {what}. Fill it, or make the id null too.")
+        array = own.to_numpy(zero_copy_only=False)
+        return np.zeros(0, np.float32) if array.dtype == object and not array.size else array
+
+    flat_weights = None if weights is None else beside(weights, "the weights")
     kept_before = np.concatenate([[0], np.cumsum(present)])
-    lengths = np.diff(kept_before[np.cumsum(lengths)], prepend=0)
-    return values.drop_null().to_numpy(zero_copy_only=False), lengths, flat_weights
+    kept = np.diff(kept_before[np.cumsum(lengths)], prepend=0)
+    ids = values.drop_null().to_numpy(zero_copy_only=False)
+    return ids, kept, flat_weights, map_payload(beside, payload)
 
 
 def flatten(column: Any, what: str) -> tuple[Any, np.ndarray | None]:

@@ -18,15 +18,16 @@ from jembed._core._inputs import (
     is_traced,
     namespace,
 )
-from jembed._core._sizes import rounded_up
 from jembed._ids import _arrow, _keyed_jagged
+from jembed._ids._payload import Payload, as_payload, map_payload
+from jembed._ids._ragged import RaggedArrays
 
 Numbers = ArrayLike | Sequence[Any]
 
 
 @jax.tree_util.register_pytree_with_keys_class
 @dataclasses.dataclass(init=False, repr=False, eq=False)  # Linen's tabulate shows dataclasses.
-class Bags:
+class Bags(RaggedArrays):
     """A batch of bags of ids of different lengths, as a pytree with static shapes.
 
     Bag `b` is `ids[offsets[b]:offsets[b + 1]]`. Ids from `offsets[-1]` on are spare capacity and
@@ -34,17 +35,19 @@ class Bags:
 
     NumPy input stays on the host, so a data loader can make `Bags`. The values of the ids and
     offsets are checked by the lookup, which knows the table. Two `Bags` are equal if they have the
-    same bags and weights, whatever their capacities. The arguments are kept as attributes.
+    same bags, weights and payload, whatever their capacities. The arguments are kept as attributes.
 
     Args:
         ids: Integers of shape `[capacity]`.
         offsets: Integers of shape `[num_bags + 1]` that start at 0 and never decrease.
         weights: A factor for each id's row, of shape `[capacity]`. They default to 1.
+        payload: Arrays of shape `[capacity, ...]` by name, such as each id's time. A lookup ignores
+            them, and they stay beside their ids through `pack`, `prefetch` and `shard_batch`.
 
     Raises:
-        TypeError: If the ids or the offsets are not integers.
-        ValueError: If an argument has the wrong shape, or an id does not fit in int32 while x64 is
-            off.
+        TypeError: If the ids or the offsets are not integers, or the payload is not numbers.
+        ValueError: If an argument has the wrong shape, or an id or a value of the payload does not
+            fit in 32 bits while x64 is off.
 
     Examples:
         >>> import jembed
@@ -54,12 +57,20 @@ class Bags:
     """
 
     __slots__ = ("ids", "offsets", "weights")
+    _VALUES = "ids"
 
     ids: HostOrDevice
     offsets: HostOrDevice
     weights: HostOrDevice | None
 
-    def __init__(self, ids: Numbers, offsets: Numbers, weights: Numbers | None = None) -> None:
+    def __init__(
+        self,
+        ids: Numbers,
+        offsets: Numbers,
+        weights: Numbers | None = None,
+        *,
+        payload: Payload | None = None,
+    ) -> None:
         self.ids = as_integers(ids, "ids")
         self.offsets = as_integers(offsets, "offsets")
         if self.ids.ndim != 1:
@@ -73,6 +84,7 @@ class Bags:
                 " than there are bags."
             )
         self.weights = None if weights is None else as_weights(weights, self.ids.shape)
+        self._payload = as_payload(payload, self.ids.shape)
 
     @classmethod
     def from_lists(
@@ -80,6 +92,8 @@ class Bags:
         lists: Iterable[Numbers],
         weights: Iterable[Numbers] | None = None,
         capacity: int | None = None,
+        *,
+        payload: Payload | None = None,
     ) -> Self:
         """Makes one bag of each list or array of ids.
 
@@ -88,6 +102,7 @@ class Bags:
             weights: For each bag, one weight for each of its ids.
             capacity: How many ids to make room for in all. `jit` compiles once for each capacity.
                 Defaults to the number of ids.
+            payload: Lists of the same lengths by name, which stay beside the ids.
 
         Returns:
             The `Bags`.
@@ -102,12 +117,8 @@ class Bags:
             >>> bags.ids.tolist(), bags.offsets.tolist()
             ([4, 7, 1, 0], [0, 2, 2, 3])
         """
-        ids, lengths = join_lists(lists, "ids")
-        flat_weights = None
-        if weights is not None:
-            flat_weights, weight_counts = join_lists(weights, "weights")
-            check_one_weight_each(lengths, weight_counts)
-        return cls.from_lengths(ids, lengths, flat_weights, capacity)
+        ids, lengths, flat_weights, flat_payload = flat_lists(lists, weights, payload, "ids")
+        return cls.from_lengths(ids, lengths, flat_weights, capacity, payload=flat_payload)
 
     @classmethod
     def from_lengths(
@@ -116,6 +127,8 @@ class Bags:
         lengths: Numbers,
         weights: Numbers | None = None,
         capacity: int | None = None,
+        *,
+        payload: Payload | None = None,
     ) -> Self:
         """Splits flat ids into bags of the given lengths.
 
@@ -126,6 +139,7 @@ class Bags:
             weights: One weight for each id.
             capacity: How many ids to make room for in all. `jit` compiles once for each capacity.
                 Defaults to the number of ids.
+            payload: Arrays with one entry for each id, by name.
 
         Returns:
             The `Bags`.
@@ -148,12 +162,17 @@ class Bags:
         # A traced length that is too large must not wrap around to one that looks right.
         lengths = xp.minimum(xp.maximum(xp.asarray(lengths), -1), ids.size + 1)
         offsets = xp.pad(xp.cumsum(lengths, dtype=np.int32), (1, 0))
-        bags = cls(ids, offsets, weights)
+        bags = cls(ids, offsets, weights, payload=payload)
         return bags if capacity is None else bags.with_capacity(capacity)
 
     @classmethod
     def from_padded(
-        cls, ids_2d: Numbers, padding_id: int = -1, weights: Numbers | None = None
+        cls,
+        ids_2d: Numbers,
+        padding_id: int = -1,
+        weights: Numbers | None = None,
+        *,
+        payload: Payload | None = None,
     ) -> Self:
         """Makes one bag of each row of a padded matrix, without the padding.
 
@@ -161,6 +180,7 @@ class Bags:
             ids_2d: Integers of shape `[num_bags, length]`.
             padding_id: The value to leave out, wherever in a row it stands.
             weights: Weights of the shape of `ids_2d`.
+            payload: Arrays by name, whose first two axes are those of the ids.
 
         Returns:
             `Bags` with a capacity of `ids_2d.size`.
@@ -188,14 +208,25 @@ class Bags:
         else:
             order = xp.flatnonzero(real, size=padded.size)
         ids = as_integers(xp.where(real, padded, np.zeros((), padded.dtype)), "ids")
-        if weights is not None:
-            weights = as_weights(weights, padded.shape)
-            weights = namespace(weights, order).asarray(weights).reshape(-1)[order]
-        return cls.from_lengths(ids.reshape(-1)[order], lengths, weights)
+        weights = None if weights is None else as_weights(weights, padded.shape)
+
+        def moved(array: Any) -> Any:
+            flat = namespace(array, order).asarray(array).reshape(padded.size, *array.shape[2:])
+            return flat[order]
+
+        ids, weights, payload = jax.tree.map(
+            moved, (ids, weights, as_payload(payload, padded.shape))
+        )
+        return cls.from_lengths(ids, lengths, weights, payload=payload)
 
     @classmethod
     def from_arrow(
-        cls, list_array: Any, capacity: int | None = None, *, weights: Any | None = None
+        cls,
+        list_array: Any,
+        capacity: int | None = None,
+        *,
+        weights: Any | None = None,
+        payload: Payload | None = None,
     ) -> Self:
         """Makes one bag of each entry of an Arrow column of lists.
 
@@ -207,6 +238,7 @@ class Bags:
             capacity: How many ids to make room for in all. `jit` compiles once for each capacity.
                 Defaults to the number of ids.
             weights: A column of the same form, with one weight for each id.
+            payload: Columns of the same form by name, which stay beside the ids.
 
         Returns:
             The `Bags`.
@@ -221,7 +253,8 @@ class Bags:
             >>> jembed.Bags.from_arrow(pa.array([[4, 7], None, [1]])).lengths.tolist()
             [2, 0, 1]
         """
-        return cls.from_lengths(*_arrow.read_column(list_array, weights), capacity)
+        ids, lengths, weights, payload = _arrow.read_column(list_array, weights, payload)
+        return cls.from_lengths(ids, lengths, weights, capacity, payload=payload)
 
     @classmethod
     def from_torch(
@@ -232,6 +265,7 @@ class Bags:
         capacity: int | None = None,
         *,
         include_last_offset: bool = False,
+        payload: Payload | None = None,
     ) -> Self:
         """Makes bags of the arguments of `torch.nn.EmbeddingBag`, as arrays or CPU tensors.
 
@@ -242,6 +276,7 @@ class Bags:
             capacity: How many ids to make room for in all. `jit` compiles once for each capacity.
                 Defaults to the number of ids.
             include_last_offset: Whether `offsets` has one more entry, for the end of the last bag.
+            payload: Arrays with one entry for each id, by name.
 
         Returns:
             The `Bags`.
@@ -258,7 +293,7 @@ class Bags:
         if not include_last_offset and offsets.ndim == 1:
             end = np.array([ids.size if offsets.size else 0], offsets.dtype)
             offsets = namespace(offsets).concatenate([offsets, end])
-        bags = cls(ids, offsets, weights)
+        bags = cls(ids, offsets, weights, payload=payload)
         return bags if capacity is None else bags.with_capacity(capacity)
 
     @classmethod
@@ -299,122 +334,8 @@ class Bags:
             >>> features["a"].ids.tolist(), features["b"].lengths.tolist()
             ([4, 7], [0, 1])
         """
-        parts = _keyed_jagged.split(keys, ids, lengths, weights, batch_sizes)
-        room = capacity if isinstance(capacity, Mapping) else dict.fromkeys(parts, capacity)
-        return {key: cls.from_lengths(*part, room.get(key)) for key, part in parts.items()}
-
-    @property
-    def num_bags(self) -> int:
-        """The number of bags.
-
-        Examples:
-            >>> import jembed
-            >>> jembed.Bags.from_lists([[4, 7], [], [1]]).num_bags
-            3
-        """
-        return self.offsets.shape[-1] - 1
-
-    @property
-    def capacity(self) -> int:
-        """The number of ids that there is room for, which is the length of `ids`.
-
-        Examples:
-            >>> import jembed
-            >>> jembed.Bags.from_lists([[4, 7], [], [1]], capacity=8).capacity
-            8
-        """
-        return self.ids.shape[-1]
-
-    @property
-    def lengths(self) -> HostOrDevice:
-        """The number of ids in each bag, as an array of shape `[num_bags]`.
-
-        Examples:
-            >>> import jembed
-            >>> jembed.Bags.from_lists([[4, 7], [], [1]]).lengths.tolist()
-            [2, 0, 1]
-        """
-        return self.offsets[..., 1:] - self.offsets[..., :-1]
-
-    def with_capacity(self, capacity: int) -> Self:
-        """Returns the same bags with room for another number of ids. No id is ever dropped.
-
-        Args:
-            capacity: The new capacity. If the offsets are traced, it cannot be less than the old
-                one.
-
-        Returns:
-            New `Bags`, whose ids and weights are padded with zeros or lose spare places.
-
-        Raises:
-            ValueError: If the bags hold more ids than `capacity`, or the offsets run past the ids.
-
-        Examples:
-            >>> import jembed
-            >>> jembed.Bags.from_lists([[4, 7], [1]]).with_capacity(5).ids.tolist()
-            [4, 7, 1, 0, 0]
-        """
-        needed = self._ids_in_use()
-        if capacity < needed:
-            raise ValueError(
-                f"capacity is {capacity:,}, but the bags hold {needed:,} ids."
-                " Raise the capacity, or shorten the bags."
-            )
-        if needed > self.capacity:
-            raise ValueError(f"offsets[-1] is {needed:,}, past the end of {self.capacity:,} ids.")
-
-        def resize(array: HostOrDevice) -> HostOrDevice:
-            return namespace(array).pad(array[:capacity], (0, max(capacity - self.capacity, 0)))
-
-        weights = None if self.weights is None else resize(self.weights)
-        return type(self)(resize(self.ids), self.offsets, weights)
-
-    def round_capacity(self) -> Self:
-        """Returns the same bags with a capacity that is a power of two, and at least 64.
-
-        A stream of batches with different numbers of ids then compiles only a few times.
-
-        Returns:
-            New `Bags`, with the smallest such capacity that holds their ids.
-
-        Examples:
-            >>> import jembed
-            >>> jembed.Bags.from_lists([range(100), [1]]).round_capacity().capacity
-            128
-        """
-        return self.with_capacity(rounded_up(self._ids_in_use()))
-
-    def _ids_in_use(self) -> int:
-        return self.capacity if is_traced(self.offsets) else int(self.offsets[-1])
-
-    def __eq__(self, other: object) -> bool:
-        """Whether they have the same bags, of the same ids and weights, whatever their capacity."""
-        if not isinstance(other, Bags):
-            return NotImplemented
-        return self is other or are_equal(self.tree_flatten()[0], other.tree_flatten()[0])
-
-    def __hash__(self) -> int:
-        return hash(getattr(self.offsets, "shape", None))
-
-    def __repr__(self) -> str:
-        weights = "" if self.weights is None else f", weights={self.weights!r}"
-        return f"Bags(ids={self.ids!r}, offsets={self.offsets!r}{weights})"
-
-    def tree_flatten_with_keys(self) -> tuple[list, None]:
-        return [(jax.tree_util.GetAttrKey(name), getattr(self, name)) for name in _FIELDS], None
-
-    def tree_flatten(self) -> tuple[tuple, None]:
-        return (self.ids, self.offsets, self.weights), None
-
-    @classmethod
-    def tree_unflatten(cls, _: None, leaves: Sequence[Any]) -> Self:
-        # JAX also builds trees of axes, shardings and stacked arrays, which __init__ would refuse.
-        bags = object.__new__(cls)
-        bags.ids, bags.offsets, bags.weights = leaves
-        return bags
-
-
-_FIELDS = ("ids", "offsets", "weights")
+        parts = _keyed_jagged.split(keys, ids, lengths, weights, capacity, batch_sizes)
+        return {name: cls.from_lengths(*part) for name, part in parts.items()}
 
 
 def register_for_export(cls: type) -> None:
@@ -430,29 +351,38 @@ def register_for_export(cls: type) -> None:
 register_for_export(Bags)
 
 
-def are_equal(first: Sequence[Any], second: Sequence[Any]) -> bool:
-    """Compares two (ids, offsets, weights), without what is spare."""
-    if any(map(is_traced, (*first, *second))):
-        raise TypeError("traced ids have no values to compare with ==. Compare their arrays.")
+def flat_lists(
+    lists: Iterable[Numbers], weights: Iterable[Numbers] | None, payload: Payload | None, what: str
+) -> tuple[Any, np.ndarray, Any, dict | None]:
+    """All the ids, each list's length, and the weights and the payload in the same order."""
+    ids, lengths = _join_lists(lists, what)
 
-    def in_use(ids: Any, offsets: Any, weights: Any) -> list[Any]:
-        if np.ndim(offsets) == 0:  # There are none, or this is a tree of axes or shardings.
-            return [ids, offsets, weights]
-        offsets = np.asarray(offsets)
-        is_used = np.arange(np.shape(ids)[offsets.ndim - 1]) < offsets[..., -1:]
-        return [offsets, *(a if a is None else np.asarray(a)[is_used] for a in (ids, weights))]
+    def beside(lists: Iterable[Numbers], what: str) -> Any:
+        items, counts = _join_lists(lists, what)
+        if lengths.size != counts.size:
+            raise ValueError(
+                f"there are {lengths.size:,} lists of ids but {counts.size:,} of {what}."
+            )
+        if (differs := lengths != counts).any():
+            bag = differs.argmax()
+            raise ValueError(
+                f"bag {bag} has {lengths[bag]:,} ids but {counts[bag]:,} {what}. Give one for each"
+                " id."
+            )
+        return items
 
-    return all(map(np.array_equal, in_use(*first), in_use(*second)))
+    flat_weights = None if weights is None else beside(weights, "weights")
+    return ids, lengths, flat_weights, map_payload(beside, payload)
 
 
-def join_lists(lists: Iterable[Any], what: str) -> tuple[Any, np.ndarray]:
+def _join_lists(lists: Iterable[Any], what: str) -> tuple[Any, np.ndarray]:
     """All the lists' items, and each list's length."""
     lists = list(lists)
     try:
         lengths = np.fromiter(map(len, lists), np.int64, len(lists))
     except TypeError as error:
         raise TypeError(f"{what} must be a list of lists, one for each bag: {error}.") from error
-    filled = [items for items in lists if len(items)]
+    filled = [items for items in lists if len(items)] or lists[:1]  # It may have a dtype.
     if not {list, tuple, np.ndarray}.issuperset(map(type, filled)):
         filled = [as_array(x, what) if hasattr(x, "__array__") else x for x in filled]
     if filled and all(
@@ -460,19 +390,6 @@ def join_lists(lists: Iterable[Any], what: str) -> tuple[Any, np.ndarray]:
     ):
         return namespace(*filled).concatenate(filled), lengths
     return list(itertools.chain.from_iterable(filled)), lengths
-
-
-def check_one_weight_each(lengths: np.ndarray, weight_counts: np.ndarray) -> None:
-    if lengths.size != weight_counts.size:
-        raise ValueError(
-            f"there are {lengths.size:,} lists of ids but {weight_counts.size:,} of weights."
-        )
-    if (differs := lengths != weight_counts).any():
-        bag = differs.argmax()
-        raise ValueError(
-            f"bag {bag} has {lengths[bag]:,} ids but {weight_counts[bag]:,} weights."
-            " Give one weight for each id."
-        )
 
 
 def _check_lengths(lengths: np.ndarray, num_ids: int) -> None:

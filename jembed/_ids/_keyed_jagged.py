@@ -1,18 +1,23 @@
 """Cuts the arrays of TorchRec's KeyedJaggedTensor into features."""
 
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from typing import Any
 
 import numpy as np
 
 from jembed._core._inputs import as_any_integers, as_weights, is_traced
 
-Feature = tuple[np.ndarray, np.ndarray, np.ndarray | None]
-"""Flat ids, each bag's length, and flat weights."""
+Feature = tuple[np.ndarray, np.ndarray, np.ndarray | None, int | None]
+"""Flat ids, each bag's length, flat weights and the capacity."""
 
 
 def split(
-    keys: Sequence[str], ids: Any, lengths: Any, weights: Any, batch_sizes: Sequence[int] | None
+    keys: Sequence[str],
+    ids: Any,
+    lengths: Any,
+    weights: Any,
+    capacity: int | Mapping[str, int] | None,
+    batch_sizes: Sequence[int] | None,
 ) -> dict[str, Feature]:
     """All of the first key's bags come first, then all of the second's."""
     if any(map(is_traced, (ids, lengths, weights))):
@@ -42,10 +47,12 @@ def split(
             f" {len(keys)} keys. Pass stride_per_key() as batch_sizes."
         )
     weights = None if weights is None else np.asarray(as_weights(weights, ids.shape))
+    room = capacity if isinstance(capacity, Mapping) else dict.fromkeys(keys, capacity)
     first_bags = np.cumsum([0, *batch_sizes])
     first_ids = np.pad(np.cumsum(lengths), (1, 0))[first_bags]
     features = {}
     for index, key in enumerate(keys):
         own, bags = slice(*first_ids[index : index + 2]), slice(*first_bags[index : index + 2])
-        features[key] = ids[own], lengths[bags], None if weights is None else weights[own]
+        own_weights = None if weights is None else weights[own]
+        features[key] = ids[own], lengths[bags], own_weights, room.get(key)
     return features

@@ -1,24 +1,27 @@
 """64-bit keys, which stay on the host."""
 
-from collections.abc import Iterable, Sequence
+from collections.abc import Iterable, Mapping, Sequence
 from typing import Any, NoReturn, Self
 
 import jax
 import numpy as np
 
 from jembed._core._inputs import as_array, as_weights, is_traced
-from jembed._ids import _arrow
-from jembed._ids._bags import Bags, Numbers, are_equal, check_one_weight_each, join_lists
+from jembed._ids import _arrow, _keyed_jagged
+from jembed._ids._bags import Bags, Numbers, flat_lists
+from jembed._ids._payload import Payload, as_payload
+from jembed._ids._ragged import RaggedArrays
 from jembed._ids._strings import hash_strings
 
 
 @jax.tree_util.register_pytree_with_keys_class
-class Keys:
+class Keys(RaggedArrays):
     """The 64-bit keys of an offloaded table, which `prefetch` turns into slots of its cache.
 
     A key is any 64-bit integer, whether or not x64 is on. An unsigned key is the same as the signed
     key with the same bits. `Keys` stay on the host, and cannot be passed to `jit`. The arguments
-    are kept as attributes.
+    are kept as attributes. With `offsets`, they also have the properties and methods of `Bags`,
+    such as `positions`, `with_weights` and `with_capacity`.
 
     Args:
         keys: Integers. Without `offsets`, they may have any shape and stand for an array of ids.
@@ -28,11 +31,12 @@ class Keys:
         weights: A factor for each key's row. They need `offsets`.
         table: The table that the keys are for: the name of a table or a feature, or the table
             itself. By default, their place in the batch says which it is, as `prefetch` describes.
+        payload: Arrays with one entry for each key, by name, as for `Bags`. They need `offsets`.
 
     Raises:
         TypeError: If the keys are traced or are not integers.
         ValueError: If a key does not fit in 64 bits, an argument has the wrong shape, or there are
-            weights but no offsets.
+            weights or a payload but no offsets.
 
     Examples:
         >>> import jembed
@@ -41,6 +45,7 @@ class Keys:
     """
 
     __slots__ = ("keys", "offsets", "table", "weights")
+    _VALUES = "keys"
 
     keys: np.ndarray
     offsets: np.ndarray | None
@@ -53,17 +58,19 @@ class Keys:
         weights: Numbers | None = None,
         *,
         table: Any = None,
+        payload: Payload | None = None,
     ) -> None:
         self.keys, self.table = as_keys(keys), table
         self.offsets = self.weights = None
         if offsets is not None:
-            bags = Bags(np.empty(self.keys.shape, np.int32), offsets, weights)
+            bags = Bags(np.empty(self.keys.shape, np.int32), offsets, weights, payload=payload)
+            self._payload = jax.tree.map(np.asarray, bags._payload)
             self.offsets = np.asarray(bags.offsets)
             self.weights = None if bags.weights is None else np.asarray(bags.weights)
-        elif weights is not None:
+        elif weights is not None or payload:
             raise ValueError(
-                "weights need offsets. For an array of keys, use Keys.from_padded, or give the"
-                " weights to the lookup."
+                f"{'a payload and ' * bool(payload)}weights need offsets. For an array of keys, use"
+                " Keys.from_padded, or give the weights to the lookup."
             )
 
     @classmethod
@@ -74,6 +81,7 @@ class Keys:
         capacity: int | None = None,
         *,
         table: Any = None,
+        payload: Payload | None = None,
     ) -> Self:
         """Makes one bag of each list or array of keys.
 
@@ -85,6 +93,7 @@ class Keys:
             table: The table that the keys are for: the name of a table or a feature, or the table
                 itself. By default, their place in the batch says which it is, as `prefetch`
                 describes.
+            payload: Lists of the same lengths by name, which stay beside the keys.
 
         Returns:
             The `Keys`.
@@ -98,12 +107,10 @@ class Keys:
             >>> jembed.Keys.from_lists([[2**60, -7], [], [5]]).offsets.tolist()
             [0, 2, 2, 3]
         """
-        keys, lengths = join_lists(lists, "keys")
-        flat_weights = None
-        if weights is not None:
-            flat_weights, weight_counts = join_lists(weights, "weights")
-            check_one_weight_each(lengths, weight_counts)
-        return cls.from_lengths(keys, lengths, flat_weights, capacity, table=table)
+        keys, lengths, flat_weights, flat_payload = flat_lists(lists, weights, payload, "keys")
+        return cls.from_lengths(
+            keys, lengths, flat_weights, capacity, table=table, payload=flat_payload
+        )
 
     @classmethod
     def from_lengths(
@@ -114,6 +121,7 @@ class Keys:
         capacity: int | None = None,
         *,
         table: Any = None,
+        payload: Payload | None = None,
     ) -> Self:
         """Splits flat keys into bags of the given lengths.
 
@@ -127,6 +135,7 @@ class Keys:
             table: The table that the keys are for: the name of a table or a feature, or the table
                 itself. By default, their place in the batch says which it is, as `prefetch`
                 describes.
+            payload: Arrays with one entry for each key, by name.
 
         Returns:
             The `Keys`.
@@ -142,7 +151,7 @@ class Keys:
         """
         keys = as_keys(keys)
         bags = Bags.from_lengths(np.empty(keys.shape, np.int32), lengths, weights)
-        made = cls(keys, bags.offsets, bags.weights, table=table)
+        made = cls(keys, bags.offsets, bags.weights, table=table, payload=payload)
         return made if capacity is None else made.with_capacity(capacity)
 
     @classmethod
@@ -153,6 +162,7 @@ class Keys:
         weights: Numbers | None = None,
         *,
         table: Any = None,
+        payload: Payload | None = None,
     ) -> Self:
         """Makes one bag of each row of a padded matrix, without the padding.
 
@@ -163,6 +173,7 @@ class Keys:
             table: The table that the keys are for: the name of a table or a feature, or the table
                 itself. By default, their place in the batch says which it is, as `prefetch`
                 describes.
+            payload: Arrays by name, whose first two axes are those of the keys.
 
         Returns:
             `Keys` with a capacity of `keys_2d.size`.
@@ -179,9 +190,13 @@ class Keys:
         if padded.ndim != 2:
             raise ValueError(f"keys has the shape {padded.shape}, but needs one row for each bag.")
         real = padded != as_keys(padding_id)
-        if weights is not None:
-            weights = np.asarray(as_weights(weights, padded.shape))[real]
-        return cls.from_lengths(padded[real], real.sum(axis=1), weights, padded.size, table=table)
+        weights = None if weights is None else as_weights(weights, padded.shape)
+        keys, weights, payload = jax.tree.map(
+            lambda array: np.asarray(array)[real],
+            (padded, weights, as_payload(payload, padded.shape)),
+        )
+        lengths = real.sum(axis=1)
+        return cls.from_lengths(keys, lengths, weights, padded.size, table=table, payload=payload)
 
     @classmethod
     def from_arrow(
@@ -191,6 +206,7 @@ class Keys:
         *,
         weights: Any | None = None,
         table: Any = None,
+        payload: Payload | None = None,
     ) -> Self:
         """Makes one bag of each entry of an Arrow column of lists.
 
@@ -205,6 +221,7 @@ class Keys:
             table: The table that the keys are for: the name of a table or a feature, or the table
                 itself. By default, their place in the batch says which it is, as `prefetch`
                 describes.
+            payload: Columns of the same form by name, which stay beside the keys.
 
         Returns:
             The `Keys`.
@@ -219,7 +236,50 @@ class Keys:
             >>> jembed.Keys.from_arrow(pa.array([[2**60, -7], None, [5]])).offsets.tolist()
             [0, 2, 2, 3]
         """
-        return cls.from_lengths(*_arrow.read_column(list_array, weights), capacity, table=table)
+        keys, lengths, weights, payload = _arrow.read_column(list_array, weights, payload)
+        return cls.from_lengths(keys, lengths, weights, capacity, table=table, payload=payload)
+
+    @classmethod
+    def from_keyed_jagged(
+        cls,
+        keys: Sequence[str],
+        ids: Numbers,
+        lengths: Numbers,
+        weights: Numbers | None = None,
+        capacity: int | Mapping[str, int] | None = None,
+        *,
+        batch_sizes: Sequence[int] | None = None,
+    ) -> dict[str, Self]:
+        """Splits the arrays of TorchRec's `KeyedJaggedTensor` into `Keys` for each feature.
+
+        `prefetch` finds each feature's table by its name in the dict, and gives `Bags` for a table
+        that is not offloaded.
+
+        Args:
+            keys: The names of the features: the tensor's `keys()`.
+            ids: Its `values()`, which may be any 64-bit integers.
+            lengths: Its `lengths()`, with all the bags of the first feature first.
+            weights: Its `weights_or_none()`.
+            capacity: How many keys each feature has room for, as one number or by feature. Defaults
+                to the number of keys that the feature has.
+            batch_sizes: Its `stride_per_key()`, if the features' batches differ in size.
+
+        Returns:
+            A dict of `Keys` by feature.
+
+        Raises:
+            TypeError: If an array is traced.
+            ValueError: If the names repeat, the lengths do not match the keys or the batch sizes,
+                or a capacity is too small.
+
+        Examples:
+            >>> import jembed
+            >>> features = jembed.Keys.from_keyed_jagged(["a", "b"], [2**60, -7, 1], [2, 0, 0, 1])
+            >>> features["a"].keys.tolist(), features["b"].lengths.tolist()
+            ([1152921504606846976, -7], [0, 1])
+        """
+        parts = _keyed_jagged.split(keys, as_keys(ids), lengths, weights, capacity, batch_sizes)
+        return {name: cls.from_lengths(*part) for name, part in parts.items()}
 
     @classmethod
     def from_strings(
@@ -230,6 +290,7 @@ class Keys:
         weights: Numbers | None = None,
         padding_id: int | None = None,
         table: Any = None,
+        payload: Payload | None = None,
     ) -> Self:
         """Hashes strings to keys, and makes one bag of each list of them.
 
@@ -248,6 +309,7 @@ class Keys:
             table: The table that the keys are for: the name of a table or a feature, or the table
                 itself. By default, their place in the batch says which it is, as `prefetch`
                 describes.
+            payload: Flat arrays by name, with one entry for each string, as `weights` has.
 
         Returns:
             The `Keys`.
@@ -265,96 +327,40 @@ class Keys:
         """
         keys, is_missing, lengths = hash_strings(strings)
         if padding_id is not None:
-            if capacity is not None or weights is not None:
-                raise ValueError("with padding_id there are no bags, so no capacity or weights.")
+            if capacity is not None or weights is not None or payload:
+                raise ValueError(
+                    "with padding_id there are no bags, so no capacity or weights, and no payload."
+                )
             return cls(_padded(keys, is_missing, lengths, as_keys(padding_id)), table=table)
         weights = None if weights is None else np.asarray(as_weights(weights, keys.shape))
+        payload = as_payload(payload, keys.shape)
         offsets = np.arange(keys.size + 1, dtype=np.int32 if keys.size < 2**31 else np.int64)
         if is_missing is not None:
             np.cumsum(is_present := ~is_missing, dtype=offsets.dtype, out=offsets[1:])
-            keys, weights = keys[is_present], None if weights is None else weights[is_present]
+            keys, weights, payload = jax.tree.map(lambda a: a[is_present], (keys, weights, payload))
         if lengths is not None:
             offsets = offsets[np.append(0, np.cumsum(lengths))]
-        made = cls(keys, offsets, weights, table=table)
+        made = cls(keys, offsets, weights, table=table, payload=payload)
         return made if capacity is None else made.with_capacity(capacity)
-
-    def with_capacity(self, capacity: int) -> Self:
-        """Returns the same bags with room for another number of keys. No key is ever dropped.
-
-        Args:
-            capacity: The new capacity.
-
-        Returns:
-            New `Keys` for the same table, which are padded with zeros or lose spare places.
-
-        Raises:
-            ValueError: If the keys have no offsets, or the bags hold more keys than `capacity`.
-
-        Examples:
-            >>> import jembed
-            >>> jembed.Keys.from_lists([[9, -7], [5]]).with_capacity(5).keys.tolist()
-            [9, -7, 5, 0, 0]
-        """
-        return self._laid_out_as(self._bags().with_capacity(capacity))
-
-    def round_capacity(self) -> Self:
-        """Returns the same bags with a capacity that is a power of two, and at least 64.
-
-        A stream of batches with different numbers of keys then compiles only a few times.
-
-        Returns:
-            New `Keys` for the same table, with the smallest such capacity that holds them.
-
-        Raises:
-            ValueError: If the keys have no offsets.
-
-        Examples:
-            >>> import jembed
-            >>> jembed.Keys.from_lists([[9, -7], [5]]).round_capacity().keys.size
-            64
-        """
-        return self._laid_out_as(self._bags().round_capacity())
-
-    def _bags(self) -> Bags:
-        if self.offsets is None:
-            raise ValueError("these Keys have no offsets, so they have no capacity to change.")
-        return Bags(np.empty(self.keys.shape, np.int32), self.offsets, self.weights)
-
-    def _laid_out_as(self, bags: Bags) -> Self:
-        keys = np.pad(self.keys[: bags.capacity], (0, max(bags.capacity - self.keys.size, 0)))
-        return type(self)(keys, bags.offsets, bags.weights, table=self.table)
 
     def __array__(self, *_: Any, **__: Any) -> NoReturn:
         _refuse()
 
-    def __eq__(self, other: object) -> bool:
-        """Whether they have the same keys, bags and weights, and are for the same table."""
-        if not isinstance(other, Keys):
-            return NotImplemented
-        return self.table == other.table and are_equal(
-            (self.keys, self.offsets, self.weights), (other.keys, other.offsets, other.weights)
-        )
-
-    def __hash__(self) -> int:
-        return hash(getattr(self.offsets, "shape", None))
-
-    def tree_flatten_with_keys(self) -> tuple[list, Any]:
-        names = "keys", "offsets", "weights"
-        return [(jax.tree_util.GetAttrKey(name), getattr(self, name)) for name in names], self.table
+    def tree_flatten(self) -> tuple[tuple, Any]:
+        return super().tree_flatten()[0], self.table
 
     @classmethod
     def tree_unflatten(cls, table: Any, leaves: Sequence[Any]) -> Self:
         # Data loaders map over a batch to move its arrays. JAX has cut one of its own to 32 bits.
         if isinstance(leaves[0], jax.Array):
             _refuse()
-        keys = object.__new__(cls)
-        (keys.keys, keys.offsets, keys.weights), keys.table = leaves, table
+        keys = super().tree_unflatten(None, leaves)
+        keys.table = table
         return keys
 
     def __repr__(self) -> str:
-        given = [(name, getattr(self, name)) for name in ("offsets", "weights", "table")]
-        others = "".join(f", {name}={value!r}" for name, value in given if value is not None)
-        return f"Keys({self.keys!r}{others})"
+        table = "" if self.table is None else f", table={self.table!r}"
+        return f"{super().__repr__()[:-1]}{table})"
 
 
 def _padded(
@@ -383,7 +389,7 @@ def checked_keys(keys: Keys) -> Keys:
             f"these Keys hold {found}, and not their int64 keys. Leave them out of jax.tree.map, by"
             " is_leaf=lambda node: isinstance(node, jembed.Keys)."
         )
-    return Keys(keys.keys, keys.offsets, keys.weights, table=keys.table)
+    return Keys(keys.keys, keys.offsets, keys.weights, table=keys.table, payload=keys.payload)
 
 
 def as_keys(values: Any) -> np.ndarray:

@@ -10,15 +10,22 @@ from jax import Array
 from jembed._core._kernel_types import NO_ROW
 from jembed._ids._bad_ids import sanitize_offsets
 from jembed._ids._bags import Bags
+from jembed._ids._ragged import Ragged, offsets_of
 
 
 def has_parts(value: Any) -> bool:
-    return isinstance(value, Bags) and np.ndim(value.offsets) == 2
+    return isinstance(value, Ragged) and np.ndim(value.offsets) == 2
 
 
-def unchecked_bags(ids: Any, offsets: Any, weights: Any) -> Bags:
+def unchecked_bags(ids: Any, offsets: Any, weights: Any, payload: Any = None) -> Bags:
     """`Bags` of any rank."""
-    return Bags.tree_unflatten(None, (ids, offsets, weights))
+    return Bags.tree_unflatten(None, (ids, offsets, weights, payload))
+
+
+def layout_of_bags(batch: Any) -> Bags:
+    """The bags of any ragged batch, without weights or payload. Their ids mean nothing."""
+    offsets = offsets_of(batch)
+    return unchecked_bags(getattr(batch.ids, "ids", batch.ids), offsets, None)
 
 
 def join_bags(rows: Array, offsets: Array | None, weights: Array | None) -> tuple:

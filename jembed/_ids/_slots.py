@@ -1,5 +1,6 @@
 """What `prefetch` puts in the place of an offloaded table's `Keys`."""
 
+import copy
 import dataclasses
 import threading
 from collections.abc import Sequence
@@ -9,8 +10,7 @@ import jax
 import numpy as np
 
 from jembed._core._followed import newest_value
-
-_CARRIED_ROWS = jax.tree_util.GetAttrKey("_carried_rows")
+from jembed._ids._ragged import Ragged, offsets_of
 
 
 @dataclasses.dataclass(eq=False)
@@ -71,15 +71,16 @@ class Leased:
 
 
 @jax.tree_util.register_pytree_with_keys_class
-class Slots:
+class Slots(Ragged):
     """The positions of a batch's rows in one table's cache, which `prefetch` yields for `Keys`.
 
     It is a pytree of an array or of `Bags`, and only its own table takes it. It expires once
-    `prefetch` has yielded `hold` more batches.
+    `prefetch` has yielded `hold` more batches. If the `Keys` had offsets, it has the properties of
+    `Bags`, such as `positions` and `payload`, and `with_weights`. `pad_sequences` and
+    `jagged_attention` then take it as their `bags`.
 
     Attributes:
-        ids: The slots, laid out as the `Keys` were, with -1 for a key that has no row. If they are
-            `Bags`, pass them to `pad_sequences`.
+        ids: The slots, laid out as the `Keys` were, with -1 for a key that has no row.
 
     Examples:
         >>> import jembed
@@ -104,6 +105,20 @@ class Slots:
         self._rows = rows
         """What `ids` index in the place of the cache, if that is another thread's."""
 
+    offsets = property(lambda self: getattr(self.ids, "offsets", None))
+    weights = property(lambda self: getattr(self.ids, "weights", None))
+    _payload = property(lambda self: getattr(self.ids, "_payload", None))
+
+    @property
+    def _places(self) -> tuple[int, ...]:
+        offsets_of(self)
+        return self.ids._places
+
+    def _with_weights(self, weights: Any) -> Self:
+        weighted = copy.copy(self)
+        weighted.ids = self.ids._with_weights(weights)
+        return weighted
+
     def _checked_ids(self) -> Any:
         for lease in self._leases:
             lease.use()
@@ -120,7 +135,8 @@ class Slots:
 
     def tree_flatten_with_keys(self) -> tuple[list, Leased]:
         (ids, rows), static = self.tree_flatten()
-        return [(jax.tree_util.GetAttrKey("ids"), ids), (_CARRIED_ROWS, rows)], static
+        key = jax.tree_util.GetAttrKey
+        return [(key("ids"), ids), (key("_rows"), rows)], static
 
     def tree_flatten(self) -> tuple[tuple, Leased]:
         return (self._checked_ids(), self._rows), Leased((self._table, self._trains), self._leases)
@@ -131,11 +147,6 @@ class Slots:
         return cls(ids, table, trains, next(iter(static.for_copy(ids)), None), rows)
 
 
-def is_carried(path: tuple) -> bool:
-    """Whether this path in a batch leads to rows that it brings along, and not to examples."""
-    return path[-1:] == (_CARRIED_ROWS,)
-
-
 def is_for_evaluation(inputs: Any) -> bool:
     return isinstance(inputs, Slots) and not inputs._trains
 
@@ -143,10 +154,6 @@ def is_for_evaluation(inputs: Any) -> bool:
 def carried_rows(inputs: Any) -> Any:
     """The rows that a batch brings along, or None."""
     return inputs._rows if isinstance(inputs, Slots) else None
-
-
-def leases_of(inputs: Any) -> tuple[Lease, ...]:
-    return inputs._leases if isinstance(inputs, Slots) else ()
 
 
 def stop_gradient_if(array: Any, is_read_only: bool) -> Any:

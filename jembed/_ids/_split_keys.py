@@ -1,23 +1,25 @@
 """64-bit keys in a form that `jit` takes, and the index in which a frozen table finds them."""
 
-from collections.abc import Sequence
 from typing import Any, NoReturn, Self
 
 import jax
 import numpy as np
 
 from jembed._core._inputs import HostOrDevice, as_array, namespace
-from jembed._ids._bags import Bags, Numbers, are_equal, register_for_export
+from jembed._ids._bags import Bags, Numbers, register_for_export
 from jembed._ids._keys import Keys
 from jembed._ids._parts import unchecked_bags
+from jembed._ids._payload import Payload
+from jembed._ids._ragged import RaggedArrays, arrays_of
 
 
 @jax.tree_util.register_pytree_with_keys_class
-class SplitKeys:
+class SplitKeys(RaggedArrays):
     """64-bit keys as pairs of 32-bit halves, in a pytree that can be passed to `jit`.
 
     They are the input of a table that was offloaded before `for_serving` or `quantize` froze it.
-    x64 need not be on. The arguments are kept as attributes.
+    x64 need not be on. The arguments are kept as attributes. With `offsets`, they also have the
+    properties and methods of `Bags`, such as `positions` and `with_weights`.
 
     Args:
         halves: A uint32 array of shape `[..., 2]`, with each key's low bits and then its high bits.
@@ -25,10 +27,11 @@ class SplitKeys:
         offsets: The boundaries of the bags, starting at 0. Without them, the keys stand for an
             array of ids.
         weights: A factor for each key's row. They need `offsets`.
+        payload: Arrays with one entry for each key, by name, as for `Bags`. They need `offsets`.
 
     Raises:
         ValueError: If an argument has the wrong shape, `halves` is not uint32, or there are weights
-            but no offsets.
+            or a payload but no offsets.
 
     Examples:
         >>> import jembed, numpy as np
@@ -38,13 +41,19 @@ class SplitKeys:
     """
 
     __slots__ = ("halves", "offsets", "weights")
+    _VALUES = "halves"
 
     halves: HostOrDevice
     offsets: HostOrDevice | None
     weights: HostOrDevice | None
 
     def __init__(
-        self, halves: Numbers, offsets: Numbers | None = None, weights: Numbers | None = None
+        self,
+        halves: Numbers,
+        offsets: Numbers | None = None,
+        weights: Numbers | None = None,
+        *,
+        payload: Payload | None = None,
     ) -> None:
         self.halves = as_array(halves, "halves")
         if self.halves.dtype != np.uint32 or self.halves.shape[-1:] != (2,):
@@ -54,10 +63,13 @@ class SplitKeys:
             )
         self.offsets = self.weights = None
         if offsets is not None:
-            bags = Bags(self.halves[..., 0].view(np.int32), offsets, weights)
-            self.offsets, self.weights = bags.offsets, bags.weights
-        elif weights is not None:
-            raise ValueError("weights need offsets. For an array, give them to the lookup.")
+            bags = Bags(self.halves[..., 0].view(np.int32), offsets, weights, payload=payload)
+            _, self.offsets, self.weights, self._payload = arrays_of(bags)
+        elif weights is not None or payload:
+            raise ValueError(
+                f"{'a payload and ' * bool(payload)}weights need offsets. For an array, give the"
+                " weights to the lookup."
+            )
 
     @classmethod
     def from_keys(cls, keys: Keys | Numbers) -> Self:
@@ -67,7 +79,7 @@ class SplitKeys:
             keys: `Keys`, or 64-bit integers of any shape.
 
         Returns:
-            `SplitKeys` with the same keys, offsets and weights.
+            `SplitKeys` with the same keys, offsets, weights and payload.
 
         Raises:
             TypeError: If the keys are traced or are not integers.
@@ -78,11 +90,11 @@ class SplitKeys:
             [[5, 1], [7, 0]]
         """
         keys = keys if isinstance(keys, Keys) else Keys(keys)
-        return cls(halves_of(keys.keys), keys.offsets, keys.weights)
+        return cls(halves_of(keys.keys), keys.offsets, keys.weights, payload=keys.payload)
 
     @property
     def ids(self) -> Any:
-        """Zeros in the layout of the keys: an array, or `Bags` to pass to `pad_sequences`.
+        """Zeros in the layout of the keys: an array, or `Bags`.
 
         Examples:
             >>> import jembed
@@ -95,36 +107,13 @@ class SplitKeys:
     def __array__(self, *_: Any, **__: Any) -> NoReturn:
         raise TypeError("SplitKeys are only for the modules that jembed.for_serving returns.")
 
-    def __eq__(self, other: object) -> bool:
-        """Whether they have the same keys, bags and weights, whatever their capacity."""
-        if not isinstance(other, SplitKeys):
-            return NotImplemented
-        return self is other or are_equal(
-            (self.halves, self.offsets, self.weights), (other.halves, other.offsets, other.weights)
-        )
-
-    def __hash__(self) -> int:
-        return hash(getattr(self.offsets, "shape", None))
-
-    def __repr__(self) -> str:
-        return f"SplitKeys({self.halves!r}, offsets={self.offsets!r}, weights={self.weights!r})"
-
-    def tree_flatten_with_keys(self) -> tuple[list, None]:
-        return [(jax.tree_util.GetAttrKey(n), getattr(self, n)) for n in self.__slots__], None
-
-    @classmethod
-    def tree_unflatten(cls, _: None, leaves: Sequence[Any]) -> Self:
-        keys = object.__new__(cls)
-        keys.halves, keys.offsets, keys.weights = leaves
-        return keys
-
 
 register_for_export(SplitKeys)
 
 
-def laid_out_as(keys: SplitKeys, ids: Any) -> Any:
+def laid_out_as(keys: Keys | SplitKeys, ids: Any) -> Any:
     """One id for each of the keys, as an array or as `Bags`."""
-    return ids if keys.offsets is None else unchecked_bags(ids, keys.offsets, keys.weights)
+    return ids if keys.offsets is None else unchecked_bags(ids, *arrays_of(keys)[1:])
 
 
 def halves_of(keys: np.ndarray) -> np.ndarray:

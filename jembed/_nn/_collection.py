@@ -14,8 +14,10 @@ from jax import Array
 from jembed._core._arguments import Mode, table_name_of
 from jembed._core._kernel_types import IdPolicy, Window
 from jembed._core._values import is_table_value
-from jembed._ids._packed import PackedFeatures, PackedSlots
-from jembed._ids._slots import carried_rows, is_for_evaluation, leases_of, stop_gradient_if
+from jembed._ids._keys import Keys
+from jembed._ids._packed import PackedFeatures
+from jembed._ids._slots import Slots, carried_rows, is_for_evaluation, stop_gradient_if
+from jembed._ids._split_keys import SplitKeys
 from jembed._kinds._kind import NewVariable, TableKind, kind_of, make_variable
 from jembed._nn._row_access import ends_normally
 from jembed._nn._table_scoring import ScoredRows
@@ -28,17 +30,16 @@ from jembed._tables._layout import (
     Location,
     Stack,
     StackedTable,
-    check_known,
     lay_out,
     make_stack,
     with_own_rows,
     with_stack,
 )
 from jembed._tables._owners import TableOwner, dotted, owners_in, path_names
-from jembed._tables._placement import Placement, implementation_for, offload_of
+from jembed._tables._placement import Placement, implementation_for
 from jembed._tables._readers import looking_up
 from jembed._tables._table import Table
-from jembed._tables._table_param import TableParam, offloaded_of
+from jembed._tables._table_param import TableParam
 
 
 class EmbeddingCollection(nnx.Module):
@@ -143,15 +144,22 @@ class EmbeddingCollection(nnx.Module):
             >>> collection(features, concat=True).tolist()
             [[1.0, 2.0, 40.0, 60.0]]
         """
+        given: Any = features.apart or {} if isinstance(features, PackedFeatures) else features
+        _packing.check_names(self._layout, given)
         with looking_up(*self.stacks, *self._key_indices.values()):
-            ids, read_only = self._with_ids(features), self._read_only(features)
+            ids, read_only = self._with_ids(given), self._read_only(given)
             stacks = [
                 stop_gradient_if(s.get_value(), index in read_only)
                 for index, s in enumerate(self.stacks)
             ]
-            layout, rows = self._with_carried_rows(features)
-        stacks += [stop_gradient_if(rows[name], is_read_only=True) for name in sorted(rows)]
-        return look_up_features(layout, stacks, ids, concat)
+            own_layout = self._current_layout()
+        rows = {n: own for n in sorted(given) if (own := carried_rows(given[n])) is not None}
+        stacks += [stop_gradient_if(own, is_read_only=True) for own in rows.values()]
+        sizes = tuple((name, len(own)) for name, own in rows.items())
+        layout = with_own_rows(own_layout, sizes) if sizes else own_layout
+        if isinstance(features, PackedFeatures):
+            ids = dataclasses.replace(features, apart=ids)
+        return look_up_features(layout, stacks, ids, concat, own_layout)
 
     def __enter__(self) -> Self:
         return self
@@ -193,26 +201,17 @@ class EmbeddingCollection(nnx.Module):
             >>> collection(packed, concat=True).tolist()
             [[1.0, 2.0, 40.0, 60.0]]
         """
-        layout, rows = self._with_carried_rows(features)
-        packed = _packing.pack(layout, self._with_ids(features), round_capacity)
-        offloaded, read_only = self._offloaded(), self._read_only(features)
-        packed = dataclasses.replace(packed, offloaded=offloaded, read_only=read_only)
-        if not offloaded:
-            return packed
-        leases = dict.fromkeys(lease for value in features.values() for lease in leases_of(value))
-        return PackedSlots(**vars(packed), leases=tuple(leases), rows=rows)
-
-    def _with_carried_rows(self, features: Any) -> tuple[Layout, Mapping[str, Any]]:
-        """The rows that features bring along, and the layout with a stack for each."""
-        rows = features.rows if isinstance(features, PackedSlots) else {}
-        if isinstance(features, Mapping):
-            given = ((name, carried_rows(value)) for name, value in features.items())
-            rows = {name: own for name, own in given if own is not None}
-        sizes = tuple((name, len(rows[name])) for name in sorted(rows))
-        for name, _ in sizes:
-            check_known("feature", name, self._layout.features, "the batch")
-        layout = self._current_layout()
-        return with_own_rows(layout, sizes) if sizes else layout, rows
+        _packing.check_names(self._layout, features)
+        # A cache or a virtual table has its array to itself, so there is little to join.
+        apart = {
+            name: SplitKeys.from_keys(value) if isinstance(value, Keys) else value
+            for name, value in features.items()
+            if isinstance(value, Slots)
+            or self._layout.features[name].table.stack in self._key_indices
+        }
+        self._with_ids({n: own for n, own in apart.items() if not isinstance(own, SplitKeys)})
+        ids = self._with_ids({n: own for n, own in features.items() if n not in apart})
+        return _packing.pack(self._current_layout(), ids, round_capacity, apart)
 
     def _current_layout(self) -> Layout:
         """`jit` may have taken the layout just before a delta made a table grow."""
@@ -225,13 +224,11 @@ class EmbeddingCollection(nnx.Module):
                 layout = with_stack(layout, index, [policy], stack.placement)
         return layout
 
-    def _read_only(self, features: Any) -> frozenset[int]:
+    def _read_only(self, features: Mapping[str, Any]) -> frozenset[int]:
         """The stacks whose features are slots for evaluation."""
-        if not isinstance(features, Mapping):
-            return getattr(features, "read_only", frozenset())
         stacks: dict[bool, set[int]] = {False: set(), True: set()}
-        for name in features.keys() & self._layout.features.keys():
-            stacks[is_for_evaluation(features[name])].add(self._layout.features[name].table.stack)
+        for name, value in features.items():
+            stacks[is_for_evaluation(value)].add(self._layout.features[name].table.stack)
         if stacks[False] & stacks[True]:
             raise ValueError(
                 "one table has slots for training and slots for evaluation. Look them up in"
@@ -239,26 +236,10 @@ class EmbeddingCollection(nnx.Module):
             )
         return frozenset(stacks[True])
 
-    def _offloaded(self) -> tuple[Any, ...]:
-        pairs = zip(self._layout.stacks, self.stacks, strict=True)
-        return tuple(offloaded_of(param) for stack, param in pairs if offload_of(stack.placement))
-
-    def _with_ids(self, features: Any) -> Any:
+    def _with_ids(self, features: Mapping[str, Any]) -> Any:
         """The features with the slots of offloaded tables as plain ids."""
-        if isinstance(features, PackedFeatures) and features.offloaded != self._offloaded():
-            raise ValueError(
-                "these features were packed by a collection with other caches. Pack them with this"
-                " one."
-            )
-        if isinstance(features, PackedSlots):
-            features.use()
-        if not isinstance(features, Mapping):
-            return features
         known = self._layout.features
-        return {
-            name: self._kind(known[name].table).resolve_ids(value) if name in known else value
-            for name, value in features.items()
-        }
+        return {n: self._kind(known[n].table).resolve_ids(own) for n, own in features.items()}
 
     def _kind(self, table: StackedTable) -> TableKind:
         def locate() -> Location:

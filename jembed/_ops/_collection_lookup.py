@@ -1,5 +1,6 @@
 """Looks a batch's features up in a collection's stacks."""
 
+import dataclasses
 import functools
 import itertools
 import math
@@ -37,7 +38,9 @@ def look_up_features(
     stacks: Sequence[Any],
     features: Mapping[str, Any] | PackedFeatures,
     concat: bool,
+    packed_for: Layout | None = None,
 ) -> Any:
+    """`packed_for` is the collection's own layout, if this batch has added stacks to it."""
     for stack, array in zip(layout.stacks, stacks, strict=True):
         check_matches(array, stack.placement, table_name_of(stack.tables[0][0]))
         if array.shape != stack.shape:
@@ -45,37 +48,37 @@ def look_up_features(
                 f"the array that holds table {stack.tables[0][0]!r} has the shape {array.shape},"
                 f" not {stack.shape}. It was saved from a collection with other tables."
             )
-    policies: dict[str, IdPolicy] = {}
-    if not isinstance(features, PackedFeatures):
-        features, policies = check_features(layout, features)
-    elif features.layout != layout:
-        raise ValueError(
-            "these features were packed by a collection with other tables or features."
-            " Pack them with this one."
-        )
+    packed = PackedFeatures((), (), layout)
+    if isinstance(features, PackedFeatures):
+        packed, features = dataclasses.replace(features, apart=None), features.apart or {}
+        if packed.layout != (layout if packed_for is None else packed_for):
+            raise ValueError(
+                "these features were packed by a collection with other tables or features."
+                " Pack them with this one."
+            )
+    features, policies = check_features(layout, features)
 
-    def local(stacks: Sequence[Any], batch: Any) -> Any:
-        is_packed = isinstance(batch, PackedFeatures)
-        return _look_up(
-            stacks, batch if is_packed else pack_checked(layout, batch, policies), concat
-        )
+    def local(stacks: Sequence[Any], batch: tuple) -> Any:
+        early, late = batch[0], pack_checked(layout, batch[1], policies)
+        both = PackedFeatures(early.bags + late.bags, early.groups + late.groups, layout)
+        return _look_up(stacks, both, concat)
 
     meshes = (layout_of(stack).mesh for stack in stacks if is_sharded(stack))
-    if (mesh := next(meshes, None) or open_mesh_of(stacks, features)) is None:
-        return local(stacks, features)
+    if (mesh := next(meshes, None) or open_mesh_of(stacks, packed, features)) is None:
+        return local(stacks, (packed, features))
     tables = [s if is_sharded(s) else from_array_sharding(s, mesh) for s in stacks]
-    values = features.bags if isinstance(features, PackedFeatures) else list(features.values())
+    values = [*packed.bags, *features.values()]
     key = layout, concat, frozenset(policies.items())
-    results = over_batch(local, tables, features, [batch_axes(mesh, values)], key)
+    results = over_batch(local, tables, (packed, features), [batch_axes(mesh, values)], key)
     return (
         results if concat else {name: results[name] for name in layout.features if name in results}
     )
 
 
 def _look_up(stacks: Sequence[Any], packed: PackedFeatures, concat: bool) -> Any:
-    count = next((bags.offsets.shape[0] for bags in packed.bags if has_parts(bags)), 1)
+    counts = [bags.offsets.shape[0] if has_parts(bags) else 1 for bags in packed.bags]
     pieces = {
-        name: _Piece(name, index, (count * shape[0], *shape[1:]) if shape else shape)
+        name: _Piece(name, index, (counts[index] * shape[0], *shape[1:]) if shape else shape)
         for index, group in enumerate(packed.groups)
         for name, shape in group.shapes
     }
@@ -87,11 +90,11 @@ def _look_up(stacks: Sequence[Any], packed: PackedFeatures, concat: bool) -> Any
         _check_concatenable(ordered)
         for run in runs:
             group = packed.groups[run[0].group]
-            if len(run) == len(group.shapes) and count == 1 and group.home is None:
+            if len(run) == len(group.shapes) and counts[run[0].group] == 1 and group.home is None:
                 features[run[0].group] = len(run)
     pooled = [
         rows.reshape(count, rows.shape[0] // count, rows.shape[1])
-        for rows in _pool(stacks, packed, features)
+        for rows, count in zip(_pool(stacks, packed, features), counts, strict=True)
     ]
     if concat:
         return _concatenate(pooled, runs, features)
@@ -107,8 +110,11 @@ def _pool(stacks: Sequence[Any], packed: PackedFeatures, features: Sequence[int]
     pooled: dict[int, Array] = {}
     by_kind: dict[tuple, dict[int | None, int]] = {}
     for index, group in enumerate(packed.groups):
-        by_kind.setdefault((group.stack, group.mode, group.dtype), {})[group.home] = index
-    for (stack, mode, dtype), groups in by_kind.items():
+        kind = group.stack, group.mode, group.dtype
+        # What was packed on the host may share all this with what was left apart.
+        is_second = group.home in by_kind.get((*kind, False), ())
+        by_kind.setdefault((*kind, is_second), {})[group.home] = index
+    for (stack, mode, dtype, _), groups in by_kind.items():
         stored = packed.layout.stacks[stack]
         policy = IdPolicy(stacks[stack].shape[0], NO_ROW)
         lookup = Lookup(
@@ -137,7 +143,8 @@ def _cut(pooled: Sequence[Array], runs: Sequence[Sequence[_Piece]]) -> list[Arra
     """The rows of each run of one group's consecutive features, as [parts, rows, width]."""
     sizes: list[list[int]] = [[] for _ in pooled]
     for run in runs:
-        sizes[run[0].group].append(sum(math.prod(piece.shape) for piece in run) // len(pooled[0]))
+        group = run[0].group
+        sizes[group].append(sum(math.prod(piece.shape) for piece in run) // len(pooled[group]))
     # The gradient of one split is one concatenation; that of many slices is a sum of as many pads.
     blocks = [iter(lax.split(rows, own, axis=1)) for rows, own in zip(pooled, sizes, strict=True)]
     return [next(blocks[run[0].group]) for run in runs]

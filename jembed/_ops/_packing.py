@@ -16,7 +16,7 @@ from jembed._core._sizes import rounded_up
 from jembed._ids import _bad_ids
 from jembed._ids._bags import Bags
 from jembed._ids._checking import check_batch
-from jembed._ids._packed import Group, PackedFeatures
+from jembed._ids._packed import Form, Group, PackedFeatures
 from jembed._ids._parts import has_parts, unchecked_bags
 from jembed._ops._pooling import without_parts
 from jembed._primitives._id_primitives import join_features
@@ -33,6 +33,7 @@ class _Input(NamedTuple):
     shape: tuple[int, ...]
     policy: IdPolicy
     feature: Feature
+    form: Form
 
     @property
     def is_on_host(self) -> bool:
@@ -57,25 +58,46 @@ class _Input(NamedTuple):
         return self.feature.table.policy.out_of_range != "skip"
 
 
-def pack(layout: Layout, features: Mapping[str, Any], round_capacity: bool) -> PackedFeatures:
-    for name, value in features.items() if isinstance(features, Mapping) else ():
+def pack(
+    layout: Layout,
+    features: Mapping[str, Any],
+    round_capacity: bool,
+    apart: Mapping[str, Any] | None = None,
+) -> PackedFeatures:
+    """Joins the `features` that the joined arrays can give back whole. The others stay apart."""
+    checked, policies = check_features(layout, features)
+    apart, joined = dict(apart or {}), {}
+    for name, value in {**features, **apart}.items():
         if has_parts(value) and not is_traced(value.offsets):
             raise ValueError(
                 f"feature {name!r} has been through shard_batch already. Call pack first, and give"
                 " its result to shard_batch."
             )
-    return pack_checked(layout, *check_features(layout, features), round_capacity)
+    for name, value in checked.items():
+        is_sequence = isinstance(value, Bags) and not layout.features[name].mode
+        is_on_host = not any(map(is_traced, jax.tree.leaves(value)))
+        if is_sequence or not is_on_host or getattr(features[name], "payload", None):
+            apart[name] = features[name]
+        else:
+            joined[name] = value
+    packed = pack_checked(layout, joined, policies, round_capacity)
+    return dataclasses.replace(packed, apart=apart or None)
+
+
+def check_names(layout: Layout, features: Any) -> None:
+    if not isinstance(features, Mapping):
+        raise TypeError(f"features is a {type(features).__name__}, but must map names to ids.")
+    for name in features:
+        check_known("feature", name, layout.features, "the batch")
 
 
 def check_features(
     layout: Layout, features: Mapping[str, Any]
 ) -> tuple[dict[str, Any], dict[str, IdPolicy]]:
     """Raises for what is plainly wrong. Returns the ids, and the policies for the rest."""
-    if not isinstance(features, Mapping):
-        raise TypeError(f"features is a {type(features).__name__}, but must map names to ids.")
+    check_names(layout, features)
     checked, policies = {}, {}
     for name, value in features.items():
-        check_known("feature", name, layout.features, "the batch")
         policy = layout.features[name].table.policy
         if policy.table_name != f"table {name!r}":
             table_name = f"{policy.table_name} (feature {name!r})"
@@ -97,7 +119,7 @@ def pack_checked(
 ) -> PackedFeatures:
     # jit sorts a dict's keys, so the order has to be the collection's own.
     inputs = {
-        name: _read(features[name], policies[name], feature)
+        name: _read(features[name], policies[name], feature, round_capacity)
         for name, feature in layout.features.items()
         if name in features
     }
@@ -106,29 +128,31 @@ def pack_checked(
         table, mode = given.feature
         kind = table.stack, mode or "sum", table.result_dtype, table.home
         members.setdefault(kind, []).append(name)
+
+    def group(kind: tuple, names: list[str]) -> Group:
+        shapes = tuple((name, inputs[name].shape) for name in names)
+        return Group._make((*kind, shapes, tuple(inputs[name].form for name in names)))
+
     return PackedFeatures(
         tuple(
             _join([inputs[n] for n in names], round_capacity, layout.stacks[kind[0]].placement)
             for kind, names in members.items()
         ),
-        tuple(
-            Group._make((*kind, tuple((name, inputs[name].shape) for name in names)))
-            for kind, names in members.items()
-        ),
+        tuple(group(kind, names) for kind, names in members.items()),
         layout,
-        tuple(
-            n for n, given in inputs.items() if not given.feature.mode and given.offsets is not None
-        ),
     )
 
 
-def _read(value: Any, policy: IdPolicy, feature: Feature) -> _Input:
+def _read(value: Any, policy: IdPolicy, feature: Feature, round_capacity: bool) -> _Input:
     value, policy = without_parts(value, policy, None)
     if isinstance(value, Bags):
         size = value.capacity if feature.mode is None else value.num_bags
-        return _Input(value.ids, value.offsets, value.weights, (size,), policy, feature)
+        form = Form(None, None if round_capacity else value.capacity, value.weights is not None)
+        return _Input(value.ids, value.offsets, value.weights, (size,), policy, feature, form)
     shape = value.shape if feature.mode is None or value.ndim < 2 else value.shape[:-1]
-    return _Input(value.reshape(-1), None, None, shape, policy, feature)
+    may_vary = round_capacity and feature.mode and value.ndim == 2
+    form = Form(None if may_vary else value.shape)
+    return _Input(value.reshape(-1), None, None, shape, policy, feature, form)
 
 
 def _on_host(given: _Input) -> _Input:
@@ -145,21 +169,26 @@ def _on_host(given: _Input) -> _Input:
 def _join(inputs: Sequence[_Input], round_capacity: bool, placement: Placement | None) -> Bags:
     """All of a stack's rows are valid for the kernels, so each table's own range is enforced here.
 
-    A feature's spare ids become NO_ROW, so they can be part of its last bag.
+    On the host, all the spare places go to the end. Under `jit`, a feature's own become NO_ROW, so
+    they can be part of its last bag.
     """
     inputs = [_on_host(given) if given.is_on_host else given for given in inputs]
+    is_on_host = all(given.is_on_host for given in inputs)
     sizes = [
-        int(given.offsets[-1])
-        if round_capacity and given.is_on_host and not given.has_even_bags else given.ids.size
+        int(given.offsets[-1]) if is_on_host and not given.has_even_bags else given.ids.size
         for given in inputs
-    ]  # fmt: skip
-    if isinstance(size := sum(sizes), int) and size > MAX_ROWS:
+    ]
+    capacity = rounded_up(sum(sizes)) if round_capacity else sum(own.ids.size for own in inputs)
+    if isinstance(capacity, int) and capacity > MAX_ROWS:
         raise ValueError(f"the features have over {MAX_ROWS:,} ids. Use a smaller batch.")
-    if all(given.is_on_host for given in inputs):
-        rows, offsets = _join_on_host(inputs, sizes)
+    if is_on_host:
+        rows, offsets = _join_on_host(inputs, sizes, capacity)
     else:
         rows, offsets = join_features(
-            [_laid_out(given, used) for given, used in zip(inputs, sizes, strict=True)],
+            [
+                given.ids.reshape(_bag_shape(given) if given.has_even_bags else -1)
+                for given in inputs
+            ],
             [given.offsets for given in inputs],
             [given.policy for given in inputs],
             [given.feature.table.window.first_row for given in inputs],
@@ -169,13 +198,14 @@ def _join(inputs: Sequence[_Input], round_capacity: bool, placement: Placement |
     weights = None
     if dtypes := [given.weights.dtype for given in inputs if given.weights is not None]:
         dtype = np.float64 if np.dtype(np.float64) in dtypes else np.float32
-        weights = _concatenate([
+        pieces = [
             _maker_of(used).ones(used, dtype) if given.weights is None
             else given.weights[:used].astype(dtype, copy=False)
             for given, used in zip(inputs, sizes, strict=True)
-        ])  # fmt: skip
-    bags = unchecked_bags(rows, offsets, weights)
-    return bags.with_capacity(rounded_up(size)) if round_capacity else bags
+        ]  # fmt: skip
+        spare = [np.zeros(capacity - sum(sizes), dtype)] if is_on_host else []
+        weights = _concatenate(pieces + spare)
+    return unchecked_bags(rows, offsets, weights)
 
 
 def _bag_shape(given: _Input) -> tuple[int, int]:
@@ -183,15 +213,9 @@ def _bag_shape(given: _Input) -> tuple[int, int]:
     return num_bags, given.ids.size // jax.core.max_dim(num_bags, 1)
 
 
-def _laid_out(given: _Input, used: int) -> Any:
-    """As `Kernels.join` takes a feature's ids."""
-    if given.has_even_bags:
-        return given.ids.reshape(_bag_shape(given))
-    return given.ids[:used] if given.is_on_host else given.ids
-
-
-def _join_on_host(inputs: Sequence[_Input], sizes: Sequence[int]) -> tuple[Any, Any]:
-    rows, starts, first = np.empty(sum(sizes), np.int32), [], 0
+def _join_on_host(inputs: Sequence[_Input], sizes: Sequence[int], capacity: int) -> tuple[Any, Any]:
+    rows, starts, first = np.empty(capacity, np.int32), [], 0
+    rows[sum(sizes) :] = NO_ROW
     for given, size in zip(inputs, sizes, strict=True):
         given.write_rows(rows[first : first + size])
         if given.has_even_bags:

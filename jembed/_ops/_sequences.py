@@ -2,7 +2,7 @@
 
 import functools
 import math
-from typing import Literal
+from typing import Any, Literal
 
 import jax
 import jax.numpy as jnp
@@ -12,11 +12,14 @@ from jax.typing import ArrayLike
 
 from jembed._core._arguments import check_choice
 from jembed._core._host_reports import report_if
-from jembed._core._inputs import is_traced
+from jembed._core._inputs import as_array, check_fits, is_traced
 from jembed._core._kernel_types import NO_ROW, IdPolicy
 from jembed._ids import _bad_ids
 from jembed._ids._bags import Bags
-from jembed._ids._parts import has_parts
+from jembed._ids._parts import has_parts, layout_of_bags
+from jembed._ids._ragged import by_place, offsets_of
+from jembed._ids._slots import Slots
+from jembed._ids._split_keys import SplitKeys
 from jembed._kernels._implementations import Implementation
 from jembed._ops import _lookups
 from jembed._ops._pooling import Lookup
@@ -26,7 +29,7 @@ from jembed.sharding._mapping import open_mesh_of
 
 def pad_sequences(
     rows: ArrayLike,
-    bags: Bags,
+    bags: Bags | Slots | SplitKeys,
     max_length: int,
     *,
     keep: Literal["first", "last"] | None = None,
@@ -35,8 +38,9 @@ def pad_sequences(
     """Lays out the rows of an unpooled lookup of `Bags` as one padded sequence for each bag.
 
     Args:
-        rows: Float array of shape `[bags.capacity, ...]`, such as `embedding(table, bags)`.
-        bags: The `Bags` that were looked up. For an offloaded table, pass the `ids` of its `Slots`.
+        rows: An array of shape `[bags.capacity, ...]`, such as `embedding(table, bags)`. It may
+            hold integers or booleans, as the ids themselves and their payload do.
+        bags: The `Bags`, `Slots` or `SplitKeys` that were looked up.
         max_length: The length of every sequence. Shorter bags are padded at the end.
         keep: Which end of a longer bag to keep: "first" or "last". Without it, such a bag is an
             error, which under `jit` fails the call. The host waits for a GPU to make that check.
@@ -49,7 +53,7 @@ def pad_sequences(
     Raises:
         ValueError: If `rows` does not have one row for each id, `max_length` is negative, or a
             concrete bag is too long and `keep` is not given.
-        TypeError: If `rows` does not hold floats.
+        TypeError: If `rows` does not hold numbers, or `bags` is an array.
 
     Examples:
         >>> import jembed, jax.numpy as jnp
@@ -63,12 +67,7 @@ def pad_sequences(
         [[True, True], [False, False], [True, False]]
     """
     check_choice("keep", keep, ("first", "last", None))
-    rows = jnp.asarray(rows)
-    if rows.shape[:1] != (bags.ids.size,):
-        raise ValueError(
-            f"rows has the shape {rows.shape}, but needs one row for each of the bags'"
-            f" {bags.ids.size:,} ids. Look the bags up with embedding, not embedding_bag."
-        )
+    rows, bags = rows_of_places(rows, bags, "rows"), layout_of_bags(bags)
     if max_length < 0:
         raise ValueError(f"max_length is {max_length}, but cannot be negative.")
     mesh = open_mesh_of(rows, bags)
@@ -94,10 +93,26 @@ def pad_sequences(
     positions = jnp.where(mask, starts[:, None] + places, NO_ROW)
     if bags.capacity == 0:
         return jnp.zeros((*mask.shape, *rows.shape[1:]), rows.dtype), mask
+    if not jnp.issubdtype(rows.dtype, jnp.floating):
+        fill = np.zeros((), rows.dtype).item()
+        places = jnp.where(mask, positions, bags.capacity)
+        return rows.at[places].get(mode="fill", fill_value=fill), mask
     matrix = _lookups.as_table(rows.reshape(bags.capacity, math.prod(rows.shape[1:])), "rows")
     policy = IdPolicy(bags.capacity)
     padded = _lookups.look_up(matrix, positions, Lookup(policy, None, implementation, "rows"))
     return padded.reshape(*mask.shape, *rows.shape[1:]), mask
+
+
+def rows_of_places(rows: ArrayLike, bags: Any, what: str) -> Array:
+    """An array with a row for each place of the bags."""
+    check_fits(array := as_array(rows, what), what)
+    offsets_of(bags)
+    if (array := by_place(jnp.asarray(array), bags)).shape[:1] != (bags.capacity,):
+        raise ValueError(
+            f"{what} has the shape {array.shape}, but needs one row for each of the bags'"
+            f" {bags.capacity} ids. Look the bags up with embedding, not embedding_bag."
+        )
+    return array
 
 
 def _check_lengths(lengths: np.ndarray, max_length: int) -> None:

@@ -9,9 +9,9 @@ import numpy as np
 
 from jembed._core._inputs import as_integers
 from jembed._core._kernel_types import NO_ROW
-from jembed._ids._bags import Bags
 from jembed._ids._keys import Keys, checked_keys
 from jembed._ids._slots import Lease, Slots
+from jembed._ids._split_keys import laid_out_as
 from jembed._tables._owners import find_owners, owners_in
 from jembed._tables._table_param import offloaded_of
 from jembed.offload._key_index import ABSENT, distinct, take
@@ -72,7 +72,7 @@ class Batch:
                 parts = tuple(jax.tree_util.keystr((key,), simple=True) for key in path)
                 if (table := names.find(keys.table, parts)) is None:
                     # So one input pipeline serves a table wherever it is placed.
-                    self._leaves[place] = _laid_out(keys, as_integers(keys.keys, "ids"))
+                    self._leaves[place] = laid_out_as(keys, as_integers(keys.keys, "ids"))
                 else:
                     self._places.setdefault(table, []).append(place)
         self.requests: dict[OffloadedTable, Request] = {}
@@ -155,7 +155,7 @@ class Request:
             if count < feature.keys.size:
                 found, ids = ids, np.full(feature.keys.size, NO_ROW, np.int32)
                 ids[places] = found
-            ids = _laid_out(feature, ids.reshape(feature.keys.shape))
+            ids = laid_out_as(feature, ids.reshape(feature.keys.shape))
             answers.append(Slots(ids, self._table, trains, lease, rows))
             start += count
         return answers
@@ -203,8 +203,6 @@ class DeviceRequest(Request):
         by_group = np.concatenate([slots[:hits], slots[hits:].take(self._misses.numbers)])
         shapes = [feature.keys.shape for feature in self._given]
         each = zip(self._given, self._index.slots_of(self._groups, by_group, shapes), strict=True)
-        return [Slots(_laid_out(keys, ids), self._table, trains, lease, rows) for keys, ids in each]
-
-
-def _laid_out(keys: Keys, ids: Any) -> Any:
-    return ids if keys.offsets is None else Bags(ids, keys.offsets, keys.weights)
+        return [
+            Slots(laid_out_as(keys, ids), self._table, trains, lease, rows) for keys, ids in each
+        ]

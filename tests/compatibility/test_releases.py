@@ -23,6 +23,8 @@ NEW_DEFAULTS = {("jembed.unique", "on_overflow"): "'error'"}
 """Those that were changed on purpose. CHANGELOG.md has the upgrade step of each."""
 INHERITED = ("set_raw_value", "set_value", "update_from_state")
 """`TableParam` once overrode these of Flax's methods, and passed their arguments on."""
+UNDOCUMENTED = ("__init__", "offloaded", "read_only")
+"""Of `PackedFeatures`, which only `pack` makes. No release's docs show them."""
 
 
 def accepts_every_call(new, old):
@@ -47,6 +49,8 @@ def test_every_public_name_keeps_its_signature(release):
     for name in INHERITED:
         assert getattr(jembed.TableParam, name) is getattr(nnx.Param, name)
         old.pop(f"jembed.TableParam.{name}", None)
+    for name in UNDOCUMENTED:
+        old.pop(f"jembed.PackedFeatures.{name}", None)
     assert [n for n in old if n not in new or not accepts_every_call(new[n], old[n])] == []
 
 

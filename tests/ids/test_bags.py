@@ -130,7 +130,7 @@ class TestArrow:
             Bags.from_arrow(pa.array([["a"]]))
         with pytest.raises(TypeError, match="one Arrow column, not a Table"):
             Bags.from_arrow(pa.table({"ids": [[1]]}))
-        with pytest.raises(ValueError, match="null weight"):
+        with pytest.raises(ValueError, match="null in the weights"):
             Bags.from_arrow(pa.array([[1]]), weights=pa.array([[None]], pa.list_(pa.float32())))
 
 

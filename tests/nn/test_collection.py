@@ -317,7 +317,7 @@ def test_packing_on_the_host_leaves_out_what_packing_under_jit_does():
         for name, padding_id in (("plain", None), ("row", 3), ("outside", -1))
     }
     model, rng = jembed.EmbeddingCollection(tables, rngs=nnx.Rngs(0)), np.random.default_rng(0)
-    under_jit = jax.jit(model.pack)
+    under_jit = jax.jit(lambda features: model(features))
     odd_ids, odd_offsets = (
         [-1, 9, -(2**31), 2**31 - 1],
         [[0, 3, 5], [0, 7, 2], [1, 2, 8], [0, 4, 9]],
@@ -329,9 +329,7 @@ def test_packing_on_the_host_leaves_out_what_packing_under_jit_does():
             if rng.random() < 0.5:
                 ids[rng.integers(8)], offsets = rng.choice(odd_ids), rng.choice(odd_offsets)
             features[name] = jembed.Bags(ids, offsets)
-        (found,), (expected,) = model.pack(features).bags, under_jit(features).bags
-        assert_equal(found.ids, expected.ids)
-        assert_equal(found.offsets, expected.offsets)
+        assert_trees_close(under_jit(model.pack(features)), under_jit(features))
 
 
 @pytest.mark.parametrize("policy", ["warn", "skip"])

@@ -229,7 +229,7 @@ def linen():
         ),
         (lambda: jembed.prefetch([], embed(), hold=0), "at least 1"),
         (with_a_dense_gradient, "has a dense gradient"),
-        (with_another_collections_pack, "other caches"),
+        (with_another_collections_pack, "looked up in another table"),
         (with_a_stale_copy, "two copies of the model"),
         (linen, "only jembed's NNX modules"),
     ],
