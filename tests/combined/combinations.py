@@ -17,7 +17,7 @@ CHOICES = {
     "scheme": (None, "gather", "all_to_all", "blocks", "columns", "grid", "table", "replicated"),
     "form": ("lists", "spare", "matrix", "vector"),
     "mode": ("sum", "mean", "sqrtn", "max", None),
-    "weights": (False, True),
+    "weights": (False, True, "payload"),
     "quantized": (None, "int8", "int4"),
     "rule": (
         *("sgd", "momentum", "adagrad", "rowwise_adagrad", "adam", "partial_rowwise_adam"),
@@ -57,7 +57,7 @@ IMPOSSIBLE = [
     {"form": ("vector",), "holder": ("module",), "mode": _other_than("mode", None)},
     {"form": ("matrix",), "weights": (True,), "holder": ("collection",)},
     {"form": ("matrix",), "weights": (True,), "mode": (None,)},
-    {"form": ("lists", "spare"), "mode": (None,), "pack": (True,), "shard_batch": (True,)},
+    {"form": ("matrix", "vector"), "weights": ("payload",)},
     {"quantized": ("int8", "int4"), "rule": _other_than("rule", "frozen")},
 ]
 

@@ -135,7 +135,10 @@ class Case(types.SimpleNamespace):
                 ids = np.append(ids, [1, 10**9, -5])
                 weights = weights if weights is None else np.append(weights, [np.nan] * 3)
             kind = jembed.Keys if self.keys else jembed.Bags
-            example["item"] = kind.from_lengths(ids, bags.lengths, weights)
+            given = (
+                {"payload": {"w": weights}} if self.weights == "payload" else {"weights": weights}
+            )
+            example["item"] = kind.from_lengths(ids, bags.lengths, **given)
         shape = (5, WIDTH) if self.mode else (5, LONGEST, WIDTH)
         return example | {"cotangent": rng.normal(size=shape).astype(np.float32)}
 
@@ -171,9 +174,12 @@ class Case(types.SimpleNamespace):
 
     def look_up(self, model, example):
         """[batch, WIDTH], or [batch, LONGEST, WIDTH] if the bags are not pooled."""
-        inputs = example["item"]
+        features = example.get("packed", {"item": example["item"]})
+        inputs = features["item"]
+        if self.weights == "payload":
+            features |= {"item": (inputs := inputs.with_weights(inputs.payload["w"]))}
         if self.holder == "collection":
-            rows = model(example.get("packed", {"item": inputs}))["item"]
+            rows = model(features)["item"]
         else:
             rows = model(inputs, *([example["weights"]] if "weights" in example else []))
         if self.mode:
@@ -181,8 +187,7 @@ class Case(types.SimpleNamespace):
         if self.form in ("matrix", "vector"):
             rows = rows if self.form == "matrix" else rows[:, None]
             return jnp.pad(rows, ((0, 0), (0, LONGEST - rows.shape[1]), (0, 0)))
-        bags = inputs if isinstance(inputs, jembed.Bags) else inputs.ids
-        return jembed.pad_sequences(rows, bags, LONGEST)[0]
+        return jembed.pad_sequences(rows, inputs, LONGEST)[0]
 
     def softmax(self, model, rows, example):
         """The lookup gives the queries, so their gradient reaches the table too."""
