@@ -20,6 +20,7 @@ from jembed._ids._split_keys import SplitKeys
 from jembed._nn._collection import EmbeddingCollection
 from jembed._nn._modules import Embed, EmbeddingBag
 from jembed._nn._optimizer import Optimizer
+from jembed._nn._tree_optimizer import TreeOptimizer
 from jembed._ops._indexing import batch_index_select, index_add, index_select
 from jembed._ops._lookups import embedding, embedding_bag, segment_sum
 from jembed._ops._sequences import pad_sequences
@@ -36,7 +37,6 @@ from jembed._tables._placement import Placement
 from jembed._tables._table import Table
 from jembed._tables._table_param import TableParam
 from jembed.offload import StoreError, prefetch
-from jembed.optim._tree_optimizer import TreeOptimizer
 from jembed.storage.checkpoints._checkpoints import Checkpoint, restore, save
 from jembed.storage.checkpoints._manifest import CheckpointError
 from jembed.storage.checkpoints._warm_start import WarmStartReport, warm_start

@@ -6,6 +6,7 @@ from typing import Any, Self
 
 import jax
 import jax.numpy as jnp
+import numpy as np
 import optax
 from flax import linen as nn
 from flax.training import train_state
@@ -19,6 +20,7 @@ from jembed._ids._bags import Bags, Numbers
 from jembed._ids._packed import PackedFeatures
 from jembed._kinds._mapped import make_mapped_table
 from jembed._nn import _single_table
+from jembed._nn._tree_optimizer import TreeOptimizer
 from jembed._ops import _packing
 from jembed._ops._collection_lookup import look_up_features
 from jembed._ops._lookups import as_table
@@ -32,7 +34,6 @@ from jembed._tables._new_tables import make_tables
 from jembed._tables._placement import Placement, kind_named_by
 from jembed._tables._table import Table, device_rows
 from jembed.optim._assignment import Sparse
-from jembed.optim._tree_optimizer import TreeOptimizer
 from jembed.sharding._mapping import axes_by_dimension, open_mesh_of, size_of, typed_axes
 from jembed.sharding._sharded_table import block_sharded
 
@@ -196,7 +197,7 @@ class _TableModule(nn.Module):
             >>> round(float(embed.sampled_softmax_cross_entropy(query, 0, [2])), 3)
             0.693
         """
-        options = log_q, where, normalize, temperature
+        options: Any = log_q, where, normalize, temperature
         return sampled_losses(*self._located(), queries, labels, negatives, *options)
 
     @nn.nowrap
@@ -639,3 +640,75 @@ class TrainState(train_state.TrainState):
         params, opt_state = self.tx.apply(self.params, self.opt_state, grads)
         step = self.step + (opt_state.step - self.opt_state.step).astype(jnp.int32)
         return self.replace(step=step, params=params, opt_state=opt_state, **kwargs)
+
+    def read_state(self, table: str, ids: Numbers) -> dict[str, np.ndarray]:
+        """Reads the optimizer's state for some rows, as `jembed.TreeOptimizer.read_state` does.
+
+        Args:
+            table: The table's path or its name, as in `sparse`.
+            ids: Integers of any shape.
+
+        Returns:
+            A NumPy array for each slot.
+
+        Examples:
+            >>> import jembed, jax.numpy as jnp, optax
+            >>> state = jembed.linen.TrainState.create(
+            ...     apply_fn=None,
+            ...     params={"item": {"embedding": jnp.ones((3, 2))}},
+            ...     tx=optax.sgd(0.1),
+            ...     sparse=jembed.optim.rowwise_adagrad(0.5),
+            ... )
+            >>> state.read_state("item", [2, 0])["accumulator"].tolist()
+            [0.0, 0.0]
+        """
+        return self.tx.read_state(self.params, self.opt_state, table, ids)
+
+    def write_state(self, table: str, ids: Numbers, state: Mapping[str, Any]) -> Self:
+        """Sets the optimizer's state for some rows, as `jembed.TreeOptimizer.write_state` does.
+
+        Args:
+            table: The table's path or its name, as in `sparse`.
+            ids: Integers of any shape. If an id repeats, its last state counts.
+            state: Arrays for some or all of the slots, as `read_state` returns them.
+
+        Returns:
+            The new `TrainState`. This one may have been donated to it.
+
+        Examples:
+            >>> import jembed, jax.numpy as jnp, optax
+            >>> state = jembed.linen.TrainState.create(
+            ...     apply_fn=None,
+            ...     params={"item": {"embedding": jnp.ones((3, 2))}},
+            ...     tx=optax.sgd(0.1),
+            ...     sparse=jembed.optim.rowwise_adagrad(0.5),
+            ... )
+            >>> state = state.write_state("item", [2], {"accumulator": [9.0]})
+            >>> state.read_state("item", [2, 0])["accumulator"].tolist()
+            [9.0, 0.0]
+        """
+        written = self.tx.write_state(self.params, self.opt_state, table, ids, state)
+        return self.replace(opt_state=written)
+
+    def set_step(self, step: int) -> Self:
+        """Sets `step` and the optimizer's counts, as `jembed.Optimizer.set_step` does.
+
+        Args:
+            step: The number of steps that have been taken.
+
+        Returns:
+            The new `TrainState`.
+
+        Examples:
+            >>> import jembed, jax.numpy as jnp, optax
+            >>> state = jembed.linen.TrainState.create(
+            ...     apply_fn=None,
+            ...     params={"item": {"embedding": jnp.ones((3, 2))}},
+            ...     tx=optax.sgd(0.1),
+            ...     sparse=jembed.optim.rowwise_adagrad(0.5),
+            ... )
+            >>> int(state.set_step(500).step)
+            500
+        """
+        opt_state = self.tx.set_step(self.opt_state, step)
+        return self.replace(step=opt_state.step.astype(jnp.int32), opt_state=opt_state)

@@ -173,7 +173,7 @@ def per_shard(
         if manual_axes():
             return mapped(*arguments)
         # Outside jit, shard_map would compile each operation by itself.
-        compiled = jax.jit(mapped) if key is None else _compiled(_Keyed(key, mapped))
+        compiled = jax.jit(mapped) if key is None else _compiled(_Keyed((key, mesh), mapped))
         return compiled(*arguments)
 
     return call

@@ -70,6 +70,9 @@ class ResidentRows(TableRows):
     def read(self, ids: np.ndarray) -> np.ndarray:
         return self._take(ROWS, ids, True)
 
+    def read_state(self, field: str, ids: np.ndarray) -> np.ndarray:
+        return self._take(field, ids, True)
+
     def fingerprints(self, ids: np.ndarray) -> np.ndarray:
         column = self._columns[ROWS]
         array = self._array(column)

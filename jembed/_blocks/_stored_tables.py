@@ -49,6 +49,15 @@ class StoredTable:
     window: Window
 
 
+def locate(layout: Any, window: Window, outer: Window | None, ids: np.ndarray) -> np.ndarray:
+    """Where a table's ids are in its array, or in the state of a rule for the `outer` window."""
+    rows = ids + window.first_row
+    if layout is None:
+        return rows if outer is None else rows - outer.first_row
+    order = layout.order
+    return order.stored_rows(rows) if outer is None else order.state_rows(outer, rows)
+
+
 class StoredStack:
     """The variable that stores one table, or a stack of them."""
 
@@ -99,14 +108,8 @@ class StoredStack:
     def _column(
         self, leaf: Leaf, window: Window, layer: tuple[int, ...], outer: Window | None = None
     ) -> Column:
-        def locate(ids: np.ndarray) -> np.ndarray:
-            rows = ids + window.first_row
-            if self.layout is None:
-                return rows if outer is None else rows - outer.first_row
-            order = self.layout.order
-            return order.stored_rows(rows) if outer is None else order.state_rows(outer, rows)
-
-        return Column(leaf, locate, functools.partial(self._sharding_for, leaf), layer)
+        places = functools.partial(locate, self.layout, window, outer)
+        return Column(leaf, places, functools.partial(self._sharding_for, leaf), layer)
 
     def has_rows(self, leaf: Leaf, outer: Window) -> bool:
         num_rows = outer.num_rows

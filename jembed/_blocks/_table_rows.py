@@ -142,6 +142,10 @@ class TableRows:
         """The stored form of a few rows that exist."""
         raise NotImplementedError
 
+    def read_state(self, field: str, ids: np.ndarray) -> np.ndarray:
+        """One field of the optimizer's state, for some rows that exist."""
+        raise NotImplementedError
+
     def read_present(self, ids: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
         """As `read`, and which of the ids have a row."""
         return self.read(ids), np.ones(ids.size, bool)

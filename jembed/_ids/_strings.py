@@ -27,12 +27,17 @@ def hash_strings(strings: Any) -> Hashed:
             f"strings is a {type(strings).__name__}, but must be one list or column of strings, or"
             " of lists of them."
         )
-    if hasattr(strings, "infer_objects"):  # Only some of pandas's columns are Arrow's.
-        if hasattr(strings.array, "__arrow_array__") and "pyarrow" in sys.modules:
-            return _of_arrow(strings.array.__arrow_array__())
-    elif hasattr(strings, "__arrow_c_stream__") or hasattr(strings, "__arrow_c_array__"):
-        return _of_arrow(strings)
-    return _of_lists(_as_list(strings))
+    column = as_arrow(strings)
+    return _of_lists(_as_list(strings)) if column is None else _of_arrow(column)
+
+
+def as_arrow(column: Any) -> Any:
+    """None unless Arrow can read it as it is."""
+    if hasattr(column, "infer_objects"):  # Only some of pandas's columns are Arrow's.
+        is_arrow = hasattr(getattr(column, "array", None), "__arrow_array__")
+        return column.array.__arrow_array__() if is_arrow and "pyarrow" in sys.modules else None
+    is_arrow = hasattr(column, "__arrow_c_stream__") or hasattr(column, "__arrow_c_array__")
+    return column if is_arrow else None
 
 
 def _as_list(items: Any) -> list:
@@ -58,15 +63,19 @@ def _of_arrow(column: Any) -> Hashed:
     return Hashed(keys, is_missing, lengths)
 
 
+def flatten_lists(items: list, what: str) -> tuple[list, np.ndarray | None]:
+    """The plain items, and each list's length if they came in lists. A missing list is empty."""
+    if not _is_bag(next((item for item in items if not is_missing_item(item)), "")):
+        return items, None
+    for item in (item for item in items if not _is_bag(item) and not is_missing_item(item)):
+        raise TypeError(f"{what} holds both lists and {item!r}. Put that in a list too.")
+    bags = [_as_list(item) if _is_bag(item) else [] for item in items]
+    lengths = np.fromiter(map(len, bags), np.int64, len(bags))
+    return list(itertools.chain.from_iterable(bags)), lengths
+
+
 def _of_lists(items: list) -> Hashed:
-    lengths = None
-    first = next((item for item in items if not _is_missing(item)), "")
-    if _is_bag(first):
-        for item in (item for item in items if not _is_bag(item) and not _is_missing(item)):
-            raise TypeError(f"strings holds both lists and {item!r}. Put that in a list too.")
-        bags = [_as_list(item) if _is_bag(item) else [] for item in items]
-        lengths = np.fromiter(map(len, bags), np.int64, len(bags))
-        items = list(itertools.chain.from_iterable(bags))
+    items, lengths = flatten_lists(items, "strings")
     is_missing = np.zeros(len(items), bool)
 
     def other(place: int, item: Any) -> bytes:
@@ -74,7 +83,7 @@ def _of_lists(items: list) -> Hashed:
             return item
         if isinstance(item, uuid.UUID):
             return item.bytes
-        if not _is_missing(item):
+        if not is_missing_item(item):
             raise _not_a_string(f"one is {item!r}")
         is_missing[place] = True
         return b""
@@ -90,7 +99,7 @@ def _is_bag(item: Any) -> bool:
     return isinstance(item, list | tuple) or getattr(item, "ndim", 0) > 0
 
 
-def _is_missing(item: Any) -> bool:
+def is_missing_item(item: Any) -> bool:
     if isinstance(item, float | np.floating):
         return bool(np.isnan(item))
     return item is None or item is getattr(sys.modules.get("pandas"), "NA", None)

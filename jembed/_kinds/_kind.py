@@ -184,6 +184,11 @@ def kind_of(
     return _KINDS[name](variable, key_index, locate)
 
 
+def kind_called(name: str) -> TableKind:
+    """For what needs no variable."""
+    return _KINDS[name](None)
+
+
 def make_variable(new: NewVariable) -> Any:
     if (name := kind_named_by(new.table.placement, new.label)) != "device":
         new = new._replace(metadata={**new.metadata, KIND: name})

@@ -245,6 +245,9 @@ class _OffloadedRows(TableRows):
     def read(self, ids: np.ndarray) -> np.ndarray:
         return self._table.read_block(ids).rows
 
+    def read_state(self, field: str, ids: np.ndarray) -> np.ndarray:
+        return self._table.read_state(ids)[self._slots[field].name]
+
     def read_present(self, ids: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
         block = self._table.read_block(ids)
         assert block.has_row is not None

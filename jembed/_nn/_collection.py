@@ -358,6 +358,10 @@ class CollectionTable(ScoredRows):
         return self._collection._current_layout().tables[self.name].result_dtype
 
 
+def collection_of(table: CollectionTable) -> EmbeddingCollection:
+    return table._collection
+
+
 def rows_of(table: CollectionTable) -> tuple[int, Window]:
     """What tells it from other tables. Each access makes a new `CollectionTable` for it."""
     kind = table._kind()

@@ -2,6 +2,7 @@
 
 import dataclasses
 import functools
+import weakref
 from collections.abc import Mapping, Sequence
 from typing import Any
 
@@ -12,12 +13,20 @@ import optax
 from flax import nnx
 
 from jembed._core._followed import Line, mark_stepped
+from jembed._core._kernel_types import Window
 from jembed._kinds._kind import kind_of
 from jembed._kinds._pinned import to_device_memory
-from jembed._nn._collection import CollectionTable, rows_of
+from jembed._nn._collection import CollectionTable, collection_of, rows_of
+from jembed._nn._table_state import (
+    KnownTable,
+    OffloadedState,
+    ResidentState,
+    StateTree,
+    table_called,
+)
 from jembed._tables._owners import FoundTables, find_tables, path_names
-from jembed._tables._table_param import TableParam, offloaded_of
-from jembed.offload import FollowedState
+from jembed._tables._table_param import KIND, TableParam, offloaded_of
+from jembed.offload import FollowedState, use_optimizer
 from jembed.optim import _step
 from jembed.optim._assignment import (
     NamedTable,
@@ -33,6 +42,10 @@ from jembed.optim._assignment import (
 from jembed.optim._chain import logical_shapes
 from jembed.optim._dense_optimizer import check_beside_rules, seen_through
 from jembed.optim._row_by_row import NeedsEveryRow
+from jembed.optim._state import OpaqueState, for_users, opened
+
+_paths_of: weakref.WeakKeyDictionary[Any, set[tuple]] = weakref.WeakKeyDictionary()
+"""Where optimizers have found a module's variables. Only this tells two tables that are alike."""
 
 
 class Optimizer(nnx.Pytree):
@@ -62,7 +75,8 @@ class Optimizer(nnx.Pytree):
         step: How many steps have been taken.
         opt_state: The state of `tx`. Its rows for a table with "tx" are in `table_states`.
         table_states: The rules' states, by table. Neighbouring tables of a collection that share an
-            array and a rule have one state, under the first one's name.
+            array and a rule have one state, under the first one's name. That of a sharded or an
+            offloaded table shows only its `count`. `read_state` and `write_state` work for all.
 
     Raises:
         TypeError: If `tx` is not an optax transformation, `sparse` holds something other than
@@ -87,6 +101,7 @@ class Optimizer(nnx.Pytree):
     _tx_sees_tables = False
     _chain = None
     _is_checked = True
+    _tables: tuple[KnownTable, ...] = ()
 
     def __init__(
         self,
@@ -126,10 +141,17 @@ class Optimizer(nnx.Pytree):
         self.opt_state = nnx.data(self._first_dense_state(model))
         self._is_checked = self._check_tx(model, None)
         assignments = self._assignments
-        states = {a.label: init_state(a, trained[a.path].get_value()) for a in assignments}
-        self.table_states = nnx.data(
-            {a.label: jax.tree.map(kinds[a.path].new_state, states[a.label]) for a in assignments}
-        )
+        states: Any = {a.label: init_state(a, trained[a.path].get_value()) for a in assignments}
+        for a in assignments:
+            own, variable = jax.tree.map(kinds[a.path].new_state, states[a.label]), trained[a.path]
+            is_cache = offloaded_of(variable) is not None
+            states[a.label] = (
+                OpaqueState(own) if is_cache else for_users(own, variable.get_raw_value())
+            )
+        self.table_states = nnx.data(states)
+        self._tables = nnx.static(tuple(_known_tables(found)))
+        for each in (each for each in found if isinstance(each.module, nnx.Module)):
+            _paths_of.setdefault(each.module, set()).add(each.path)
         self._offloaded = nnx.static(offloaded)
         # It tells a copy of this optimizer, with the state of the cached rows, from another one.
         self._identity = nnx.static(object() if offloaded else None)
@@ -230,7 +252,7 @@ class Optimizer(nnx.Pytree):
         for path, grad in prepared.tables.items():
             if grad is not None:
                 kinds[path].check_gradient(grad)
-        holders = [self.table_states[assignment.label] for assignment in self._assignments]
+        holders = [opened(self.table_states[a.label]) for a in self._assignments]
         old = _step.Trained(
             params,
             state,
@@ -254,6 +276,145 @@ class Optimizer(nnx.Pytree):
             followed = tables, holders, self.step, self._tags
             for variable in jax.tree.leaves(followed, is_leaf=_is_variable):
                 mark_stepped(variable)
+
+    def read_state(self, table: Any, ids: Any) -> dict[str, np.ndarray]:
+        """Reads the state of some of a table's rows by id, wherever it is stored.
+
+        The slots of `jembed.optim`'s rules are "accumulator", "velocity", "first_moment",
+        "second_moment" and "linear". Those of optax have their path in its state, such as "0.mu".
+        Call it outside `jit`, and in a job of several processes in all of them alike.
+
+        Args:
+            table: The table's module, one of a collection's `tables`, or its name or its path.
+            ids: Integers of any shape. A virtual table takes any 64-bit keys, and gives the initial
+                state for one that has no row.
+
+        Returns:
+            A NumPy array for each slot, of shape `[*ids.shape, features]`, or `ids.shape` for a
+            slot with one number for each row. The axes of a table's layers come before those.
+
+        Raises:
+            IndexError: If an id is out of range.
+            ValueError: If `table` is not exactly one of the model's tables.
+            TypeError: If it is called under `jit`.
+
+        Examples:
+            >>> import jembed, optax
+            >>> from flax import nnx
+            >>> embed = jembed.Embed(3, 2, rngs=nnx.Rngs(0))
+            >>> rule = jembed.optim.rowwise_adagrad(0.5)
+            >>> optimizer = jembed.Optimizer(embed, optax.sgd(0.1), sparse=rule)
+            >>> optimizer.update(embed, jembed.grad(lambda embed: embed([2, 0, 2]).sum())(embed))
+            >>> optimizer.read_state(embed, [2, 1])["accumulator"].tolist()
+            [4.0, 0.0]
+        """
+        return self._state_of(table).read(ids)
+
+    def write_state(self, table: Any, ids: Any, state: Mapping[str, Any]) -> None:
+        """Sets the state of some of a table's rows by id, wherever it is stored.
+
+        The rows and the counts of steps are not changed. Call it as you would `read_state`.
+
+        Args:
+            table: The table's module, one of a collection's `tables`, or its name or its path.
+            ids: Integers of any shape. If an id repeats, its last state counts. A virtual table
+                takes keys that have a row.
+            state: Arrays for some or all of the slots, as `read_state` returns them.
+
+        Raises:
+            IndexError: If an id is out of range.
+            ValueError: If `table` is not exactly one of the model's tables, a slot is unknown or
+                has the wrong shape, or a key has no row. Nothing has changed then.
+            TypeError: If it is called under `jit`.
+
+        Examples:
+            >>> import jembed, optax
+            >>> from flax import nnx
+            >>> embed = jembed.Embed(3, 2, rngs=nnx.Rngs(0))
+            >>> rule = jembed.optim.rowwise_adagrad(0.5)
+            >>> optimizer = jembed.Optimizer(embed, optax.sgd(0.1), sparse=rule)
+            >>> optimizer.write_state(embed, [2], {"accumulator": [9.0]})
+            >>> optimizer.read_state(embed, [2, 1])["accumulator"].tolist()
+            [9.0, 0.0]
+        """
+        self._state_of(table).write(ids, state)
+
+    def set_step(self, step: int) -> None:
+        """Sets `step`, and the counts that the rules and `tx` keep, as if after so many steps.
+
+        Schedules and Adam's bias correction go on from there. So use it once the moments of the
+        tables and of the dense parameters have been set too.
+
+        Args:
+            step: The number of steps that have been taken.
+
+        Raises:
+            ValueError: If `step` is negative, or does not fit in an int32.
+
+        Examples:
+            >>> import jembed, optax
+            >>> from flax import nnx
+            >>> embed = jembed.Embed(3, 2, rngs=nnx.Rngs(0))
+            >>> optimizer = jembed.Optimizer(embed, optax.sgd(0.1), sparse=jembed.optim.adam(0.1))
+            >>> optimizer.set_step(500)
+            >>> int(optimizer.table_states["embedding"].count[...])
+            500
+        """
+        self._state_tree().set_step(step)
+
+    def _state_tree(self) -> StateTree:
+        parts = "step", "opt_state", "table_states"
+        return StateTree({part: getattr(self, part) for part in parts})
+
+    def _state_of(self, table: Any) -> ResidentState | OffloadedState:
+        known = table_called(table, self._tables) if isinstance(table, str) else self._find(table)
+        for offloaded, path in self._offloaded:
+            if path == known.path:
+                trainer = use_optimizer({path: offloaded}, self).get(offloaded)
+                return OffloadedState(offloaded, trainer, known.names[0])
+        return ResidentState(known, known.assignment_among(self._assignments), self._state_tree())
+
+    def _find(self, table: Any) -> KnownTable:
+        """A copy of a module, as `jax.jit` returns, is known only by its shape and place."""
+        if isinstance(table, CollectionTable):
+            module, name = collection_of(table), table.name
+        else:
+            module, name = table, None
+        found = find_tables(module) if isinstance(module, nnx.Module) else []
+        own = [each for each in found if each.module is module and name in each.windows]
+        if not (own := own or [each for each in found if len(found) == 1 and name in each.windows]):
+            raise TypeError(
+                f"table is a {type(table).__name__}, but must be the module of one table, one of a"
+                " collection's `tables`, or a table's name or path."
+            )
+        variable, window = own[0].variable, own[0].windows[name]
+        if (offloaded := offloaded_of(variable)) is not None:
+            paths = {path for each, path in self._offloaded if each is offloaded.use(variable)}
+        else:
+            paths = _paths_of.get(own[0].module, {each.path for each in self._tables})
+        name = name or getattr(module, "name", None)
+        alike = [
+            each
+            for each in self._tables
+            if each.path in paths
+            and each == _known(each.names, each.path, window, variable)
+            and name in (None, *each.names)
+        ]
+        if len(alike) != 1:
+            listed = ", ".join(repr(each.names[0]) for each in (alike or self._tables)[:20])
+            cause = "could be any of" if alike else "is none of"
+            raise ValueError(f"this table {cause} the optimizer's: {listed}. Pass the path of one.")
+        return alike[0]
+
+
+def _known(names: Sequence[Any], path: tuple, window: Window, variable: Any) -> KnownTable:
+    kind = variable.get_metadata(KIND, "device")
+    return KnownTable.of(names, path, window, variable.get_raw_value(), kind)
+
+
+def _known_tables(found: Sequence[FoundTables]) -> list[KnownTable]:
+    variables = {each.path: each.variable for each in found}
+    return [_known(t.names, t.path, t.window, variables[t.path]) for t in _named_tables(found)]
 
 
 def _shapes_of(model: Any, chosen: Any) -> tuple[nnx.State, list[tuple]]:

@@ -3,7 +3,7 @@
 from jembed.offload._eviction import Limits
 from jembed.offload._initial_values import are_alike
 from jembed.offload._lifecycle import Progress
-from jembed.offload._models import batches_yielded, offloaded_tables
+from jembed.offload._models import batches_yielded, offloaded_tables, use_optimizer
 from jembed.offload._optimizer_state import FollowedState, FollowedTags
 from jembed.offload._prefetch import prefetch
 from jembed.offload._records import RecordArrays, StateColumn
@@ -31,4 +31,5 @@ __all__ = [
     "offloaded_tables",
     "open_tables",
     "prefetch",
+    "use_optimizer",
 ]

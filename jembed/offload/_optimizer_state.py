@@ -18,6 +18,7 @@ from jembed.offload.cache._device_cache import CacheVariable, first_tags
 from jembed.offload.stores._client import Training
 from jembed.optim._assignment import Assignment, TableTrainer, init_state
 from jembed.optim._base import Rule
+from jembed.optim._state import opened
 
 _PROBE_ROWS = 3
 
@@ -46,7 +47,7 @@ class Trainer:
         self.identity, self._assignment = optimizer.identity, assignment
         self.training = training_of(assignment.rule, features, dtype)
 
-        by_name = _by_name(optimizer.states[assignment.label].slots)
+        by_name = _by_name(opened(optimizer.states[assignment.label]).slots)
         self.state = [by_name[column.name] for column in self.training.state]
         self.step = optimizer.step
         self.tags = optimizer.tags.get(assignment.label)

@@ -150,6 +150,29 @@ class OffloadedTable(Lifecycle):
             with self._gaining(gain):
                 cache.put(records, is_shared=not self.owns_cache())
 
+    @locked
+    def read_state(self, keys: np.ndarray) -> dict[str, np.ndarray]:
+        """The latest optimizer's. A key that has not been trained has the initial state."""
+        self.check_has_state()
+        found = distinct(keys)
+        return self._to_block(self.cache.get(found.keys).take(found.numbers)).state
+
+    @locked
+    def write_state(self, keys: np.ndarray, state: dict[str, np.ndarray], trainer: Trainer) -> None:
+        """For distinct keys. As a step would, it makes the stored state this optimizer's."""
+        if (lacking := keys[~self.contains(keys)]).size:
+            raise ValueError(
+                f"the key {lacking[0]} has no row in {self.label}, and so no state. Write its row"
+                " first."
+            )
+        self.start_training(trainer)
+        cache, step = self.cache, rows_per_block(self.cache.format.width)
+        self.note_edit()
+        for start in range(0, keys.size, step):
+            block = self.read_block(keys[start : start + step])
+            block.state.update({name: own[start : start + step] for name, own in state.items()})
+            cache.put(cache.format.from_block(block), is_shared=not self.owns_cache())
+
     # A virtual table's keys
 
     @locked

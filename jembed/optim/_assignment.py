@@ -13,11 +13,12 @@ from jax import Array
 
 from jembed._autodiff._sparse_grad import entries_of, is_sparse, with_entries
 from jembed._core._kernel_types import NO_ROW, Window
-from jembed.optim._base import Rule, RuleState, init_window
+from jembed.optim._base import Rule, init_window
 from jembed.optim._chain import Chain, ThroughTx
 from jembed.optim._dense_optimizer import DenseOnly
 from jembed.optim._layers import Joined
 from jembed.optim._sharded_gradients import keep_rows
+from jembed.optim._state import RuleState
 from jembed.optim._wrappers import Frozen
 from jembed.sharding._sharded_table import is_sharded
 

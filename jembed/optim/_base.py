@@ -29,17 +29,8 @@ from jembed._pickled import pickled
 from jembed._primitives._update_primitives import set_rows, update
 from jembed._tables._layers import reshaped_like
 from jembed.optim import _on_mesh
+from jembed.optim._state import RuleState, for_users, held_like, opened
 from jembed.sharding._sharded_table import is_sharded, stored_array
-
-
-@pickled
-class RuleState(NamedTuple):
-    """A rule's state for one table."""
-
-    count: Array  # type: ignore[assignment]
-    """How many steps have been taken."""
-    slots: Any
-    """The arrays that have an entry or a row for each of the table's rows, by name."""
 
 
 class Scope(NamedTuple):
@@ -102,7 +93,9 @@ class Rule:
 
         Returns:
             A named tuple of `count`, which is the number of steps taken, and `slots`, which holds
-            the arrays that have a number or a row for each row of the table, by name.
+            the arrays that have a number or a row for each row of the table, by name. A table
+            whose shards have its rows in another order shows only `count`; reach its slots through
+            `jembed.TreeOptimizer`.
 
         Raises:
             ValueError: If `array` is a scalar, is quantized or does not hold floats.
@@ -113,7 +106,7 @@ class Rule:
             >>> int(state.count), state.slots["accumulator"].shape
             (0, (3,))
         """
-        return self._init(array, Window(0, array.shape[0] if array.ndim else 0))
+        return for_users(self._init(array, Window(0, array.shape[0] if array.ndim else 0)), array)
 
     def apply(
         self, array: Any, state: RuleState, grad: Any, **kwargs: Any
@@ -151,8 +144,8 @@ class Rule:
         scope = Scope(Window(0, array.shape[0]), options=kwargs)
         if kwargs and not self._takes_options:
             raise TypeError(f"{self} takes no arguments of its own, but got {', '.join(kwargs)}.")
-        array, (state,) = apply_rules(array, [(self, scope)], [state], grad)
-        return array, state
+        array, (new,) = apply_rules(array, [(self, scope)], [opened(state)], grad)
+        return array, held_like(state, new)
 
     @property
     def _takes_options(self) -> bool:

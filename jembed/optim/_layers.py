@@ -18,7 +18,8 @@ from jembed._autodiff._sparse_grad import is_sparse, stacked_shape
 from jembed._core._kernel_types import Window
 from jembed._kernels._implementations import prepare_for_random_access
 from jembed._tables._layers import Layers, check_layers
-from jembed.optim._base import Rule, RuleState, check_shapes_match, init_window
+from jembed.optim._base import Rule, check_shapes_match, init_window
+from jembed.optim._state import RuleState
 from jembed.sharding._mapping import mesh_of
 from jembed.sharding._sharded_table import (
     block_sharded,

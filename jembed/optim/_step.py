@@ -17,17 +17,11 @@ from jembed._core._values import is_table_value
 from jembed._core._warnings import LARGE_TABLE_BYTES, warn_slow
 from jembed.optim import _gradients
 from jembed.optim._assignment import Assignment, goes_through_tx, without_frozen_rows
-from jembed.optim._base import (
-    RuleState,
-    Scope,
-    apply_rules,
-    checked_gradient,
-    takes_options,
-    unless_disabled,
-)
+from jembed.optim._base import Scope, apply_rules, checked_gradient, takes_options, unless_disabled
 from jembed.optim._chain import Chain
 from jembed.optim._layers import Joined
 from jembed.optim._sharded_gradients import routed
+from jembed.optim._state import RuleState
 from jembed.optim._touched_rows import TableRows, Touched
 from jembed.sharding._sharded_table import is_sharded, stored_array
 

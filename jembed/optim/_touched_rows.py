@@ -18,7 +18,8 @@ from jembed._kernels import _xla_kernels
 from jembed._primitives._lookup_primitives import take_rows
 from jembed._primitives._update_primitives import expect_donated
 from jembed.optim import _on_mesh
-from jembed.optim._base import RuleState, Scope, next_state, rounding_seed
+from jembed.optim._base import Scope, next_state, rounding_seed
+from jembed.optim._state import RuleState
 from jembed.sharding._mapping import manual_axes, per_shard, spec_of
 from jembed.sharding._rows import local_to_logical
 from jembed.sharding._shard_layout import name_axes

@@ -20,7 +20,6 @@ from jembed._pickled import pickled
 from jembed._primitives._update_primitives import coalesce, expect_donated
 from jembed.optim._base import (
     Rule,
-    RuleState,
     Scope,
     entries_in,
     rounding_seed,
@@ -28,6 +27,7 @@ from jembed.optim._base import (
     unless_disabled,
     width_of,
 )
+from jembed.optim._state import RuleState
 from jembed.optim._tx_program import HOLDING_BACK, has_state
 
 _MIXING_PRIMITIVES = ("reduce_", "arg", "cum", "dot_general", "sort", "top_k", "conv_general")

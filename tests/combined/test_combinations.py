@@ -37,6 +37,14 @@ SETTINGS = {
 RULES = {name: getattr(jembed.optim, name)(RATE, **dict(own)) for name, own in SETTINGS.items()}
 RULES["from_optax"] = jembed.optim.from_optax(optax.adamw(RATE, eps=1.0, weight_decay=0.5))
 RULES["frozen"] = jembed.optim.frozen()
+# A slot of each rule, and what its twin calls that.
+SLOTS = {
+    **dict.fromkeys(("momentum", "lars"), ("velocity", "m")),
+    **dict.fromkeys(("adagrad", "rowwise_adagrad"), ("accumulator", "s")),
+    **dict.fromkeys(("adam", "lamb"), ("first_moment", "m")),
+    "partial_rowwise_adam": ("second_moment", "v"),
+    "from_optax": ("0.mu", "m"),
+}
 SCHEMES = {
     None: None,
     "gather": sharding.RowWise("x", exchange="gather"),
@@ -403,6 +411,10 @@ def test_lookups_and_steps_agree_with_float64(case, offload):
         np.testing.assert_allclose(rows, expected, rounding, slack)
 
     assert index == steps - 1
+    if case.rule in SLOTS and not case.quantized:
+        found = optimizer.read_state(table, keys)[SLOTS[case.rule][0]].reshape(ROWS, -1)
+        expected = [np.broadcast_to(s.get(SLOTS[case.rule][1], 0), found.shape[1]) for s in states]
+        np.testing.assert_allclose(found, expected, 100 * slack, 10 * slack)
     if case.scoring == "top_k":
         case.check_top_k(model, rows, has_row, rng)
     if case.holder == "collection":

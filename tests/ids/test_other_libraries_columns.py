@@ -130,3 +130,25 @@ def test_a_uuid_is_its_bytes():
 def test_lists_of_lists_are_named():
     with pytest.raises(TypeError, match=r"lists of lists.*list_flatten"):
         Bags.from_arrow(pa.array([[[1, 2], [3]]]))
+
+
+@pytest.mark.parametrize("keys", [("a", "é", "b"), (2**62 + 1, -1, 7)])
+def test_a_column_of_lists_is_hashed_to_bags(keys):
+    a, b, c = keys
+    lists, ids = [[a, None, b], None, [], [c]], jembed.hash_ids(keys, 10**9)
+    column = pa.array([[a], *lists])[1:]
+    for each in (
+        lists,
+        column,
+        pa.chunked_array([column[:1], column[1:]]),
+        pd.Series(lists),
+        pd.Series(column, dtype=pd.ArrowDtype(column.type)),
+    ):
+        assert jembed.hash_ids(each, 10**9) == Bags.from_lengths(ids, [2, 0, 0, 1])
+    even = [[a], [b]]
+    assert jembed.hash_ids(even, 10**9).shape == (2, 1)
+    assert jembed.hash_ids(pd.Series(even), 10**9) == Bags.from_lengths(ids[:2], [1, 1])
+    assert jembed.hash_ids(even, 10**9, capacity=5).capacity == 5
+    assert jembed.hash_ids(column[1:3], 10**9).lengths.tolist() == [0, 0]
+    with pytest.raises(ValueError, match="not in lists"):
+        jembed.hash_ids(keys, 10**9, capacity=5)

@@ -121,7 +121,7 @@ def test_from_one_process_to_two_and_back(tmp_path):
     model.dense[...] = normal(2, 3)
     model.virtual.write(np.arange(-20, 20) << 33, normal(40, 4))
     for name, size in (("rows", 37), ("columns", 21)):
-        optimizer.table_states[name].slots["accumulator"][...] = normal(size)
+        optimizer.write_state(name, np.arange(size), {"accumulator": normal(size)})
     jembed.save(tmp_path / "one", model, optimizer)
     with socket.create_server(("127.0.0.1", 0)) as probe:
         command = [sys.executable, saving_processes.__file__, str(probe.getsockname()[1])]

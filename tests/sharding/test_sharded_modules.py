@@ -261,3 +261,15 @@ def test_other_mistakes():
     model.embedding.set_value(jnp.ones((4, 2)))
     with pytest.raises(ValueError, match=r"'words' is sharded .* plain array"):
         model(np.arange(4))
+
+
+def test_tables_of_one_shape_are_made_on_their_own_meshes():
+    def devices_of(mesh):
+        where = jembed.Placement(mesh, sharding=jembed.sharding.RowWise("x"))
+        embed = jembed.Embed(7, 3, placement=where, rngs=nnx.Rngs(0))
+        return jax.tree.leaves(embed)[0].devices()
+
+    first, second = (jax.sharding.Mesh(jax.devices()[at : at + 2], ("x",)) for at in (0, 2))
+    with jax.set_mesh(first):
+        assert devices_of(None) == set(first.devices)
+    assert [devices_of(first), devices_of(second)] == [set(first.devices), set(second.devices)]

@@ -245,3 +245,47 @@ def test_a_changed_rule_sharding_or_store_is_named(tmp_path):
         r"it is no longer offloaded; its sharding was none, and is RowWise.*{'model': 2}",
         differences(placement=by_rows),
     )
+
+
+@needs_8_devices
+@pytest.mark.parametrize(
+    ("old_size", "placement"), [(9, None), (9, DRAM), (None, sharded(RowWise("x")))], ids=str
+)
+def test_rows_and_their_state_follow_a_remapping(tmp_path, monkeypatch, old_size, placement):
+    def build(size, placement, seed):
+        model = nnx.Dict(word=jembed.Embed(size, 2, placement=placement, rngs=nnx.Rngs(seed)))
+        return model, jembed.Optimizer(model, TX, sparse=optim.adagrad(0.1))
+
+    monkeypatch.setattr(_table_rows, "BLOCK_BYTES", 64)
+    (old, optimizer), ids = build(old_size, DRAM, 0), np.arange(9) << (0 if old_size else 40)
+    old.word.write(ids, ROWS)
+    optimizer.write_state("word", ids, {"accumulator": ROWS**2})
+    jembed.save(tmp_path, old, optimizer)
+    sources = np.array([8, -1, 0, 3, 3, 3, 3, 3, -1, 1, 7])
+    remap, is_new = {"word": np.where(sources < 0, -1, ids[sources])}, sources[:, None] < 0
+    with jax.set_mesh(make_mesh(2) if old_size is None else None):
+        model, optimizer = build(11, placement, 1)
+        first = np.asarray(model.word.read(np.arange(11)))
+        report = jembed.warm_start(tmp_path, model, optimizer, remap=remap)
+        assert_equal(model.word.read(np.arange(11)), np.where(is_new, first, ROWS[sources]))
+        state = optimizer.read_state("word", np.arange(11))["accumulator"]
+    assert_equal(state, np.where(is_new, 0, ROWS[sources] ** 2))
+    assert "remapped, and 2 new ones keep" in str(report)
+
+
+def test_a_remapping_that_does_not_fit_is_refused(tmp_path):
+    jembed.save(tmp_path, nnx.Dict(word=one_table(ROWS)))
+    build = lambda: nnx.Dict(word=jembed.Embed(2, 2, rngs=nnx.Rngs(0)))
+    model = build()
+    for remap, message in [
+        ({"word": [0]}, "which has 2 rows"),
+        ({"word": [0, 9]}, "row 1 of 'word' the id 9"),
+        ({"wor": [0, 1]}, "remap has 'wor', but"),
+    ]:
+        with pytest.raises(CheckpointError, match=message):
+            jembed.warm_start(tmp_path, model, remap=remap)
+    assert bits(model) == bits(build())
+    with pytest.raises(TypeError, match="has no values"):
+        jembed.warm_start(tmp_path, nnx.eval_shape(build), remap={"word": [0, -1]})
+    jembed.warm_start(tmp_path, model := nnx.eval_shape(build), remap={"word": [5, 0]})
+    assert_equal(model.word.embedding[...], ROWS[[5, 0]])

@@ -14,6 +14,7 @@ from jembed.storage import _setups
 from jembed.storage._inventory import Inventory
 from jembed.storage.checkpoints import _dense
 from jembed.storage.checkpoints._manifest import Manifest, SavedArray, SavedTable
+from jembed.storage.checkpoints._remapping import Remapping, by_table
 from jembed.storage.checkpoints._renaming import MODEL, RULE_STATE, TX_STATE, Renaming, split_mirror
 
 OPTIMIZER = "(optimizer)"
@@ -31,7 +32,12 @@ class Matching:
     """
 
     def __init__(
-        self, saved: Manifest, alone: Inventory, trained: Inventory | None, renaming: Renaming
+        self,
+        saved: Manifest,
+        alone: Inventory,
+        trained: Inventory | None,
+        renaming: Renaming,
+        remap: Mapping[str, Any],
     ) -> None:
         self._saved, self._alone, self._trained = saved, alone, trained
         self.manifest = dataclasses.replace(saved, tables={}, arrays={})
@@ -41,6 +47,15 @@ class Matching:
         old, new = _model_paths(saved), _model_paths(alone)
         try:
             self._sources = renaming.sources(old, new)
+            specs = {
+                name: (saved.tables[source].spec, alone.tables[name].spec)
+                for name, source in self._sources.items()
+                if name in alone.tables and source in saved.tables
+            }
+            self.remappings = {
+                name: Remapping(old_ids, *specs[name], name)
+                for name, old_ids in by_table(remap, specs).items()
+            }
         except ValueError as error:
             raise Misfit(error) from None
         if not self._sources:
@@ -87,6 +102,8 @@ class Matching:
 
     def _has_grown(self, name: str) -> bool:
         old, new = self.manifest.tables[name].spec, self.inventory.tables[name].spec
+        if name in self.remappings:
+            return bool(self.remappings[name].num_new) or not old.is_complete
         if old.num_rows is None or (new.num_rows is None and self.manifest.tables[name].notes):
             return False
         return new.num_rows is None or new.num_rows > old.num_rows or not old.is_complete
@@ -100,9 +117,18 @@ class Matching:
     def _match_table(self, name: str, saved: SavedTable) -> None:
         table, notes = self._alone.tables[name], saved.notes
         old, new, note = saved.spec, table.spec, self.differences[name].append
-        if old.features != new.features or (old.num_rows is None and new.num_rows is not None):
+        remapping = self.remappings.get(name)
+        loses_keys = old.num_rows is None and new.num_rows is not None and remapping is None
+        if old.features != new.features or loses_keys:
             raise self._refusal(name, old, new)
-        if old.num_rows is not None and new.num_rows is None:
+        if remapping is not None:
+            lacking = ", as do those whose keys were not saved" * (old.num_rows is None)
+            note(
+                f"its rows are remapped, and {remapping.num_new:,} new ones keep their initial"
+                f" values{lacking}"
+            )
+            notes = notes and notes | {"seed": None}  # Those follow from this model's seed.
+        elif old.num_rows is not None and new.num_rows is None:
             ids = "ids" if old.is_complete else "saved ids"
             note(f"it is virtual now, and its {saved.num_saved:,} {ids} are its keys")
         elif old.num_rows is not None and new.num_rows is not None:
@@ -114,7 +140,7 @@ class Matching:
                 if notes and old.is_complete:  # Those follow from this model's seed.
                     notes = notes | {"seed": None}
         if old.leaves_rows_out and not (
-            old.num_rows == new.num_rows and table.has_initial_values(notes)
+            old.num_rows == new.num_rows and remapping is None and table.has_initial_values(notes)
         ):
             rest = "have no row" if new.num_rows is None else "take this table's initial values"
             note(f"only its trained rows were saved, and the other ids {rest}")

@@ -124,7 +124,7 @@ class Restoring:
             files = (file for file in saved.blocks if self._is_needed(table, file))
         for block in read_ahead(lambda f: _block_files.read_block(self.folder, f, fields), files):
             if HAS_ROW in block.arrays and HAS_ROW not in table.spec.state:
-                block = block.only_rows()
+                block = block.select(block.arrays.pop(HAS_ROW))
             converted = _precision.convert(block, saved.spec, table.spec, f"table {name!r}")
             if tally is not None:
                 tally.add(block, converted)

@@ -2,6 +2,7 @@
 
 import dataclasses
 from collections.abc import Iterator, Mapping
+from pathlib import Path
 from typing import Any
 
 import numpy as np
@@ -60,6 +61,7 @@ def warm_start(
     optimizer: Any = None,
     *,
     rename: Mapping[str, str | None] | None = None,
+    remap: Mapping[str, Any] | None = None,
 ) -> WarmStartReport:
     """Loads what fits of a checkpoint into a new model, which may differ from the saved one.
 
@@ -74,6 +76,8 @@ def warm_start(
             alone.
         rename: Maps paths in the checkpoint, such as "sparse.film", to paths in the model. An entry
             moves all that lies under its path too. Map a path to `None` to leave it out.
+        remap: For a table whose vocabulary has changed, by its path in the model: an array with the
+            saved id or key of each of its rows, or -1 for a new row. The state moves with the rows.
 
     Returns:
         A `WarmStartReport`, which names every difference.
@@ -82,7 +86,7 @@ def warm_start(
         FileNotFoundError: If no save to `path` has finished.
         CheckpointError: If the checkpoint is damaged, a table has another width, a dense array has
             another shape, a virtual table is no longer virtual, `rename` names a path that is not
-            there, or nothing matches. The model is then as it was.
+            there, `remap` does not fit its table, or nothing matches. The model is then as it was.
         ValueError: If the optimizer has already taken a step.
         TypeError: If something that is not loaded has no values, as from `nnx.eval_shape`.
         ImportError: If Orbax wrote a part of it, and `jembed[checkpoint]` is not installed.
@@ -108,8 +112,9 @@ def warm_start(
             if optimizer is None
             else _of_new_optimizer(take_inventory(model, optimizer, saved.arrays))
         )
+        alone = take_inventory(model, None, saved.arrays)
         try:
-            matching = Matching(saved, take_inventory(model, None, saved.arrays), trained, renaming)
+            matching = Matching(saved, alone, trained, renaming, remap or {})
         except Misfit as error:
             raise CheckpointError(f"{path} does not fit this model: {error}.") from None
         for name in matching.unfilled:
@@ -117,7 +122,7 @@ def warm_start(
                 f"{name!r} has no values, and the checkpoint does not have all of them. Make the"
                 " model and the optimizer outside nnx.eval_shape."
             )
-        restoring = _WhatFits(path, matching.manifest, matching.inventory, with_optimizer=True)
+        restoring = _WhatFits(path, matching)
         restoring.check()
     restoring.replace_all("Loading")
     differences = {
@@ -139,6 +144,10 @@ def _of_new_optimizer(inventory: Inventory) -> Inventory:
 class _WhatFits(Restoring):
     """Gives each table the saved rows that it has room for."""
 
+    def __init__(self, path: Path, matching: Matching) -> None:
+        super().__init__(path, matching.manifest, matching.inventory, with_optimizer=True)
+        self._remappings = matching.remappings
+
     def _check_fits(self) -> None:
         """`Matching` has cut the manifest down to what does."""
 
@@ -146,6 +155,10 @@ class _WhatFits(Restoring):
         """The model is at no save, so no delta follows it."""
 
     def blocks(self, name: str, *_: Any, **__: Any) -> Iterator[Block]:
+        if (remapping := self._remappings.get(name)) is not None:
+            for block in super().blocks(name, self.manifest.tables[name].blocks):
+                yield from remapping.moved(block)
+            return
         table = self.inventory.tables[name]
         limit = table.spec.num_rows
 

@@ -36,7 +36,11 @@ def open_arrays(source: Source) -> dict[str, StoredArray]:
     That of a .npy file is called "".
     """
     if isinstance(source, Mapping):
-        return {name: _in_memory(value) for name, value in source.items()}
+        arrays: dict[str, StoredArray] = {}
+        for name, array in _flattened(source, ""):
+            if arrays.setdefault(name, array) is not array:
+                raise ValueError(f"two arrays in the source are called {name!r}. Rename one.")
+        return arrays
     path = Path(source)
     if path.is_dir():
         return _open_folder(path)
@@ -74,6 +78,47 @@ def _blaming(path: Path) -> Iterator[None]:
         raise ValueError(f"cannot read {path}: {error}.") from error
 
 
+def _flattened(node: Any, prefix: str) -> Iterator[tuple[str, StoredArray]]:
+    """The arrays of nested dicts and lists, by their dotted paths."""
+    for key in node if isinstance(node, Mapping) else range(len(node)):
+        value, name = node[key], f"{prefix}{key}"
+        if key == "state" and isinstance(value, Mapping):
+            value = _by_parameter_name(value, node.get("param_groups", ()))
+        if isinstance(value, Mapping) or (
+            isinstance(value, list | tuple) and any(map(_holds_arrays, value))
+        ):
+            yield from _flattened(value, f"{name}.")
+        elif type(value) is int and isinstance(node, dict):  # as the step of SparseAdam
+            put = functools.partial(_put_number, node, key)
+            yield name, _in_memory(value)._replace(put=put)
+        else:
+            yield name, _in_memory(value)
+
+
+def _holds_arrays(item: Any) -> bool:
+    if isinstance(item, list | tuple):
+        return bool(item) and _holds_arrays(item[0])
+    return isinstance(item, Mapping) or (_torch_tensors.is_tensor(item) and item.dim() > 0)
+
+
+def _by_parameter_name(state: Mapping, groups: Any) -> Mapping:
+    """`torch.optim` numbers the parameters, but keeps their names if it was given them."""
+    names = {
+        number: name
+        for group in groups
+        for number, name in zip(group["params"], group.get("param_names", ()), strict=False)
+    }
+    return {names.get(key, key): value for key, value in state.items()}
+
+
+def _put_number(holder: dict, key: Any, _: int, rows: np.ndarray) -> None:
+    holder[key] = int(rows[0])
+
+
+def _put_rows(array: np.ndarray, start: int, rows: np.ndarray) -> None:
+    np.atleast_1d(array)[start : start + len(rows)] = rows
+
+
 def _in_memory(value: Any) -> StoredArray:
     if _torch_tensors.is_tensor(value):
         return _torch_tensors.from_tensor(value)
@@ -81,7 +126,9 @@ def _in_memory(value: Any) -> StoredArray:
         array = np.asarray(value)
     except (TypeError, ValueError, RuntimeError) as error:
         return StoredArray.unreadable((), f"it is no array ({error})")
-    return StoredArray(array.shape, array.dtype, lambda: array)
+    is_writable = isinstance(value, np.ndarray) and array.flags.writeable
+    put = functools.partial(_put_rows, array) if is_writable else None
+    return StoredArray(array.shape, array.dtype, lambda: array, put=put)
 
 
 def _open_folder(folder: Path) -> dict[str, StoredArray]:

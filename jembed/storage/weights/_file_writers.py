@@ -80,7 +80,7 @@ def _write_rows(file: IO[bytes], array: ArrayInBlocks) -> None:
     for block in array.blocks:
         file.write(_safetensors.bytes_of(block.astype(array.dtype, copy=False)))
         num_rows += len(block)
-    if num_rows != array.shape[0]:
+    if array.shape and num_rows != array.shape[0]:
         raise RuntimeError(f"a table of {array.shape[0]:,} rows changed while it was written.")
 
 

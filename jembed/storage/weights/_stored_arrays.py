@@ -18,6 +18,8 @@ class StoredArray(NamedTuple):
     """How many each of their codes has, if the source says so."""
     problem: str | None = None
     """Why it cannot be read, and what to do."""
+    put: Callable[[int, np.ndarray], None] | None = None
+    """Overwrites it from a row on, if it is in memory. A scalar is given as one row."""
 
     @classmethod
     def unreadable(cls, shape: tuple[int, ...], problem: str) -> "StoredArray":

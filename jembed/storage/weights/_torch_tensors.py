@@ -38,16 +38,21 @@ def from_tensor(tensor: Any) -> StoredArray:
     except (ValueError, TypeError, RuntimeError, AttributeError) as error:
         return StoredArray.unreadable(shape, str(error).rstrip("."))
 
-    def read(start: int, stop: int) -> np.ndarray:
-        if len(parts) == 1:
-            return _to_numpy(parts[0][1][start:stop])
-        rows = np.empty((stop - start, *shape[1:]), dtype)
+    def overlaps(start: int, stop: int) -> Iterator[tuple[tuple[slice, ...], Any]]:
+        """Each part's share of these rows, and where it lies among them."""
         for (first, *corner), part in parts:
             low, high = max(start, first), min(stop, first + part.shape[0])
             if low < high:
                 others = (slice(at, at + n) for at, n in zip(corner, part.shape[1:], strict=True))
-                own = _to_numpy(part[low - first : high - first])
-                rows[(slice(low - start, high - start), *others)] = own
+                own = part.detach()[low - first : high - first]
+                yield (slice(low - start, high - start), *others), own
+
+    def read(start: int, stop: int) -> np.ndarray:
+        if len(parts) == 1:
+            return _to_numpy(parts[0][1][start:stop])
+        rows = np.empty((stop - start, *shape[1:]), dtype)
+        for index, own in overlaps(start, stop):
+            rows[index] = _to_numpy(own)
         return rows
 
     def stream(num_rows: int) -> Iterator[np.ndarray]:
@@ -56,7 +61,13 @@ def from_tensor(tensor: Any) -> StoredArray:
     def whole() -> np.ndarray:
         return read(0, shape[0]) if shape else _to_numpy(parts[0][1])
 
-    return StoredArray(shape, dtype, whole, stream, "fbgemm" if bits else None, bits)
+    def put(start: int, rows: np.ndarray) -> None:
+        if not shape:
+            parts[0][1].detach().fill_(rows.item())
+        for index, own in overlaps(start, start + len(rows)) if shape else ():
+            own.copy_(own.new_tensor(rows[index].astype(dtype)))
+
+    return StoredArray(shape, dtype, whole, stream, "fbgemm" if bits else None, bits, put=put)
 
 
 def _parts_of(tensor: Any, shape: tuple[int, ...]) -> list[Part]:

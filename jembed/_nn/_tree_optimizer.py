@@ -11,9 +11,11 @@ import optax
 from flax.core.meta import Partitioned
 from jax import Array
 
-from jembed._core._values import value_of
+from jembed._core._mapped_table import MappedTable
+from jembed._core._values import physical, value_of
+from jembed._nn._table_state import KnownTable, ResidentState, StateTree, table_called
 from jembed._pickled import pickled
-from jembed._tables._leaves import describe_leaves
+from jembed._tables._leaves import Leaf, describe_leaves
 from jembed._tables._owners import path_names
 from jembed.optim import _step
 from jembed.optim._assignment import (
@@ -26,9 +28,9 @@ from jembed.optim._assignment import (
     trained_labels,
     with_chain,
 )
-from jembed.optim._base import RuleState
 from jembed.optim._chain import Chain, logical_shapes
 from jembed.optim._dense_optimizer import check_beside_rules
+from jembed.optim._state import RuleState, for_users, opened
 
 
 class _Plan(NamedTuple):
@@ -101,7 +103,8 @@ class TreeOptimizer:
 
         Returns:
             A named tuple of `step`, which counts the steps, `opt_state`, which is the state of
-            `tx`, and `table_states`, which has the rules' states by table.
+            `tx`, and `table_states`, which has the rules' states by table. That of a sharded table
+            shows only its `count`; `read_state` and `write_state` work for all.
 
         Raises:
             ValueError: If `sparse` names an unknown table or leaves one out, or is a single rule
@@ -126,7 +129,9 @@ class TreeOptimizer:
             )
         boxes = {leaf.path: leaf.box for leaf in describe_leaves(params)}
         states = {
-            a.label: _boxed_like(boxes[a.path], init_state(a, tables[a.path]))
+            a.label: for_users(
+                _boxed_like(boxes[a.path], init_state(a, tables[a.path])), tables[a.path]
+            )
             for a in plan.assignments
         }
         return TreeOptimizerState(jnp.zeros((), np.uint32), opt_state, states)
@@ -174,6 +179,7 @@ class TreeOptimizer:
         labels = [assignment.label for assignment in plan.assignments]
         boxed = [state.table_states[label] for label in labels]
         states = jax.tree.map(lambda x: x.value if _is_box(x) else x, boxed, is_leaf=_is_box)
+        states = [*map(opened, states)]
         old = _step.Trained(dense, state.opt_state, state.step, tables, states)
         new = _step.take_step(self.tx, plan.chain, plan.assignments, old, prepared)
         leaves = structure.flatten_up_to(new.dense)
@@ -183,6 +189,108 @@ class TreeOptimizer:
         return structure.unflatten(leaves), TreeOptimizerState(
             new.step, new.opt_state, table_states
         )
+
+    def read_state(
+        self, params: Any, state: TreeOptimizerState, table: str, ids: Any
+    ) -> dict[str, np.ndarray]:
+        """Reads the state of some of a table's rows by id, as `Optimizer.read_state` does.
+
+        Args:
+            params: The pytree of parameters.
+            state: The state from `init`, or from the last step.
+            table: The table's path or its name, as in `sparse`.
+            ids: Integers of any shape.
+
+        Returns:
+            A NumPy array for each slot.
+
+        Raises:
+            IndexError: If an id is out of range.
+            ValueError: If `table` is not exactly one of the tables.
+            TypeError: If it is called under `jit`.
+
+        Examples:
+            >>> import jembed, jax.numpy as jnp, optax
+            >>> params = {"items": jnp.ones((3, 2)), "bias": jnp.zeros(2)}
+            >>> sparse = {"items": jembed.optim.rowwise_adagrad(0.5)}
+            >>> optimizer = jembed.TreeOptimizer(optax.sgd(0.1), sparse=sparse)
+            >>> optimizer.read_state(params, optimizer.init(params), "items", [2, 0])
+            {'accumulator': array([0., 0.], dtype=float32)}
+        """
+        return self._state_of(params, StateTree(state), table).read(ids)
+
+    def write_state(
+        self, params: Any, state: TreeOptimizerState, table: str, ids: Any, slots: Mapping[str, Any]
+    ) -> TreeOptimizerState:
+        """Sets the state of some of a table's rows by id, as `Optimizer.write_state` does.
+
+        An array of 4 MiB or more is written in place, as by a donated step, so go on with the
+        result alone.
+
+        Args:
+            params: The pytree of parameters.
+            state: The state from `init`, or from the last step.
+            table: The table's path or its name, as in `sparse`.
+            ids: Integers of any shape. If an id repeats, its last state counts.
+            slots: Arrays for some or all of the slots, as `read_state` returns them.
+
+        Returns:
+            The new state.
+
+        Raises:
+            IndexError: If an id is out of range.
+            ValueError: If `table` is not exactly one of the tables, or a slot is unknown or has the
+                wrong shape.
+            TypeError: If it is called under `jit`.
+
+        Examples:
+            >>> import jembed, jax.numpy as jnp, optax
+            >>> params = {"items": jnp.ones((3, 2)), "bias": jnp.zeros(2)}
+            >>> sparse = {"items": jembed.optim.rowwise_adagrad(0.5)}
+            >>> optimizer = jembed.TreeOptimizer(optax.sgd(0.1), sparse=sparse)
+            >>> state = optimizer.init(params)
+            >>> state = optimizer.write_state(params, state, "items", [2], {"accumulator": [9.0]})
+            >>> optimizer.read_state(params, state, "items", [2, 0])["accumulator"].tolist()
+            [9.0, 0.0]
+        """
+        tree = _own_tree(state)
+        self._state_of(params, tree, table).write(ids, slots)
+        return tree.result()
+
+    def set_step(self, state: TreeOptimizerState, step: int) -> TreeOptimizerState:
+        """Sets all the counts of steps, as `Optimizer.set_step` does.
+
+        Args:
+            state: The state from `init`, or from the last step.
+            step: The number of steps that have been taken.
+
+        Returns:
+            The new state.
+
+        Raises:
+            ValueError: If `step` is negative, or does not fit in an int32.
+
+        Examples:
+            >>> import jembed, jax.numpy as jnp, optax
+            >>> params = {"items": jnp.ones((3, 2)), "bias": jnp.zeros(2)}
+            >>> sparse = {"items": jembed.optim.rowwise_adagrad(0.5)}
+            >>> optimizer = jembed.TreeOptimizer(optax.sgd(0.1), sparse=sparse)
+            >>> int(optimizer.set_step(optimizer.init(params), 500).step)
+            500
+        """
+        (tree := _own_tree(state)).set_step(step)
+        return tree.result()
+
+    def _state_of(self, params: Any, state: StateTree, name: str) -> ResidentState:
+        leaves = describe_leaves(params)
+        arrays, tables = {leaf.path: leaf.array for leaf in leaves}, []
+        for path, window, names, _ in self._named_tables(leaves):
+            kind = (
+                "pinned_with_cache" if isinstance(physical(arrays[path]), MappedTable) else "device"
+            )
+            tables.append(KnownTable.of(names, path, window, arrays[path], kind))
+        table = table_called(name, tables)
+        return ResidentState(table, table.assignment_among(self._plan(params).assignments), state)
 
     def _plan(self, params: Any, options: Mapping[str, Any] | None = None) -> _Plan:
         """Checking `tx` takes a trace or two, so each kind of pytree is checked once."""
@@ -203,9 +311,8 @@ class TreeOptimizer:
     def __getstate__(self) -> dict[str, Any]:
         return {name: value for name, value in vars(self).items() if name != "_plans"}
 
-    def _new_plan(self, params: Any) -> _Plan:
-        named = self.sparse if isinstance(self.sparse, Mapping) else {}
-        leaves, tables = describe_leaves(params), []
+    def _named_tables(self, leaves: list[Leaf]) -> list[NamedTable]:
+        named, tables = self.sparse if isinstance(self.sparse, Mapping) else {}, []
         for path, _, is_table, has_layers, windows, *_ in leaves:
             is_table |= has_layers
             if is_table or any(name in named for name in path_names(path)):
@@ -217,7 +324,11 @@ class TreeOptimizer:
                     holder = path[:-1] if name else path
                     names = (*path_names(own), own[-1], *path_names(holder))
                     tables.append(NamedTable(path, window, names, has_layers))
-        assignments = assign(tables, self.sparse)
+        return tables
+
+    def _new_plan(self, params: Any) -> _Plan:
+        leaves = describe_leaves(params)
+        assignments = assign(self._named_tables(leaves), self.sparse)
         by_path = {leaf.path: leaf for leaf in leaves}
         for assignment in (a for a in assignments if by_path[a.path].is_dense):
             raise TypeError(
@@ -244,6 +355,11 @@ def _split(tree: Any, plan: _Plan) -> tuple[Any, dict[tuple, Any]]:
     pairs = list(zip(plan.paths, leaves, strict=True))
     dense = structure.unflatten(None if path in assigned else leaf for path, leaf in pairs)
     return dense, {path: leaf for path, leaf in pairs if path in assigned}
+
+
+def _own_tree(state: TreeOptimizerState) -> StateTree:
+    """Any NNX variables in it are new ones, so that the caller's stay as they are."""
+    return StateTree(jax.tree.map(lambda leaf: leaf, state))
 
 
 def _is_box(node: Any) -> bool:
