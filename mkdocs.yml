@@ -57,6 +57,7 @@ nav:
       - how-to/checkpoint-manager.md
       - how-to/warm-start.md
       - how-to/serving.md
+      - how-to/server.md
       - how-to/deltas.md
       - how-to/production.md
       - how-to/migrating.md

@@ -1,23 +1,18 @@
 """Runs a recommender's whole life on MovieLens: it trains, serves, is killed and resumes.
 
-A trainer takes the ratings day by day, and publishes a delta after each. A server in another
-process applies the deltas while it answers queries. They share nothing but a folder.
+A trainer takes the ratings day by day, and publishes a delta after each. In another process,
+production_server.py applies the deltas while it answers queries. They share nothing but a folder.
 """
 
 import argparse
 import contextlib
-import json
 import subprocess
 import sys
 import tempfile
-import threading
-import time
 from collections.abc import Iterator
-from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 from typing import Any
 
-import jax
 import numpy as np
 import optax
 import orbax.checkpoint as ocp
@@ -34,7 +29,6 @@ RECENT = 10
 BATCH_SIZE = 256
 NUM_PROBES = 16
 K = 10
-POLL_SECONDS = 0.05
 
 
 class Recommender(nnx.Module):
@@ -114,106 +108,65 @@ def is_saved(path: Path) -> bool:
     return True
 
 
-def publish(folder: Path, model: Recommender, day: int, rows: pd.DataFrame) -> None:
-    """The first day is a checkpoint, and the others are deltas. A day is published only once."""
+def recommend(model: Recommender, query: dict) -> Any:
+    return model.film.top_k(model(query), K)[1]
+
+
+def publish(folder: Path, model: Recommender, day: int, probes: dict[str, list]) -> None:
+    """The first day is a checkpoint and an export, and the others are deltas. Each is made once."""
     *earlier, path = (folder / "published" / str(each) for each in range(1, day + 1))
-    if is_saved(path):
-        return
-    # The server gets some queries with their answers, to check its copy by.
-    probes = rows.sample(NUM_PROBES, replace=True, random_state=day).to_dict("list")
+    # The server gets the answers to some queries, to check its own by.
     (query,) = jembed.prefetch([query_of(probes)], model, train=False)
-    extra = {"probes": probes, "answers": model.film.top_k(model(query), K)[1].tolist()}
-    if earlier:
+    extra = {"probes": probes, "answers": recommend(model, query).astype(str).tolist()}
+    if earlier and not is_saved(path):
         jembed.save_delta(path, model, since=earlier, extra=extra)
-    else:
-        jembed.save(path, model, extra=extra)
+    if not earlier and not is_saved(folder / "export"):
+        jembed.save(path, model)
+        jembed.export(folder / "export", recommend, model, query_of(probes), extra=extra)
 
 
 def train(folder: Path, days: list[pd.DataFrame]) -> None:
     model = Recommender()
+    sample = pd.concat(days).sample(NUM_PROBES, replace=True, random_state=0)
+    probes = {name: sample[name].tolist() for name in ("user", "recent")}
     optimizer = jembed.Optimizer(model, optax.adam(1e-3), sparse=jembed.optim.rowwise_adagrad(0.05))
     options = ocp.CheckpointManagerOptions(max_to_keep=2, cleanup_tmp_directories=True)
     with ocp.CheckpointManager(folder / "checkpoints", options=options) as manager:
         if done := jembed.orbax.resume(manager, model, optimizer):
             print(f"trainer: resumed after day {done}", flush=True)
-            publish(folder, model, done, days[done - 1])
+            publish(folder, model, done, probes)
         for day, rows in enumerate(days[done:], done + 1):
             fed = jembed.prefetch(batches(rows, day), model, optimizer)
             loss = np.mean([train_step(model, optimizer, batch) for batch in fed])
             manager.save(day, args=jembed.orbax.Save(model, optimizer))
             print(f"trainer: day {day} has {len(rows):,} ratings, loss {loss:.4f}", flush=True)
-            publish(folder, model, day, rows)
-
-
-# The server
-
-
-@jax.jit
-def top_films(served: Recommender, query: dict) -> jembed.SplitKeys:
-    return served.film.top_k(served(query), K)[1]
-
-
-def answer(served: Recommender, rows: Any) -> list[list[int]]:
-    query = {name: jembed.SplitKeys.from_keys(keys) for name, keys in query_of(rows).items()}
-    return np.asarray(top_films(served, query).halves).view("<i8")[..., 0].tolist()
-
-
-def keep_asking(served: Recommender, rows: Any, is_over: threading.Event) -> int:
-    """Stands in for the users. Returns how many queries were answered, and raises if one fails."""
-    count = 0
-    while not is_over.wait(POLL_SECONDS / 10):
-        count += NUM_PROBES
-        if any(len(set(films)) != K for films in answer(served, rows)):
-            raise RuntimeError(f"a query got fewer than {K} films.")
-    return count
-
-
-def published(folder: Path, day: int) -> Path:
-    while not is_saved(path := folder / "published" / str(day)):
-        time.sleep(POLL_SECONDS)
-    return path
-
-
-def serve(folder: Path, num_days: int) -> None:
-    served, is_over = jembed.for_serving(nnx.eval_shape(Recommender)), threading.Event()
-    extra, num_equal = jembed.restore(published(folder, 1), served), 0
-    with ThreadPoolExecutor(1) as threads, contextlib.ExitStack() as cleanup:
-        cleanup.callback(is_over.set)
-        asking = threads.submit(keep_asking, served, extra["probes"], is_over)
-        for day in range(1, num_days + 1):
-            if day > 1:
-                extra = jembed.apply_delta(published(folder, day), served)
-            num_equal += (is_equal := answer(served, extra["probes"]) == extra["answers"])
-            rows = jembed.Checkpoint(published(folder, day)).tables
-            print(
-                f"server:  day {day} changes {rows['user']:,} users and {rows['film']:,} films;"
-                f" the answers {'equal' if is_equal else 'DIFFER FROM'} the trainer's",
-                flush=True,
-            )
-    print(json.dumps({"days": num_days, "equal": num_equal, "queries": asking.result()}))
-    sys.exit(num_equal != num_days)
+            publish(folder, model, day, probes)
 
 
 # Both, with a crash
 
 
-def run_both(folder: Path, kill_day: int) -> None:
+def run_both(folder: Path, num_days: int, kill_day: int) -> None:
     with contextlib.ExitStack() as cleanup:
 
-        def start(role: str, **options: Any) -> subprocess.Popen:
-            command = [sys.executable, *sys.argv, "--role", role, "--folder", str(folder)]
+        def start(arguments: list, **options: Any) -> subprocess.Popen:
+            command = [sys.executable, *map(str, arguments)]
             process = cleanup.enter_context(subprocess.Popen(command, text=True, **options))
             cleanup.callback(process.kill)
             return process
 
-        server, trainer = start("server"), start("trainer", stdout=subprocess.PIPE)
+        training = [*sys.argv, "--train-only", "--folder", folder]
+        server = start(
+            [Path(__file__).with_name("production_server.py"), folder, "--days", num_days]
+        )
+        trainer = start(training, stdout=subprocess.PIPE)
         for line in trainer.stdout or ():
             print(line, end="", flush=True)
             if line.startswith(f"trainer: day {kill_day} "):
                 trainer.kill()
                 trainer.wait()
                 print("The trainer was killed while it saved.", flush=True)
-                trainer = start("trainer")
+                trainer = start(training)
                 break
         sys.exit(trainer.wait() or server.wait())
 
@@ -225,18 +178,16 @@ def main() -> None:
     add("--days", type=int, default=6, help="to cut the ratings into (default: %(default)s)")
     add("--kill-day", type=int, default=4, help="or 0 for no crash (default: %(default)s)")
     add("--folder", type=Path, help="for all that is saved (default: a temporary one)")
-    add("--role", choices=("trainer", "server"), help="run only this one")
+    add("--train-only", action="store_true", help="start no server, and have no crash")
     options = parser.parse_args()
-    if options.days < 1 or (options.role and not options.folder):
-        parser.error("--days must be 1 or more, and --role needs --folder.")
+    if options.days < 1 or (options.train_only and not options.folder):
+        parser.error("--days must be 1 or more, and --train-only needs --folder.")
     with tempfile.TemporaryDirectory() as temporary:
         folder = (options.folder or Path(temporary)).absolute()
-        if options.role == "trainer":
+        if options.train_only:
             train(folder, load_days(options.data, options.days))
-        elif options.role == "server":
-            serve(folder, options.days)
         else:
-            run_both(folder, options.kill_day)
+            run_both(folder, options.days, options.kill_day)
 
 
 if __name__ == "__main__":

@@ -31,7 +31,9 @@ from jembed._scoring._sampler import NegativeSampler
 from jembed._scoring._softmax import softmax_cross_entropy
 from jembed._scoring._top_k import top_k
 from jembed._serving._binding import bind_lookup
+from jembed._serving._export import export
 from jembed._serving._freezing import for_serving, quantize
+from jembed._serving._server import Server
 from jembed._system._interrupts import uninterrupted
 from jembed._tables._placement import Placement
 from jembed._tables._table import Table
@@ -64,6 +66,7 @@ __all__ = [
     "Placement",
     "QuantizedTable",
     "RecoveryWarning",
+    "Server",
     "Slots",
     "SparseGrad",
     "SplitKeys",
@@ -77,6 +80,7 @@ __all__ = [
     "bind_lookup",
     "embedding",
     "embedding_bag",
+    "export",
     "flush_warnings",
     "fold_deltas",
     "for_serving",

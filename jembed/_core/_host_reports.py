@@ -12,6 +12,7 @@ from jax.extend.core import Primitive
 from jax.interpreters import batching, mlir
 
 from jembed._core import _fault_log
+from jembed._core._deferred import is_deferring, lower_placeholder
 from jembed._core._varying import vary_alike, varying_axes, without_varying_axes
 
 FaultRecord = tuple[_fault_log.Reader, Sequence[Any]]
@@ -27,12 +28,14 @@ def report_if(
     *arrays: Any,
     fails: bool,
     records: Callable[..., Sequence[FaultRecord]] | None = None,
+    summary: str = "an input of this request is out of the range that the model allows.",
 ) -> Array:
     """Calls `report(*arrays)` on the host if `faulty`. The int32 zero it returns must be used.
 
     `arrays` is a pytree of integers. `fails` says that `report` raises, and does not just warn.
     The host must wait for a GPU to learn whether to call, so a GPU that only warns writes the
-    traced `records(*arrays)` to the fault log instead.
+    traced `records(*arrays)` to the fault log instead. A `Server` has no `report`, and so raises
+    or warns with the `summary`.
     """
     leaves, tree = jax.tree.flatten(arrays)
     if fails and (axes := tuple(sorted(varying_axes(faulty), key=str))):
@@ -46,7 +49,8 @@ def report_if(
         report(*tree.unflatten(leaves))
 
     write = None if fails or records is None else lambda *leaves: records(*tree.unflatten(leaves))
-    return _report.bind(*vary_alike([faulty, *leaves]), report=on_host, fails=fails, records=write)
+    operands = vary_alike([faulty, *leaves])
+    return _report.bind(*operands, report=on_host, fails=fails, records=write, summary=summary)
 
 
 def can_report(context: mlir.LoweringRuleContext, fails: bool) -> bool:
@@ -83,9 +87,11 @@ def _at_once(faulty: Array, *arrays: Array, report: Callable, **_: Any) -> Array
 
 
 def _lower(
-    context: mlir.LoweringRuleContext, *values: Any, report: Callable, fails: bool, records: Any
+    context: mlir.LoweringRuleContext, *values: Any, report: Callable, records: Any, **told: Any
 ) -> Any:
-    reports = can_report(context, fails)
+    if is_deferring(context):
+        return lower_placeholder(context, values, "report", lambda x, *_: {"faulty": x, **told})
+    reports = can_report(context, told["fails"])
     if reports and records and _may_write(context) and _fault_log.for_gpus():
         write: Any = find_record_writer()
         context = context.replace(
@@ -117,7 +123,7 @@ def _lower_call(context: mlir.LoweringRuleContext, *values: Any, report: Callabl
 
 
 def _batch(
-    operands: Sequence, axes: Sequence, *, report: Callable, fails: bool, records: Any
+    operands: Sequence, axes: Sequence, *, report: Callable, records: Any, **told: Any
 ) -> tuple:
     """A batched cond would call the host every time."""
     size = next(a.shape[axis] for a, axis in zip(operands, axes, strict=True) if axis is not None)
@@ -130,7 +136,7 @@ def _batch(
         return function(*(array[faulty.argmax()] for array in arrays))
 
     zero = _report.bind(
-        faulty.any(), faulty, *arrays, report=functools.partial(of_first, report), fails=fails,
+        faulty.any(), faulty, *arrays, report=functools.partial(of_first, report), **told,
         records=records and functools.partial(of_first, records),
     )  # fmt: skip
     return zero, None

@@ -16,8 +16,7 @@ from jembed._blocks._unfilled import rebuild
 from jembed._core._inputs import is_traced
 from jembed._core._kernel_types import NO_ROW
 from jembed._ids._split_keys import SplitKeys
-from jembed._kinds._device import DeviceKind
-from jembed._scoring._top_k import best_rows
+from jembed._kinds._device import DeviceKind, search_rows
 from jembed._tables._key_index import (
     KeyIndex,
     changed_index,
@@ -59,7 +58,9 @@ class KeyedKind(FrozenKind, name="keyed"):
             self.refuse("take a bias by id. Store it as a column, and give the queries a 1 there")
         exclude, include = (None if x is None else self.resolve_ids(x) for x in (exclude, include))
         table, keys = self.variable.get_value(), keys_by_row(self.key_index)
-        scores, halves = best_rows(table, self.location, queries, k, exclude, keys, include=include)
+        scores, halves = search_rows(
+            table, self.location, queries, k, exclude, keys, include=include
+        )
         if is_traced(halves):
             return scores, SplitKeys(halves)
         return scores, np.array(halves).view("<i8")[..., 0]
@@ -71,7 +72,7 @@ class KeyedKind(FrozenKind, name="keyed"):
         self.refuse("be written to. jembed.apply_delta changes it")
 
     def iter_rows(self, batch_size: int) -> Iterator[tuple[np.ndarray, np.ndarray]]:
-        keys, _ = contents_of(self.key_index)
+        keys, _ = contents_of(self.key_index.get_value())
         for start in range(0, keys.size, batch_size):
             yield (ids := keys[start : start + batch_size]), to_host(self.read(ids))
 
@@ -123,14 +124,14 @@ class _KeyedRows(TableRows):
                 yield block
 
     def everything(self) -> Iterator[Block]:
-        keys, places = contents_of(self._index)
+        keys, places = contents_of(self._index.get_value())
         order, size = np.argsort(places), self.spec.rows_per_block
         for start in range(0, keys.size, size):
             part = order[start : start + size]
             yield Block(keys[part], {ROWS: self._rows.read(places[part])})
 
     def read(self, ids: np.ndarray) -> np.ndarray:
-        places = rows_on_host(self._index, ids)
+        places = rows_on_host(self._index.get_value(), ids)
         rows = self._rows.read(np.maximum(places, 0))
         rows[places < 0] = 0
         return rows
@@ -159,13 +160,13 @@ class _KeyedRows(TableRows):
     def update(self, blocks: Iterable[Block], removed: Iterable[np.ndarray] = ()) -> None:
         nothing = np.zeros(0, np.int64)
         gone = np.concatenate([nothing, *removed])
-        freed = rows_on_host(self._index, gone)
+        freed = rows_on_host(self._index.get_value(), gone)
         gone, freed = gone[freed >= 0], freed[freed >= 0]
         self._erase(freed)
         keys, places, free = [nothing], [nothing], freed
-        more = free_rows(self._index, self._capacity)
+        more = free_rows(self._index.get_value(), self._capacity)
         for block in blocks:
-            own = rows_on_host(self._index, block.ids)
+            own = rows_on_host(self._index.get_value(), block.ids)
             if count := int((is_new := own < 0).sum()):
                 while count > free.size:
                     found = next(more, None)
@@ -178,7 +179,7 @@ class _KeyedRows(TableRows):
             self._rows.update([Block(own, block.arrays)])
         if gone.size or len(keys) > 1:
             new = np.concatenate(keys), np.concatenate(places)
-            self._set_index(changed_index(self._index, gone, *new, self._capacity))
+            self._set_index(changed_index(self._index.get_value(), gone, *new, self._capacity))
 
     def _erase(self, places: np.ndarray) -> None:
         """A deleted key's row must not linger in the copy, or in what is exported from it."""

@@ -16,7 +16,7 @@ from jembed._primitives._row_primitive import RowPrimitive, int32s
 class _Join(RowPrimitive):
     """(ids, offsets) -> (rows, offsets), as Kernels.join."""
 
-    exports_as_xla = True
+    exports_as_xla = is_deferred = True
 
     def results(self, *operands: Any, **params: Any) -> Any:
         return joined_types(*operands)
@@ -24,6 +24,8 @@ class _Join(RowPrimitive):
 
 class _Sort(RowPrimitive):
     """(keys,) -> (ascending, order), as Kernels.sort."""
+
+    is_deferred = True
 
     def results(self, *operands: Any, **params: Any) -> Any:
         (keys,) = operands

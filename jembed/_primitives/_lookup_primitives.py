@@ -41,6 +41,8 @@ from jembed._primitives._row_primitive import RowPrimitive, int32s, jvp_of, with
 class _Locate(RowPrimitive):
     """(ids, offsets) -> (rows, bags), as Kernels.locate."""
 
+    is_deferred = True
+
     def results(self, ids: Any, offsets: Any, **params: Any) -> Any:  # type: ignore[override]
         return int32s(*ids.shape), int32s(*ids.shape)
 
@@ -53,6 +55,8 @@ class _Pool(RowPrimitive):
     `role` is "table" for a lookup, "trained" for one that is being differentiated, and "rows"
     where the array is no table, so that its gradient stays dense.
     """
+
+    is_deferred = True
 
     def results(self, *operands: Any, **params: Any) -> Any:
         table, ids, offsets, weights = operands
@@ -195,6 +199,8 @@ class _Pool(RowPrimitive):
 
 class _GatherEach(RowPrimitive):
     """(tables, ids) -> the rows of each table, as Kernels.gather_each."""
+
+    is_deferred = True
 
     def results(self, *operands: Any, **params: Any) -> Any:
         return [

@@ -15,6 +15,7 @@ from jax.interpreters import ad, batching, mlir
 from jax.sharding import NamedSharding, PartitionSpec
 from jax.tree_util import PyTreeDef
 
+from jembed._core._deferred import OPERATIONS, is_deferring, lower_placeholder
 from jembed._core._host_reports import can_report
 from jembed._core._kernel_types import IdPolicy
 from jembed._core._varying import vary_alike, vary_along, without_varying_axes
@@ -28,6 +29,8 @@ class RowPrimitive:
     """Takes a route and the operands. The primitives know nothing of meshes; `sharding` sets it."""
     exports_as_xla = False
     """Users list the custom calls that an export may have, so no new one may appear there."""
+    is_deferred = False
+    """Whether `jembed.export` stores it by name. Its params are then part of that format."""
 
     def __init__(self, name: str) -> None:
         """`name` is that of the operation in `Kernels`."""
@@ -41,6 +44,8 @@ class RowPrimitive:
         batching.primitive_batchers[primitive] = self._flat_batch
         for platform in ("cpu", "cuda", None):
             mlir.register_lowering(primitive, functools.partial(self._lower, platform), platform)
+        if self.is_deferred:
+            OPERATIONS[name] = lambda operands, **params: self(*operands, **params)
 
     def register_exchange(self, exchange: Callable) -> Callable:
         self.exchange = exchange
@@ -131,6 +136,10 @@ class RowPrimitive:
 
             return mlir.lower_fun(routed, multiple_results=True)(context, *values)
 
+        if self.is_deferred and is_deferring(context):
+            return lower_placeholder(
+                context, values, self.name, lambda *x: {"operands": tree.unflatten(x), **params}
+            )
         self.before_lowering(context, tree.unflatten(context.avals_in), params)
         if "policy" in params:
             params["policy"] = _possible_policy(context, params["policy"])

@@ -1,1 +1,1 @@
-"""Frozen copies of a model."""
+"""Frozen copies of a model, exports of it, and the `Server` that runs those."""

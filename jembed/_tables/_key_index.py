@@ -8,6 +8,7 @@ import jax.numpy as jnp
 import numpy as np
 from jax import Array, lax
 
+from jembed._core._deferred import deferred
 from jembed._core._inputs import namespace
 from jembed._core._kernel_types import MAX_ROWS, NO_ROW
 from jembed._core._rounding import mix
@@ -29,6 +30,10 @@ class KeyIndex(Guarded):
     """
 
 
+IndexArrays = tuple[Any, Any]
+"""The value of a `KeyIndex`."""
+
+
 def index_of(keys: np.ndarray, rows: np.ndarray, capacity: int) -> tuple[np.ndarray, np.ndarray]:
     halves = halves_of(keys)
     buckets = _buckets(halves[:, 0], halves[:, 1], capacity)
@@ -40,10 +45,10 @@ def index_of(keys: np.ndarray, rows: np.ndarray, capacity: int) -> tuple[np.ndar
 
 
 def changed_index(
-    index: KeyIndex, gone: np.ndarray, keys: np.ndarray, rows: np.ndarray, capacity: int
+    index: IndexArrays, gone: np.ndarray, keys: np.ndarray, rows: np.ndarray, capacity: int
 ) -> tuple[np.ndarray, np.ndarray]:
     """Without some keys that it has, and with some that it lacks. Entries only move up or down."""
-    entries, starts = map(np.asarray, index.get_value())
+    entries, starts = map(np.asarray, index)
     if len(entries) != capacity:
         old_keys, old_rows = contents_of(index)
         kept = ~np.isin(old_keys, gone)
@@ -79,18 +84,18 @@ def _position(
     return buckets, first
 
 
-def rows_on_host(index: KeyIndex, keys: np.ndarray) -> np.ndarray:
+def rows_on_host(index: IndexArrays, keys: np.ndarray) -> np.ndarray:
     """As `find_keys`, with nothing to compile."""
-    entries, starts = map(np.asarray, index.get_value())
+    entries, starts = map(np.asarray, index)
     buckets, at = _position(entries, starts, keys)
     found = entries.take(at, axis=0, mode="clip")
     is_found = (at < starts[buckets + 1]) & (found[:, :2] == halves_of(keys)).all(axis=1)
     return np.where(is_found, found[:, 2].astype(np.int64), NO_ROW)
 
 
-def free_rows(index: KeyIndex, capacity: int) -> Iterator[np.ndarray]:
+def free_rows(index: IndexArrays, capacity: int) -> Iterator[np.ndarray]:
     """Those after the last that is used, and then the gaps, which take longer to find."""
-    entries, starts = map(np.asarray, index.get_value())
+    entries, starts = map(np.asarray, index)
     used = entries[: starts[-1], 2]
     end = int(used.max()) + 1 if used.size else 0
     yield np.arange(end, capacity)
@@ -104,9 +109,9 @@ def unfilled_index(capacity: int) -> tuple[Any, Any]:
     return entries, jax.ShapeDtypeStruct((capacity + 1,), np.int32)
 
 
-def contents_of(index: KeyIndex) -> tuple[np.ndarray, np.ndarray]:
+def contents_of(index: IndexArrays) -> tuple[np.ndarray, np.ndarray]:
     """All the keys, and their rows."""
-    entries, starts = index.get_value()
+    entries, starts = index
     used = np.asarray(entries)[: int(np.asarray(starts)[-1])]
     return used[:, :2].copy().view("<i8")[:, 0], used[:, 2].astype(np.int64)
 
@@ -126,6 +131,11 @@ def keys_by_row(index: KeyIndex) -> RowKeys:
     return _by_row(*index.get_value(), padding)
 
 
+def _types_by_row(entries: Array, **_: Any) -> RowKeys:
+    return RowKeys._make(jax.ShapeDtypeStruct(entries.shape[:1], t) for t in ("i4", "u4", bool))
+
+
+@deferred("keys_by_row", _types_by_row)
 @jax.jit
 def _by_row(entries: Array, starts: Array, padding: Array | None) -> RowKeys:
     capacity = entries.shape[0]
@@ -142,6 +152,12 @@ def _buckets(low: Any, high: Any, count: int) -> Any:
     return (mix(low ^ mix(high)) % np.uint32(count)).astype(np.int32)
 
 
+def buckets_of(halves: np.ndarray, capacity: int) -> np.ndarray:
+    low, high = halves.reshape(-1, 2).T
+    return _buckets(low, high, capacity)
+
+
+@deferred("find_keys", lambda halves, **_: jax.ShapeDtypeStruct(halves.shape[:-1], np.int32))
 @jax.jit
 def _find(entries: Array, starts: Array, halves: Array) -> Array:
     """A binary search within each key's bucket, so even keys that all collide take few steps."""

@@ -10,7 +10,7 @@ from typing import Any
 from jembed._system._files import entries_under, names_in
 from jembed._system._paths import as_folder, is_remote
 from jembed.offload import StoreError
-from jembed.storage import _progress, _store_inspection
+from jembed.storage import _exports, _progress, _store_inspection
 from jembed.storage.checkpoints import _block_files, _dense, _manifest
 from jembed.storage.checkpoints._manifest import CheckpointError, Manifest
 from jembed.storage.checkpoints._restoring import read_ahead
@@ -66,7 +66,9 @@ def _in_folder(root: Path) -> list[tuple[str, Callable[[Facts, bool], None]]]:
 def _describe_save(path: Path, facts: Facts, verify: bool) -> None:
     manifest = _manifest.read(path)
     folder = path / manifest.folder_name
-    stats: list[Any] = [f.stat() for f in entries_under(folder / _dense.FOLDER_NAME) if f.is_file()]
+    is_export = manifest.kind == "export"
+    files = entries_under(folder if is_export else folder / _dense.FOLDER_NAME)
+    stats: list[Any] = [file.stat() for file in files if file.is_file()]
     sizes = [each.length if is_remote(path) else each.st_size for each in stats]
     facts |= {
         "kind": manifest.kind,
@@ -80,7 +82,7 @@ def _describe_save(path: Path, facts: Facts, verify: bool) -> None:
         "tables": {
             name: {
                 "shape": str(table.spec),
-                "rows": table.num_saved,
+                "rows": _exports.num_rows(manifest, name) if is_export else table.num_saved,
                 **({"removed": sum(f.num_rows for f in table.removed)} if table.removed else {}),
                 "state": list(table.spec.state),
             }
@@ -104,6 +106,8 @@ def _verify(path: Path, manifest: Manifest) -> None:
     folder = path / manifest.folder_name
     _dense.verify(folder, manifest)
     manifest.check_is_complete(path)
+    if manifest.kind == "export":
+        _exports.verify(folder, manifest)
     fields = {file.name: own for own, file in _files_of(manifest)}
     files = [file for _, file in _files_of(manifest)]
     blocks = read_ahead(lambda f: _block_files.read_block(folder, f, fields[f.name]), files)

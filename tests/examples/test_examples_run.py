@@ -91,7 +91,7 @@ def test_a_server_follows_a_trainer_through_its_crash(tmp_path):
     assert result.returncode == 0, result.stderr
     assert "Warning" not in result.stderr and "trainer: resumed after day" in result.stdout
     figures = json.loads(result.stdout.splitlines()[-1])
-    assert figures["equal"] == 3 and figures["queries"] > 0
+    assert figures["versions"] == 3 and figures["equal"] == figures["requests"] > 10
 
 
 def test_bad_data_stops_with_one_line(tmp_path):

@@ -84,10 +84,15 @@ def use(bucket, local):
     step, (model, _) = bucket / "steps/4/default", trainer.build()
     jembed.restore(step, model)
     served = jembed.for_serving(model)
+    jembed.export(bucket / "export", lambda m, keys: m.user(keys), model, jembed.Keys([1, 2]))
+    server = jembed.Server(bucket / "export")
+    with pytest.raises(ValueError, match="Copy it to a local folder"):
+        jembed.Server(bucket / "export", "mapped")
     model.user.write([5], [[1.0] * 4])
     jembed.save_delta(bucket / "delta", model, since=step)
     jembed.apply_delta(bucket / "delta", served)
-    assert served.user.read([5]).tolist() == [[1] * 4]
+    server.apply_delta(bucket / "delta")
+    assert served.user.read([5]).tolist() == server([5]).tolist() == [[1] * 4]
 
     model.user.write([5], [[2.0] * 4])
     upload_slowly(model, served, [step, bucket / "delta"], bucket, local)

@@ -151,7 +151,7 @@ def test_an_index_that_is_changed_equals_one_that_is_made_anew(capacity):
         new = rng.permutation(np.setdiff1d(pool, [*held]))
         held = {key: row for key, row in held.items() if key not in gone}
         new = {int(key): rng.integers(99) for key in new[: rng.integers(capacity - len(held) + 1)]}
-        index.set_value(changed_index(index, gone, *as_arrays(new), capacity))
+        index.set_value(changed_index(index.get_value(), gone, *as_arrays(new), capacity))
         held |= new
         expected = index_of(*as_arrays(held), capacity)
         for found, wanted in zip(index.get_value(), expected, strict=True):

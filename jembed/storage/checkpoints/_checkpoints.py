@@ -254,9 +254,13 @@ def restore(path: PathLike, model: Any, optimizer: Any = None) -> Any:
     return restoring.manifest.extra
 
 
-def read_manifest(path: Path) -> Manifest:
+def read_manifest(path: Path, kind: Kind | None = None) -> Manifest:
     Saving.wait_for_latest()
-    return _manifest.read(path)
+    manifest = _manifest.read(path)
+    if kind not in (None, found := manifest.kind):
+        reader = {"checkpoint": "restore", "delta": "apply_delta", "export": "Server"}[found]
+        raise CheckpointError(f"{path} is {_manifest.CALLED[found]}. Read it with jembed.{reader}.")
+    return manifest
 
 
 def write(
@@ -306,10 +310,7 @@ def write(
 def checked(path: PathLike, kind: Kind, model: Any, optimizer: Any) -> Restoring:
     path = as_folder(path)
     with _processes.all_or_none():
-        manifest = read_manifest(path)
-        if manifest.kind != kind:
-            reader = "restore" if kind == "delta" else "apply_delta"
-            raise CheckpointError(f"{path} is a {manifest.kind}. Read it with jembed.{reader}.")
+        manifest = read_manifest(path, kind)
         inventory = take_inventory(model, optimizer, manifest.arrays)
         restoring = Restoring(path, manifest, inventory, optimizer is not None)
         restoring.check()

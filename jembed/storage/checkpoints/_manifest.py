@@ -1,4 +1,4 @@
-"""The file that says what a checkpoint or a delta holds. docs/formats.md describes it."""
+"""The file that says what a checkpoint, a delta or an export holds. See docs/formats.md."""
 
 import dataclasses
 import json
@@ -15,12 +15,13 @@ from jembed._blocks._table_rows import Field, Spec
 from jembed._system._files import forget_listings, names_in
 
 FILE_NAME = "jembed.json"
-Kind = Literal["checkpoint", "delta"]
-VERSIONS: dict[Kind, int] = {"checkpoint": 4, "delta": 4}
+Kind = Literal["checkpoint", "delta", "export"]
+VERSIONS: dict[Kind, int] = {"checkpoint": 4, "delta": 4, "export": 1}
+CALLED: dict[Kind, str] = {"checkpoint": "a checkpoint", "delta": "a delta", "export": "an export"}
 
 
 class CheckpointError(ValueError):
-    """A checkpoint or a delta is damaged, is not one, or does not fit the model.
+    """A checkpoint, a delta or an export is damaged, is not one, or does not fit the model.
 
     It is a `ValueError`. The message names the file or the first difference. `restore` and
     `apply_delta` check everything before they change the model.
@@ -111,6 +112,8 @@ class Manifest:
     passed: list[str] = dataclasses.field(default_factory=list)
     """The identities of all the saves that came before it in a chain."""
     arrays_format: Literal["orbax", "raw"] = "orbax"
+    program: Any = None
+    """In an export: its function, and where its tables' rows are."""
 
     @property
     def folder_name(self) -> str:
@@ -135,6 +138,8 @@ def folder_name(generation: int) -> str:
 def encode(manifest: Manifest) -> bytes:
     contents = {field.name: getattr(manifest, field.name) for field in dataclasses.fields(manifest)}
     del contents["kind"]
+    if manifest.program is None:
+        del contents["program"]
     contents["tables"] = {name: _encode_table(table) for name, table in manifest.tables.items()}
     contents["arrays"] = {name: array._asdict() for name, array in manifest.arrays.items()}
     head = {"format": f"jembed {manifest.kind}", "version": VERSIONS[manifest.kind]}

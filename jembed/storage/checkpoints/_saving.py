@@ -32,7 +32,13 @@ from jembed._system._interrupts import uninterrupted
 from jembed._system._paths import is_remote
 from jembed.storage.checkpoints import _dense, _manifest
 from jembed.storage.checkpoints._block_files import BlockWriter
-from jembed.storage.checkpoints._manifest import FILE_NAME, BlockFile, CheckpointError, Manifest
+from jembed.storage.checkpoints._manifest import (
+    CALLED,
+    FILE_NAME,
+    BlockFile,
+    CheckpointError,
+    Manifest,
+)
 
 
 class Piece(NamedTuple):
@@ -142,8 +148,8 @@ class Saving:
             before = _manifest.read(self.path)
             if before.kind != self.manifest.kind:
                 raise CheckpointError(
-                    f"{self.path} holds a {before.kind}, which a {self.manifest.kind} would"
-                    " replace. Save to another folder."
+                    f"{self.path} holds {CALLED[before.kind]}, which"
+                    f" {CALLED[self.manifest.kind]} would replace. Save to another folder."
                 )
             self.manifest.generation = before.generation + 1
         if self._is_first:

@@ -1,5 +1,7 @@
 """Decides whether a copy of a model is at the save that a delta follows."""
 
+from collections.abc import Mapping
+
 import numpy as np
 
 from jembed._blocks import _precision, _processes
@@ -18,13 +20,14 @@ def name_of(delta: Manifest) -> str:
     return f"delta {delta.identity}"
 
 
-def check_follows(delta: Restoring) -> tuple[dict[str, Origin | None], frozenset[str]]:
+def check_follows(
+    delta: Restoring, standings: Mapping[str, Standing]
+) -> tuple[dict[str, Origin | None], frozenset[str]]:
     """Returns the tables' origins, and the saves that the model will have left behind.
 
     A table that has the delta's result already passes too, so a delta may be applied twice.
     """
     manifest = delta.manifest
-    standings = _origins.standings_of(delta.inventory, finishes=name_of(manifest))
     origins = {name: standing.origin(trusts_store=True) for name, standing in standings.items()}
     passed = _origins.passed_by(delta.inventory, origins.values())
     if manifest.identity in passed:

@@ -18,7 +18,7 @@ from jembed.storage._inventory import take_inventory
 from jembed.storage._origins import Origin
 from jembed.storage.checkpoints import _checkpoints, _dense
 from jembed.storage.checkpoints._checkpoints import Checkpoint
-from jembed.storage.checkpoints._manifest import CheckpointError, SavedTable
+from jembed.storage.checkpoints._manifest import CALLED, CheckpointError, SavedTable
 from jembed.storage.checkpoints._restoring import Restoring
 from jembed.storage.checkpoints._saving import Piece, Saving
 from jembed.storage.deltas import _chain
@@ -146,7 +146,8 @@ def apply_delta(path: PathLike, model: Any) -> Any:
             raise TypeError(f"table {name!r} has no values. Restore the checkpoint first.")
     with _processes.all_or_none():
         removed = {name: restoring.removed_keys(name) for name in tables}
-    before, passed = _chain.check_follows(restoring)
+    standings = _origins.standings_of(restoring.inventory, _chain.name_of(restoring.manifest))
+    before, passed = _chain.check_follows(restoring, standings)
     put_arrays, manifest = restoring.load_arrays(), restoring.manifest
     with _origins.changing(restoring.inventory, tables, _chain.name_of(manifest)):
         origins = {
@@ -264,7 +265,8 @@ def _read_chain(since: Any, target: Path) -> list[Save]:
     chain = [Save(path, _checkpoints.read_manifest(path)) for path in paths]
     if chain[0].manifest.kind != "checkpoint":
         raise CheckpointError(
-            f"{paths[0]} is a delta. Pass the checkpoint and all the deltas since then as a list."
+            f"{paths[0]} is {CALLED[chain[0].manifest.kind]}. Pass the checkpoint and all the"
+            " deltas since then as a list."
         )
     for before, after in itertools.pairwise(chain):
         if after.manifest.follows != before.manifest.identity:
