@@ -90,7 +90,7 @@ def test_a_bucket_whose_files_are_tensorflows(tmp_path):
 
     bucket, model, copy = Bucket(tmp_path), build(1), build(2)
     chain = [jembed.save(bucket / "base", model).path]
-    jembed.export(bucket / "export", lambda m, ids: m.plain(ids), model, [0], pad=False)
+    jembed.export(bucket / "export", lambda m, ids: m.plain(ids), model, [[0]], pad=False)
     server = jembed.Server(bucket / "export")
     model.plain.write([1], [[7, 7]])
     model.keyed.delete([1])
@@ -98,7 +98,7 @@ def test_a_bucket_whose_files_are_tensorflows(tmp_path):
     jembed.restore(chain[0], copy)
     jembed.apply_delta(chain[1], copy)
     server.apply_delta(chain[1])
-    assert server([0, 1, 2]).tolist() == model.plain([0, 1, 2]).tolist()
+    assert server([[0], [1]]).tolist() == model.plain.read([0, 1]).tolist()
     jembed.restore(jembed.fold_deltas(bucket / "folded", since=chain).path, other := build(3))
     for each in (copy, other):
         assert bits(each.plain) == bits(model.plain) and each.bias[...].tolist() == [1, 1]
