@@ -44,6 +44,7 @@ nav:
   - How-to guides:
       - how-to/choosing.md
       - how-to/lookups.md
+      - how-to/sequences.md
       - how-to/training.md
       - how-to/scoring.md
       - how-to/language-models.md

@@ -5,6 +5,7 @@ import sys
 from types import ModuleType
 
 from jembed import _legacy, _pickled, linen, optim, sharding
+from jembed._attention._attention import jagged_attention
 from jembed._autodiff._grad import grad, value_and_grad, without_table_copies
 from jembed._autodiff._sparse_grad import SparseGrad
 from jembed._core._fault_log import flush_warnings
@@ -88,6 +89,7 @@ __all__ = [
     "hash_ids",
     "index_add",
     "index_select",
+    "jagged_attention",
     "linen",
     "load_tables",
     "optim",

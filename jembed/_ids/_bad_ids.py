@@ -251,8 +251,16 @@ def sanitize_ids(ids: Array, offsets: Array | None, policy: IdPolicy) -> tuple[A
         rows += report_if(
             faulty, functools.partial(report_first_fault, policy), ids, offsets,
             fails=policy.out_of_range == "error", records=functools.partial(fault_records, policy),
+            summary=f"an id or an offset for {policy.table_name} is out of range.",
         )  # fmt: skip
     return rows, safe_offsets
+
+
+def screen_offsets(offsets: Array, num_ids: int, policy: IdPolicy) -> Array:
+    """`sanitize_ids` of offsets alone. Row 0 must be a row of the `policy`."""
+    zeros, safe = sanitize_ids(jnp.zeros(num_ids, np.int32), offsets, policy)
+    assert safe is not None
+    return safe + jnp.minimum(zeros[0] + 1, 0)  # The report is made only if its result is used.
 
 
 def sanitize_each(
@@ -278,6 +286,7 @@ def sanitize_each(
         [(ids[i], offsets[i]) for i in reported],
         fails=any(policy.out_of_range == "error" for policy in policies),
         records=records,
+        summary="an id or an offset for one of a collection's tables is out of range.",
     )
     return [(rows + zero, safe) for rows, safe, _ in masked]
 

@@ -356,11 +356,14 @@ def _remainder(high: Array, low: Array, primes: np.ndarray) -> Array:
 
 def _report_first(is_bad: Array, tokens: Array, vocab_size: int) -> Array | int:
     """A zero that must be used. Only reductions find the token, so sharded ones are not moved."""
-    if not isinstance(tokens.size, int) or tokens.size == 0:
-        return 0  # Symbolic shapes are for export, where there is no Python to warn.
+    if tokens.size == 0:
+        return 0
     places = jnp.arange(tokens.size, dtype=np.int32).reshape(tokens.shape)
     first = jnp.min(jnp.where(is_bad, places, tokens.size))
     token = jnp.sum(jnp.where(places == first, tokens, 0), dtype=tokens.dtype)
     faulty, reader = first < tokens.size, _BadToken(vocab_size, tokens.shape)
     record = fault_record(jnp.where(faulty, first, -1), token, first)
-    return report_if(faulty, reader, record, fails=False, records=lambda words: [(reader, words)])
+    return report_if(
+        faulty, reader, record, fails=False, records=lambda words: [(reader, words)],
+        summary=f"a token for the NgramHasher is not from 0 to {vocab_size - 1:,}.",
+    )  # fmt: skip

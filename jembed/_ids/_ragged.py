@@ -79,7 +79,7 @@ class Ragged:
             >>> jembed.Bags.from_lists([[4, 7], [], [1]], capacity=4).mask.tolist()
             [True, True, True, False]
         """
-        return self._locate()[0] != NO_BAG
+        return self._locate()[2]
 
     @property
     def positions(self) -> HostOrDevice:
@@ -98,12 +98,12 @@ class Ragged:
     def segment_ids(self) -> HostOrDevice:
         """The number of each place's bag, as an array of shape `[capacity]`.
 
-        A spare place has -1, which `jax.ops.segment_sum` leaves out.
+        A spare place has `num_bags`, which `jax.ops.segment_sum` and `.at[...].add` leave out.
 
         Examples:
             >>> import jembed
             >>> jembed.Bags.from_lists([[4, 7], [], [1]], capacity=4).segment_ids.tolist()
-            [0, 0, 2, -1]
+            [0, 0, 2, 3]
         """
         return self._locate()[0]
 
@@ -147,8 +147,8 @@ class Ragged:
             weights = as_weights(weights, (self.capacity,)).reshape(self._places)
         return self._with_weights(weights)
 
-    def _locate(self) -> tuple[Any, Any]:
-        """Each place's bag and position."""
+    def _locate(self) -> list[Any]:
+        """Each place's bag and position, and whether it has any."""
         *parts, size = offsets_of(self).shape
         xp, count, capacity = namespace(self.offsets), math.prod(parts), self._places[-1]
         if any(map(jax.export.is_symbolic_dim, (count, capacity))):
@@ -159,8 +159,9 @@ class Ragged:
         else:
             bags, positions = jax.vmap(lambda own: locate(own, capacity))(offsets)
         first = xp.arange(count, dtype=np.int32)[:, None] * (size - 1)
-        bags = xp.where(bags == NO_BAG, bags, bags + first)
-        return bags.reshape(count * capacity), positions.reshape(count * capacity)
+        is_used = bags != NO_BAG
+        bags = xp.where(is_used, bags + first, count * (size - 1))
+        return [array.reshape(count * capacity) for array in (bags, positions, is_used)]
 
 
 class RaggedArrays(Ragged):

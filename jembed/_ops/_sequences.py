@@ -83,9 +83,12 @@ def pad_sequences(
 
     if keep is None and not is_traced(bags.offsets):
         _check_lengths(np.diff(np.asarray(bags.offsets)), max_length)
-    elif keep is None and lengths.size != 0 and bags.capacity > max_length:
+    elif keep is None and lengths.size != 0 and not _is_at_most(bags.capacity, max_length):
         check = functools.partial(_check_lengths, max_length=max_length)
-        lengths += report_if(jnp.any(lengths > max_length), check, lengths, fails=True)
+        summary = f"a bag has more ids than the max_length of pad_sequences, {max_length:,}."
+        lengths += report_if(
+            jnp.any(lengths > max_length), check, lengths, fails=True, summary=summary
+        )
 
     places = jnp.arange(max_length, dtype=np.int32)[None, :]
     mask = places < lengths[:, None]
@@ -113,6 +116,11 @@ def rows_of_places(rows: ArrayLike, bags: Any, what: str) -> Array:
             f" {bags.capacity} ids. Look the bags up with embedding, not embedding_bag."
         )
     return array
+
+
+def _is_at_most(size: Any, limit: int) -> bool:
+    """In an export, a size may be a symbol."""
+    return isinstance(size, int) and size <= limit
 
 
 def _check_lengths(lengths: np.ndarray, max_length: int) -> None:

@@ -152,6 +152,7 @@ def _find_traced(items: Any, axis: int | None, size: int | None, on_overflow: st
         zero = report_if(
             found > size, report, found, fails=on_overflow == "error",
             records=lambda found: [(_WarnOfOverflow(size), (found > size, 0, 0, 0))],
+            summary=f"unique found more distinct values than its size of {size}.",
         ).astype(int)  # fmt: skip
         found, others[1] = found + zero, others[1].astype(int) + zero
     return [values, *(other.astype(int) for other in others), found]

@@ -16,7 +16,7 @@ from jembed._core._inputs import as_any_integers, as_integers, is_traced, is_tra
 from jembed._core._kernel_types import MAX_ROWS, NO_ROW, IdPolicy
 from jembed._core._sizes import padded_size, padded_to, rounded_up
 from jembed._core._varying import vary_alike
-from jembed._ids._bad_ids import sanitize_ids, sanitize_offsets
+from jembed._ids._bad_ids import sanitize_offsets, screen_offsets
 from jembed._ids._bags import Bags, Numbers
 from jembed._ids._checking import check_if_concrete
 from jembed._ids._parts import has_parts, join_bags
@@ -222,9 +222,7 @@ def _checked_offsets(offsets: Any, size: int, what: str, policy: IdPolicy) -> An
     policy = check_if_concrete(ids, offsets, policy)
     if not is_traced(offsets):
         return sanitize_offsets(np.asarray(offsets), size, np)
-    zeros, safe = sanitize_ids(jnp.asarray(ids), offsets, policy)
-    assert safe is not None
-    return safe + jnp.minimum(zeros[0] + 1, 0)  # The report is made only if its result is used.
+    return screen_offsets(offsets, size, policy)
 
 
 def _on_device(

@@ -19,7 +19,7 @@ LAYERS = [
     ("sharding",),
     ("_tables",),
     ("_ops",),
-    ("_scoring",),
+    ("_scoring", "_attention"),
     ("_autodiff",),
     ("optim",),
     ("offload",),

@@ -32,7 +32,7 @@ def by_bag(batch, array):
     """The entries of each bag, found only by what the batch tells."""
     mask, bags, positions = map(np.asarray, (batch.mask, batch.segment_ids, batch.positions))
     assert mask.shape == bags.shape == positions.shape == (batch.capacity,)
-    assert (bags[~mask] == -1).all() and not positions[~mask].any()
+    assert (bags[~mask] == batch.num_bags).all() and not positions[~mask].any()
     lists = [np.asarray(array)[bags == bag].tolist() for bag in range(batch.num_bags)]
     assert [positions[bags == b].tolist() for b in range(batch.num_bags)] == [
         list(range(length)) for length in np.asarray(batch.lengths)
@@ -93,7 +93,7 @@ def test_a_wide_payload_is_kept_with_x64(x64):
 def test_bags_from_a_bad_traced_offset_on_are_empty():
     places = jax.jit(lambda bags: (bags.segment_ids, bags.positions))
     found = places(Bags(np.zeros(5, int), [0, 2, 9, 4]))
-    assert_equal(np.stack(found), [[0, 0, -1, -1, -1], [0, 1, 0, 0, 0]])
+    assert_equal(np.stack(found), [[0, 0, 3, 3, 3], [0, 1, 0, 0, 0]])
 
 
 @needs_8_devices

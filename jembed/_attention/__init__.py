@@ -1,0 +1,1 @@
+"""Attention within the bags of a batch."""
