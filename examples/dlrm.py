@@ -1,26 +1,30 @@
 """Trains DLRM with DCN-v2's cross layers to predict a click, or a rating of 4 or more.
 
 The model is from Naumov et al., "Deep Learning Recommendation Model" (2019), and the cross layers
-from Wang et al., "DCN V2" (2020).
+from Wang et al., "DCN V2" (2020). On MovieLens, a genre of each of the user's latest films is
+pooled with a learned weight for each position.
 """
 
 import itertools
 import json
-from collections.abc import Callable
+from collections.abc import Callable, Iterable
 from typing import NamedTuple
 
 import jax
 import jax.numpy as jnp
 import numpy as np
 import optax
-from common.clicks import Rows, load_clicks
+from common import require
+from common.clicks import HISTORY_LENGTH, Rows, load_clicks
 from common.datasets import PADDING
-from common.metrics import auc
 from common.options import parse_options
 from flax import nnx
 from jax import Array
 
 import jembed
+
+require("metrax")
+import metrax  # noqa: E402
 
 FEATURES = 16
 CROSS_LAYERS = 2
@@ -29,6 +33,7 @@ BATCH_SIZE = 256
 DENSE_LEARNING_RATE = 1e-3
 TABLE_LEARNING_RATE = 0.02
 EPOCHS = 2
+AUC_THRESHOLDS = 1000
 
 
 class Batch(NamedTuple):
@@ -69,9 +74,15 @@ class DLRM(nnx.Module):
         self.cross_layers = nnx.List([CrossLayer(width, rngs) for _ in range(CROSS_LAYERS)])
         self.top = mlp(width, 128, 64, rngs=rngs)
         self.logit = nnx.Linear(64, 1, rngs=rngs)
+        self.position_weights = nnx.Param(jnp.full(HISTORY_LENGTH, 1 / HISTORY_LENGTH))
 
     def __call__(self, batch: Batch) -> Array:
-        pooled = self.embeddings(batch.packed_ids, concat=True)
+        features = batch.packed_ids
+        if "history" in features:
+            history = features["history"]
+            weights = jembed.index_select(self.position_weights[...], history.positions)
+            features |= {"history": history.with_weights(weights)}
+        pooled = self.embeddings(features, concat=True)
         x = first = jnp.concatenate([self.bottom(batch.numbers), pooled], axis=1)
         for layer in self.cross_layers:
             x = layer(first, x)
@@ -80,7 +91,7 @@ class DLRM(nnx.Module):
 
 def make_batch(model: DLRM, rows: Rows) -> Batch:
     # Packed, all the features reach the step as a few arrays, and share one kernel call.
-    return Batch(rows.numbers, model.embeddings.pack(rows.ids), rows.labels)
+    return Batch(rows.numbers, model.embeddings.pack(rows.features()), rows.labels)
 
 
 def loss_fn(model: DLRM, batch: Batch) -> Array:
@@ -94,11 +105,24 @@ def train_step(model: DLRM, optimizer: jembed.Optimizer, batch: Batch) -> Array:
     return loss
 
 
-def predict(model: DLRM, rows: Rows) -> np.ndarray:
-    # Unlike nnx.jit, jax.jit does not copy the tables of a model that it only reads.
-    forward = jax.jit(DLRM.__call__)
-    parts = (rows.take(slice(i, i + BATCH_SIZE)) for i in range(0, len(rows.labels), BATCH_SIZE))
-    return np.concatenate([forward(model, make_batch(model, part)) for part in parts])
+# Unlike nnx.jit, jax.jit does not copy the tables of a model that it only reads.
+@jax.jit
+def measure(model: DLRM, batch: Batch, is_real: Array | None = None) -> tuple:
+    logits, weights = model(batch), None if is_real is None else is_real.astype(np.float32)
+    losses = optax.sigmoid_binary_cross_entropy(logits, batch.labels)
+    return (
+        metrax.AUCROC.from_model_output(nnx.sigmoid(logits), batch.labels, weights, AUC_THRESHOLDS),
+        metrax.Average.from_model_output(losses, weights),
+    )
+
+
+def evaluate(model: DLRM, batches: Iterable[tuple]) -> tuple[float, float]:
+    """The AUC and the log loss. Each batch adds to a few counts, so no prediction is kept."""
+    area, log_loss = metrax.AUCROC.empty(), metrax.Average.empty()
+    for batch in batches:
+        own_area, own_loss = jax.device_get(measure(model, *batch))
+        area, log_loss = area.merge(own_area), log_loss.merge(own_loss)
+    return float(area.compute()), float(log_loss.compute())
 
 
 def main() -> None:
@@ -124,10 +148,11 @@ def main() -> None:
         losses = [train_step(model, optimizer, make_batch(model, train.take(i))) for i in order]
         print(f"epoch {epoch}/{options.epochs}  loss {np.mean(losses):.4f}", flush=True)
 
-    logits = predict(model, held_out)
-    area = auc(held_out.labels, logits)
-    log_loss = float(optax.sigmoid_binary_cross_entropy(logits, held_out.labels).mean())
+    parts = (slice(i, i + BATCH_SIZE) for i in range(0, len(held_out.labels), BATCH_SIZE))
+    area, log_loss = evaluate(model, ((make_batch(model, held_out.take(i)),) for i in parts))
     print(f"\nAUC {area:.4f}  log loss {log_loss:.4f}")
+    if "history" in table_sizes:
+        print("weights of the latest films:", *map("{:.3f}".format, model.position_weights[...]))
     if options.json:
         print(json.dumps({"auc": area, "log_loss": log_loss}))
 

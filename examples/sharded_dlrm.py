@@ -18,12 +18,19 @@ import numpy as np
 import optax
 from common.clicks import Rows, load_clicks
 from common.datasets import PADDING
-from common.metrics import auc
 from common.options import parse_options
-from dlrm import BATCH_SIZE, DENSE_LEARNING_RATE, DLRM, TABLE_LEARNING_RATE, Batch, make_tables
+from dlrm import (
+    BATCH_SIZE,
+    DENSE_LEARNING_RATE,
+    DLRM,
+    TABLE_LEARNING_RATE,
+    Batch,
+    evaluate,
+    make_batch,
+    make_tables,
+)
 from flax import nnx
 from jax import Array
-from jax.experimental import multihost_utils
 from jax.sharding import Mesh
 
 import jembed
@@ -57,13 +64,8 @@ def batches(model: DLRM, rows: Rows, order: np.ndarray, mesh: Mesh) -> Iterator[
     share = -(-BATCH_SIZE // jax.process_count())
     for start in range(0, len(order), BATCH_SIZE):
         own = rows.take(order[start : start + BATCH_SIZE][jax.process_index() * share :][:share])
-        ids = {
-            name: column if column.ndim == 1 else jembed.Bags.from_padded(column, PADDING)
-            for name, column in own.ids.items()
-        }
-        local = Batch(own.numbers, model.embeddings.pack(ids), own.labels)
-        is_real = np.ones(len(own.labels), bool)
-        yield jembed.sharding.shard_batch((local, is_real), mesh, batch_size=share)
+        local = make_batch(model, own), np.ones(len(own.labels), bool)
+        yield jembed.sharding.shard_batch(local, mesh, batch_size=share)
 
 
 def train(options: argparse.Namespace, mesh: Mesh) -> None:
@@ -90,11 +92,7 @@ def train(options: argparse.Namespace, mesh: Mesh) -> None:
         losses.append([float(train_step(model, optimizer, *batch)) for batch in shuffled])
         say(f"epoch {epoch}/{options.epochs}  loss {np.mean(losses[-1]):.4f}")
 
-    forward, logits = jax.jit(DLRM.__call__), []
-    for batch, is_real in batches(model, held_out, np.arange(len(held_out.labels)), mesh):
-        both = multihost_utils.process_allgather((forward(model, batch), is_real), tiled=True)
-        logits.append(np.compress(both[1], both[0]))
-    area = auc(held_out.labels, np.concatenate(logits))
+    area, _ = evaluate(model, batches(model, held_out, np.arange(len(held_out.labels)), mesh))
     say(f"\nAUC {area:.4f}")
     if options.json:
         say(json.dumps({"auc": area, "losses": losses}))

@@ -9,12 +9,20 @@ import pandas as pd
 
 import jembed
 from common import DataError
-from common.datasets import CRITEO_CATEGORIES, CRITEO_COUNTS, MovieLens, load_criteo, load_movielens
+from common.datasets import (
+    CRITEO_CATEGORIES,
+    CRITEO_COUNTS,
+    PADDING,
+    MovieLens,
+    load_criteo,
+    load_movielens,
+)
 from common.splits import in_last_fifth
 
 MAX_TABLE_ROWS = 1_000_000
 # An average starts as if it had this many ratings of the overall mean.
 PRIOR_RATINGS = 5
+HISTORY_LENGTH = 8
 
 
 @dataclasses.dataclass
@@ -28,6 +36,12 @@ class Rows:
     def take(self, which: np.ndarray | slice) -> Self:
         ids = {name: column[which] for name, column in self.ids.items()}
         return type(self)(self.labels[which], self.numbers[which], ids)
+
+    def features(self) -> dict[str, np.ndarray | jembed.Bags]:
+        return {
+            name: column if column.ndim == 1 else jembed.Bags.from_padded(column, PADDING)
+            for name, column in self.ids.items()
+        }
 
 
 class Clicks(NamedTuple):
@@ -68,7 +82,16 @@ def _from_movielens(data: MovieLens, validate: bool) -> Clicks:
     numbers = np.c_[_earlier_ratings(known_stars, users), _earlier_ratings(known_stars, films)]
     ids = {"user": users, "film": films, "genres": data.genres[films]}
     sizes = {"user": int(users.max()) + 1, "film": data.num_films, "genres": data.num_genres}
+    # A history of the films themselves lets the model learn rows by heart, and lowers its AUC.
+    ids["history"], sizes["history"] = _history(data.genres[films, 0], users), data.num_genres
     return _split(Rows(ratings["rating"].to_numpy() >= 4, numbers, ids), is_held_out, sizes)
+
+
+def _history(ids: np.ndarray, users: np.ndarray) -> np.ndarray:
+    """The ids of the same user's rows before each row, the latest first."""
+    earlier = np.arange(len(ids))[:, None] - np.arange(1, HISTORY_LENGTH + 1)
+    is_own = earlier >= np.searchsorted(users, users)[:, None]
+    return np.where(is_own, ids[np.maximum(earlier, 0)], PADDING)
 
 
 def _earlier_ratings(known_stars: pd.Series, groups: np.ndarray) -> np.ndarray:

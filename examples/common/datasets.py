@@ -80,6 +80,17 @@ def load_histories(path: Path | None) -> list[np.ndarray]:
     return _histories(_number(table["user"])[0], _number(table["item"])[0])
 
 
+def load_timed_histories(path: Path | None) -> list[np.ndarray]:
+    """Each history as [items, 2]: the item, and the seconds since the data's start, or else 0."""
+    if path is not None and not path.is_dir():
+        return [np.c_[items, np.zeros_like(items)] for items in load_histories(path)]
+    ratings = load_movielens(path).ratings
+    times = ratings["timestamp"] - ratings["timestamp"].min()
+    if times.max() >= 2**31:
+        raise DataError("The times span more than 68 years of seconds. Give them in seconds.")
+    return _histories(ratings["user"].to_numpy(), np.c_[ratings["item"], times].astype(np.int32))
+
+
 def load_criteo(path: Path) -> pd.DataFrame:
     """`label`, `CRITEO_COUNTS` and `CRITEO_CATEGORIES`, in the file's order."""
     counts = dict.fromkeys(CRITEO_COUNTS, cells.count)

@@ -1,9 +1,8 @@
-"""HR@10, NDCG@10 and AUC."""
+"""HR@10 and NDCG@10."""
 
 from typing import NamedTuple
 
 import numpy as np
-import pandas as pd
 from jax.typing import ArrayLike
 
 import jembed
@@ -39,10 +38,3 @@ def most_popular(histories: list[np.ndarray], targets: np.ndarray, num_items: in
     """The baseline that recommends the same items to everyone."""
     counts = np.bincount(np.concatenate(histories), minlength=num_items)
     return measure_ranking(np.ones((len(histories), 1)), counts[:, None] * 1.0, histories, targets)
-
-
-def auc(labels: np.ndarray, scores: np.ndarray) -> float:
-    """The chance that a positive row scores above a negative one. A tie counts as half."""
-    positives, negatives = int(labels.sum()), int((~labels).sum())
-    rank_sum = pd.Series(scores, dtype=float).rank().to_numpy()[labels].sum()
-    return float(rank_sum - positives * (positives + 1) / 2) / (positives * negatives)

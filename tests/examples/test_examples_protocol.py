@@ -39,12 +39,16 @@ def test_nan_scores_are_misses():
     assert metrics.measure_ranking(scores, np.eye(20), [np.array([1])], np.array([0])) == (0, 0)
 
 
-def test_auc_agrees_with_counting_pairs():
-    rng = np.random.default_rng(0)
-    labels = rng.random(200) < 0.3
-    scores = rng.integers(6, size=200) + labels
-    wins = [(p > n) + (p == n) / 2 for p in scores[labels] for n in scores[~labels]]
-    assert metrics.auc(labels, scores) == pytest.approx(np.mean(wins))
+@pytest.mark.standard_promotion
+def test_the_streamed_auc_agrees_with_counting_pairs():
+    dlrm, rng = importlib.import_module("dlrm"), np.random.default_rng(0)
+    labels, is_real = rng.random((2, 4, 50)) < np.array([0.3, 0.8])[:, None, None]
+    logits = (rng.normal(size=labels.shape) + labels).astype(np.float32)
+    batches = [(dlrm.Batch(x, None, y), z) for x, y, z in zip(logits, labels, is_real, strict=True)]
+    with jax.numpy_rank_promotion("allow"):
+        area, _ = dlrm.evaluate(jax.tree_util.Partial(lambda batch: batch.numbers), batches)
+    wins = logits[is_real & labels][:, None] > logits[is_real & ~labels][None]
+    assert area == pytest.approx(wins.mean(), abs=5e-4)
 
 
 def test_the_last_item_is_held_out():
@@ -83,6 +87,8 @@ def test_held_out_ratings_reach_no_feature(tmp_path, validate, first_held_out):
     assert one.train.labels.tolist() == [r >= 4 for _, _, r, t in ratings if t < first_held_out]
     assert len(one.held_out.labels) == 60 * 2
     assert (one.held_out.labels != other.held_out.labels).any()
+    genres, history = one.train.ids["genres"][:, 0], one.train.ids["history"]
+    assert history[first_held_out + 2, :3].tolist() == [*genres[first_held_out:][1::-1], -1]
     np.testing.assert_array_equal(one.train.numbers, other.train.numbers)
     np.testing.assert_array_equal(one.held_out.numbers, other.held_out.numbers)
 
@@ -120,3 +126,13 @@ def test_sasrec_sees_neither_the_future_nor_another_user():
     with jax.numpy_rank_promotion("allow"):
         one, other = np.asarray(nnx.jit(sasrec.SASRec.__call__)(model, items, positions))
     assert np.flatnonzero(np.abs(one - other).max(axis=1) > 1e-4).tolist() == [2, 3, 4]
+
+
+def test_hstu_trains_on_each_step_once():
+    hstu = importlib.import_module("hstu")
+    histories = np.split(np.arange(9000).repeat(2).reshape(-1, 2), [1, 4, 100, 105, 1500])
+    pairs = []
+    for bags, _ in hstu.batches(hstu.shuffled_windows(histories, 200, np.random.default_rng(0))):
+        assert bags.lengths.max() <= 200 and bags.capacity == hstu.ITEMS_PER_BATCH
+        pairs += zip(bags.ids[bags.mask], bags.payload["next"][bags.mask], strict=True)
+    assert sorted(pairs) == [(item, item + 1) for history in histories for item in history[:-1, 0]]
