@@ -1,4 +1,7 @@
-"""Times sum lookups in 8-bit and 4-bit tables on a CPU: jembed, FBGEMM and PyTorch in turns."""
+"""Times sum lookups in 8-bit and 4-bit tables on a CPU.
+
+Integer codes take turns with FBGEMM's and PyTorch's, and float8 ones with jembed's bfloat16 rows.
+"""
 
 import argparse
 import dataclasses
@@ -8,12 +11,13 @@ from typing import Any
 
 import numpy as np
 
-from benchmarks.harness.contenders import QUANTIZED_ENTRIES
+from benchmarks.harness.contenders import FLOAT8_ENTRIES, QUANTIZED_ENTRIES
 from benchmarks.harness.machine import find_device, is_installed
 from benchmarks.harness.race import LOOKUP, race, started
 from benchmarks.workload import Workload, batches_of
 
 DISTRIBUTIONS = ("uniform", "zipf")
+PRECISIONS = ("int8", "int4", "float8")
 
 
 @dataclasses.dataclass(frozen=True)
@@ -71,6 +75,31 @@ class Jembed(_Contender):
         self.load = lambda _, batch: jembed.Bags(*batch)
 
 
+class Float8(_Contender):
+    """Both this and `Bfloat16` hold these values exactly, and return float32 sums."""
+
+    precision = "float8"
+
+    def __init__(self, workload: QuantizedWorkload, device: str) -> None:
+        import jax.numpy as jnp
+        from flax import nnx
+
+        import jembed
+
+        shape = workload.rows, workload.width
+        unfilled = nnx.eval_shape(lambda: jembed.EmbeddingBag(*shape, rngs=nnx.Rngs(0)))
+        module, rng = jembed.quantize(unfilled, self.precision), np.random.default_rng(0)
+        some = rng.normal(size=(1 << 16, workload.width)).astype(jnp.float8_e4m3fn)
+        rows = np.resize(some, shape)
+        jembed.load_tables({"weight": rows, "weight_scale": np.float32(2**-5)}, module)
+        self.lookup = jembed.bind_lookup(module)
+        self.load = lambda _, batch: jembed.Bags(*batch)
+
+
+class Bfloat16(Float8):
+    precision = "bfloat16"
+
+
 class _Torch(_Contender):
     def __init__(self, workload: QuantizedWorkload) -> None:
         import torch
@@ -119,22 +148,29 @@ def main() -> None:
     add = parser.add_argument
     add("--rows", type=int, default=4_000_000)
     add("--widths", type=int, nargs="+", default=[64, 128])
-    add("--bits", type=int, nargs="+", choices=(8, 4), default=[8, 4])
+    add("--precisions", nargs="+", choices=PRECISIONS, default=PRECISIONS)
     add("--bags", type=int, default=4096)
     add("--bag-size", type=int, default=20)
     add("--rounds", type=int, default=8)
     options = parser.parse_args()
-    names = [name for name in QUANTIZED_ENTRIES if is_installed(name, "cpu")]
-    print(f"{find_device('cpu')[1]}; milliseconds, and the ratio to jembed's")
-    print("bits width ids     ", *(f"{name.removesuffix('-quantized'):>14}" for name in names))
-    for bits, width in itertools.product(options.bits, options.widths):
-        workload = QuantizedWorkload(options.rows, width, options.bags, options.bag_size, bits)
+    print(f"{find_device('cpu')[1]}; milliseconds, and the ratio to the first")
+    if integers := [each for each in options.precisions if each != "float8"]:
+        compare([n for n in QUANTIZED_ENTRIES if is_installed(n, "cpu")], integers, options)
+    if "float8" in options.precisions:
+        compare(list(FLOAT8_ENTRIES), ["float8"], options)
+
+
+def compare(names: list[str], precisions: list[str], options: argparse.Namespace) -> None:
+    print("codes  width ids     ", *(f"{name.removesuffix('-quantized'):>14}" for name in names))
+    for precision, width in itertools.product(precisions, options.widths):
+        sizes = options.rows, width, options.bags, options.bag_size
+        workload = QuantizedWorkload(*sizes, int(precision[-1]))
         streams = {each: (workload, batches_of(workload, each)) for each in DISTRIBUTIONS}
         with started(names, streams, "cpu") as workers:
             results = race(workers, LOOKUP, DISTRIBUTIONS, options.rounds, 0.05)
         for distribution, times in results.items():
             cells = (f"{each:7.3f} ({each / times[names[0]]:.2f})" for each in times.values())
-            print(f"{bits:4} {width:5} {distribution:8}", *cells, flush=True)
+            print(f"{precision:6} {width:5} {distribution:8}", *cells, flush=True)
 
 
 if __name__ == "__main__":

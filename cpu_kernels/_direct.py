@@ -13,7 +13,8 @@ from jembed._ids import _bad_ids
 from jembed.cpu_kernels._library import load
 
 # In the order of Dtype in loops/row_loops.h, and of Status in handlers/direct_lookup.cc.
-_DTYPES = (np.dtype(np.float32), np.dtype(jnp.bfloat16), np.dtype(np.float16), 8, 4)
+_DTYPES = (np.dtype(np.float32), np.dtype(jnp.bfloat16), np.dtype(np.float16))
+_CODECS = ("int8", "int4", "float8")
 _DONE, _HAS_FAULT, _OUT_OF_MEMORY, _BAD_CALL = range(4)
 _LINE_BYTES = 64
 _SMALLEST_TO_ALIGN = 1 << 14
@@ -36,6 +37,12 @@ def _function() -> Any:
     return signature(("jembed_look_up", library))
 
 
+def _number_of(stored: np.dtype | Codec) -> int:
+    if isinstance(stored, Codec):
+        return len(_DTYPES) + _CODECS.index(stored.precision)
+    return _DTYPES.index(stored)
+
+
 class DirectLookup:
     """`Kernels.pool` for one kind of table. A `reduction` of None copies a row for each id."""
 
@@ -52,8 +59,7 @@ class DirectLookup:
         self._is_plain = reduction in (None, "sum")
         self._binding = _Binding(
             policy.num_rows, width, policy.padding_id or 0, policy.padding_id is not None,
-            reduction is not None, _DTYPES.index(getattr(stored, "bits", stored)),
-            _DTYPES.index(self._out_dtype),
+            reduction is not None, _number_of(stored), _number_of(self._out_dtype),
         )  # fmt: skip
         self._address, self._call = ctypes.c_void_p(ctypes.addressof(self._binding)), _function()
 

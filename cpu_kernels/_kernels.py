@@ -111,7 +111,7 @@ def pool(
         options: Any = {"policy": policy, "reduction": reduction, "dtype": dtype, "codec": codec}
         return interleave_features(pool(table, ids, offsets, weights, **options), features)
     if codec is not None:
-        codec.check(table)  # The handler tells the codec from the two widths.
+        codec.check(table)  # The handler tells the integer codecs by the two widths.
     width = table.shape[1] if codec is None else codec.width
     shape = (ids.size if offsets is None else offsets.size - 1, width)
     results = (
@@ -126,6 +126,7 @@ def pool(
         _or_empty(weights, np.float32),
         policy=_policy_attributes(policy),
         features=np.int64(features),
+        is_float8=codec is not None and codec.is_float,
     )
     return Pooled(values, counts, argmax if reduction == "max" else None)
 

@@ -28,7 +28,7 @@ BATCH_SIZE = 512
 DROPOUT = 0.3
 LEARNING_RATE = 0.05
 EPOCHS = 3
-PRECISIONS = ("float32", "bfloat16", "float16", "int8", "int4")
+PRECISIONS = ("float32", "bfloat16", "float16", "float8", "int8", "int4")
 
 
 class Batch(NamedTuple):

@@ -65,6 +65,10 @@ QUANTIZED_ENTRIES = {
     "fbgemm-quantized": Entry("quantized", "Fbgemm", ("torch", "fbgemm_gpu"), _HUGE_PAGES),
     "torch-quantized": Entry("quantized", "Torch", ("torch",), _HUGE_PAGES),
 }
+FLOAT8_ENTRIES = {
+    "float8-quantized": Entry("quantized", "Float8", (), {}),
+    "bfloat16-quantized": Entry("quantized", "Bfloat16", (), {}),
+}
 DLRM_ENTRIES = {
     "jembed-dlrm": Entry("dlrm", "jembed_dlrm", (), {}),
     "fbgemm-dlrm": Entry("dlrm", "fbgemm_dlrm", ("torch", "fbgemm_gpu"), _HUGE_PAGES),
@@ -84,6 +88,7 @@ DEFAULT_NAMES = {
 ENTRIES["jembed-jit"] = Entry("harness.jax_contenders", "JembedUnderJit", (), {})
 ENTRIES |= (
     QUANTIZED_ENTRIES
+    | FLOAT8_ENTRIES
     | DLRM_ENTRIES
     | OFFLOAD_ENTRIES
     | {LIMIT: Entry("harness.limit", "Limit", (), {})}

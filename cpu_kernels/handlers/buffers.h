@@ -49,13 +49,14 @@ inline Matrix AsMatrix(const ffi::AnyBuffer& buffer) {
   return AsMatrix(buffer, buffer.dimensions()[1]);
 }
 
-// As AsMatrix, but bytes are quantized rows. At any width, the two codecs' rows differ in size.
-inline Matrix AsTable(const ffi::AnyBuffer& buffer, int64_t width) {
+// As AsMatrix, but bytes are quantized rows. At any width, the two integer codecs' rows differ in size.
+inline Matrix AsTable(const ffi::AnyBuffer& buffer, int64_t width, bool is_float8) {
   if (buffer.element_type() != ffi::U8) return AsMatrix(buffer, width);
   const auto shape = buffer.dimensions();
   Require(shape.size() == 2 && shape[0] > 0 && shape[0] <= INT32_MAX, "a matrix of quantized rows");
   Matrix table = {buffer.untyped_data(), Dtype::kCode8, shape[0], width};
-  if (RowBytes(table) != shape[1]) table.dtype = Dtype::kCode4;
+  if (is_float8) table.dtype = Dtype::kFloat8;
+  else if (RowBytes(table) != shape[1]) table.dtype = Dtype::kCode4;
   Require(RowBytes(table) == shape[1], "quantized rows as wide as the result");
   return table;
 }

@@ -49,11 +49,12 @@ void Report(const Lookup& lookup, bool met_stray_id, const IdPolicy& policy) {
 
 ffi::Error Pool(ffi::ThreadPool pool, ffi::AnyBuffer table, ffi::AnyBuffer ids,
                 ffi::AnyBuffer offsets, Float32s weights, IdPolicy policy, int64_t features,
-                ffi::Result<ffi::AnyBuffer> out, ffi::Result<Int32s> counts,
+                bool is_float8, ffi::Result<ffi::AnyBuffer> out, ffi::Result<Int32s> counts,
                 ffi::Result<Int32s> argmax) {
   return Guarded(pool, [&] {
     const Matrix result = AsMatrix(*out);
-    Pooling pooling(AsTable(table, result.width), Screen(ids, AsIntegers(offsets), policy), result);
+    const Matrix rows = AsTable(table, result.width, is_float8);
+    Pooling pooling(rows, Screen(ids, AsIntegers(offsets), policy), result);
     pooling.job.weights = DataOrNull(weights, SizeOf(ids));
     pooling.job.counts = DataOrNull(*counts, pooling.lookup.num_bags());
     pooling.job.argmax = DataOrNull(*argmax, SizeOf(*out));
@@ -182,6 +183,7 @@ XLA_FFI_DEFINE_HANDLER_SYMBOL(jembed_pool, jembed::Pool,
                                   .Arg<Float32s>()
                                   .Attr<jembed::IdPolicy>("policy")
                                   .Attr<int64_t>("features")
+                                  .Attr<bool>("is_float8")
                                   .Ret<ffi::AnyBuffer>()
                                   .Ret<Int32s>()
                                   .Ret<Int32s>());

@@ -202,8 +202,9 @@ bool SumInRegisters(const PoolJob& shared_job, int64_t first, int64_t last, floa
   constexpr bool kInPasses = kFit == Fit::kWider;
   const int64_t last_column = kIsCode<T> || kFit != Fit::kAbout ? kColumns - kLanes : width - kLanes;
   const int last_lanes = kInPasses ? kLanes : static_cast<int>(width - last_column);
-  // A pass cannot start in the middle of a byte.
-  const int64_t spare = kInPasses && std::is_same_v<T, Code4> ? width % 2 : 0;
+  // A pass cannot start in the middle of a byte, and a vector cannot have two scales.
+  constexpr int kStartsAt = std::is_same_v<T, Code4> ? 2 : kIsFloat8<T> ? kLanes : 1;
+  const int spare = kInPasses ? -width & (kStartsAt - 1) : 0;
   const int64_t last_start = kInPasses ? width + spare - kColumns : 0;
   const bool direct = job.out.dtype == Dtype::kFloat32 && last_lanes == kLanes && !spare;
   const bool as_stored = sizeof(T) == 2 && kFit == Fit::kAbout && job.out.dtype == job.table.dtype;
@@ -217,11 +218,12 @@ bool SumInRegisters(const PoolJob& shared_job, int64_t first, int64_t last, floa
     int32_t count;
     for (int64_t start = 0;; start = start + kColumns < last_start ? start + kColumns : last_start) {
       const int64_t skipped = std::is_same_v<T, Code4> ? start / 2 : start;
+      const int left_out = kIsFloat8<T> && start == last_start ? spare : 0;
       Floats sums[kVectors];
       const auto for_each_sum = [&](auto visit) JEMBED_LAMBDA {
 #pragma GCC unroll 16
         for (int v = 0; v < kVectors - 1; ++v) visit(sums[v], v * kLanes, kLanes);
-        visit(sums[kVectors - 1], last_column, last_lanes);
+        visit(sums[kVectors - 1], last_column, last_lanes - left_out);
       };
       for_each_sum([](Floats& sum, int64_t, int) JEMBED_LAMBDA { sum = Floats{}; });
       float bias = 0;
@@ -231,21 +233,21 @@ bool SumInRegisters(const PoolJob& shared_job, int64_t first, int64_t last, floa
       if (has_short_bags) reader.Scout(position);
       for (count = 0; position < end; ++position) {
         if constexpr (kInPasses) PrefetchSpan<kBytes>(reader.Ahead(position) + skipped);
+        if constexpr (kInPasses && kIsFloat8<T>) PrefetchLine(reader.Ahead(position) + width);
         const T* row = kInPasses ? reader.Row(position) : reader.Read(position);
         if (!row) continue;
         Affine affine = AffineOf(row, width);
-        if (job.weights) affine = {affine.scale * job.weights[position], affine.bias * job.weights[position]};
-        const Floats scale = Splat(affine.scale);
+        if (job.weights) affine.scale *= job.weights[position], affine.bias *= job.weights[position];
         for_each_sum([&](Floats& sum, int64_t column, int lanes) JEMBED_LAMBDA {
-          sum += scale * LoadStored(row + skipped, column, lanes);
+          sum += affine.ScaleAt<T>((kInPasses ? start : 0) + column) * LoadStored(row + skipped, column, lanes);
         });
         ++count;
-        if constexpr (kIsCode<T>) {
+        if constexpr (kHasBias<T>) {
           bias += affine.bias;
           if (__builtin_expect(count % kRowsBetweenBiases == 0, 0)) for_each_sum(add_bias), bias = 0;
         }
       }
-      if constexpr (kIsCode<T>) for_each_sum(add_bias);
+      if constexpr (kHasBias<T>) for_each_sum(add_bias);
       if constexpr (sizeof(T) == 2 && kFit == Fit::kAbout) {
         if (as_stored) {
           for_each_sum([&](Floats& sum, int64_t column, int) JEMBED_LAMBDA {
@@ -277,6 +279,7 @@ JEMBED_INLINE bool HaveOneIdEach(const int32_t* offsets, int64_t first, int64_t 
 template <class T, class Out, int kVectors>
 bool SumPlainBags(const PoolJob& job, int64_t bag, int64_t last, float*) {
   constexpr int64_t kBytes = Stride<T>(kVectors * kLanes) * sizeof(T);
+  constexpr bool kByGroups = kIsFloat8<T> && kLanes == 16 && kVectors % 2 == 0;
   const int64_t ahead = RowsAhead(kBytes, job.table.rows), last_ahead = job.num_ids - ahead;
   const int64_t width = kIsCode<T> ? kVectors * kLanes : job.table.width, last_column = width - kLanes;
   const int64_t stride = Stride<T>(width), row_bytes = stride * sizeof(T);
@@ -320,10 +323,17 @@ bool SumPlainBags(const PoolJob& job, int64_t bag, int64_t last, float*) {
       }
       const T* row = table + id * stride;
       const Affine affine = AffineOf(row, width);
-      for_each_sum([&](Floats& sum, int64_t column) JEMBED_LAMBDA {
-        sum += affine.scale * LoadStored(row, column, kLanes);
-      });
-      if constexpr (kIsCode<T>) {
+      if constexpr (kByGroups) {
+#pragma GCC unroll 8
+        for (int v = 0; v < kVectors; v += 2) {
+          AddGroup(row + v * kLanes, affine.ScaleAt<T>(v * kLanes), sums[v], sums[v + 1]);
+        }
+      } else {
+        for_each_sum([&](Floats& sum, int64_t column) JEMBED_LAMBDA {
+          sum += affine.ScaleAt<T>(column) * LoadStored(row, column, kLanes);
+        });
+      }
+      if constexpr (kHasBias<T>) {
         bias += affine.bias;
         if (__builtin_expect(--until_bias == 0, 0)) {
           for_each_sum(add_bias);
@@ -331,7 +341,11 @@ bool SumPlainBags(const PoolJob& job, int64_t bag, int64_t last, float*) {
         }
       }
     }
-    if constexpr (kIsCode<T>) for_each_sum(add_bias);
+    if constexpr (kHasBias<T>) for_each_sum(add_bias);
+    if constexpr (kByGroups) {
+#pragma GCC unroll 8
+      for (int v = 0; v < kVectors; v += 2) PutGroupInOrder(sums[v], sums[v + 1]);
+    }
     const int64_t place = places.Next();
     Out* to = out + place * width;
     for_each_sum([&](Floats& sum, int64_t column) JEMBED_LAMBDA { Store(to + column, sum, kLanes); });
@@ -408,7 +422,8 @@ PoolFunction SumFor(const PoolJob& job) {
     if constexpr (!kIsCode<T>) {
       const bool as_stored = job.out.dtype == job.table.dtype;
       if (IsPlain(job)) return as_stored ? SumPlainBags<T, T, kVectors> : SumPlainBags<T, float, kVectors>;
-    } else if constexpr ((kVectors & (kVectors - 1)) == 0) {  // More widths would slow the build.
+    } else if constexpr (kIsFloat8<T> ? kVectors * kLanes % 32 == 0 : (kVectors & (kVectors - 1)) == 0) {
+      // More widths would slow the build.
       if (IsPlain(job) && job.table.width == kVectors * kLanes) return SumPlainBags<T, float, kVectors>;
     }
     return SumInRegisters<T, kVectors>;

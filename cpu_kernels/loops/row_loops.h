@@ -9,7 +9,7 @@
 namespace jembed {
 
 // Only a table that is pooled can have codes.
-enum class Dtype : int32_t { kFloat32, kBfloat16, kFloat16, kCode8, kCode4 };
+enum class Dtype : int32_t { kFloat32, kBfloat16, kFloat16, kCode8, kCode4, kFloat8 };
 
 constexpr int32_t kNoRow = -1;
 constexpr int64_t kNoPadding = INT64_MIN;  // equal to no int32 id

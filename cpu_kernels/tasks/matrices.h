@@ -16,6 +16,7 @@ inline void Require(bool holds, const char* what) {
 inline int64_t RowBytes(const Matrix& matrix) {
   if (matrix.dtype == Dtype::kCode8) return matrix.width + 8;
   if (matrix.dtype == Dtype::kCode4) return (matrix.width + 1) / 2 + 4;
+  if (matrix.dtype == Dtype::kFloat8) return matrix.width + (matrix.width + 127) / 128 * 4;
   return matrix.width * (matrix.dtype == Dtype::kFloat32 ? 4 : 2);
 }
 

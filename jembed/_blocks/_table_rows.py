@@ -16,8 +16,6 @@ HAS_ROW = "history.has_row"
 """False for a key that an offloaded table is only counting, until it admits it."""
 BLOCK_BYTES = 16 << 20
 
-_BITS = {"int8": 8, "int4": 4}
-
 
 class Field(NamedTuple):
     """What each row has of one array."""
@@ -55,13 +53,13 @@ class Spec:
     """None for a virtual table."""
     features: int
     precision: str
-    """A float dtype's name, "int8" or "int4"."""
+    """A float dtype's name, "float8", "int8" or "int4"."""
     state: Mapping[str, Field] = dataclasses.field(default_factory=dict)
     """Fields are called "rule.<slot>", "tx.<path>", or "history.<what>" for a store's own."""
 
     @property
     def codec(self) -> Codec | None:
-        return Codec(_BITS[self.precision], self.features) if self.precision in _BITS else None
+        return Codec.of(self.precision, self.features)
 
     @property
     def fields(self) -> dict[str, Field]:

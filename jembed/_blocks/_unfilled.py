@@ -1,5 +1,6 @@
 """Gives modules frozen tables that have a shape and a place, but no values yet."""
 
+import dataclasses
 from collections.abc import Sequence
 from typing import Any
 
@@ -8,10 +9,9 @@ import jax.numpy as jnp
 from jax.sharding import NamedSharding, PartitionSpec
 
 from jembed._blocks._leaves import sharding_of
-from jembed._blocks._table_rows import Spec
 from jembed._core import _codecs
 from jembed._core._inputs import is_traced
-from jembed._core._kernel_types import MAX_ROWS, Codec, IdPolicy
+from jembed._core._kernel_types import MAX_ROWS, Codec, IdPolicy, Window
 from jembed._core._values import physical, value_of
 from jembed._primitives._quantized import QuantizedTable
 from jembed._tables._owners import TableOwner
@@ -24,9 +24,9 @@ from jembed.sharding._sharded_table import ShardedTable, stored_array, with_stor
 def like(table: Any, precision: str) -> Any:
     """The table's shape and place at another precision. A traced one is converted at once."""
     stored, layout = stored_array(table), value_of(table).layout
-    array, codec = physical(stored), Spec(0, stored.shape[-1], precision).codec
+    array, codec = physical(stored), Codec.of(precision, stored.shape[-1])
     count = size_of(layout.mesh, layout.columns) if layout else 1
-    part = codec and Codec(codec.bits, codec.width // count)
+    part = codec and codec.part(count)
     if is_traced(array):
         new = value_of(stored).decode()
         new = _codecs.cut_columns(_codecs.encode(new, codec), codec, count) if codec else new
@@ -42,6 +42,27 @@ def like(table: Any, precision: str) -> Any:
         new = jax.ShapeDtypeStruct((*stored.shape[:-1], width), jnp.dtype(dtype), sharding=sharding)
     new = QuantizedTable.tree_unflatten(part, [new]) if part else new
     return with_stored(table, new) if layout else new
+
+
+def some_of(table: Any, windows: Sequence[Window], chosen: Sequence[int], precision: str) -> Any:
+    """As `like`, for the `chosen` ones of the tables that lie in these `windows`."""
+    layout, sizes = value_of(table).layout, tuple(windows[each].num_rows for each in chosen)
+    if is_traced(physical(table)):
+        if layout is not None:
+            raise TypeError("tables that share shards get different precisions only outside jit.")
+        rows = value_of(table).decode()
+        parts = [rows[..., windows[each].first_row : sum(windows[each]), :] for each in chosen]
+        return like(jnp.concatenate(parts, axis=-2), precision)
+    sharding, shape = sharding_of(physical(table)), (sum(sizes), table.shape[-1])
+    if layout is not None:
+        homes = tuple(layout.order.homes[each] for each in chosen) if layout.order.homes else ()
+        order = dataclasses.replace(layout.order, sizes=sizes, homes=homes)
+        layout = dataclasses.replace(layout, order=order)
+        shape = layout.stored_shape
+    elif isinstance(sharding, NamedSharding):  # Fewer rows may not divide among the devices.
+        sharding = sharding.update(spec=PartitionSpec())
+    stored = jax.ShapeDtypeStruct((*table.shape[:-2], *shape), jnp.float32, sharding=sharding)
+    return like(stored if layout is None else ShardedTable(stored, layout), precision)
 
 
 def placed(

@@ -1,4 +1,4 @@
-"""Turns rows of floats into PyTorch's fused quantized rows, and back."""
+"""Turns rows of floats into quantized rows, and back. `_float8.py` has those with float codes."""
 
 import functools
 from typing import Any
@@ -8,13 +8,14 @@ import numpy as np
 from jax import Array, lax
 from jax.typing import ArrayLike
 
+from jembed._core import _float8
 from jembed._core._kernel_types import Codec
 
 _FBGEMM_ALIGNMENTS = (1, 4, 8, 16)
 
 
 def encode(rows: ArrayLike, codec: Codec) -> Array:
-    """Float [..., width] as uint8 [..., row_bytes]. A row's codes span its own range.
+    """Float [..., width] as uint8 [..., row_bytes]. A row's integer codes span its own range.
 
     On a CPU the bytes are those of PyTorch's `embedding_bag_byte_prepack` and
     `embedding_bag_4bit_prepack`. A constant row comes back exactly with 8 bits, and to within
@@ -24,6 +25,8 @@ def encode(rows: ArrayLike, codec: Codec) -> Array:
     values = jnp.asarray(rows).astype(np.float32)
     if values.shape[-1:] != (codec.width,):
         raise ValueError(f"rows of the shape {values.shape} do not have {codec.width} columns.")
+    if codec.is_float:
+        return _float8.encode(values, codec)
     scale, bias, steps_per_unit, is_held = _grid(values, codec)
     steps = jnp.round((values - bias.astype(np.float32)) * steps_per_unit)
     codes = jnp.where(is_held, jnp.clip(steps, 0, 2**codec.bits - 1), 0).astype(np.uint8)
@@ -37,14 +40,18 @@ def holds(rows: ArrayLike, codec: Codec) -> Array:
 
     Its values must be finite, and so must their range in float32. With 4 bits, its least value and
     a fifteenth of its range must also fit in float16, which ends at 65,504.
+    Float codes end at about 3e38.
     """
-    return _grid(jnp.asarray(rows).astype(np.float32), codec)[-1][..., 0]
+    values = jnp.asarray(rows).astype(np.float32)
+    return _float8.holds(values, codec) if codec.is_float else _grid(values, codec)[-1][..., 0]
 
 
 def decode(packed: ArrayLike, codec: Codec) -> Array:
     """uint8 [..., row_bytes] as float32 [..., width]."""
     packed = jnp.asarray(packed)
     codec.check(packed)
+    if codec.is_float:
+        return _float8.decode(packed, codec)
     codes, ends = jnp.split(packed, [codec.code_bytes], axis=-1)
     codes = _to_codes(codes, codec)
     # A bitcast to a wider type cannot be exported with a symbolic batch size.
@@ -56,10 +63,12 @@ def decode(packed: ArrayLike, codec: Codec) -> Array:
 
 
 def cut_columns(packed: Any, codec: Codec, count: int) -> Any:
-    """Each row as `count` narrower ones side by side, which all have its scale and its bias."""
+    """Each row as `count` narrower ones side by side, with copies of its scales and its bias."""
     if count == 1:
         return packed
-    xp, part = _namespace(packed), Codec(codec.bits, codec.width // count)
+    xp, part = _namespace(packed), codec.part(count)
+    if codec.is_float:
+        return _float8.cut_columns(xp, packed, codec, count)
     codes = _to_codes(packed[:, : codec.code_bytes], codec).reshape(-1, count, part.width)
     ends = xp.repeat(packed[:, None, codec.code_bytes :], count, axis=1)
     return xp.concatenate([_to_bytes(codes, part), ends], -1).reshape(-1, count * part.row_bytes)
@@ -69,7 +78,9 @@ def join_columns(packed: Any, codec: Codec, count: int) -> Any:
     """The inverse of `cut_columns`."""
     if count == 1:
         return packed
-    part = Codec(codec.bits, codec.width // count)
+    if codec.is_float:
+        return _float8.join_columns(_namespace(packed), packed, codec, count)
+    part = codec.part(count)
     parts = packed.reshape(-1, count, part.row_bytes)
     codes = _to_codes(parts[..., : part.code_bytes], part).reshape(-1, codec.width)
     ends = parts[:, 0, part.code_bytes :]

@@ -16,6 +16,8 @@ OutOfRange = Literal["warn", "skip", "error"]
 Reduction = Literal["sum", "max", "mean", "sqrtn"]
 AVERAGES = ("mean", "sqrtn")
 
+GROUP = 32
+"""How many float8 codes share a scale."""
 NO_ROW = -1
 """Stands for an id that takes no part: padding, spare capacity or a bad id."""
 
@@ -44,22 +46,42 @@ class IdPolicy:
 @pickled
 @dataclasses.dataclass(frozen=True)
 class Codec:
-    """PyTorch's fused layout of a quantized row: `width` codes, a scale and a bias, as uint8.
+    """The layout of a quantized row, as uint8: `width` codes, and then what scales them.
 
-    A value is `scale * code + bias`. With 8 bits, the scale and the bias are float32. With 4 they
-    are float16, an even column is a byte's low half, and an odd width leaves half a byte at zero.
+    Integer codes are PyTorch's fused rows, whose value is `scale * code + bias`. With 8 bits, the
+    scale and the bias are float32. With 4 they are float16, an even column is a byte's low half,
+    and an odd width leaves half a byte at zero.
+
+    Float codes are float8_e4m3fn. As in MXFP8, each GROUP of them has a byte, and a value is
+    `code * 2**(byte - 127)`. Zeros pad those bytes to whole words, so that rows stay aligned.
     """
 
     bits: int
     width: int
+    is_float: bool = False
 
     def __post_init__(self) -> None:
-        if self.bits not in (4, 8) or self.width < 1:
-            raise ValueError(f"{self} needs 4 or 8 bits, and a width of 1 or more.")
+        if self.bits not in ((8,) if self.is_float else (4, 8)) or self.width < 1:
+            raise ValueError(f"{self} needs 8 bits, or 4 for integers, and a width of 1 or more.")
+
+    @classmethod
+    def of(cls, precision: str, width: int) -> "Codec | None":
+        """None for a precision of plain floats."""
+        bits = {"int8": 8, "int4": 4, "float8": 8}.get(precision)
+        return None if bits is None else cls(bits, width, precision == "float8")
+
+    @property
+    def precision(self) -> str:
+        return f"{'float' if self.is_float else 'int'}{self.bits}"
 
     @property
     def scale_dtype(self) -> np.dtype:
+        """Of the scale and the bias of integer codes."""
         return np.dtype(np.float32 if self.bits == 8 else np.float16)
+
+    @property
+    def num_groups(self) -> int:
+        return -(-self.width // GROUP)
 
     @property
     def code_bytes(self) -> int:
@@ -67,12 +89,23 @@ class Codec:
 
     @property
     def row_bytes(self) -> int:
-        return self.code_bytes + 2 * self.scale_dtype.itemsize
+        ends = -(-self.num_groups // 4) * 4 if self.is_float else 2 * self.scale_dtype.itemsize
+        return self.code_bytes + ends
+
+    def part(self, count: int) -> "Codec":
+        """That of each device's part, if `count` of them share the columns."""
+        width = self.width // count
+        if self.is_float and count > 1 and self.width > GROUP and width % GROUP and GROUP % width:
+            raise ValueError(
+                f"float8 rows have a scale for each {GROUP} columns, so {self.width:,} columns"
+                f" cannot be cut into {count} parts of {width:,}. Shard the rows, or use int8."
+            )
+        return dataclasses.replace(self, width=width)
 
     def check(self, packed: Array | np.ndarray) -> None:
         if packed.dtype != np.uint8 or packed.shape[-1:] != (self.row_bytes,):
             raise ValueError(
-                f"{self.bits}-bit rows of width {self.width:,} are uint8 [..., {self.row_bytes}],"
+                f"{self.precision} rows of width {self.width:,} are uint8 [..., {self.row_bytes}],"
                 f" but these are {packed.dtype} {list(packed.shape)}."
             )
 

@@ -57,7 +57,7 @@ class TableValue:
 
     @property
     def precision(self) -> str:
-        return np.dtype(self.table.dtype).name if self.codec is None else f"int{self.codec.bits}"
+        return np.dtype(self.table.dtype).name if self.codec is None else self.codec.precision
 
     def encode(self, rows: Array) -> Array:
         """Rows of floats, as `physical` would hold them."""

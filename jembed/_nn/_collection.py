@@ -33,13 +33,14 @@ from jembed._tables._layout import (
     lay_out,
     make_stack,
     with_own_rows,
+    with_split_stack,
     with_stack,
 )
 from jembed._tables._owners import TableOwner, dotted, owners_in, path_names
 from jembed._tables._placement import Placement, implementation_for
 from jembed._tables._readers import looking_up
 from jembed._tables._table import Table
-from jembed._tables._table_param import TableParam
+from jembed._tables._table_param import FrozenTable, TableParam
 
 
 class EmbeddingCollection(nnx.Module):
@@ -394,6 +395,13 @@ class _Owner(TableOwner):
     def describe(self, policies: Sequence[IdPolicy], placement: Placement | None) -> None:
         self.module._layout = with_stack(self.module._layout, self.stack, policies, placement)
         self.variable.set_metadata("tables", self.module._layout.stacks[self.stack].tables)
+
+    def split(self, groups: Sequence[Sequence[int]], values: Sequence[Any]) -> None:
+        module = self.module
+        module._layout = layout = with_split_stack(module._layout, self.stack, groups)
+        module.stacks[self.stack] = FrozenTable(values[0], tables=layout.stacks[self.stack].tables)
+        for value, stack in zip(values[1:], layout.stacks[len(module.stacks) :], strict=True):
+            module.stacks.append(FrozenTable(value, tables=stack.tables))
 
     def input_names(self, module_path: tuple) -> list[str]:
         features = self.module._layout.features

@@ -16,7 +16,8 @@ from jembed._core._followed import Line, mark_stepped
 from jembed._core._kernel_types import Window
 from jembed._kinds._kind import kind_of
 from jembed._kinds._pinned import to_device_memory
-from jembed._nn._collection import CollectionTable, collection_of, rows_of
+from jembed._nn._collection import CollectionTable, collection_of
+from jembed._nn._table_names import key_of, named_variables
 from jembed._nn._table_state import (
     KnownTable,
     OffloadedState,
@@ -24,12 +25,11 @@ from jembed._nn._table_state import (
     StateTree,
     table_called,
 )
-from jembed._tables._owners import FoundTables, find_tables, path_names
+from jembed._tables._owners import FoundTables, find_tables
 from jembed._tables._table_param import KIND, TableParam, offloaded_of
 from jembed.offload import FollowedState, use_optimizer
 from jembed.optim import _step
 from jembed.optim._assignment import (
-    NamedTable,
     Sparse,
     TableTrainer,
     assign,
@@ -116,10 +116,11 @@ class Optimizer(nnx.Pytree):
         _step.check_settings(tx, clip_norm)
         trained = dict(nnx.to_flat_state(nnx.state(model, wrt)))
         if isinstance(sparse, Mapping):
-            sparse = {_key_of(table): rule for table, rule in sparse.items()}
+            sparse = {key_of(table): rule for table, rule in sparse.items()}
         found = find_tables(model)
         trained_tables = [each for each in found if each.path in trained]
-        assignments = assign(_named_tables(trained_tables), sparse)
+        params = [each for each in trained_tables if isinstance(each.variable, TableParam)]
+        assignments = assign(named_variables(params), sparse)
         kinds = {each.path: kind_of(each.variable) for each in trained_tables}
         for path in kinds.keys() - {assignment.path for assignment in assignments}:
             kinds[path].check_dense_update()
@@ -414,7 +415,7 @@ def _known(names: Sequence[Any], path: tuple, window: Window, variable: Any) -> 
 
 def _known_tables(found: Sequence[FoundTables]) -> list[KnownTable]:
     variables = {each.path: each.variable for each in found}
-    return [_known(t.names, t.path, t.window, variables[t.path]) for t in _named_tables(found)]
+    return [_known(t.names, t.path, t.window, variables[t.path]) for t in named_variables(found)]
 
 
 def _shapes_of(model: Any, chosen: Any) -> tuple[nnx.State, list[tuple]]:
@@ -457,26 +458,3 @@ def _(optimizer: Optimizer) -> TableTrainer:
         optimizer._offloaded,
         optimizer._identity,
     )
-
-
-def _key_of(table: Any) -> Any:
-    if isinstance(table, CollectionTable):
-        return rows_of(table)
-    return id(table) if isinstance(table, nnx.Module) else table
-
-
-def _named_tables(found: Sequence[FoundTables]) -> list[NamedTable]:
-    tables = []
-    for each in (each for each in found if isinstance(each.variable, TableParam)):
-        path, variable, module_path, module, _ = each
-        module_name = getattr(module, "name", None) if module_path != path else None
-        for name, window in each.windows.items():
-            names = (
-                *path_names(each.path_of(name)),
-                (id(variable), window),
-                name or module_name,
-                id(module),
-                *path_names(module_path),
-            )
-            tables.append(NamedTable(path, window, tuple(filter(None, names)), variable.ndim > 2))
-    return tables

@@ -13,14 +13,13 @@ from jax import Array
 
 from jembed._core._mapped_table import MappedTable
 from jembed._core._values import physical, value_of
+from jembed._nn._table_names import named_leaves
 from jembed._nn._table_state import KnownTable, ResidentState, StateTree, table_called
 from jembed._pickled import pickled
-from jembed._tables._leaves import Leaf, describe_leaves
-from jembed._tables._owners import path_names
+from jembed._tables._leaves import describe_leaves
 from jembed.optim import _step
 from jembed.optim._assignment import (
     Assignment,
-    NamedTable,
     Sparse,
     assign,
     goes_through_tx,
@@ -284,7 +283,7 @@ class TreeOptimizer:
     def _state_of(self, params: Any, state: StateTree, name: str) -> ResidentState:
         leaves = describe_leaves(params)
         arrays, tables = {leaf.path: leaf.array for leaf in leaves}, []
-        for path, window, names, _ in self._named_tables(leaves):
+        for path, window, names, _ in named_leaves(leaves, self.sparse):
             kind = (
                 "pinned_with_cache" if isinstance(physical(arrays[path]), MappedTable) else "device"
             )
@@ -311,24 +310,9 @@ class TreeOptimizer:
     def __getstate__(self) -> dict[str, Any]:
         return {name: value for name, value in vars(self).items() if name != "_plans"}
 
-    def _named_tables(self, leaves: list[Leaf]) -> list[NamedTable]:
-        named, tables = self.sparse if isinstance(self.sparse, Mapping) else {}, []
-        for path, _, is_table, has_layers, windows, *_ in leaves:
-            is_table |= has_layers
-            if is_table or any(name in named for name in path_names(path)):
-                for name, window in windows.items():
-                    # A table goes by its module's path, as in NNX.
-                    own = (
-                        path if not is_table else (*path[:-1], name) if name else path[:-1] or path
-                    )
-                    holder = path[:-1] if name else path
-                    names = (*path_names(own), own[-1], *path_names(holder))
-                    tables.append(NamedTable(path, window, names, has_layers))
-        return tables
-
     def _new_plan(self, params: Any) -> _Plan:
         leaves = describe_leaves(params)
-        assignments = assign(self._named_tables(leaves), self.sparse)
+        assignments = assign(named_leaves(leaves, self.sparse), self.sparse)
         by_path = {leaf.path: leaf for leaf in leaves}
         for assignment in (a for a in assignments if by_path[a.path].is_dense):
             raise TypeError(

@@ -1,5 +1,6 @@
 """A table whose rows are stored as 8-bit or 4-bit codes."""
 
+import dataclasses
 import json
 import math
 from collections.abc import Callable, Iterator
@@ -33,7 +34,7 @@ def _decoding(operator: str) -> Callable[..., Array]:
 
 @jax.tree_util.register_pytree_with_keys_class
 class QuantizedTable:
-    """A table of 8-bit or 4-bit codes with a scale and a bias for each row, as a pytree.
+    """A table of 8-bit or 4-bit codes with their scales, as a pytree.
 
     `jembed.quantize` makes one. `embedding` and `embedding_bag` take it in place of a float32
     table, and decode only the rows that they read. It cannot be trained or assigned to.
@@ -47,7 +48,10 @@ class QuantizedTable:
             `embedding_bag_4bit_prepack` makes it. It is kept as an attribute, and is the pytree's
             only leaf.
         bits: The size of a code: 8 or 4.
-        features: The width of a row. It is only needed for an odd number of 4-bit codes.
+        features: The width of a row. It is only needed for an odd number of 4-bit codes, and for
+            float codes.
+        is_float: Whether the codes are `float8_e4m3fn`. They are followed by an E8M0 scale for each
+            32 of them, and by zeros up to a multiple of four such bytes.
 
     Raises:
         ValueError: If `packed` is not a uint8 matrix, or does not fit `bits` and `features`.
@@ -67,11 +71,15 @@ class QuantizedTable:
     _codec: Codec
     """Where columns are sharded, that of one device's part of a row."""
 
-    def __init__(self, packed: ArrayLike, bits: int, features: int | None = None) -> None:
+    def __init__(
+        self, packed: ArrayLike, bits: int, features: int | None = None, *, is_float: bool = False
+    ) -> None:
         array = _as_byte_matrix(packed)
+        if features is None and is_float:
+            raise ValueError("the size of float8 rows does not tell their width. Pass features.")
         if features is None:
             features = (array.shape[1] - 2 * Codec(bits, 1).scale_dtype.itemsize) * 8 // bits
-        self._codec = Codec(bits, features)
+        self._codec = Codec(bits, features, bool(is_float))
         self._codec.check(array)
         self.packed = jnp.asarray(array)
         _implementations.prepare_for_random_access(self.packed)
@@ -113,6 +121,17 @@ class QuantizedTable:
             8
         """
         return self._codec.bits
+
+    @property
+    def precision(self) -> str:
+        """What `quantize` calls these rows: "float8", "int8" or "int4".
+
+        Examples:
+            >>> import jembed, numpy as np
+            >>> jembed.quantize(np.ones((3, 2)), "float8").precision
+            'float8'
+        """
+        return self._codec.precision
 
     @property
     def shape(self) -> tuple[int, ...]:
@@ -248,7 +267,10 @@ class QuantizedTable:
         return np.asarray(self.dequantize(), dtype)
 
     def __repr__(self) -> str:
-        return f"QuantizedTable({self.packed!r}, bits={self.bits}, features={self._codec.width})"
+        layout = f"bits={self.bits}, features={self._codec.width}"
+        return (
+            f"QuantizedTable({self.packed!r}, {layout}{', is_float=True' * self._codec.is_float})"
+        )
 
     def tree_flatten_with_keys(self) -> tuple[list, Codec]:
         return [(jax.tree_util.GetAttrKey("packed"), self.packed)], self._codec
@@ -266,7 +288,9 @@ class QuantizedTable:
 jax.export.register_pytree_node_serialization(
     QuantizedTable,
     serialized_name="jembed.QuantizedTable",
-    serialize_auxdata=lambda codec: json.dumps([int(codec.bits), int(codec.width)]).encode(),
+    serialize_auxdata=lambda codec: json.dumps(
+        [int(codec.bits), int(codec.width), codec.is_float]
+    ).encode(),
     deserialize_auxdata=lambda data: Codec(*json.loads(bytes(data))),
 )
 
@@ -286,7 +310,7 @@ class _QuantizedValue(TableValue):
 
     @property
     def codec(self) -> Codec:
-        return Codec(self.table.bits, self.table.shape[-1])
+        return dataclasses.replace(self.table._codec, width=self.table.shape[-1])
 
     def encode(self, rows: Array) -> Array:
         codes = _codecs.encode(rows, self.codec)

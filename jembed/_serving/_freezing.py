@@ -1,8 +1,9 @@
 """`quantize` and `for_serving`: copies of a model whose tables nothing trains."""
 
+import collections
 import contextlib
 import dataclasses
-from collections.abc import Iterator
+from collections.abc import Iterator, Mapping, Sequence
 from typing import Any
 
 import jax
@@ -18,17 +19,17 @@ from jembed._blocks._table_rows import ROWS, Block, Spec, TableRows
 from jembed._core._inputs import is_tracing
 from jembed._core._values import is_table_value, value_of
 from jembed._kinds._kind import TableKind, kind_of
-from jembed._tables._leaves import describe_leaves
-from jembed._tables._owners import TableOwner, find_owners
+from jembed._nn._table_names import named_leaves, named_variables
+from jembed._serving._precisions import Precisions, as_precision, precisions_of
+from jembed._tables._leaves import Leaf, describe_leaves
+from jembed._tables._owners import TableOwner, dotted, find_owners, find_tables
 from jembed._tables._placement import Placement, device_for, mesh_for, offload_of, scheme_of
 from jembed._tables._readers import guard
-from jembed._tables._table_param import FrozenTable, TableParam
+from jembed._tables._table_param import FrozenTable, TableParam, windows_of
 from jembed.sharding._mapping import to_host
 from jembed.storage import _origins
-from jembed.storage._inventory import take_inventory
+from jembed.storage._inventory import Inventory, take_inventory
 from jembed.storage._origins import Origin
-
-_PRECISIONS = ("int8", "int4", "bfloat16", "float16", "float32")
 
 
 def quantize(model_or_array: Any, dtype: Any = "int8") -> Any:
@@ -41,16 +42,20 @@ def quantize(model_or_array: Any, dtype: Any = "int8") -> Any:
     Args:
         model_or_array: An NNX module, which may come from `nnx.eval_shape`, or Linen's parameters,
             or one table, which may be a memory map.
-        dtype: "int8" or "int4", which store a scale and a bias for each row, or "bfloat16",
-            "float16" or "float32".
+        dtype: "int8" or "int4", which store a scale and a bias for each row; "float8", which
+            stores a scale for each 32 columns; or "bfloat16", "float16" or "float32". Or a mapping
+            of those by table, such as `{"item": "int4", ...: "int8"}`. A key is a table's module,
+            its name or its path, and `...` stands for all the others. A table that has `None`, or
+            no entry, keeps its precision.
 
     Returns:
         A copy of the module or the parameters. For one table, a `QuantizedTable` if `dtype` is
-        "int8" or "int4", and otherwise an array.
+        "int8", "int4" or "float8", and otherwise an array.
 
     Raises:
-        ValueError: If `dtype` is unknown, there is no table, or the precision cannot hold a row,
-            such as one with a NaN.
+        ValueError: If `dtype` is unknown or names an unknown table, there is no table, the
+            precision cannot hold a row, such as one with a NaN, or tables that a Linen collection
+            stacks would get different precisions.
 
     Examples:
         >>> import jembed, numpy as np
@@ -61,23 +66,32 @@ def quantize(model_or_array: Any, dtype: Any = "int8") -> Any:
         >>> small([2, 0]).round(2).tolist()
         [[5.0, 6.0], [1.0, 2.0]]
     """
-    precision = _as_precision(dtype)
+    dtype = dtype if isinstance(dtype, Mapping) else as_precision(dtype)
     if isinstance(model_or_array, nnx.Module):
-        return _frozen_model(model_or_array, precision)
+        return _frozen_model(model_or_array, dtype)
     if hasattr(model_or_array, "shape"):
-        return _frozen_value(model_or_array, precision)
+        return _frozen_value(model_or_array, as_precision(dtype))
     leaves = describe_leaves(model_or_array)
-    if not any(leaf.is_table or leaf.has_layers for leaf in leaves):
+    if not (tables := named_leaves(leaves, dtype)):
         raise ValueError(
             f"this {type(model_or_array).__name__} has no table. Pass a model, the parameters of"
             " Linen modules, or an array."
         )
+    precisions = precisions_of(tables, dtype)
     return jax.tree.structure(model_or_array, is_leaf=is_table_value).unflatten(
-        _frozen_value(leaf.array, precision)
-        if leaf.is_table or leaf.has_layers
-        else _copied(leaf.array)
-        for leaf in leaves
+        _frozen_leaf(leaf, precisions.get(leaf.path, [None])) for leaf in leaves
     )
+
+
+def _frozen_leaf(leaf: Leaf, precisions: Sequence[str | None]) -> Any:
+    if len(set(precisions)) > 1:
+        raise ValueError(
+            f"the tables {[*leaf.windows]} share the parameter {dotted(leaf.path)!r}, and so one"
+            " precision. Put them in separate Linen modules."
+        )
+    if precisions[0] is None:
+        return jax.tree.map(_copied, leaf.array)
+    return _frozen_value(leaf.array, precisions[0])
 
 
 def for_serving(model: Any, *, dtype: Any = None, placement: Placement | None = None) -> Any:
@@ -90,8 +104,9 @@ def for_serving(model: Any, *, dtype: Any = None, placement: Placement | None = 
 
     Args:
         model: An NNX module, which may come from `nnx.eval_shape`.
-        dtype: The precision of the tables: "int8", "int4", "bfloat16", "float16" or "float32". By
-            default, each table keeps its own.
+        dtype: The precision of the tables: "int8", "int4", "float8", "bfloat16", "float16" or
+            "float32", or a mapping of those by table, as in `quantize`. By default, each table
+            keeps its own.
         placement: The `Placement` of all the tables. By default, they are on the default device.
 
     Returns:
@@ -118,9 +133,16 @@ def for_serving(model: Any, *, dtype: Any = None, placement: Placement | None = 
         raise TypeError("for_serving cannot be traced. Give it the result of nnx.eval_shape.")
     if offload_of(placement) is not None:
         raise ValueError("a model for serving has no store, so its placement cannot offload.")
-    copy = _frozen_model(model, None if dtype is None else _as_precision(dtype), _Move(placement))
+    copy = _frozen_model(model, dtype, _Move(placement))
     copy.eval()
     guard(nnx.to_flat_state(nnx.state(copy)).leaves)
+    return copy
+
+
+def unfilled_copy(model: Any, dtype: Any) -> Any:
+    """What `for_serving(model, dtype=dtype)` returns, but its tables have no values."""
+    copy = _without_rows(model, dtype, _Move(None))[0]
+    copy.eval()
     return copy
 
 
@@ -152,16 +174,6 @@ class _Move:
             return jax.device_put(on_host, where)
 
 
-def _as_precision(dtype: Any) -> str:
-    try:
-        name = jnp.dtype(dtype).name
-    except TypeError:
-        name = None
-    if dtype is None or name not in _PRECISIONS:
-        raise ValueError(f"dtype is {dtype!r}. Use one of {', '.join(map(repr, _PRECISIONS))}.")
-    return name
-
-
 def _frozen_value(table: Any, precision: str) -> Any:
     table = table.get_value() if isinstance(table, nnx.Variable) else table
     if len(table.shape) < 2 or 0 in table.shape or not jnp.issubdtype(table.dtype, jnp.floating):
@@ -186,7 +198,7 @@ def _frozen_value(table: Any, precision: str) -> Any:
     return copy.table.get_value()
 
 
-def _frozen_model(model: Any, precision: str | None, move: _Move | None = None) -> Any:
+def _frozen_model(model: Any, dtype: Any, move: _Move | None = None) -> Any:
     original = take_inventory(model)
     sources = original.tables
     if not sources:
@@ -195,13 +207,8 @@ def _frozen_model(model: Any, precision: str | None, move: _Move | None = None) 
         )
     origins = {name: each.origin() for name, each in _origins.standings_of(original).items()}
     passed = _origins.passed_by(original, origins.values())
-    copy = nnx.clone(model)
-    _unfill(copy, precision, move)
-    inventory = take_inventory(copy)
+    copy, inventory = _without_rows(model, dtype, move)
     targets, inherited = inventory.tables, {}
-    # The original's next step would take arrays that they shared.
-    for leaf in inventory.arrays.values():
-        leaf.set(_copied(leaf.get()) if move is None else move.array(leaf.get()))
     for name, source in sources.items():
         if source.has_values:
             if source.spec.num_rows is None:
@@ -216,21 +223,52 @@ def _frozen_model(model: Any, precision: str | None, move: _Move | None = None) 
     return copy
 
 
-def _unfill(copy: Any, precision: str | None, move: _Move | None) -> None:
+def _without_rows(model: Any, dtype: Any, move: _Move | None) -> tuple[Any, Inventory]:
+    precisions = precisions_of(named_variables(find_tables(model)), dtype)
+    _unfill(copy := nnx.clone(model), precisions, move)
+    inventory = take_inventory(copy)
+    # The original's next step would take arrays that they shared.
+    for leaf in inventory.arrays.values():
+        leaf.set(_copied(leaf.get()) if move is None else move.array(leaf.get()))
+    return copy, inventory
+
+
+def _unfill(copy: Any, precisions: Precisions, move: _Move | None) -> None:
     """Replaces each of the tables with a frozen one that has no values."""
     owners = [owner for _, owner in find_owners(copy)]
     kinds = [kind_of(owner.variable) for owner in owners]
+    by_variable = {id(found.variable): precisions[found.path] for found in find_tables(copy)}
+    chosen = [by_variable[id(owner.variable)] for owner in owners]
+    # These take their precision in their new place. Float8 may not fit the shards that they leave.
+    moved = {id(owner.variable) for owner in owners if move is not None}
     frozen: dict[int, tuple[Any, FrozenTable]] = {}  # Modules may share a variable.
     for node in [node for _, node in nnx.iter_graph(copy) if isinstance(node, nnx.Pytree)]:
         for name, old in list(vars(node).items()):
             if isinstance(old, TableParam | FrozenTable):
+                precision = None if id(old) in moved else _shared(by_variable[id(old)])
                 pair = frozen.setdefault(id(old), (old, _frozen_variable(old, precision)))
                 setattr(node, name, pair[1])
-    for owner, kind in zip(owners, kinds, strict=True):
-        _settle(owner, kind, move)
+    for owner, kind, own in zip(owners, kinds, chosen, strict=True):
+        _settle(owner, kind, move, _shared(own))
+        if len(set(own)) > 1:
+            _split(owner, own)
 
 
-def _settle(owner: TableOwner, was: TableKind, move: _Move | None) -> None:
+def _shared(precisions: Sequence[str | None]) -> str | None:
+    return precisions[0] if len(set(precisions)) == 1 else None
+
+
+def _split(owner: TableOwner, precisions: Sequence[str | None]) -> None:
+    """The tables of one array have one precision, so each precision gets an array."""
+    value, groups = owner.variable.get_raw_value(), collections.defaultdict(list)
+    for number, precision in enumerate(precisions):
+        groups[precision or value_of(value).precision].append(number)
+    windows = list(windows_of(value.shape, owner.variable.get_metadata("tables")).values())
+    values = [_unfilled.some_of(value, windows, own, name) for name, own in groups.items()]
+    owner.split(list(groups.values()), values)
+
+
+def _settle(owner: TableOwner, was: TableKind, move: _Move | None, precision: str | None) -> None:
     """Gives a table room for all its rows on its device, and moves it."""
     placement, policies = owner.placement, was.frozen_policies(owner)
     if move is not None:
@@ -245,7 +283,7 @@ def _settle(owner: TableOwner, was: TableKind, move: _Move | None) -> None:
         return
     else:
         placement = dataclasses.replace(placement, memory=None, cache_rows=None)
-    precision = value_of(owner.variable.get_raw_value()).precision
+    precision = precision or value_of(owner.variable.get_raw_value()).precision
     _unfilled.rebuild(owner, policies, precision, placement)
 
 

@@ -200,6 +200,22 @@ def with_stack(
         first_row += policy.num_rows
     sizes = tuple((name, tables[name].window.num_rows) for name in names)
     stacks[index] = stacks[index]._replace(placement=placement, tables=sizes)
+    return _with_tables(layout, stacks, tables)
+
+
+def with_split_stack(layout: Layout, index: int, groups: Sequence[Sequence[int]]) -> Layout:
+    """The first group of that stack's tables stays in it, and each other gets a new one."""
+    old, stacks, tables = layout.stacks[index], list(layout.stacks), dict(layout.tables)
+    for number, group in enumerate(groups):
+        place, first_row = len(stacks) if number else index, 0
+        stacks[place : place + 1] = [old._replace(tables=tuple(old.tables[i] for i in group))]
+        for name, num_rows in stacks[place].tables:
+            tables[name] = tables[name]._replace(stack=place, window=Window(first_row, num_rows))
+            first_row += num_rows
+    return _with_tables(layout, stacks, tables)
+
+
+def _with_tables(layout: Layout, stacks: list[Stack], tables: dict[str, StackedTable]) -> Layout:
     renewed = {layout.tables[name]: table for name, table in tables.items()}
     features = tuple((name, Feature(renewed[f.table], f.mode)) for name, f in layout.named_features)
     return dataclasses.replace(

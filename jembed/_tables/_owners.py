@@ -51,6 +51,10 @@ class TableOwner(abc.ABC):
     def describe(self, policies: Sequence[IdPolicy], placement: Placement | None) -> None:
         """Tells the module that the variable has a new value, with these tables."""
 
+    def split(self, groups: Sequence[Sequence[int]], values: Sequence[Any]) -> None:
+        """Gives each group of the frozen variable's tables a variable with its own value."""
+        raise NotImplementedError
+
     @abc.abstractmethod
     def input_names(self, module_path: tuple) -> list[str]:
         """By which a batch may refer to the variable's tables."""

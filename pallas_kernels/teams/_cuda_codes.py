@@ -10,7 +10,7 @@ from jax.experimental.mosaic.gpu import utils
 from jaxlib.mlir import ir
 from jaxlib.mlir.dialects import arith, llvm, vector
 
-from jembed._core._kernel_types import Codec
+from jembed._core._kernel_types import GROUP, Codec
 from jembed.pallas_kernels._tiling import Tiling
 from jembed.pallas_kernels.teams import _ptx
 from jembed.pallas_kernels.teams._ptx import Predicate
@@ -32,9 +32,16 @@ class Lane(NamedTuple):
         assert self.tiling.codec is not None
         return self.tiling.codec
 
+    def column(self, turn: int) -> ir.Value:
+        """The first of one of its vectors."""
+        return arith.addi(self.first_column, _int32(turn * self.tiling.lanes * self.tiling.vector))
+
 
 Words = Callable[[], tuple[list[ir.Value], list[ir.Value]]]
-"""Waits for a row's loads. It returns a word for each vector, and the words of scale and bias."""
+"""Waits for a row's loads. It returns a word for each vector, and the words of scale and bias.
+
+For float codes, those others are one for each vector too, with its exponent in the lowest byte.
+"""
 
 
 def decode_rows(
@@ -45,7 +52,8 @@ def decode_rows(
     has_whole_words = tiling.num_tiles == 1 and tiling.vector * codec.bits == 8 * _WORD_BYTES
     load = _load_whole_row if has_whole_words else _load_parts
     loading = [load(lane, table, *own) for own in zip(rows, wanted, strict=True)]
-    return [_decode(lane, *words()) for words in loading]
+    decode = _decode_floats if codec.is_float else _decode_integers
+    return [decode(lane, *words()) for words in loading]
 
 
 def _load_whole_row(lane: Lane, table: ir.Value, row: ir.Value, where: Predicate) -> Words:
@@ -83,21 +91,35 @@ def _load_whole_row(lane: Lane, table: ir.Value, row: ir.Value, where: Predicate
             _ptx.from_lane(own[word // lanes], word % lanes, lanes, lane.members)
             for word in range(lane.codec.code_bytes // _WORD_BYTES, num_words)
         ]
+        if lane.codec.is_float:
+            ends = [_own_exponent(lane, ends, turn) for turn in range(lane.tiling.repeats)]
         return own[: lane.tiling.repeats], ends
 
     return words
+
+
+def _own_exponent(lane: Lane, words: list[ir.Value], turn: int) -> ir.Value:
+    """A team's vectors of one turn span at most the four groups of one word."""
+    group = arith.divui(lane.column(turn), _int32(GROUP))
+    word = words[min(turn * lane.tiling.lanes // GROUP, len(words) - 1)]
+    return arith.shrui(word, arith.muli(arith.andi(group, _int32(3)), _int32(8)))
 
 
 def _load_parts(lane: Lane, table: ir.Value, row: ir.Value, where: Predicate) -> Words:
     """For a row in several tiles, or one that is not aligned to words."""
     tiling, codec = lane.tiling, lane.codec
     per_byte = 8 // codec.bits
-    codes = []
+    codes, exponents = [], []
     for turn, inside in enumerate(lane.inside):
-        column = arith.addi(lane.first_column, _int32(turn * tiling.lanes * tiling.vector))
+        column = lane.column(turn)
         address = _ptx.address_of(table, [row, arith.divui(column, _int32(per_byte))])
         size = max(1, tiling.vector // per_byte)
         codes.append((column, *_ptx.load_words(address, 0, size, _ptx.both(inside, where))))
+        if codec.is_float:
+            address = _ptx.address_of(table, [row, arith.divui(column, _int32(GROUP))])
+            exponents += _ptx.load_words(address, codec.code_bytes, 1, _ptx.both(inside, where))
+    if codec.is_float:
+        return lambda: ([_widened(word) for _, word in codes], [*map(_widened, exponents)])
     start, step = _ptx.address_of(table, [row, _int32(0)]), math.gcd(codec.code_bytes, _WORD_BYTES)
     pieces = {
         at: _ptx.load_words(start, at, step, where)[0]
@@ -118,7 +140,25 @@ def _load_parts(lane: Lane, table: ir.Value, row: ir.Value, where: Predicate) ->
     return lambda: ([own_codes(*each) for each in codes], [*map(word_at, ends)])
 
 
-def _decode(lane: Lane, words: list[ir.Value], ends: list[ir.Value]) -> list[ir.Value]:
+def _decode_floats(lane: Lane, words: list[ir.Value], exponents: list[ir.Value]) -> list[ir.Value]:
+    """As `_float8.decode`. An A100 has no instruction for float8."""
+    f32, two_halves = ir.F32Type.get(), ir.VectorType.get((2,), ir.F16Type.get())
+
+    def values(word: ir.Value, exponent: ir.Value) -> ir.Value:
+        power = arith.shli(arith.andi(exponent, _int32(255)), _int32(23))
+        scale, halves = arith.mulf(arith.bitcast(f32, power), utils.c(256.0, f32)), []
+        # These selectors extend each of two bytes by its sign.
+        for selectors in (0x9180, 0xB3A2)[: -(-lane.tiling.vector // 2)]:
+            pair = arith.shli(_ptx.permute_bytes(word, word, selectors), _int32(7))
+            pair = arith.andi(pair, _int32(0xBF80_BF80 - 2**32))
+            halves += _ptx.elements(vector.bitcast(two_halves, _ptx.vector_of([pair])))
+        own = halves[: lane.tiling.vector]
+        return _ptx.vector_of([arith.mulf(arith.extf(f32, half), scale) for half in own])
+
+    return [*map(values, words, exponents)]
+
+
+def _decode_integers(lane: Lane, words: list[ir.Value], ends: list[ir.Value]) -> list[ir.Value]:
     f32, length = ir.F32Type.get(), lane.tiling.vector
     if lane.codec.bits == 8:
         scale, bias = (arith.bitcast(f32, word) for word in ends)

@@ -18,7 +18,7 @@ CHOICES = {
     "form": ("lists", "spare", "matrix", "vector"),
     "mode": ("sum", "mean", "sqrtn", "max", None),
     "weights": (False, True, "payload"),
-    "quantized": (None, "int8", "int4"),
+    "quantized": (None, "int8", "int4", "float8"),
     "rule": (
         *("sgd", "momentum", "adagrad", "rowwise_adagrad", "adam", "partial_rowwise_adam"),
         *("lamb", "lars", "ftrl", "from_optax", "frozen"),
@@ -58,7 +58,7 @@ IMPOSSIBLE = [
     {"form": ("matrix",), "weights": (True,), "holder": ("collection",)},
     {"form": ("matrix",), "weights": (True,), "mode": (None,)},
     {"form": ("matrix", "vector"), "weights": ("payload",)},
-    {"quantized": ("int8", "int4"), "rule": _other_than("rule", "frozen")},
+    {"quantized": ("int8", "int4", "float8"), "rule": _other_than("rule", "frozen")},
 ]
 
 

@@ -366,9 +366,11 @@ def test_lookups_and_steps_agree_with_float64(case, offload):
 
     model, optimizer = trained, None
     if case.quantized:
-        model = jembed.quantize(trained, case.quantized)
+        model = jembed.quantize(trained, {"item": case.quantized, ...: "int8"})
         decoded, levels = f64(case.table_of(model).read(keys)), {"int8": 255, "int4": 15}
-        limit = np.ptp(rows, axis=1, keepdims=True) / levels[case.quantized] / 2 + 0.02
+        limit = np.abs(rows) / 16
+        if case.quantized in levels:
+            limit = np.ptp(rows, axis=1, keepdims=True) / levels[case.quantized] / 2 + 0.02
         assert (np.abs(decoded - rows) <= limit).all()
         rows = decoded
     else:

@@ -140,6 +140,7 @@ PICKLED = {
     "table": (lambda: Table(6, 4, embedding_init=ROWS, mode="max"), _initial_rows),
     "default table": (lambda: Table(6, 4), _initial_rows),
     "quantized": (lambda: jembed.quantize(ROWS, "int4"), lambda t: jembed.embedding(t, IDS)),
+    "float8": (lambda: jembed.quantize(ROWS, "float8"), lambda t: jembed.embedding(t, IDS)),
     "embed": (lambda: _embed(padding_id=5), lambda model: (model(IDS), model.read([2]))),
     "pinned": (lambda: _embed(placement=Placement(memory="pinned_host")), lambda m: m(IDS)),
     "collection": (_collection, lambda model: (model({"c": IDS}), model.tables["b"].read([1]))),

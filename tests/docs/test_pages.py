@@ -5,6 +5,7 @@ from pathlib import Path
 
 import jax
 import pytest
+from peers import peer
 
 ROOT = Path(__file__).parents[2]
 PAGES = [ROOT / "README.md", ROOT / "CONTRIBUTING.md", *sorted(ROOT.glob("docs/**/*.md"))]
@@ -34,6 +35,8 @@ def anchors_of(page):
 def test_the_code_runs(page):
     text, names = page.read_text(encoding="utf-8"), {"__name__": page.stem}
     for block in CODE_BLOCK.finditer(text):
+        if "import torchrec" in block[1]:
+            peer("torchrec")
         code = "\n" * text.count("\n", 0, block.start(1)) + block[1]
         with jax.numpy_rank_promotion("allow"):
             exec(compile(code, str(page), "exec"), names)

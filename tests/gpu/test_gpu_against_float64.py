@@ -148,18 +148,26 @@ def test_the_longest_runs():
 
 
 @cases(
-    "bits width mode weighted",
-    [(8, 96, "sum", False), (4, 7, "mean", True), (8, 100, "sqrtn", True), (4, 128, "max", False)],
+    "codes width mode weighted",
+    [
+        ("int8", 96, "sum", False),
+        ("int4", 7, "mean", True),
+        ("int8", 100, "sqrtn", True),
+        ("int4", 128, "max", False),
+        ("float8", 260, "sum", True),
+    ],
     [
         (*each, MODES[(i + i // 3) % 3], i % 2 == 0)
         for i, each in enumerate(
-            itertools.product([8, 4], [*WIDTHS, 2, 24, 30, 100, 256, 259, 1024])
+            itertools.product(["int8", "int4", "float8"], [*WIDTHS, 2, 24, 30, 100, 256, 259, 1024])
         )
     ],
 )
-def test_quantized_rows(bits, width, mode, weighted):
-    packed, rows = random_quantized_rows(900, width, bits)
-    table, bags = jembed.QuantizedTable(packed, bits, width), hard_bags(0, 900, 3000, weighted)
+def test_quantized_rows(codes, width, mode, weighted):
+    bits, is_float = int(codes[-1]), codes == "float8"
+    packed, rows = random_quantized_rows(900, width, bits, is_float)
+    table = jembed.QuantizedTable(packed, bits, width, is_float=is_float)
+    bags = hard_bags(0, 900, 3000, weighted)
     pool = functools.partial(jembed.embedding_bag, mode=mode, padding_id=PADDING)
     pooled, _ = warned(jax.jit(pool), table, bags)
     assert_close(pooled, reference.embedding_bag(rows, bags, mode, PADDING), "the lookup")

@@ -54,6 +54,7 @@ CASES = [
 # (operation, codec, the dtype of the output, the load of the codes)
 QUANTIZED_CASES = [
     ("sum", Codec(8, 128), F32, "b32"),
+    ("sum", Codec(8, 192, True), F32, "b32"),
     ("sum", Codec(4, 67), BF16, "u8"),
     ("max", Codec(4, 1024), F16, "b32"),
     ("copy", Codec(8, 30), BF16, "b16"),
@@ -132,7 +133,7 @@ def compile_all():
 def compile_some(card):
     cases = [case for case in CASES if case[0] in ("mean", "copy", "scatter", "adam", "ftrl")]
     programs = {name_of(case): compile_case(*case, card=card) for case in cases}
-    for operation, codec, out, _ in QUANTIZED_CASES[:3]:
+    for operation, codec, out, _ in QUANTIZED_CASES[:4]:
         programs[str(codec)] = compile_case(operation, codec.width, np.uint8, out, codec, card)
     return programs
 

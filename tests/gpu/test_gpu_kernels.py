@@ -178,7 +178,7 @@ def test_pool_stays_in_bounds(small_blocks, width, dtype, out, reduction):
 
 
 def check_quantized_pool(kernels, codec, ids):
-    packed, table = random_quantized_rows(3, codec.width, codec.bits)
+    packed, table = random_quantized_rows(3, codec.width, codec.bits, codec.is_float)
     pool = functools.partial(
         kernels.pool, policy=IdPolicy(3), reduction="sum", dtype=F32, codec=codec
     )
@@ -186,7 +186,7 @@ def check_quantized_pool(kernels, codec, ids):
     assert_close(pooled.values, [0 * table[0], table[ids].sum(axis=0)], F32)
 
 
-@pytest.mark.parametrize("codec", [Codec(8, 3), Codec(4, 259)], ids=str)
+@pytest.mark.parametrize("codec", [Codec(8, 3), Codec(4, 259), Codec(8, 35, True)], ids=str)
 @pytest.mark.gpu
 def test_quantized_rows_stay_in_bounds(small_blocks, codec):
     check_quantized_pool(KERNELS, codec, [2])
@@ -514,10 +514,10 @@ def test_large_batches(width, dtype):
 
 
 @pytest.mark.gpu
-@pytest.mark.parametrize("bits", [8, 4])
+@pytest.mark.parametrize("precision", ["int8", "int4", "float8"])
 @pytest.mark.parametrize("width", [1, 30, 67, 100, 128, 1024])
-def test_quantized_rows_of_every_alignment(width, bits):
-    check_quantized_pool(KERNELS, Codec(bits, width), [2, 0, 1] * 23)
+def test_quantized_rows_of_every_alignment(width, precision):
+    check_quantized_pool(KERNELS, Codec.of(precision, width), [2, 0, 1] * 23)
 
 
 @pytest.mark.gpu

@@ -21,6 +21,9 @@ import reference
 from support import assert_close, assert_equal, normal, on_cpu_only, random_bags, temporary_bytes
 
 F32 = np.dtype(np.float32)
+each_kind_of_code = pytest.mark.parametrize(
+    ("bits", "is_float"), [(8, False), (4, False), (8, True)]
+)
 
 
 def pooling(implementation, codec, num_rows, reduction="sum", dtype=F32, padding_id=None):
@@ -43,11 +46,13 @@ def pooling(implementation, codec, num_rows, reduction="sum", dtype=F32, padding
         (Codec(4, 1), "max", jnp.float32),
         (Codec(8, 258), None, jnp.bfloat16),
         (Codec(4, 19), None, jnp.float32),
+        (Codec(8, 67, True), "sum", jnp.float32),
+        (Codec(8, 160, True), "max", jnp.bfloat16),
     ],
     ids=str,
 )
 def test_pool(implementation, codec, reduction, dtype):
-    packed, table = random_quantized_rows(9, codec.width, codec.bits)
+    packed, table = random_quantized_rows(9, codec.width, codec.bits, codec.is_float)
     bags = random_bags(9, (3, 0, 1, 40, 4), weighted=True)
     bags.ids[:4] = 8, -1, 9, 4
     pool = jax.jit(pooling(implementation, codec, 9, reduction or "sum", dtype, padding_id=4))
@@ -90,13 +95,15 @@ def every_native_path(codec):
 
 @on_cpu_only
 @pytest.mark.usefixtures("instruction_set")
-@pytest.mark.parametrize("bits", [8, 4])
-def test_native_widths_up_to_the_last_byte(bits):
+@each_kind_of_code
+def test_native_widths_up_to_the_last_byte(bits, is_float):
     bags = random_bags(64, weighted=True)
     bags.ids[1] = 63
     for width in [1, 2, 4, 7, 8, 9, 16, 17, 25, 64, 100, 128, 129, 256, 259, 400]:
-        packed, table = random_quantized_rows(64, width, bits)
-        results = every_native_path(Codec(bits, width))(before_a_forbidden_page(packed), bags)
+        packed, table = random_quantized_rows(64, width, bits, is_float)
+        results = every_native_path(Codec(bits, width, is_float))(
+            before_a_forbidden_page(packed), bags
+        )
         assert_close(results[0], reference.embedding_bag(table, bags))
         assert_close(results[1], reference.embedding_bag(table, bags, "max"))
         assert_close(results[2], table[bags.ids[:3]])
@@ -104,14 +111,14 @@ def test_native_widths_up_to_the_last_byte(bits):
 
 @on_cpu_only
 @pytest.mark.usefixtures("instruction_set")
-@pytest.mark.parametrize("bits", [8, 4])
+@each_kind_of_code
 @pytest.mark.parametrize("sizes", [(3, 0, 1, 70, 4, 200), (1,) * 200], ids=["ragged", "single"])
-def test_native_widths_up_to_256_sum_alike_without_weights(bits, sizes):
+def test_native_widths_up_to_256_sum_alike_without_weights(bits, is_float, sizes):
     bags = random_bags(64, sizes, spare=0)
     bags.ids[:3], bags.ids[9] = (63, -1, 64), 2**31 - 1
-    for width in [4, 8, 16, 32, 64, 128, 256]:
-        packed, table = random_quantized_rows(64, width, bits)
-        pool = jax.jit(pooling("native", Codec(bits, width), 64))
+    for width in [4, 8, 16, 32, 64, 128, 256] + [96] * is_float:
+        packed, table = random_quantized_rows(64, width, bits, is_float)
+        pool = jax.jit(pooling("native", Codec(bits, width, is_float), 64))
         arrays = before_a_forbidden_page(packed), bags.ids, bags.offsets
         plain, weighted = pool(*arrays, None), pool(*arrays, np.ones(bags.ids.size, np.float32))
         assert_close(plain.values, reference.embedding_bag(table, bags))
@@ -161,6 +168,36 @@ def test_odd_rows(bits):
     assert_close(decoded[:3], decode_rows(packed[:3], 5, bits))
     step = np.ptp(rows[is_held], axis=1, keepdims=True) / (2**bits - 1)
     assert (np.abs(decoded[is_held] - rows[is_held]) <= 0.51 * step).all()
+
+
+def test_float8_codes_are_the_nearest_at_the_least_scale(fully_optimized):
+    codec, rng = Codec(8, 70, True), np.random.default_rng(0)
+    rows = normal(3000, 70) * np.float32(2.0 ** rng.integers(-12, 3, (3000, 70)))
+    rows[:1000] *= np.float32(10 ** rng.uniform(-25, 30, (1000, 1)))
+    rows[1000:2000] = rng.integers(-896, 897, (1000, 70)) / 2  # ties
+    rows[2000:2100] = rows[1000:1100] * np.float32(1 + 2**-20)
+    rows[0], rows[1, 40:] = 0, 448
+    packed = np.asarray(jax.jit(encode, static_argnums=1)(rows, codec))
+    largest = np.maximum.reduceat(np.abs(rows).astype(np.float64), [0, 32, 64], axis=1)
+    exponents = np.ceil(np.log2(np.maximum(largest / 448, 2.0**-126)))
+    scaled = np.float32(rows / np.repeat(2**exponents, 32, axis=1)[:, :70])
+    assert_equal(packed[:, :70], scaled.astype(jnp.float8_e4m3fn).view(np.uint8))
+    assert_equal(packed[:, 70:], np.c_[exponents + 127, np.zeros(3000)])
+
+
+@pytest.mark.usefixtures("instruction_set")
+def test_every_float8_code_at_any_scale(implementation):
+    codec, codes = Codec(8, 256, True), np.arange(256, dtype=np.uint8)
+    codes[[127, 255]] = 0
+    exponents = np.uint8([[10, 60, 126, 127, 128, 200, 245, 246]])
+    packed = np.hstack([np.vstack([codes, codes[::-1]]), np.repeat(exponents, 2, axis=0)])
+    odd = np.ones((3, 256), np.float32)
+    odd[:, 77] = np.nan, -np.inf, 3.1e38
+    refused, is_held = jax.jit(lambda x: (encode(x, codec), holds(x, codec)))(odd)
+    pool, each = jax.jit(pooling(implementation, codec, 5)), np.arange(6, dtype=np.int32)
+    rows = np.asarray(pool(np.vstack([packed, refused]), each[:-1], each, None).values)
+    assert_equal(rows[:2], decode_rows(packed, 256, 8, is_float=True))
+    assert np.isnan(rows[2:]).all() and not is_held.any()
 
 
 @on_cpu_only

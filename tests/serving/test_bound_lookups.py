@@ -27,7 +27,7 @@ def make(kind=jembed.EmbeddingBag, **options):
 
 
 @on_cpu_only
-@pytest.mark.parametrize("stored", [*DTYPES, "int8", "int4"])
+@pytest.mark.parametrize("stored", [*DTYPES, "int8", "int4", "float8"])
 @pytest.mark.parametrize("mode", ["sum", "mean", "sqrtn", "max"])
 def test_any_shapes_need_no_compilation(stored, mode):
     is_quantized = isinstance(stored, str)

@@ -85,7 +85,7 @@ def test_fbgemms_rows(torch, num_bits):
     assert_close(model(bags), expected)
 
 
-@pytest.mark.parametrize("precision", ["int8", "int4", "bfloat16", "float16"])
+@pytest.mark.parametrize("precision", ["int8", "int4", "float8", "bfloat16", "float16"])
 def test_a_model(precision, tmp_path):
     model = Model()
     before, small = bits(model), jembed.quantize(model, precision)
@@ -96,6 +96,9 @@ def test_a_model(precision, tmp_path):
         if precision.startswith("int"):
             step = np.ptp(exact, axis=1, keepdims=True) / (2 ** int(precision[3:]) - 1)
             assert (np.abs(small_rows[name] - exact) <= 0.51 * step).all()
+        elif precision == "float8":
+            limit = np.maximum(np.abs(exact) / 16, np.abs(exact).max() / 2**17)
+            assert (np.abs(small_rows[name] - exact) <= limit).all()
         else:
             assert_equal(small_rows[name], exact.astype(precision))
     batch = batch_at(0)
@@ -114,6 +117,52 @@ def test_a_model(precision, tmp_path):
     for leaf in jax.tree.leaves(nnx.state(model)):
         leaf.delete()
     assert bits(restored) == bits(small)
+
+
+def test_each_table_has_its_own_precision(tmp_path):
+    model, batch = Model(), batch_at(0)
+    chosen = {"users": "int4", "words": "float32", "films": "float8", "genres": "int8"}
+    dtype = {model.users: "int4", "words": None, "items.films": "float8", ...: "int8"}
+    small = jembed.quantize(model, dtype)
+    for name, precision in chosen.items():
+        assert_close(rows_of(small)[name], jembed.quantize(rows_of(model)[name], precision))
+    features = {name: batch[name] for name in ("genres", "films")}
+    expected = [rows_of(small)[name][batch[name]].sum(axis=1) for name in ("films", "genres")]
+    assert_close(small.items(small.items.pack(features), concat=True), np.hstack(expected))
+    with pytest.raises(ValueError, match="packed by"):
+        small.items(model.items.pack(features))
+
+    jembed.save(tmp_path / "first", model)
+    served = jembed.for_serving(nnx.eval_shape(Model), dtype=chosen | {...: "int8"})
+    jembed.restore(tmp_path / "first", served)
+    assert bits(served) == bits(small)
+    model.items.tables["genres"].write([1], normal(1, 8))
+    jembed.save_delta(tmp_path / "delta", model, since=tmp_path / "first")
+    jembed.apply_delta(tmp_path / "delta", served)
+    assert bits(served) == bits(jembed.quantize(model, dtype))
+    with pytest.raises(ValueError, match="a precision for 'film', but the tables are"):
+        jembed.quantize(model, {"film": "int8"})
+
+
+def test_linens_tables_have_their_own_precisions():
+    params = {name: {"embedding": normal(9, 4)} for name in ("user", "item")}
+    small = jembed.quantize(params, {"item": "float8"})
+    assert small["item"]["embedding"].precision == "float8"
+    assert_equal(small["user"]["embedding"], normal(9, 4))
+    stacked = jembed.linen.EmbeddingCollection({"a": Table(3, 4), "b": Table(3, 4)})
+    with pytest.raises(ValueError, match="separate Linen modules"):
+        jembed.quantize(stacked.init(jax.random.key(0), {"a": np.int32([0])}), {"a": "int8"})
+
+
+def test_float8_rows_are_searched_and_exported():
+    packed, rows = random_quantized_rows(50, 40, 8, is_float=True)
+    table, queries = QuantizedTable(packed, 8, 40, is_float=True), normal(3, 40)
+    scores, ids = jembed.top_k(queries, table, 4)
+    assert_equal(ids, reference.top_k(queries, rows, 4)[1])
+    assert_close(scores, reference.top_k(queries, rows, 4)[0])
+    some = jax.ShapeDtypeStruct(jax.export.symbolic_shape("n"), np.int32)
+    exported = jax.export.export(jax.jit(jembed.embedding))(table, some).serialize()
+    assert_equal(jax.export.deserialize(exported).call(table, np.int32([7, 0])), rows[[7, 0]])
 
 
 def test_a_head_is_trained_on_a_quantized_table():

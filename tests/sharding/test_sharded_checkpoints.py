@@ -199,6 +199,35 @@ def test_quantized_tables_shard(tmp_path, scheme, precision, explicit):
     assert bits(restored) == bits(alone)
 
 
+@pytest.mark.parametrize(
+    ("scheme", "width"),
+    [(ColumnWise("x"), 64), (ColumnWise("y"), 64), (RowWise("x"), 96), (TableWise("x", 1), 8)],
+    ids=str,
+)
+def test_float8_beside_another_precision_on_a_mesh(tmp_path, scheme, width):
+    def build(placement, width=width):
+        rows = normal(9, width) * np.logspace(-3, 0, width, dtype=np.float32)
+        tables = {
+            n: jembed.Table(9, width, embedding_init=rows, placement=placement) for n in "abc"
+        }
+        return jembed.EmbeddingCollection(tables, rngs=nnx.Rngs(0))
+
+    mesh, dtype = make_mesh(4, 2), {"b": "int8", ...: "float8"}
+    alone, model = (jembed.quantize(build(where), dtype) for where in (None, on(mesh, scheme)))
+    features = dict.fromkeys("abc", np.int32([[0, 8], [3, 3], [5, 2], [8, 1]]))
+    found = jax.jit(lambda model, ids: model(ids, concat=True))(model, put(features, mesh, "x"))
+    assert_close(found, alone(features, concat=True))
+    jembed.save(tmp_path, model)
+    jembed.restore(
+        tmp_path, restored := jembed.quantize(nnx.eval_shape(lambda: build(None)), dtype)
+    )
+    assert bits(restored) == bits(alone)
+    if scheme == ColumnWise("y"):
+        with pytest.raises(ValueError, match="cannot be cut into 2 parts of 48"):
+            jembed.quantize(model := build(on(mesh, scheme), 96), "float8")
+        assert jembed.for_serving(model, dtype="float8").stacks[0].get_value().nbytes == 2700
+
+
 def test_a_quantized_array_on_a_mesh():
     mesh, ids = make_mesh(2, 2, explicit=True), np.array([7, 0, 2, 2], np.int32)
     table = jembed.quantize(put(normal(8, 6), mesh, "x", "y"))

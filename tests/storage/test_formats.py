@@ -92,6 +92,12 @@ def test_a_chain_goes_on_and_is_folded(tmp_path, version):
     assert_equal(copy.virtual.read([*KEYS, 6]), [[0, 0], [4, 5], [0, 1]])
 
 
+def test_a_checkpoint_of_float8_rows():
+    model = jembed.quantize(jembed.Embed(3, 34, rngs=nnx.Rngs(0)), "float8")
+    jembed.restore(FORMATS / "float8_4", model)
+    assert_equal(model.read([0, 1, 2]), np.hstack([np.tile(ROWS, 16), ROWS / -(2**20)]))
+
+
 def test_a_file_of_tables():
     model, _ = build()
     jembed.load_tables(FORMATS / "tables.safetensors", model)

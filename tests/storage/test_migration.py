@@ -282,6 +282,49 @@ def test_each_type_of_fbgemms_rows(kind):
             assert_close(model.embedding[...], expected)
 
 
+def test_fbgemms_fp8_rows(torch):
+    tbe = peer("fbgemm_gpu.split_table_batched_embeddings_ops_inference")
+    module = tbe.IntNBitTableBatchedEmbeddingBagsCodegen(
+        [("", 32, 8, tbe.SparseType.FP8, tbe.EmbeddingLocation.HOST)],
+        device="cpu", output_dtype=tbe.SparseType.FP32, row_alignment=16,
+    )  # fmt: skip
+    module.initialize_weights()
+    module.assign_embedding_weights([(torch.arange(256).byte().view(32, 8), None)])
+    ((whole, _, _),) = module.split_embedding_weights_with_scale_bias(0)
+    jembed.load_tables({"weight": whole}, model := one_table(normal(32, 8)), fused="fbgemm_fp8")
+    ids = torch.arange(33, dtype=torch.int32)
+    assert_equal(model.embedding[...], module(ids[:-1], ids))
+
+
+@pytest.mark.parametrize(
+    ("name", "shape", "block", "dtype"),
+    [
+        ("weight_scale", (9, 3), (1, 32), "uint8"),
+        ("scale", (9, 3), (1, 32), "float8_e8m0fnu"),
+        ("weight_scale_inv", (2, 2), (8, 64), "float32"),
+        ("weight_scale", (9,), (1, 80), "bfloat16"),
+        ("weight_scale", (), (9, 80), "float32"),
+    ],
+)
+def test_float8_codes_keep_their_values(torch, tmp_path, name, shape, block, dtype):
+    codes = torch.tensor(normal(9, 80) * 50).to(torch.float8_e4m3fn)
+    exponents = torch.tensor(np.random.default_rng(0).integers(-9, 9, shape))
+    scales = (exponents + 127 if dtype == "uint8" else 2.0**exponents).to(getattr(torch, dtype))
+    factors = np.kron(2.0 ** exponents.numpy().reshape((*shape, 1, 1)[:2]), np.ones(block))
+    expected, source = codes.double().numpy() * factors[:9, :80], {"weight": codes, name: scales}
+    peer("safetensors.torch").save_file(source, path := tmp_path / "theirs.safetensors")
+    for each in (source, path):
+        jembed.load_tables(each, model := jembed.quantize(one_table(normal(9, 80)), "float8"))
+        assert_equal(model.read(np.arange(9)), expected)
+    for path in (tmp_path / "ours.npy", tmp_path / "ours.safetensors"):
+        jembed.save_tables(path, model)
+        jembed.load_tables(path, floats := one_table(normal(9, 80)))
+        assert_equal(floats.embedding[...], expected)
+    assert peer("safetensors.torch").load_file(path)["weight"].dtype == torch.float8_e4m3fn
+    with pytest.raises(ValueError, match="not a scale for each block"):
+        jembed.load_tables({"weight": codes, name: torch.ones(7, 3)}, model)
+
+
 def test_fbgemms_rows_of_one_size_are_told_apart_or_refused():
     def loaded(rows, width):
         model = one_table(normal(len(rows), width))

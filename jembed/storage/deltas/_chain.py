@@ -92,7 +92,8 @@ def _check_sampled_rows(delta: Restoring, name: str, block: Block) -> None:
 
 def _differ(found: np.ndarray, expected: np.ndarray, spec: Spec) -> np.ndarray:
     ours, theirs = (_precision.as_floats(r, spec).astype(np.float64) for r in (found, expected))
-    # Another kind of device may round a code the other way.
-    step = 0 if spec.codec is None else np.ptp(theirs, axis=1) / (2**spec.codec.bits - 1)
+    # Another kind of device may round an integer code the other way.
+    is_exact = spec.codec is None or spec.codec.is_float
+    step = 0 if is_exact else np.ptp(theirs, axis=1) / (2**spec.codec.bits - 1)  # type: ignore[union-attr]
     is_close = np.isclose(ours, theirs, 0, 1.01 * np.reshape(step, (-1, 1)), equal_nan=True)
     return np.asarray(~is_close.all(axis=1))

@@ -3,6 +3,7 @@
 from collections.abc import Callable, Iterator
 from typing import NamedTuple
 
+import jax.numpy as jnp
 import numpy as np
 
 from jembed._core import _codecs
@@ -29,23 +30,27 @@ class _RowType(NamedTuple):
 _CODES = {bits: _RowType(f"INT{bits}", bits) for bits in (8, 4, 2)}
 _FP8 = _RowType("FP8", 8)
 _TYPES = (*_CODES.values(), _RowType("FP16", 16), _RowType("FP32", 32), _FP8)
+_FP8_VALUES = np.arange(256, dtype=np.uint8).view(jnp.float8_e4m3fn).astype(np.float32)
+_FP8_VALUES[[127, 255]] = 480, -480  # FBGEMM has no code for NaN.
 
 
-def converted(array: StoredArray, width: int, what: str) -> StoredArray | None:
+def converted(array: StoredArray, width: int, what: str, is_fp8: bool) -> StoredArray | None:
     """The rows as floats or in PyTorch's layout. None if no type of row has their size."""
+    possible = [_FP8] if is_fp8 else _TYPES if array.bits is None else [_CODES[array.bits]]
     types = [
         each
-        for each in (_TYPES if array.bits is None else [_CODES[array.bits]])
+        for each in possible
         if array.shape[1] in _codecs.fbgemm_paddings(each.num_bytes(width))
         and (each.bits != 2 or width % 4 == 0)
     ]
     if not types:
         return None
     row_type = types[0] if len(types) == 1 else _tell_apart(array, types, width, what)
-    if row_type == _FP8:
+    if row_type == _FP8 and not is_fp8:
         raise ValueError(
-            f"{what} seems to hold FP8 rows, whose exponent's size and bias are not stored."
-            " Convert them to floats first."
+            f"{what} seems to hold FP8 rows, whose exponent's size and bias are not stored. If"
+            " those are FBGEMM's default of 4 and 7, pass fused='fbgemm_fp8'. Otherwise convert the"
+            " rows to floats first."
         )
     if next(array.blocks(_ROWS_SAMPLED), np.zeros((0, 0)))[:, row_type.num_bytes(width) :].any():
         raise ValueError(
@@ -53,6 +58,8 @@ def converted(array: StoredArray, width: int, what: str) -> StoredArray | None:
             " those that are not FBGEMM's padding of zeros. Check the table's features. If they are"
             f" right, cut the array to its first {row_type.num_bytes(width):,} columns."
         )
+    if is_fp8:
+        return _mapped(array, width, _FP8_VALUES.dtype, lambda rows: _FP8_VALUES[rows[:, :width]])
     if not row_type.has_codes:
         dtype = np.dtype(f"<f{row_type.bits // 8}")
         return _mapped(array, width, dtype, lambda rows: _floats(rows, row_type, width))
@@ -111,8 +118,8 @@ def _tell_apart(array: StoredArray, types: list[_RowType], width: int, what: str
     if len(possible) != 1:
         raise ValueError(
             f"the rows of {what} could be {' or '.join(each.name for each in possible or types)}."
-            " Pass floats as floats, as with rows.view(np.float16), and read codes with"
-            " QuantizedTable.from_fbgemm."
+            " Pass floats as floats, as with rows.view(np.float16), and FP8 rows with"
+            " fused='fbgemm_fp8'. Read integer codes with QuantizedTable.from_fbgemm."
         )
     return possible[0]
 

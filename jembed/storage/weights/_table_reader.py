@@ -9,7 +9,7 @@ import numpy as np
 from jembed._blocks import _precision
 from jembed._blocks._table_rows import ROWS, Block, Spec
 from jembed._core._kernel_types import Codec
-from jembed.storage.weights import _fbgemm_rows, _virtual_keys
+from jembed.storage.weights import _fbgemm_rows, _float8_rows, _virtual_keys
 from jembed.storage.weights._names import Arrays, readable
 from jembed.storage.weights._state_names import holds_squares
 from jembed.storage.weights._stored_arrays import StoredArray
@@ -34,7 +34,9 @@ class Reader:
         self._what = f"{key!r}" if key else "the array"
         self._fused = self._array.fused or fused
         self._keys = self._read_keys(arrays, key)
-        if self._array.dtype == np.uint8 and len(self._array.shape) == 2:
+        if _float8_rows.is_float8(self._array):
+            self._array = _float8_rows.with_scales(arrays, key)
+        elif self._array.dtype == np.uint8 and len(self._array.shape) == 2:
             ends = key + _SCALES, key + _BIASES
             self._convert_fbgemms(*(readable(arrays, n) if n in arrays else None for n in ends))
         self._source = dataclasses.replace(spec, precision=self._find_precision())
@@ -84,8 +86,9 @@ class Reader:
         if scales is not None and biases is not None:
             array = _fbgemm_rows.joined(array, scales, biases, width, self._what)
             self._fused = "fbgemm"
-        if self._fused == "fbgemm" and array.shape[0] == self._num_rows:
-            self._array = _fbgemm_rows.converted(array, width, self._what) or array
+        if self._fused in ("fbgemm", "fbgemm_fp8") and array.shape[0] == self._num_rows:
+            is_fp8 = self._fused == "fbgemm_fp8"
+            self._array = _fbgemm_rows.converted(array, width, self._what, is_fp8) or array
 
     @property
     def _num_rows(self) -> int | None:

@@ -8,8 +8,11 @@ import numpy as np
 
 from jembed._blocks import _precision
 from jembed._blocks._table_rows import ROWS, TableRows
+from jembed._core import _float8
+from jembed._core._kernel_types import Codec
 from jembed.storage._inventory import Inventory
 from jembed.storage.weights._file_writers import ArrayInBlocks, write_arrays
+from jembed.storage.weights._float8_rows import SCALES
 from jembed.storage.weights._names import Arrays, readable
 from jembed.storage.weights._state_names import STEP, StateNames, StateOfTable, slots_of
 from jembed.storage.weights._step_counts import step_of
@@ -30,8 +33,14 @@ def to_file(path: Path, inventory: Inventory, keys: Mapping[str, str], state: St
         if (num_rows := table.spec.num_rows) is None:
             num_rows = sum(ids.size for ids in _ids(table))
             add(key + KEYS, (num_rows, 1), np.dtype(np.int64), _ids(table))
-        shape, dtype = table.spec.fields[ROWS]
-        add(key, (num_rows, *shape), dtype, _rows(table))
+        (shape, dtype), codec = table.spec.fields[ROWS], table.spec.codec
+        if codec is None or not codec.is_float:
+            add(key, (num_rows, *shape), dtype, _rows(table))
+        elif path.suffix.lower() == ".safetensors":
+            add(key, (num_rows, codec.width), _float8.CODE, _float8_part(table, codec, 0))
+            add(key + SCALES, (num_rows, codec.num_groups), dtype, _float8_part(table, codec, 1))
+        else:
+            add(key, (num_rows, codec.width), np.dtype(np.float32), _floats(table))
         for slot, field in slots_of(table.spec).items():
             shape, dtype = table.spec.state[field]
             add(names.to_write(slot), (num_rows, *shape), dtype, _state(table, field))
@@ -93,6 +102,12 @@ def _ids(table: TableRows) -> Iterator[np.ndarray]:
 def _rows(table: TableRows) -> Iterator[np.ndarray]:
     for block in table.everything():
         yield block.arrays[ROWS]
+
+
+def _float8_part(table: TableRows, codec: Codec, which: int) -> Iterator[np.ndarray]:
+    """The codes, or else the scales."""
+    for rows in _rows(table):
+        yield _float8.split(rows, codec)[which].view(np.uint8 if which else _float8.CODE)
 
 
 def _floats(table: TableRows) -> Iterator[np.ndarray]:

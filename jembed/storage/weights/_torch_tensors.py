@@ -4,16 +4,16 @@ Nothing here is collective, since the other ranks may not be making the same cal
 """
 
 import math
+import sys
 from collections.abc import Iterator
 from typing import Any
 
+import jax.numpy as jnp
 import numpy as np
 
 from jembed.storage.weights._stored_arrays import StoredArray
 
 _PACKED_BITS = {"UInt4Tensor": 4, "UInt2Tensor": 2}
-_WIDENED = ("torch.bfloat16", "torch.float8")
-"""PyTorch does not hand these to NumPy."""
 
 Part = tuple[tuple[int, ...], Any]
 """Where a plain tensor starts within the whole, and that tensor."""
@@ -101,4 +101,7 @@ def _to_numpy(tensor: Any) -> np.ndarray:
     tensor = tensor.detach().cpu()
     if tensor.is_quantized:
         raise ValueError("it has a quantized dtype. Convert it with its dequantize method")
-    return (tensor.float() if str(tensor.dtype).startswith(_WIDENED) else tensor).numpy()
+    name = str(tensor.dtype).removeprefix("torch.")
+    if name.startswith("float8"):  # PyTorch hands neither these nor bfloat16 to NumPy.
+        return tensor.view(sys.modules["torch"].uint8).numpy().view(jnp.dtype(name))
+    return (tensor.float() if name == "bfloat16" else tensor).numpy()

@@ -16,7 +16,7 @@ from jembed.storage.weights._names import find_rows, list_matrices, names_in_pyt
 from jembed.storage.weights._state_names import StateNames, StateOfTable, check_known
 from jembed.storage.weights._table_reader import Reader
 
-Fused = Literal["pytorch", "fbgemm"]
+Fused = Literal["pytorch", "fbgemm", "fbgemm_fp8"]
 
 
 def read_table(path: PathLike, name: str | None = None) -> np.ndarray:
@@ -86,7 +86,7 @@ def load_tables(
             prefix in `source`.
         fused: Whose layout of quantized rows the uint8 arrays have: "pytorch" or "fbgemm". FBGEMM's
             rows may be INT8, INT4, INT2, FP16 or FP32, which their size and their padding tell
-            apart.
+            apart. "fbgemm_fp8" is for its FP8 rows with 4 bits of exponent and a bias of 7.
         state: Other names for some slots or for "step", as in `{"accumulator": "{name}.sum"}`.
             "{name}" stands for the name of the table's array, and "{table}" for the part of that
             before the last. A value may also be a dict of such names by the table's path.
@@ -156,8 +156,9 @@ def save_tables(
 ) -> None:
     """Writes a model's tables to one file, or into the tensors of a state dict, block by block.
 
-    A quantized table is written as PyTorch's fused rows. NumPy's files get bfloat16 as float32. A
-    virtual table's keys are written beside its rows, with "_id" added to the array's name.
+    Integer codes are written as PyTorch's fused rows. A "float8" table's scales and a virtual
+    table's keys are written beside its rows, with "_scale" and "_id" added to the array's name.
+    NumPy's files get bfloat16 and float8 as float32.
 
     Args:
         path: The file, whose name ends in ".safetensors", ".npz" or ".npy". A ".npy" file holds one
