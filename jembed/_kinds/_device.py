@@ -13,7 +13,6 @@ from jax import Array, lax
 from jembed._blocks._resident_rows import ResidentRows
 from jembed._blocks._stored_tables import StoredTable
 from jembed._blocks._table_rows import TableRows
-from jembed._core._deferred import deferred
 from jembed._core._inputs import as_array, is_traced, is_tracing, namespace
 from jembed._core._kernel_types import NO_ROW, IdPolicy, Window
 from jembed._core._sizes import padded_size, padded_to
@@ -28,8 +27,7 @@ from jembed._kinds._kind import NewVariable, TableKind
 from jembed._ops import _lookups
 from jembed._ops._pooling import Lookup
 from jembed._primitives._update_primitives import set_rows
-from jembed._scoring._local_rows import score_dtype
-from jembed._scoring._top_k import as_k, best_rows
+from jembed._scoring._top_k import search_rows
 from jembed._system._interrupts import uninterrupted
 from jembed._tables._any_size import trimmed
 from jembed._tables._new_tables import make_tables
@@ -37,16 +35,6 @@ from jembed._tables._table_param import new_param
 from jembed.offload import TierStats
 from jembed.sharding._mapping import replicate, to_host
 from jembed.sharding._sharded_table import maybe_sharded
-
-
-def _types_of_best(table: Any, queries: Any, k: int, keys: Any = None, **_: Any) -> tuple:
-    queries = jnp.asarray(queries)
-    shape = (*queries.shape[:-1], as_k(k, None, ""))
-    ids = (shape, np.int32) if keys is None else ((*shape, 2), np.uint32)
-    return jax.ShapeDtypeStruct(shape, score_dtype(queries, table)), jax.ShapeDtypeStruct(*ids)
-
-
-search_rows = deferred("top_k", _types_of_best)(best_rows)
 
 
 class DeviceKind(TableKind, name="device", is_memory=True):

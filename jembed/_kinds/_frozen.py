@@ -16,7 +16,8 @@ from jembed._blocks._unfilled import rebuild
 from jembed._core._inputs import is_traced
 from jembed._core._kernel_types import NO_ROW
 from jembed._ids._split_keys import SplitKeys
-from jembed._kinds._device import DeviceKind, search_rows
+from jembed._kinds._device import DeviceKind
+from jembed._scoring._top_k import search_rows
 from jembed._tables._key_index import (
     KeyIndex,
     changed_index,

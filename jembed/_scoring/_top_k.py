@@ -12,6 +12,7 @@ import numpy as np
 from jax import Array, lax
 from jax.typing import ArrayLike
 
+from jembed._core._deferred import deferred
 from jembed._core._inputs import as_any_integers, as_integers, is_traced, is_tracing, namespace
 from jembed._core._kernel_types import MAX_ROWS, NO_ROW, IdPolicy
 from jembed._core._sizes import padded_size, padded_to, rounded_up
@@ -98,7 +99,7 @@ def top_k(
         ([[8.0, 7.0]], [[0, 1]])
     """
     table, location = located(table, padding_id, "warn", max_norm, name, implementation, placement)
-    return best_rows(table, location, queries, k, exclude, include=include, bias=bias)
+    return search_rows(table, location, queries, k, exclude, include=include, bias=bias)
 
 
 def best_rows(
@@ -133,6 +134,16 @@ def best_rows(
     shared = included, excluded, keys
     found = over_shards(_on_device, (k, size), table, location, queries, numbers, shared, bias)
     return (trimmed(found[0], batch), trimmed(found[1], batch)) if is_padded else found
+
+
+def _types_of_best(table: Any, queries: Any, k: int, keys: Any = None, **_: Any) -> tuple:
+    queries = jnp.asarray(queries)
+    shape = (*queries.shape[:-1], as_k(k, None, ""))
+    ids = (shape, np.int32) if keys is None else ((*shape, 2), np.uint32)
+    return jax.ShapeDtypeStruct(shape, score_dtype(queries, table)), jax.ShapeDtypeStruct(*ids)
+
+
+search_rows = deferred("top_k", _types_of_best)(best_rows)
 
 
 def padded_queries(queries: np.ndarray) -> np.ndarray:
