@@ -13,7 +13,7 @@ from jax import Array
 from jax.typing import ArrayLike
 
 from jembed._attention._bias import Bias
-from jembed._attention._blocks import Tiling, plan_of
+from jembed._attention._blocks import Tiling, schedule_of
 from jembed._attention._passes import Inputs, Settings, attend
 from jembed._core._arguments import check_choice
 from jembed._core._host_reports import report_if
@@ -106,19 +106,21 @@ def jagged_attention(
         return jnp.zeros_like(arrays[2])
 
     tiling = Tiling.choose(room, heads, max_length)
-    make_plan = functools.partial(_plan, limit=limit, causal=bool(causal), tiling=tiling)
+    make_schedule = functools.partial(_schedule, limit=limit, causal=bool(causal), tiling=tiling)
     if (mesh := open_mesh_of(arrays, offsets)) is None:
-        plan = make_plan(offsets)
+        schedule = make_schedule(offsets)
     else:
         axes = batch_axes(mesh, [offsets])
-        plan = per_shard(make_plan, mesh, (spec_of(axes),), spec_of(axes))(offsets)
+        schedule = per_shard(make_schedule, mesh, (spec_of(axes),), spec_of(axes))(offsets)
         by_head = without(typed_axes(arrays[0])[1], axes)
         arrays = [retyped(array, mesh, spec_of(axes, by_head)) for array in arrays]
-    arrays, plan = vary_alike((arrays, plan))
-    traced, closed_over = (None, []) if bias is None else Bias.of(bias, tiling, heads, plan.first)
+    arrays, schedule = vary_alike((arrays, schedule))
+    traced, closed_over = (
+        (None, []) if bias is None else Bias.of(bias, tiling, heads, schedule.first)
+    )
     factor = width**-0.5 if scale is None else float(scale)
     settings = Settings(max_length, factor, activation == "softmax", traced)
-    return _in_blocks(settings, arrays, plan, closed_over)
+    return _in_blocks(settings, arrays, schedule, closed_over)
 
 
 def _checked_arrays(bags: Any, **given: Any) -> list[Array]:
@@ -134,17 +136,17 @@ def _checked_arrays(bags: Any, **given: Any) -> list[Array]:
 
 
 @functools.partial(jax.jit, static_argnames=("limit", "causal", "tiling"))
-def _plan(offsets: Array, *, limit: "_Limit", causal: bool, tiling: Tiling) -> Any:
+def _schedule(offsets: Array, *, limit: "_Limit", causal: bool, tiling: Tiling) -> Any:
     def of_part(offsets: Array) -> Any:
         offsets = limit.screen(offsets)
-        return plan_of(offsets, limit.capacity, limit.max_length, causal, tiling)
+        return schedule_of(offsets, limit.capacity, limit.max_length, causal, tiling)
 
     return jax.vmap(of_part)(offsets)
 
 
 @functools.partial(jax.jit, static_argnums=0)
-def _in_blocks(settings: Settings, arrays: list[Array], plan: Any, closed_over: list) -> Array:
-    parts, blocks, block = plan.first.shape
+def _in_blocks(settings: Settings, arrays: list[Array], schedule: Any, closed_over: list) -> Array:
+    parts, blocks, block = schedule.first.shape
     room = arrays[0].shape[0] // parts
 
     def blocked(array: Array) -> Array:
@@ -152,7 +154,7 @@ def _in_blocks(settings: Settings, arrays: list[Array], plan: Any, closed_over: 
         array = jnp.pad(array, ((0, 0), (0, blocks * block - room), (0, 0), (0, 0)))
         return array.reshape(parts, blocks, block, *array.shape[2:])
 
-    starts = jnp.zeros_like(plan.first[:, 0, 0]) + jnp.arange(parts, dtype=np.int32) * room
+    starts = jnp.zeros_like(schedule.first[:, 0, 0]) + jnp.arange(parts, dtype=np.int32) * room
 
     def for_each_part(array: Array) -> Array:
         """So the parts' gradients are summed once, at the end."""
@@ -162,7 +164,7 @@ def _in_blocks(settings: Settings, arrays: list[Array], plan: Any, closed_over: 
 
     q, k, v = map(blocked, arrays)
     bounds = jnp.stack([starts, starts + (room - 1)], axis=1)
-    out = attend(settings, Inputs(q, k, v, plan, bounds, [*map(for_each_part, closed_over)]))
+    out = attend(settings, Inputs(q, k, v, schedule, bounds, [*map(for_each_part, closed_over)]))
     return out.reshape(parts, blocks * block, *out.shape[3:])[:, :room].reshape(arrays[2].shape)
 
 

@@ -32,7 +32,7 @@ class Tiling(NamedTuple):
         return cls(block, group)
 
 
-class Plan(NamedTuple):
+class Schedule(NamedTuple):
     """All the arrays have a first axis of parts."""
 
     first: Array
@@ -45,7 +45,9 @@ class Plan(NamedTuple):
     """[groups, 2]: how many blocks before and after its own any query of a group sees."""
 
 
-def plan_of(offsets: Array, capacity: Any, max_length: int, causal: bool, tiling: Tiling) -> Plan:
+def schedule_of(
+    offsets: Array, capacity: Any, max_length: int, causal: bool, tiling: Tiling
+) -> Schedule:
     """For one part."""
     block, group = tiling
     num_blocks = -(-capacity // block)
@@ -75,12 +77,12 @@ def plan_of(offsets: Array, capacity: Any, max_length: int, causal: bool, tiling
         return array.reshape(num_groups, group)
 
     groups, before, after = map(grouped, by_work, (_FAR, -1, -1))
-    return Plan(first, last, groups, jnp.stack([before.max(axis=1), after.max(axis=1)], axis=1))
+    return Schedule(first, last, groups, jnp.stack([before.max(axis=1), after.max(axis=1)], axis=1))
 
 
-def common_reach(plan: Plan, in_step: bool) -> Array:
+def common_reach(schedule: Schedule, in_step: bool) -> Array:
     """The parts take the same steps. With `in_step`, so do the devices of a `shard_map`."""
-    reach = plan.reach.max(axis=0)
+    reach = schedule.reach.max(axis=0)
     axes = tuple(sorted(varying_axes(reach), key=str)) if in_step else ()
     return lax.pmax(reach, axes) if axes else reach
 
@@ -106,10 +108,12 @@ class Pairs(NamedTuple):
         )
         return queries, keys
 
-    def mask(self, plan: Plan) -> Array:
+    def mask(self, schedule: Schedule) -> Array:
         """[group, 1, keys, queries]"""
-        keys = self.places(plan.first.shape[1])[1][:, :, None]
-        first, last = (take(own, self.queries)[:, None, :] for own in (plan.first, plan.last))
+        keys = self.places(schedule.first.shape[1])[1][:, :, None]
+        first, last = (
+            take(own, self.queries)[:, None, :] for own in (schedule.first, schedule.last)
+        )
         return ((first <= keys) & (keys <= last))[:, None]
 
 
@@ -117,9 +121,9 @@ def take(array: Array, blocks: Array) -> Array:
     return array.at[blocks].get(mode="clip", wrap_negative_indices=False)
 
 
-def rows_of(array: Array, blocks: Array, plan: Plan) -> Array:
+def rows_of(array: Array, blocks: Array, schedule: Schedule) -> Array:
     """[group, heads, block, width], with zeros for what is left out, which may be NaN."""
-    is_in = take(plan.last, blocks)[:, :, None, None] >= 0
+    is_in = take(schedule.last, blocks)[:, :, None, None] >= 0
     return jnp.where(is_in, take(array, blocks), 0).swapaxes(1, 2)
 
 

@@ -17,7 +17,7 @@ import numpy as np
 from jax import Array, lax
 
 from jembed._attention._bias import Bias
-from jembed._attention._blocks import Pairs, Plan, add_rows, common_reach, rows_of
+from jembed._attention._blocks import Pairs, Schedule, add_rows, common_reach, rows_of
 from jembed._core._kernel_types import sum_dtype
 from jembed._core._varying import vary_alike
 
@@ -33,7 +33,7 @@ class Inputs(NamedTuple):
     q: Array
     k: Array
     v: Array
-    plan: Plan
+    schedule: Schedule
     bounds: Array
     """The first and the last place of the part, in the whole batch."""
     bias_arrays: list[Array]
@@ -69,10 +69,10 @@ def _walk(
     *more: Any,
 ) -> Any:
     """For each group of queries: `begin`, a `step` for each distance of the keys, and `end`."""
-    reach = common_reach(inputs.plan, in_step)
+    reach = common_reach(inputs.schedule, in_step)
 
     def of_group(index: Array, totals: Any) -> Any:
-        queries = lax.dynamic_index_in_dim(inputs.plan.groups, index, 1, keepdims=False)
+        queries = lax.dynamic_index_in_dim(inputs.schedule.groups, index, 1, keepdims=False)
         before, after = reach[index]
         given, state = jax.vmap(begin)(inputs, queries, *more)
 
@@ -94,16 +94,16 @@ def _forward(settings: Settings, inputs: Inputs) -> tuple[Array, Array | None]:
     lowest = np.finfo(wide).min
 
     def begin(own: Inputs, queries: Array) -> tuple:
-        q = rows_of(own.q, queries, own.plan).mT
-        out = jnp.zeros_like(rows_of(own.v, queries, own.plan).mT, wide)
+        q = rows_of(own.q, queries, own.schedule).mT
+        out = jnp.zeros_like(rows_of(own.v, queries, own.schedule).mT, wide)
         sums = jnp.zeros_like(out[..., :1, :])
         return q, (out, sums + lowest, sums) if settings.is_softmax else (out,)
 
     def step(own: Inputs, pairs: Pairs, q: Array, state: tuple, totals: Any) -> tuple:
-        k, v = (rows_of(array, pairs.keys, own.plan) for array in (own.k, own.v))
+        k, v = (rows_of(array, pairs.keys, own.schedule) for array in (own.k, own.v))
         scores = settings.scale * _product(k, q)
         scores += _bias_of(settings, own, pairs, own.bias_arrays)
-        mask = pairs.mask(own.plan)
+        mask = pairs.mask(own.schedule)
         if not settings.is_softmax:
             weights = jnp.where(mask, jax.nn.silu(scores), 0)
             return (state[0] + _product(v.mT, weights),), totals
@@ -154,7 +154,7 @@ def _backward(settings: Settings, residuals: tuple, by_out: Array) -> tuple[Inpu
 
     def begin(own: Inputs, queries: Array, saved: tuple) -> tuple:
         q, by_out, mean, log_sums = jax.tree.map(
-            lambda array: rows_of(array, queries, own.plan), (own.q, *saved)
+            lambda array: rows_of(array, queries, own.schedule), (own.q, *saved)
         )
         if settings.is_softmax:
             of_softmax = mean.mT, log_sums.mT
@@ -165,8 +165,8 @@ def _backward(settings: Settings, residuals: tuple, by_out: Array) -> tuple[Inpu
     def step(own: Inputs, pairs: Pairs, given: tuple, by_q: Array, totals: tuple) -> tuple:
         q, q_columns, by_out, by_out_columns, of_softmax = given
         all_by_q, by_k, by_v, by_arrays = totals
-        k, v = (rows_of(array, pairs.keys, own.plan) for array in (own.k, own.v))
-        products, mask = settings.scale * _product(k, q_columns), pairs.mask(own.plan)
+        k, v = (rows_of(array, pairs.keys, own.schedule) for array in (own.k, own.v))
+        products, mask = settings.scale * _product(k, q_columns), pairs.mask(own.schedule)
 
         def scores_of(arrays: dict[int, Array]) -> Array:
             every = [arrays.get(index, array) for index, array in enumerate(own.bias_arrays)]
