@@ -252,6 +252,7 @@ def _take_rows(table: Array, rows: Array, width: int) -> Array:
     attributes = {
         "policy": _policy_attributes(IdPolicy(table.size // width)),
         "features": np.int64(1),
+        "is_float8": False,
     }
     return jax.ffi.ffi_call("jembed_pool", results)(table, rows, *unused, **attributes)[0]
 
