@@ -126,7 +126,7 @@ def pool(
         _or_empty(weights, np.float32),
         policy=_policy_attributes(policy),
         features=np.int64(features),
-        is_float8=codec is not None and codec.is_float,
+        **({"is_float8": True} if codec and codec.is_float else {}),
     )
     return Pooled(values, counts, argmax if reduction == "max" else None)
 
@@ -252,7 +252,6 @@ def _take_rows(table: Array, rows: Array, width: int) -> Array:
     attributes = {
         "policy": _policy_attributes(IdPolicy(table.size // width)),
         "features": np.int64(1),
-        "is_float8": False,
     }
     return jax.ffi.ffi_call("jembed_pool", results)(table, rows, *unused, **attributes)[0]
 

@@ -23,6 +23,18 @@ struct IdPolicy {
   std::string_view out_of_range, table_name;
 };
 
+}  // namespace
+}  // namespace jembed
+
+XLA_FFI_REGISTER_STRUCT_ATTR_DECODING(jembed::IdPolicy, xla::ffi::StructMember<int64_t>("num_rows"),
+                                      xla::ffi::StructMember<bool>("has_padding"),
+                                      xla::ffi::StructMember<int64_t>("padding_id"),
+                                      xla::ffi::StructMember<std::string_view>("out_of_range"),
+                                      xla::ffi::StructMember<std::string_view>("table_name"));
+
+namespace jembed {
+namespace {
+
 Integers AsIntegers(const ffi::AnyBuffer& buffer) {
   const bool wide = buffer.element_type() == ffi::S64;
   Require(wide || buffer.element_type() == ffi::S32, "int32 or int64 ids and offsets");
@@ -47,13 +59,19 @@ void Report(const Lookup& lookup, bool met_stray_id, const IdPolicy& policy) {
   if (fails) throw std::out_of_range(message);
 }
 
+// Only float8 rows have the attribute "is_float8", since programs were exported before it existed.
 ffi::Error Pool(ffi::ThreadPool pool, ffi::AnyBuffer table, ffi::AnyBuffer ids,
-                ffi::AnyBuffer offsets, Float32s weights, IdPolicy policy, int64_t features,
-                bool is_float8, ffi::Result<ffi::AnyBuffer> out, ffi::Result<Int32s> counts,
+                ffi::AnyBuffer offsets, Float32s weights, ffi::Dictionary attributes,
+                ffi::Result<ffi::AnyBuffer> out, ffi::Result<Int32s> counts,
                 ffi::Result<Int32s> argmax) {
   return Guarded(pool, [&] {
+    const auto given_policy = attributes.get<IdPolicy>("policy");
+    const auto given_features = attributes.get<int64_t>("features");
+    Require(given_policy.has_value() && given_features.has_value(), "a policy and features");
+    const IdPolicy policy = *given_policy;
+    const int64_t features = *given_features;
     const Matrix result = AsMatrix(*out);
-    const Matrix rows = AsTable(table, result.width, is_float8);
+    const Matrix rows = AsTable(table, result.width, attributes.contains("is_float8"));
     Pooling pooling(rows, Screen(ids, AsIntegers(offsets), policy), result);
     pooling.job.weights = DataOrNull(weights, SizeOf(ids));
     pooling.job.counts = DataOrNull(*counts, pooling.lookup.num_bags());
@@ -167,12 +185,6 @@ namespace ffi = xla::ffi;
 using jembed::Float32s;
 using jembed::Int32s;
 
-XLA_FFI_REGISTER_STRUCT_ATTR_DECODING(jembed::IdPolicy, ffi::StructMember<int64_t>("num_rows"),
-                                      ffi::StructMember<bool>("has_padding"),
-                                      ffi::StructMember<int64_t>("padding_id"),
-                                      ffi::StructMember<std::string_view>("out_of_range"),
-                                      ffi::StructMember<std::string_view>("table_name"));
-
 #pragma GCC visibility push(default)
 
 XLA_FFI_DEFINE_HANDLER_SYMBOL(jembed_pool, jembed::Pool,
@@ -181,9 +193,7 @@ XLA_FFI_DEFINE_HANDLER_SYMBOL(jembed_pool, jembed::Pool,
                                   .Arg<ffi::AnyBuffer>()
                                   .Arg<ffi::AnyBuffer>()
                                   .Arg<Float32s>()
-                                  .Attr<jembed::IdPolicy>("policy")
-                                  .Attr<int64_t>("features")
-                                  .Attr<bool>("is_float8")
+                                  .Attrs()
                                   .Ret<ffi::AnyBuffer>()
                                   .Ret<Int32s>()
                                   .Ret<Int32s>());

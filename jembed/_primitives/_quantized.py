@@ -268,9 +268,8 @@ class QuantizedTable:
 
     def __repr__(self) -> str:
         layout = f"bits={self.bits}, features={self._codec.width}"
-        return (
-            f"QuantizedTable({self.packed!r}, {layout}{', is_float=True' * self._codec.is_float})"
-        )
+        layout += ", is_float=True" * self._codec.is_float
+        return f"QuantizedTable({self.packed!r}, {layout})"
 
     def tree_flatten_with_keys(self) -> tuple[list, Codec]:
         return [(jax.tree_util.GetAttrKey("packed"), self.packed)], self._codec

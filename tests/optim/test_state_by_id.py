@@ -34,17 +34,21 @@ TRAINERS = {
 CACHE, STRIPES = Offload("dram", cache_rows=6), sharding.RowWise("x")
 CASES = [
     *((trainer, {}) for trainer in ("rule", "dense")),
-    *((trainer, {"sharding": STRIPES}) for trainer in ("rowwise", "tx", "dense")),
+    ("rowwise", {"sharding": STRIPES}),
+    *((trainer, {"memory": CACHE}) for trainer in ("rowwise", "tx")),
+    ("rule", {"memory": "dram"}),
+]
+MORE_CASES = [
+    *((trainer, {"sharding": STRIPES}) for trainer in ("tx", "dense")),
     ("from_optax", {"sharding": sharding.RowWise("x", contiguous=True)}),
     ("rowwise", {"sharding": sharding.ColumnWise("x")}),
     ("rule", {"sharding": sharding.Grid("x", "y")}),
     ("rowwise", {"sharding": sharding.TableWise("x", 1)}),
     ("rule", {"memory": "pinned_host", "sharding": STRIPES}),
     ("rule", {"memory": "pinned_host", "cache_rows": 4, "implementation": "pallas"}),
-    *((trainer, {"memory": CACHE}) for trainer in ("rowwise", "tx")),
-    ("rule", {"memory": "dram"}),
     ("rule", {"memory": CACHE, "sharding": STRIPES}),
 ]
+CASES += [pytest.param(*case, marks=pytest.mark.large) for case in MORE_CASES]
 
 
 def expected_step(squares):
@@ -90,6 +94,7 @@ def test_a_step_goes_on_from_what_was_written(trainer, where):
                 optimizer.table_states["item" if is_offloaded else "other"].slots  # noqa: B018
 
 
+@pytest.mark.large
 @pytest.mark.parametrize("scheme", [None, STRIPES])
 def test_each_layer_has_state_of_its_own(scheme):
     placement, squares = sharded(scheme), np.stack([SQUARES[:, 0], SQUARES[:, 1]])
@@ -133,6 +138,7 @@ def test_a_virtual_tables_state_is_stored_with_its_keys(offload):
         assert embed.num_keys == SIZE
 
 
+@pytest.mark.large
 @pytest.mark.parametrize("trainer", ["rule", "tx", "dense"])
 def test_linen_on_a_mesh(trainer):
     sparse, slot, _ = TRAINERS[trainer]

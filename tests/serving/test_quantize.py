@@ -85,7 +85,10 @@ def test_fbgemms_rows(torch, num_bits):
     assert_close(model(bags), expected)
 
 
-@pytest.mark.parametrize("precision", ["int8", "int4", "float8", "bfloat16", "float16"])
+@pytest.mark.parametrize(
+    "precision",
+    ["int8", "int4", pytest.param("float8", marks=pytest.mark.large), "bfloat16", "float16"],
+)
 def test_a_model(precision, tmp_path):
     model = Model()
     before, small = bits(model), jembed.quantize(model, precision)

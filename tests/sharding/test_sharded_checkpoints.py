@@ -199,6 +199,7 @@ def test_quantized_tables_shard(tmp_path, scheme, precision, explicit):
     assert bits(restored) == bits(alone)
 
 
+@pytest.mark.large
 @pytest.mark.parametrize(
     ("scheme", "width"),
     [(ColumnWise("x"), 64), (ColumnWise("y"), 64), (RowWise("x"), 96), (TableWise("x", 1), 8)],

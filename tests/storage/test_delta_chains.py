@@ -253,7 +253,7 @@ def test_dense_arrays_do_not_go_back(tmp_path):
     assert_equal(model.bias[...], [3, 3])
 
 
-@pytest.mark.parametrize("dtype", [None, "int4", "float8"])
+@pytest.mark.parametrize("dtype", [None, "int4", pytest.param("float8", marks=pytest.mark.large)])
 def test_a_copy_goes_on_in_a_new_chain_that_starts_where_it_is(chain, tmp_path, dtype):
     trainer, model = restored(chain[0], None), restored(chain[0], dtype)
     for each in (trainer, model):

@@ -33,6 +33,7 @@ def build(sparse, tx=TX, rows=9, **options):
 
 
 @needs_8_devices
+@pytest.mark.large
 def test_a_file_takes_the_state_to_another_placement(tmp_path):
     saved, path = make(), tmp_path / "tables.safetensors"
     train(*saved, range(2))
