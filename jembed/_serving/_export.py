@@ -258,7 +258,7 @@ def _try_out(
             modules[platform], requests, plan.padded, types, device, is_quiet=True
         )
         results = jax.device_get(run(words_of(plan, request), *arrays))
-        return [x if cut is None else x[cut] for x, cut in zip(results, plan.cuts, strict=True)]
+        return [x[cut] for x, cut in zip(results, plan.cuts, strict=True)]
 
     for size in _MADE_UP_SIZES:
         request = _examples.as_request(example, program["inputs"], size)

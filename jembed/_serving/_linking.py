@@ -73,7 +73,21 @@ def _lower(
         for before, after in zip(old.results, new.results, strict=True):
             before.replace_all_uses_with(after)
         old.erase()
+    if "cpu" in whole.platforms:
+        _keep_on_callers_thread(context)
     return func.CallOp(results, ir.FlatSymbolRefAttr.get(name), values).results
+
+
+def _keep_on_callers_thread(context: mlir.LoweringRuleContext) -> None:
+    """JAX hands a CPU's program to another thread, which takes longer than a small request does.
+
+    It does not if the program has a callback. XLA removes this one, since nothing uses its result.
+    """
+    zero = [ShapedArray((), np.int32)]
+    mlir.emit_python_callback(
+        context.replace(avals_in=[], avals_out=zero), lambda: (np.int32(0),), None, [], [], zero,
+        has_side_effect=False, returns_token=False,
+    )  # fmt: skip
 
 
 def _with_static_shapes(program: bytes, inputs: list, results: list) -> Any:
@@ -127,7 +141,7 @@ def _define(context: mlir.LoweringRuleContext, inputs: list, results: list, body
     return name
 
 
-_linked = Primitive("jembed_exported_program")
+_linked = Primitive("exported_program")
 _linked.multiple_results = True
 _linked.def_abstract_eval(lambda *_, types, **__: types)
 mlir.register_lowering(_linked, _lower, cacheable=False)

@@ -38,6 +38,8 @@ def traced(
 def compiled(
     module: bytes, requests: Requests, padded: Sizes, types: Sequence[Any], device: Any, **how: Any
 ) -> Callable[..., list[Array]]:
-    sharding = jax.sharding.SingleDeviceSharding(device)
+    """It is `jit`'s own function, since a `Compiled` that has a callback is slow to call."""
+    sharding = jax.sharding.make_single_device_sharding(device)
     function = jax.jit(traced(module, requests, padded, **how), out_shardings=sharding)
-    return function.lower(requests.words_type(padded, sharding), *types).compile()
+    function.lower(requests.words_type(padded, None), *types).compile()
+    return function

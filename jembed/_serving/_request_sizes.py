@@ -5,7 +5,9 @@ the first row and with bags of the first id. So padding has no id that the reque
 `top_k` no query of zeros, which would tie every row.
 """
 
+import itertools
 import math
+import operator
 from collections.abc import Mapping, Sequence
 from typing import Any, NamedTuple
 
@@ -20,6 +22,8 @@ from jembed._serving._signature import Node, arrays_in, builder_of, ragged_in, r
 Sizes = tuple[int, ...]
 """A value for each of the symbols."""
 
+_shape = operator.attrgetter("shape")
+_ZEROS, _WORD = itertools.repeat(b"\0"), np.dtype(np.uint32)
 _MOST_PLANS = 4096
 _MANY_ROWS = 1024
 _SMALLEST_CAPACITY = 64
@@ -32,7 +36,7 @@ class Packing(NamedTuple):
     header: bytes
     lengths: list[int]
     """Of each array's part, in bytes."""
-    cuts: list[tuple[slice, ...] | None]
+    cuts: list[Any]
     """For each result."""
 
 
@@ -75,15 +79,10 @@ class Requests:
         self._plans: dict[tuple, Packing] = {}
         self._lengths: dict[Sizes, list[int]] = {}
 
-    def read(self, inputs: tuple) -> list[np.ndarray]:
-        arrays: list[np.ndarray] = []
-        self._read(inputs, arrays)
-        return arrays
-
     def pack(self, inputs: tuple) -> tuple[Packing, np.ndarray]:
         arrays: list[np.ndarray] = []
         self._read(inputs, arrays)
-        shapes = tuple([array.shape for array in arrays])
+        shapes = tuple(map(_shape, arrays))
         if (plan := self._plans.get(shapes)) is None:
             if len(self._plans) >= _MOST_PLANS:
                 self._plans, self._lengths = {}, {}
@@ -92,8 +91,7 @@ class Requests:
         return plan, words_of(plan, arrays)
 
     def answer(self, plan: Packing, results: list[np.ndarray]) -> Any:
-        pairs = zip(results, plan.cuts, strict=False)
-        return self._build(iter([array if cut is None else array[cut] for array, cut in pairs]))
+        return self._build(map(operator.getitem, results, plan.cuts))
 
     def sizes_of(self, arrays: Sequence[np.ndarray]) -> dict[str, int]:
         sizes: dict[str, int] = {}
@@ -135,7 +133,7 @@ class Requests:
             lengths = self._lengths[key] = [4 * _words(node, padded) for node in self._inputs]
         header = np.array([0, *(sizes[symbol] for symbol in self.symbols)], np.int32).tobytes()
         shapes = ((shape_of(node, sizes), shape_of(node, padded)) for node in self._results)
-        cuts = [None if own == whole else tuple(map(slice, own)) for own, whole in shapes]
+        cuts = [... if own == whole else tuple(map(slice, own)) for own, whole in shapes]
         return Packing(key, header, lengths, cuts)
 
     def words_type(self, padded: Sizes, sharding: Any) -> jax.ShapeDtypeStruct:
@@ -168,8 +166,8 @@ class Requests:
 
 
 def words_of(plan: Packing, arrays: list[np.ndarray]) -> np.ndarray:
-    parts = [a.tobytes().ljust(n, b"\0") for a, n in zip(arrays, plan.lengths, strict=False)]
-    return np.frombuffer(plan.header + b"".join(parts), np.uint32)
+    parts = map(bytes.ljust, map(np.ndarray.tobytes, arrays), plan.lengths, _ZEROS)
+    return np.frombuffer(b"".join([plan.header, *parts]), _WORD)
 
 
 def shares_of(capacities: Mapping[str, int]) -> dict[str, int]:

@@ -90,6 +90,7 @@ class Server:
         self._requests, self._x64 = Requests(program), program["x64"]
         with self._settings():
             self._device = Placement(device=device).resolve().device
+        self._is_on_cpu = self._device.platform == "cpu"
         self._module = self._choose(_exports.read_programs(folder, manifest), program)
         entries, file = program["stacks"], RowFile(folder, manifest)
         self._mapped = MappedRowFile(file) if memory == "mapped" else None
@@ -140,7 +141,12 @@ class Server:
 
     @contextlib.contextmanager
     def _settings(self) -> Iterator[None]:
-        with jax.set_mesh(None), jax.enable_x64(self._x64):
+        # Before jax 0.12, what is compiled under set_mesh(None) is compiled again without it.
+        has_mesh = not jax.sharding.get_abstract_mesh().empty
+        with (
+            jax.set_mesh(None) if has_mesh else contextlib.nullcontext(),
+            jax.enable_x64(self._x64),
+        ):
             yield
 
     def __call__(self, *inputs: Any) -> Any:
@@ -204,8 +210,14 @@ class Server:
                         self._reading.add(me)
                         break
                 self._compile(version, plan.padded)
-            results = program(words, *version.arrays)
-            results = jax.device_get(results) if len(results) > 2 else [*map(np.asarray, results)]
+            if jax.enable_x64.value == self._x64 and jax.sharding.get_abstract_mesh().empty:
+                results = program(words, *version.arrays)
+            else:
+                with self._settings():
+                    results = program(words, *version.arrays)
+            for result in () if self._is_on_cpu else results:
+                result.copy_to_host_async()
+            results = [*map(np.asarray, results)]
         except jax.errors.JaxRuntimeError as error:
             if (found := _REPORTED.search(str(error))) is None:
                 raise
@@ -231,7 +243,7 @@ class Server:
             )
             if len(version.programs) >= _MOST_PROGRAMS:
                 del version.programs[next(iter(version.programs))]
-            version.programs[padded] = _with_x64(program) if self._x64 else program
+            version.programs[padded] = program
 
     def apply_delta(self, path: PathLike) -> Any:
         """Moves on to the next version, while other threads' requests go on.
@@ -389,14 +401,6 @@ class Server:
             f"Server({str(self._path)!r}, memory={self._memory!r}, device={self._device},"
             f" version={self.version})"
         )
-
-
-def _with_x64(program: Callable) -> Callable:
-    def call(*arrays: Any) -> Any:
-        with jax.enable_x64(True):
-            return program(*arrays)
-
-    return call
 
 
 def _check_file(server: Callable[[], Server | None], file: MappedRowFile) -> None:

@@ -22,6 +22,7 @@ Reader = Callable[[Any, list[np.ndarray]], None]
 """Appends a value's arrays to the list."""
 
 _LINEAR = re.compile(r"(?:(\d+)\*)?([A-Za-z_]\w*)(?: ([+-] \d+))?")
+_SEQUENCES = tuple, list
 _KINDS = {Bags: "bags", SplitKeys: "keys", type(None): "none", list: "list", tuple: "tuple"}
 
 
@@ -98,7 +99,7 @@ def reader_of(node: Node, where: str) -> Reader:
             raise TypeError(f"{where} is given, but the export's example has none.")
 
     def read_sequence(value: Any, arrays: list) -> None:
-        if not isinstance(value, tuple | list) or len(value) != count:
+        if not isinstance(value, _SEQUENCES) or len(value) != count:
             found = f"{len(value)} items" if isinstance(value, tuple | list) else _type_of(value)
             raise TypeError(f"{where} must have {count} items, as in the export, but is {found}.")
         for index, read in pairs:
@@ -148,25 +149,27 @@ def _converted(value: Any, dtype: np.dtype, where: str) -> np.ndarray:
 
 def _ids_reader(node: Node, readers: dict[str, Reader], where: str) -> Reader:
     is_keys, has_bags = node["kind"] == "keys", any(ragged_in(node))
-    (_, read_ids), *others = readers.items()
+    read_ids, read_offsets, read_weights, *read_payload = readers.values()
+    has_weights = dict(node["children"])["weights"]["kind"] == "array"
     convert, usual = (_as_keys, Keys) if is_keys else (_as_bags, Bags)
 
     def read(value: Any, arrays: list) -> None:
         if type(value) is not usual:
             value = convert(value, has_bags, where)
-        if is_keys:
-            ids, offsets = _halves(value.keys), value.offsets
-            if offsets is not None and not has_bags:
-                value = _without_bags(value, where)
-        else:
-            ids, offsets = value.ids, value.offsets
+        ids = _halves(value.keys) if is_keys else value.ids
         read_ids(ids, arrays)
-        for name, read_field in others:
-            read_field(getattr(value, name), arrays)
-        if has_bags and offsets.ndim == 1 and offsets[-1] > len(ids):
-            raise ValueError(
-                f"{where}.offsets[-1] is {offsets[-1]:,}, past the end of {len(ids):,} ids."
-            )
+        if has_bags:
+            read_offsets(value.offsets, arrays)
+            if (end := arrays[-1].item(-1)) > len(ids):
+                raise ValueError(
+                    f"{where}.offsets[-1] is {end:,}, past the end of {len(ids):,} ids."
+                )
+        elif value.offsets is not None:
+            _check_has_single_keys(value, where)
+        if has_weights or value.weights is not None:
+            read_weights(value.weights, arrays)
+        if read_payload:
+            read_payload[0](value.payload, arrays)
 
     return read
 
@@ -198,11 +201,10 @@ def _as_keys(value: Any, has_bags: bool, where: str) -> Keys:
     return Keys.from_lists(value) if has_bags else Keys(as_keys(value))
 
 
-def _without_bags(keys: Keys, where: str) -> Keys:
+def _check_has_single_keys(keys: Keys, where: str) -> None:
     """`Keys.from_strings` makes a bag of each of some flat strings."""
     if not np.array_equal(keys.offsets, np.arange(keys.keys.size + 1)):  # type: ignore[arg-type]
         raise ValueError(f"{where} has bags, but the export takes one key for each place.")
-    return Keys(keys.keys, None, keys.weights)
 
 
 def _joined(keys: SplitKeys) -> Keys:

@@ -183,7 +183,7 @@ def open_stack(
             file.read(span.start, region.bytes[: span.size])
         return region.bytes[: _nbytes(span.kind)].view(span.kind.dtype).reshape(span.kind.shape)
 
-    (span, *index), sharding = spans_of(entry), jax.sharding.SingleDeviceSharding(device)
+    (span, *index), sharding = spans_of(entry), jax.sharding.make_single_device_sharding(device)
     kind, may_grow = span.kind.update(sharding=sharding), bool(index)
     rows: HostRows | DeviceRows
     if isinstance(file, MappedRowFile):

@@ -58,7 +58,7 @@ class Version:
 def first_version(
     folder: Path, manifest: Manifest, stacks: Sequence[Stack], device: Any
 ) -> Version:
-    sharding, leaves = jax.sharding.SingleDeviceSharding(device), {}
+    sharding, leaves = jax.sharding.make_single_device_sharding(device), {}
     for name, (shape, dtype, _) in manifest.arrays.items():
         impl = manifest.program["random_keys"].get(name)
         kind = jnp.dtype(dtype) if impl is None else jax.random.key_dtype(impl)

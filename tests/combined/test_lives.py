@@ -80,11 +80,11 @@ class Expected:
 
 
 class Life(RuleBasedStateMachine):
-    def __init__(self, folder, url, threads, may_interpret):
+    def __init__(self, folder, url, threads, may_interpret, may_export):
         super().__init__()
         self.folder, self.url, self.threads = folder, url, threads
-        self.may_interpret = may_interpret
-        self.model = self.saved = self.served = None
+        self.may_interpret, self.may_export = may_interpret, may_export
+        self.model = self.saved = self.served = self.server = None
 
     def new_path(self):
         return self.folder / uuid.uuid4().hex
@@ -313,6 +313,13 @@ class Life(RuleBasedStateMachine):
         self.served = jembed.for_serving(nnx.eval_shape(self.make_model), dtype=dtype)
         self.restore_into(path, self.served)
         self.chain, self.unapplied, self.served_rows = [path], [], saved.rows
+        self.start_server("mapped" if dtype else None)
+
+    def start_server(self, memory):
+        if self.may_export:
+            path, example = self.new_path(), self.batch_of([[0], [1]])
+            jembed.export(path, lambda model, bags: model(bags), self.served, example, pad=False)
+            self.server = jembed.Server(path, memory, device="cpu")
 
     @precondition(lambda self: self.served is not None)
     @rule(applies=st.booleans())
@@ -325,11 +332,15 @@ class Life(RuleBasedStateMachine):
         if len(self.unapplied) == 2 and self.unapplied[0][2]:
             with pytest.raises(jembed.CheckpointError):
                 jembed.apply_delta(path, self.served)
+            if self.server is not None:
+                pytest.raises(jembed.CheckpointError, self.server.apply_delta, path)
             self.serves_the_expected_rows()
         for path, self.served_rows, _ in self.unapplied:  # noqa: B020
             meanwhile = self.threads.submit(self.served.read, keys := self.keys_of(range(ROWS)))
             before = self.served.read(keys)
             jembed.apply_delta(path, self.served)
+            if self.server is not None:
+                self.server.apply_delta(path)
             after = self.served.read(keys)
             assert any(np.array_equal(meanwhile.result(), rows) for rows in (before, after))
         self.unapplied = []
@@ -340,6 +351,7 @@ class Life(RuleBasedStateMachine):
         self.chain = [jembed.fold_deltas(self.new_path(), since=self.chain).path]
         if starts_a_server:
             jembed.restore(self.chain[0], self.served)
+            self.start_server(None)
             self.served_rows = self.unapplied[-1][1] if self.unapplied else self.served_rows
             self.unapplied = []
 
@@ -347,6 +359,9 @@ class Life(RuleBasedStateMachine):
     @invariant()
     def serves_the_expected_rows(self):
         self.assert_has_rows(self.served, self.served_rows, self.tolerance)
+        if self.server is not None:
+            keys = self.keys_of(range(ROWS))
+            assert self.server(keys[:, None].tolist()).tolist() == self.served.read(keys).tolist()
 
     @rule(seed=seeds)
     def search(self, seed):
@@ -369,12 +384,12 @@ class Life(RuleBasedStateMachine):
 
 @pytest.mark.standard_promotion
 def test_a_life_agrees_with_a_dict_of_rows(request, tmp_path, server, few_rows_in_flight):
-    options = "lives", "draw_seed", "every_implementation"
-    count, seed, may_interpret = map(request.config.getoption, options)
+    options = "lives", "draw_seed", "every_implementation", "large"
+    count, seed, *allowed = map(request.config.getoption, options)
     checks = list(hypothesis.HealthCheck)
     settings = hypothesis.settings(
         max_examples=count, stateful_step_count=25, suppress_health_check=checks, derandomize=False
     )
     with concurrent.futures.ThreadPoolExecutor(1) as threads:
-        make = hypothesis.seed(seed)(lambda: Life(tmp_path, server.url, threads, may_interpret))
+        make = hypothesis.seed(seed)(lambda: Life(tmp_path, server.url, threads, *allowed))
         run_state_machine_as_test(make, settings=settings)

@@ -16,8 +16,9 @@ from served_models import FIRST_KEY, NUM_ROWS, WIDTH, Shop, Twin, answer, offloa
 import jembed
 from jembed import Bags, Keys
 from jembed.__main__ import main
-from jembed._serving import _programs, _server
+from jembed._serving import _server
 
+from meshes import make_mesh, needs_8_devices, sharded
 from support import assert_close, assert_equal, f64, normal, on_cpu_only
 
 ROWS = normal(9, 3)
@@ -34,27 +35,24 @@ def shop(tmp_path_factory):
     return model, path, jembed.Server(path)
 
 
-@pytest.fixture
-def compiled(monkeypatch):
-    """The programs that servers compile."""
-    programs, compile_one = [], _programs.compiled
-    monkeypatch.setattr(
-        _programs, "compiled", lambda *a, **k: programs.append(compile_one(*a, **k)) or programs[-1]
-    )
-    return programs
-
-
-def test_requests_of_many_sizes_share_a_few_programs(shop, compiled):
+def test_requests_of_many_sizes_share_a_few_programs(shop, caplog):
     (model, path, _), sizes = shop, [0, 1, 5, 6, 7, 8]
     server, twin = jembed.Server(path), Twin(model)
-    for request in (request_of(size, seed) for size in sizes for seed in range(5)):
-        assert_close(server(request), twin(request))
-    assert len(compiled) == 2 and (server.version, server.extra) == (0, {"day": 1})
-    target = "jembed_pool" if jax.default_backend() == "cpu" else "mosaic_gpu"
-    assert (
-        target in compiled[0].as_text()
-        and b"jembed_pool" not in min(path.glob("*/*.stablehlo")).read_bytes()
-    )
+    with jax.log_compiles():
+        for request in (request_of(size, seed) for size in sizes for seed in range(5)):
+            assert_close(server(request), twin(request))
+    assert caplog.text.count("Finished XLA compilation") == 2
+    assert (server.version, server.extra) == (0, {"day": 1})
+
+
+def test_a_server_has_its_devices_kernels_and_an_export_has_none(shop):
+    _, path, server = shop
+    plan, words = server._requests.pack((request := request_of(2),))
+    server(request)
+    program = server._version.programs[plan.padded].lower(words, *server._version.arrays).as_text()
+    kernel = "jembed_pool" if jax.default_backend() == "cpu" else "mosaic_gpu"
+    assert kernel in program
+    assert not any(kernel.encode() in file.read_bytes() for file in path.glob("*/*.stablehlo"))
 
 
 def test_the_exported_model_goes_on_as_it_was(shop):
@@ -151,6 +149,7 @@ def test_strings_payloads_and_top_k(tmp_path):
     assert positions.tolist() == [0, 1, 0]
 
 
+@pytest.mark.large
 def test_symbolic_shapes_and_features_of_one_capacity(tmp_path):
     def function(embed, items, actions, ids, weights):
         return embed(items) + embed(actions), embed(ids).sum(axis=1) @ weights
@@ -179,6 +178,7 @@ def test_padding_that_would_change_an_answer_is_refused(tmp_path, function, exam
         jembed.Server(tmp_path)
 
 
+@pytest.mark.large
 def test_without_padding_such_a_function_is_right(tmp_path):
     function = lambda t, bags: t(bags).mean(axis=0)
     jembed.export(tmp_path, function, table(jembed.EmbeddingBag), Bags([1], [0, 1]), pad="capacity")
@@ -265,6 +265,7 @@ def test_a_mapped_file_that_is_not_checked_yet_gives_no_wrong_answer(shop, tmp_p
 
 @on_cpu_only
 @pytest.mark.host_only
+@pytest.mark.large
 def test_a_mapped_file_may_be_replaced_by_an_export_but_not_written_to(tmp_path):
     rows = normal(2000, 4)
     export = functools.partial(jembed.export, tmp_path, lambda t, ids: t(ids), pad=False)
@@ -279,6 +280,7 @@ def test_a_mapped_file_may_be_replaced_by_an_export_but_not_written_to(tmp_path)
         new([5])
 
 
+@pytest.mark.large
 def test_an_export_with_x64_runs_without_it(tmp_path):
     with jax.enable_x64(True):
         function = lambda t, ids, times: (t(ids), times + 1)
@@ -286,3 +288,26 @@ def test_an_export_with_x64_runs_without_it(tmp_path):
     rows, times = jembed.Server(tmp_path)([3], [2**50])
     assert_equal(rows, ROWS[3:4])
     assert times.tolist() == [2**50 + 1]
+
+
+@needs_8_devices
+@pytest.mark.large
+def test_sharded_and_stacked_tables_and_a_tied_head(tmp_path):
+    with jax.set_mesh(make_mesh(4)):
+        words = table(placement=sharded(jembed.sharding.RowWise("x")))
+    layers = nnx.vmap(lambda _: table())(np.zeros(2))
+    layers.embedding[...] *= np.array([1, 10], np.float32)[:, None, None]
+    model = nnx.Dict(words=words, layers=layers)
+
+    @jembed.without_table_copies
+    def function(model, ids):
+        add = lambda rows, layer: (rows + layer(ids), None)
+        return model.words.attend(jax.lax.scan(add, model.words(ids), model.layers)[0])
+
+    jembed.save(tmp_path / "base", model)
+    jembed.export(tmp_path / "export", function, model, [1, 2])
+    server = jembed.Server(tmp_path / "export", "pinned_host")
+    assert_close(server([3, 4, 8]), 12 * f64(ROWS[[3, 4, 8]]) @ ROWS.T)
+    layers.embedding[...] = layers.embedding[...].at[1, 4].set(0)
+    server.apply_delta(jembed.save_delta(tmp_path / "1", model, since=tmp_path / "base").path)
+    assert_close(server([3, 4, 8]), f64(ROWS[[3, 4, 8]]) * [[12], [2], [12]] @ ROWS.T)

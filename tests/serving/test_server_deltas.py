@@ -127,6 +127,7 @@ def test_a_full_disk_leaves_a_mapped_server_as_it_was(life, monkeypatch, tmp_pat
     assert_close(server(REQUESTS[0]), twins[0](REQUESTS[0]))
 
 
+@pytest.mark.large
 @pytest.mark.parametrize("dtype", ["int4", "float8", "bfloat16"])
 def test_a_rounded_export_takes_the_trainers_deltas(life, tmp_path, dtype):
     folder, _ = life
