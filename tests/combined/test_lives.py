@@ -333,7 +333,8 @@ class Life(RuleBasedStateMachine):
             with pytest.raises(jembed.CheckpointError):
                 jembed.apply_delta(path, self.served)
             if self.server is not None:
-                pytest.raises(jembed.CheckpointError, self.server.apply_delta, path)
+                with pytest.raises(jembed.CheckpointError):
+                    self.server.apply_delta(path)
             self.serves_the_expected_rows()
         for path, self.served_rows, _ in self.unapplied:  # noqa: B020
             meanwhile = self.threads.submit(self.served.read, keys := self.keys_of(range(ROWS)))
