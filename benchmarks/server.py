@@ -132,10 +132,17 @@ def follow(folder: str, kind: str, size: int, memory: Any, count: int) -> dict:
 
 def mapped(options: argparse.Namespace, folder: Path) -> None:
     size, kind = options.rows or 2**33 // (4 * WIDTH), options.kinds[0]
-    jembed.export(folder, score, build(kind, size), request(kind, size, 2))
+    model = build(kind, size if kind == "virtual" else 1)
+    if kind == "plain":  # An offloaded table makes its rows up as they are exported.
+        model.table = jembed.EmbeddingBag(
+            size, WIDTH, embedding_init=nnx.initializers.ones, rngs=nnx.Rngs(0),
+            placement=jembed.Placement(memory=jembed.Offload("dram", cache_rows=1024)),
+        )  # fmt: skip
+    jembed.export(folder, score, model, request(kind, size, 2))
+    del model
     print(f"A {kind} table of {size:,} rows × {WIDTH}, and lookups of 4,096 bags of {BAG}")
     print("Memory | Cache | First answer | Own memory | All checked after | Lookup")
-    for memory, is_cold in ((None, False), ("mapped", False), ("mapped", True)):
+    for memory, is_cold in (("mapped", False), (None, False), ("mapped", True)):
         for file in folder.glob("*/rows.*") if is_cold else ():
             with file.open("rb") as opened:
                 os.posix_fadvise(opened.fileno(), 0, 0, os.POSIX_FADV_DONTNEED)

@@ -103,7 +103,8 @@ def export(
             f" {type(function).__name__} and a {type(served).__name__}."
         )
     Saving.wait_for_latest()
-    inventory = take_inventory(served)
+    if not (inventory := take_inventory(served)).tables:
+        raise ValueError("the model has none of jembed's tables. Use jax.export for such a model.")
     for name, table in inventory.tables.items():
         if not table.has_values:
             raise TypeError(f"table {name!r} has no values. Export it outside jit and eval_shape.")

@@ -218,7 +218,7 @@ class Server:
             for result in () if self._is_on_cpu else results:
                 result.copy_to_host_async()
             results = [*map(np.asarray, results)]
-        except jax.errors.JaxRuntimeError as error:
+        except (jax.errors.JaxRuntimeError, ValueError) as error:  # as jit's two paths raise it
             if (found := _REPORTED.search(str(error))) is None:
                 raise
             raise (IndexError if found[1] == "IndexError" else ValueError)(found[2]) from None
@@ -288,9 +288,8 @@ class Server:
         old = self._version
         if new.types == old.types and new.is_checked == old.is_checked:
             new = dataclasses.replace(new, programs=old.programs)
-        while missing := set(old.programs) - set(new.programs):
-            for padded in missing:
-                self._compile(new, padded)
+        for padded in set(old.programs) - set(new.programs):
+            self._compile(new, padded)
         with self._without_requests(), uninterrupted(may_hang=True):
             try:
                 for commit in commits:

@@ -1,6 +1,7 @@
 """Traces a function of a model whose arrays are all arguments, for tables of any number of keys."""
 
 import contextlib
+import dataclasses
 from collections.abc import Callable, Iterator, Sequence
 from typing import Any, NamedTuple
 
@@ -8,41 +9,29 @@ import jax
 import jax.numpy as jnp
 from flax import nnx
 
-from jembed._blocks._unfilled import like, rebuild
 from jembed._core._deferred import deferring_to
 from jembed._core._values import physical, value_of
-from jembed._kinds._kind import kind_of
 from jembed._serving import _examples, _linking
-from jembed._serving._freezing import for_serving
+from jembed._serving._freezing import unfilled_copy
 from jembed._serving._operations import PLACEHOLDER, placeholder
 from jembed._serving._versions import is_random_key
 from jembed._tables._key_index import unfilled_index
 from jembed._tables._owners import FoundTables, find_owners, find_tables
-from jembed._tables._table_param import FrozenTable
 from jembed.storage._inventory import take_inventory
 
 
 def skeleton_of(model: Any, dtype: Any) -> Any:
     """What `for_serving` would give, with the tables' own policies, and without their rows."""
-    copy = nnx.clone(model)
-    owners = [owner for _, owner in find_owners(copy)]
-    policies = [kind_of(owner.variable).frozen_policies(owner) for owner in owners]
-    # A store follows the variables that it is last shown, so it must not see the copy's.
-    empty = {id(found.variable): (found, _emptied(found.variable)) for found in stacks_in(copy)}
-    for node in [node for _, node in nnx.iter_graph(copy) if isinstance(node, nnx.Pytree)]:
-        for name in [name for name, value in vars(node).items() if id(value) in empty]:
-            setattr(node, name, empty[id(getattr(node, name))][1])
-    for owner, own in zip(owners, policies, strict=True):
-        rebuild(owner, own, value_of(owner.variable.get_raw_value()).precision, None)
-    skeleton = for_serving(copy, dtype=dtype)
-    for (_, owner), own in zip(find_owners(skeleton), policies, strict=True):
-        owner.describe(own, None)
+    skeleton = unfilled_copy(model, dtype)
+    owners = find_owners(model)
+    own = {(path, p.table_name): p.out_of_range for path, owner in owners for p in owner.policies}
+    for path, owner in find_owners(skeleton):
+        policies = [
+            dataclasses.replace(policy, out_of_range=own[path, policy.table_name])
+            for policy in owner.policies
+        ]
+        owner.describe(policies, owner.placement)
     return skeleton
-
-
-def _emptied(variable: Any) -> FrozenTable:
-    value, tables = variable.get_raw_value(), variable.get_metadata("tables", None)
-    return FrozenTable(like(value, value_of(value).precision), tables=tables)
 
 
 def _without_values(array: Any) -> jax.ShapeDtypeStruct:

@@ -58,14 +58,14 @@ def changed_index(
     coming = coming[order] - np.searchsorted(leaving, coming[order]) + np.arange(keys.size)
     stays, is_old = np.ones(capacity, bool), np.ones(starts[-1] - gone.size + keys.size, bool)
     stays[leaving], stays[starts[-1] :], is_old[coming] = False, False, False
-    new = np.zeros_like(entries)
+    new = np.zeros(entries.shape, entries.dtype)
     # As one item each, runs of entries are copied at once.
     new.view("V12")[: is_old.size, 0][is_old] = entries.view("V12")[:, 0][stays]
     new[coming, :2], new[coming, 2] = halves_of(keys)[order], rows[order]
-    buckets, steps = np.append(left, joined), np.repeat([-1, 1], [gone.size, keys.size])
-    order = np.argsort(buckets)
-    shifts = np.append(0, np.cumsum(steps[order])).astype(np.int32)
-    return new, starts + np.repeat(shifts, np.diff(buckets[order], prepend=-1, append=capacity))
+    shifts = np.zeros(capacity + 1, np.int32)  # np.repeat would hold other threads up.
+    np.add.at(shifts, left + 1, np.int32(-1))
+    np.add.at(shifts, joined + 1, np.int32(1))
+    return new, np.add(np.cumsum(shifts, dtype=np.int32, out=shifts), starts, out=shifts)
 
 
 def _position(

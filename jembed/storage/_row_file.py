@@ -1,8 +1,10 @@
 """An export's large arrays in one file, with a checksum for each page, so that it can be mapped."""
 
+import contextlib
 import itertools
 import mmap
 import os
+import threading
 from collections.abc import Iterable, Iterator
 from pathlib import Path
 from typing import IO, Any
@@ -140,6 +142,7 @@ class MappedRowFile:
         self._is_checked = np.zeros(len(self._pages), bool)
         self._is_run_checked = np.zeros(-(-len(self._pages) // _PAGES_AT_ONCE), bool)
         self._damage: str | None = None
+        self._checking = threading.Lock()
 
     def __del__(self) -> None:
         if hasattr(self, "_opened"):
@@ -185,12 +188,13 @@ class MappedRowFile:
         step = _PAGES_AT_ONCE * PAGE
         for run in range(start // step, -(-(start + size) // step)):
             self.raise_if_damaged()
-            if not self._is_run_checked[run]:
-                own = pages[run * _PAGES_AT_ONCE :][:_PAGES_AT_ONCE]
-                self._compare(own, run * _PAGES_AT_ONCE + np.arange(len(own)))
-                self._is_run_checked[run] = True
-                advise(memory, "MADV_DONTNEED", run * step, own.size)
-                yield
+            with self._checking if not self._is_run_checked[run] else contextlib.nullcontext():
+                if not self._is_run_checked[run]:
+                    own = pages[run * _PAGES_AT_ONCE :][:_PAGES_AT_ONCE]
+                    self._compare(own, run * _PAGES_AT_ONCE + np.arange(len(own)))
+                    self._is_run_checked[run] = True
+                    advise(memory, "MADV_DONTNEED", run * step, own.size)
+            yield
         self.raise_if_damaged()
 
     def _compare(self, pages: np.ndarray, numbers: np.ndarray) -> None:

@@ -44,7 +44,7 @@ def compile_all():
     placement, programs = jembed.Placement(memory="dram"), {}
     model = jembed.EmbeddingBag(None, WIDTH, placement=placement, rngs=nnx.Rngs(0))
     search = lambda model, keys: model.top_k(model(keys), 5)[0]
-    cases = {"float32": type(model).__call__, "int8": type(model).__call__, "bfloat16": search}
+    cases = {"float32": type(model).__call__, "float8": type(model).__call__, "bfloat16": search}
     for dtype, function in cases.items():
         with tempfile.TemporaryDirectory() as folder:
             jembed.export(

@@ -4,6 +4,7 @@ import dataclasses
 import functools
 import pickle
 import shutil
+import warnings
 from typing import NamedTuple
 
 import jax
@@ -102,11 +103,14 @@ def test_bad_ids_follow_their_tables_policy(shop, tmp_path):
 
     jembed.export(tmp_path, lambda t, ids: t(ids - 1), table(out_of_range="error"), [1, 2])
     server = jembed.Server(tmp_path)
-    with pytest.raises(IndexError, match=r"has 9 rows, but ids\[2\] is 9"):
+    refuse = functools.partial(pytest.raises, IndexError, match=r"9 rows, but ids\[2\] is 9")
+    with refuse():
         server([1, 2, 10])
     with pytest.raises(ValueError, match="4,294,967,297, which does not fit in int32"):
         server([2**32 + 1])
     assert_equal(server([1, 9, 2]), ROWS[[0, 8, 1]])  # An id of 0 would be no padding here.
+    with refuse():
+        server([1, 2, 10])
 
 
 @jax.tree_util.register_dataclass
@@ -147,6 +151,45 @@ def test_strings_payloads_and_top_k(tmp_path):
     assert found["films"].tolist() == keys[np.argsort(-scores)[:, :2]].tolist()
     assert_close(found["scores"], -np.sort(-scores)[:, :2])
     assert positions.tolist() == [0, 1, 0]
+
+
+def test_attention_with_a_bias_from_the_payload(tmp_path):
+    def attend(embed, bags):
+        rows, times = embed(bags)[:, None], bags.payload["time"]
+        bias = lambda i, j: (times[j] - times[i]).astype(np.float32)
+        return jembed.jagged_attention(rows, rows, rows, bags, max_length=3, bias=bias)[:, 0]
+
+    def history(lists):
+        return Bags.from_lists(lists, payload={"time": [[2 * i for i in x] for x in lists]})
+
+    jembed.export(tmp_path, attend, table(), history([[1, 2], [3]]))
+    server, lists, expected = jembed.Server(tmp_path), [[4, 0, 5], [], [7, 8]], []
+    for ids in (np.array(bag[: n + 1]) for bag in lists for n in range(len(bag))):
+        weights = np.exp(f64(ROWS[ids]) @ ROWS[ids[-1]] / np.sqrt(3) + 2 * (ids - ids[-1]))
+        expected.append(weights @ ROWS[ids] / weights.sum())
+    assert_close(server(history(lists)), expected)
+    with pytest.warns(jembed.BadIdWarning, match="max_length"):
+        server(history([[1, 2, 3, 4], [], []]))
+
+
+@pytest.mark.large
+def test_ngrams_and_a_precision_for_each_table(tmp_path):
+    hasher = jembed.NgramHasher(5, max_order=2, num_heads=1, base_size=7)
+    tables = {
+        "pairs": jembed.Table(9, 3, embedding_init=ROWS, mode=None, padding_id=-1),
+        "words": jembed.Table(9, 3, embedding_init=ROWS, out_of_range="error"),
+    }
+    model = jembed.EmbeddingCollection(tables, rngs=nnx.Rngs(0))
+    function = lambda model, x: model({"pairs": hasher(x, 0)[..., 0], "words": x})
+    tokens, dtype = np.array([[1, 2, 3], [4, 0, 1], [2, 2, 2]]), {"words": "float8", ...: "int4"}
+    jembed.export(tmp_path, function, model, tokens[:2], dtype=dtype)
+    server, expected = jembed.Server(tmp_path), function(jembed.quantize(model, dtype), tokens)
+    jax.tree.map(assert_close, server(tokens), expected)
+    with pytest.warns(jembed.BadIdWarning, match="NgramHasher"):
+        server(tokens + 1)
+    with pytest.raises(IndexError, match="'words' has 9 rows"), warnings.catch_warnings():
+        warnings.simplefilter("ignore")  # The hasher may or may not have its turn.
+        server(tokens + 5)
 
 
 @pytest.mark.large
