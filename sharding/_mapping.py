@@ -1,5 +1,6 @@
 """Runs a function on each shard, whatever the mesh's axes are: Auto, Explicit or already Manual."""
 
+import contextlib
 import dataclasses
 import functools
 import math
@@ -79,6 +80,12 @@ def open_mesh_of(*trees: Any) -> AbstractMesh | None:
     if mesh is None or size_of(mesh, without(mesh.axis_names, mesh.manual_axes)) == 1:
         return None
     return mesh
+
+
+def on_mesh_of(array: Array) -> contextlib.AbstractContextManager:
+    """For tracing. With no current mesh, `zeros_like` would drop an array's Explicit axes."""
+    mesh = mesh_of(array) if any(typed_axes(array)) else None
+    return contextlib.nullcontext() if mesh is None else jax.sharding.use_abstract_mesh(mesh)
 
 
 def tracks_varying_axes() -> bool:

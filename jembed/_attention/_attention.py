@@ -3,7 +3,7 @@
 import dataclasses
 import functools
 import operator
-from collections.abc import Callable, Sequence
+from collections.abc import Callable
 from typing import Any, Literal, get_args
 
 import jax
@@ -14,22 +14,27 @@ from jax.typing import ArrayLike
 
 from jembed._attention._bias import Bias
 from jembed._attention._blocks import Tiling, schedule_of
+from jembed._attention._limit import Limit
 from jembed._attention._passes import Inputs, Settings, attend
 from jembed._core._arguments import check_choice
-from jembed._core._host_reports import report_if
 from jembed._core._inputs import common_dtype, is_traced
-from jembed._core._kernel_types import IdPolicy, OutOfRange
+from jembed._core._kernel_types import OutOfRange
 from jembed._core._varying import vary_alike
-from jembed._ids import _bad_ids
 from jembed._ids._bags import Bags
 from jembed._ids._parts import has_parts
 from jembed._ids._slots import Slots
 from jembed._ids._split_keys import SplitKeys
 from jembed._ops._sequences import rows_of_places
 from jembed.sharding._batches import batch_axes
-from jembed.sharding._mapping import open_mesh_of, per_shard, retyped, spec_of, typed_axes, without
-
-_NAME = "jagged_attention"
+from jembed.sharding._mapping import (
+    on_mesh_of,
+    open_mesh_of,
+    per_shard,
+    retyped,
+    spec_of,
+    typed_axes,
+    without,
+)
 
 
 def jagged_attention(
@@ -97,7 +102,7 @@ def jagged_attention(
         arrays[0], scale = arrays[0] * scale.astype(arrays[0].dtype), 1.0
     offsets = bags.offsets if has_parts(bags) else bags.offsets[None]
     room = capacity // offsets.shape[0]
-    limit = _Limit(room, max_length, out_of_range)
+    limit = Limit(room, max_length, out_of_range)
     if out_of_range != "skip" and not is_traced(offsets):
         for part in np.asarray(offsets):
             limit.report(part, fails=True)
@@ -136,7 +141,7 @@ def _checked_arrays(bags: Any, **given: Any) -> list[Array]:
 
 
 @functools.partial(jax.jit, static_argnames=("limit", "causal", "tiling"))
-def _schedule(offsets: Array, *, limit: "_Limit", causal: bool, tiling: Tiling) -> Any:
+def _schedule(offsets: Array, *, limit: Limit, causal: bool, tiling: Tiling) -> Any:
     def of_part(offsets: Array) -> Any:
         offsets = limit.screen(offsets)
         return schedule_of(offsets, limit.capacity, limit.max_length, causal, tiling)
@@ -146,6 +151,13 @@ def _schedule(offsets: Array, *, limit: "_Limit", causal: bool, tiling: Tiling) 
 
 @functools.partial(jax.jit, static_argnums=0)
 def _in_blocks(settings: Settings, arrays: list[Array], schedule: Any, closed_over: list) -> Array:
+    with on_mesh_of(schedule.first):
+        return _attend_in_parts(settings, arrays, schedule, closed_over)
+
+
+def _attend_in_parts(
+    settings: Settings, arrays: list[Array], schedule: Any, closed_over: list
+) -> Array:
     parts, blocks, block = schedule.first.shape
     room = arrays[0].shape[0] // parts
 
@@ -166,61 +178,3 @@ def _in_blocks(settings: Settings, arrays: list[Array], schedule: Any, closed_ov
     bounds = jnp.stack([starts, starts + (room - 1)], axis=1)
     out = attend(settings, Inputs(q, k, v, schedule, bounds, [*map(for_each_part, closed_over)]))
     return out.reshape(parts, blocks * block, *out.shape[3:])[:, :room].reshape(arrays[2].shape)
-
-
-@dataclasses.dataclass(frozen=True)
-class _Limit:
-    """Reports a bag that is too long as a lookup reports a bad id."""
-
-    capacity: Any
-    max_length: int
-    out_of_range: OutOfRange
-
-    def screen(self, offsets: Array) -> Array:
-        """Safe offsets of one part."""
-        policy = IdPolicy(1, None, self.out_of_range, _NAME)
-        safe = _bad_ids.screen_offsets(offsets, self.capacity, policy)
-        if self.out_of_range == "skip":
-            return safe
-
-        def records(offsets: Array) -> list:
-            bag = jnp.argmax(lengths := jnp.diff(offsets)).astype(np.int32)
-            after = jnp.where(lengths[bag] > self.max_length, bag + 1, 0)
-            return [(_LongBag(self.max_length), [after, lengths[bag], after, after])]
-
-        fails = self.out_of_range == "error"
-        report = functools.partial(self.report, fails=fails)
-        is_long = jnp.any(jnp.diff(safe) > self.max_length)
-        summary = f"a bag has more ids than the max_length of {_NAME}, {self.max_length:,}."
-        return safe + report_if(
-            is_long, report, safe, fails=fails, records=records, summary=summary
-        )
-
-    def report(self, offsets: np.ndarray, fails: bool) -> None:
-        if isinstance(self.capacity, int):
-            _bad_ids.check_concrete_offsets(offsets, self.capacity, IdPolicy(1, table_name=_NAME))
-        if (lengths := np.diff(offsets)).max(initial=0) > self.max_length:
-            reader, bag = _LongBag(self.max_length), int(lengths.argmax())
-            if fails:
-                raise ValueError(reader.describe(bag, int(lengths[bag])))
-            reader([bag + 1, int(lengths[bag])])
-
-
-@dataclasses.dataclass(frozen=True)
-class _LongBag:
-    """Warns of what a fault record says."""
-
-    max_length: int
-
-    def describe(self, bag: int, length: int) -> str:
-        return (
-            f"in {_NAME}, bag {bag} has {length:,} ids, but max_length is {self.max_length:,}."
-            " Raise it, or shorten the bags."
-        )
-
-    def __call__(self, record: Sequence[int]) -> None:
-        text = (
-            f"{self.describe(record[0] - 1, record[1])} The ids past it give zeros and are seen by"
-            ' no other; out_of_range="skip" allows that silently, and "error" fails the call.'
-        )
-        _bad_ids.show(text, _NAME)

@@ -13,7 +13,7 @@ from jax.extend.core import ClosedJaxpr, jaxpr_as_fun
 
 from jembed._attention._blocks import Tiling
 from jembed._core._varying import vary_alike
-from jembed.sharding._mapping import replicate, typed_axes
+from jembed.sharding._mapping import on_mesh_of, replicate, typed_axes
 
 
 @dataclasses.dataclass(frozen=True, eq=False)
@@ -49,7 +49,7 @@ class Bias:
         function, is_typed = jax.tree.map(_whole, function), any(typed_axes(like))
         try:
             # vmap cannot map a sharded axis into an inner jit of arrays that are on no mesh.
-            with jax.disable_jit() if is_typed else contextlib.nullcontext():
+            with on_mesh_of(like), jax.disable_jit() if is_typed else contextlib.nullcontext():
                 traced = jax.make_jaxpr(jax.vmap(of_one_block))(places, places)
         except Exception as error:
             if is_typed:

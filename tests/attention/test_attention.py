@@ -23,6 +23,7 @@ from support import assert_close, assert_equal, assert_trees_close, normal
 
 LENGTHS = [3, 0, 19, 1, 0, 0, 8, 4, 11, 2, 0]
 LONGEST = 19
+OTHER_MESHES = "auto", "explicit, with no current mesh", "shard_map"
 
 
 @pytest.fixture
@@ -132,7 +133,10 @@ def test_bfloat16_and_a_bias_that_masks(small_blocks):
 
 
 @needs_8_devices
-@pytest.mark.parametrize("how", ["auto", "explicit", "explicit, with no current mesh", "shard_map"])
+@pytest.mark.parametrize(
+    "how",
+    ["explicit", *(pytest.param(how, marks=pytest.mark.large) for how in OTHER_MESHES)],
+)
 def test_on_a_mesh(small_blocks, how):
     mesh, whole = make_mesh(4, 2, explicit="explicit" in how), bags_of(LENGTHS, 48)
     bags = shard_batch(whole, NamedSharding(mesh, P("x")), capacity=26)
@@ -221,6 +225,7 @@ def test_a_model_of_a_virtual_table_trains_through_it_under_remat():
     assert_close(model.by_distance[...], normal(3) - by_distance)
 
 
+@pytest.mark.large
 def test_under_vmap_and_in_an_export_of_any_size():
     attend = functools.partial(jagged_attention, max_length=LONGEST, bias=lambda i, j: (j - i) / 4)
     twin = functools.partial(dense_twin, **attend.keywords)

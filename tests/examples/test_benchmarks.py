@@ -10,7 +10,7 @@ import numpy as np
 import pytest
 from peers import peer
 
-from benchmarks import deltas, gpu_grid, gpu_offload, grid
+from benchmarks import attention, deltas, gpu_grid, gpu_offload, grid
 from benchmarks.harness.race import check_agreement
 from benchmarks.workload import Workload, ids_of
 
@@ -36,6 +36,12 @@ def test_a_contender_that_differs_is_noticed(change):
 def test_the_benchmark_of_deltas_runs(tmp_path):
     options = argparse.Namespace(keys=2000, share=0.02, rounds=2)
     assert deltas.measure("virtual DRAM_SSD", options, tmp_path).count("%") == 2
+
+
+@pytest.mark.host_only
+@pytest.mark.large
+def test_the_padded_attention_agrees():
+    assert attention.measure(256, 40, "silu", rounds=1)["times_as_fast"] > 0
 
 
 def test_zipf_ids_follow_their_law():

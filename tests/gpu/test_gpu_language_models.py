@@ -55,6 +55,16 @@ def decode(model, _, tokens):
     return jax.lax.while_loop(lambda state: state[0] < 64 + state[1][0, 0], one_more, (0, tokens))
 
 
+def attend(q, by_distance, offsets):
+    def loss(q, by_distance):
+        bags = jembed.Bags(jnp.zeros(len(q), np.int32), offsets)
+        bias = lambda i, j: by_distance[i - j]
+        out = jembed.jagged_attention(q, q, q, bags, max_length=1024, bias=bias)
+        return jnp.square(out).sum()
+
+    return jax.grad(loss, (0, 1))(q, by_distance)
+
+
 def placed(make, tokens, devices):
     """Shapes in place of a model, an optimizer and tokens, which are all cut along a first axis."""
     mesh = Mesh(np.array(devices), ("x",))
@@ -88,7 +98,9 @@ def compile_all():
         return with_optimizer(per_layer(jax.random.split(jax.random.key(0), 30)))
 
     step, one_pinned = step_of(n_gram_loss), lambda _: n_gram_tables([1], **pinned)
+    shapes = ((65_536, 2, 32), "f4"), ((1024,), "f4"), ((641,), "i4")
     return {
+        "attention": absent_gpu.compile_for(attend, *(jax.ShapeDtypeStruct(*s) for s in shapes)),
         "sharded": on_cards(step, *placed(sharded(), (8, 4096), cards), **donated),
         "layers": on_cards(
             step_of(loss_of_layers), *placed(layers, (1, 256), absent_gpu.devices()), **donated
@@ -101,7 +113,8 @@ def compile_all():
 @pytest.mark.large
 def test_they_fit_and_are_never_copied():
     programs = absent_gpu.run_compiler_script(__file__)
-    sharded, layers, decoding, pinned = programs.values()
+    attention, sharded, layers, decoding, pinned = programs.values()
+    assert attention.temporary_bytes < 200e6
     assert sharded.aliased_bytes >= sum(TABLE_BYTES) // 8
     assert sharded.aliased_bytes + sharded.temporary_bytes < 48 * GIB
     # One of the 30 layers has a quarter of a GiB.
