@@ -141,11 +141,15 @@ def mapped(options: argparse.Namespace, folder: Path) -> None:
     jembed.export(folder, score, model, request(kind, size, 2))
     del model
     print(f"A {kind} table of {size:,} rows × {WIDTH}, and lookups of 4,096 bags of {BAG}")
+    buffer = bytearray(16 << 20)
     print("Memory | Cache | First answer | Own memory | All checked after | Lookup")
     for memory, is_cold in (("mapped", False), (None, False), ("mapped", True)):
-        for file in folder.glob("*/rows.*") if is_cold else ():
-            with file.open("rb") as opened:
-                os.posix_fadvise(opened.fileno(), 0, 0, os.POSIX_FADV_DONTNEED)
+        for file in folder.glob("*/rows.*"):
+            with file.open("rb", buffering=0) as opened:
+                if is_cold:
+                    os.posix_fadvise(opened.fileno(), 0, 0, os.POSIX_FADV_DONTNEED)
+                while not is_cold and opened.readinto(buffer):  # The system may have dropped some.
+                    pass
         found = in_a_server("start", folder, kind, size, memory)
         print(
             f"{memory or 'resident'} | {'cold' if is_cold else 'warm'} | {found['first']:.2f} s |"

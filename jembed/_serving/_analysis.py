@@ -6,11 +6,11 @@ from typing import Any, NoReturn
 
 import jax.numpy as jnp
 import numpy as np
-from jax.extend import source_info_util
 from jax.extend.core import Jaxpr, JaxprEqn, jaxprs_in_params
+from jax.extend.source_info_util import summarize
 
 from jembed._core._deferred import operation
-from jembed._core._jaxprs import equations
+from jembed._core._jaxprs import equations, within
 
 _LOOKUPS = {"jembed_pool", "jembed_gather_each", "find_keys"}
 _SEARCHES = {"top_k", "keys_by_row"}
@@ -30,7 +30,6 @@ def use_of(jaxpr: Jaxpr, kind: Any) -> str:
     names = {_name_of(eqn) for eqn in users if not _only_passes(eqn, has_one)} - _PASSING
     if has_one(jaxpr.outvars) or names - _LOOKUPS - _SEARCHES:
         return "array"
-    # Any other operand of a lookup, such as its weights, has another rank.
     return "search" if names & _SEARCHES else "lookup"
 
 
@@ -45,12 +44,12 @@ def _only_passes(eqn: JaxprEqn, has_one: Any) -> bool:
 
 def check_keeps_rows_apart(jaxpr: Jaxpr, batches: Collection[str]) -> None:
     """Refuses a sum, a product or a ranking of floats along an axis that would be padded."""
-    for eqn in equations(jaxpr):
+    for outer, eqn in ((top, each) for top in jaxpr.eqns for each in within(top)):
         for atom, axis in _mixed_axes(eqn):
             aval = atom.aval
             names = set(re.findall(r"\w+", str(aval.shape[axis])))
             if jnp.issubdtype(aval.dtype, jnp.floating) and names & set(batches):
-                where = source_info_util.summarize(eqn.source_info)
+                where = summarize(eqn.source_info) or summarize(outer.source_info)
                 refuse_padding(f"its {eqn.primitive.name} at {where} runs along the batch")
 
 

@@ -10,6 +10,8 @@ import numpy as np
 from jembed._core._inputs import check_fits
 from jembed._ids._bags import Bags
 from jembed._ids._keys import Keys
+from jembed._ids._packed import PackedFeatures
+from jembed._ids._slots import Slots
 from jembed._ids._split_keys import SplitKeys
 from jembed._serving._request_sizes import shape_of
 from jembed._serving._signature import Node, arrays_in, ragged_in
@@ -20,6 +22,11 @@ def as_example(inputs: tuple) -> tuple:
 
     def is_whole(node: Any) -> bool:
         items = jax.tree.leaves(node) if isinstance(node, list) else ()
+        if isinstance(node, Slots | PackedFeatures):
+            raise TypeError(
+                f"an example has {type(node).__name__}, which a server cannot make. Give the batch"
+                " as it was before prefetch and pack."
+            )
         return isinstance(node, Keys) or (bool(items) and {*map(type, items)} <= {bool, int, float})
 
     def split(node: Any) -> Any:

@@ -1,16 +1,16 @@
 """Keeps a damaged page of a mapped export out of every answer.
 
 One pass checks the whole file, on a thread. Until it is through, the programs tell the host which
-rows and keys they read, and those pages are checked before the answer is given.
+rows and keys they read, and those pages are checked before they are read.
 """
 
-import functools
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
+from functools import partial
 from typing import Any
 
-import jax
 import jax.numpy as jnp
 import numpy as np
+from jax import Array
 
 from jembed._core._deferred import OPERATIONS
 from jembed._core._host_reports import report_if
@@ -27,40 +27,44 @@ class PageChecks:
             span for entry in entries if entry["use"] != "lookup" for span in spans_of(entry)
         ]
 
-    def checks_before_any_request(self) -> Iterator[None]:
-        """Of the tables that a request reads whole, as `top_k` does."""
-        for span in self._read_whole:
-            yield from self._file.checks_of(span.start, span.size)
+    def check_what_is_read_whole(self) -> None:
+        """As `top_k` reads a table."""
+        self._check_whole(self._read_whole)
+
+    def check_indices(self) -> None:
+        """A delta copies them."""
+        self._check_whole([span for _, *index in self._spans for span in index])
+
+    def _check_whole(self, spans: Sequence[Span]) -> None:
+        for span in spans:
+            for _ in self._file.checks_of(span.start, span.size):
+                pass
 
     def run(self, types: Sequence[Sequence[Any]], name: str, arguments: dict[str, Any]) -> Any:
-        """Traces an operation with its checks. `types` are those of each stack's arrays."""
-        calls: list[tuple[Any, Any, Any]] = []
-        if name == "pool":
-            calls = [(self._check_rows, *arguments["operands"][:2])]
-        elif name == "gather_each":
-            calls = [(self._check_rows, *pair) for pair in zip(*arguments["operands"], strict=True)]
-        elif name == "find_keys":
-            calls = [(self._check_keys, arguments["entries"], arguments["halves"])]
-        zero: Any = 0
-        for check, table, ids in calls:
+        """Traces an operation after its checks. `types` are those of each stack's arrays."""
+
+        def checked(check: Callable, place: int, table: Any, ids: Array) -> Array:
             # An operand is known by its type. At worst, a twin's pages are checked too.
-            place, array = int(check == self._check_keys), physical(table)
+            kind = physical(table).shape, physical(table).dtype
             stacks = [
                 spans
                 for spans, own in zip(self._spans, types, strict=True)
-                if len(own) > place
-                and (own[place].shape, own[place].dtype) == (array.shape, array.dtype)
+                if len(own) > place and (own[place].shape, own[place].dtype) == kind
             ]
-            if stacks:
-                zero += report_if(
-                    jnp.asarray(True), functools.partial(check, stacks), ids, fails=False
-                )
-        results = OPERATIONS[name](**arguments)
-        if isinstance(zero, int):
-            return results
-        return jax.tree.map(
-            lambda x: jax.lax.select(zero == 0, x, jax.lax.full_like(x, 0)), results
-        )
+            zero = report_if(jnp.bool(stacks != []), partial(check, stacks), ids, fails=True)
+            return ids + zero.astype(ids.dtype)
+
+        rows = partial(checked, self._check_rows, 0)
+        if name == "pool":
+            table, ids, *others = arguments["operands"]
+            arguments["operands"] = table, rows(table, ids), *others
+        elif name == "gather_each":
+            tables, ids = arguments["operands"]
+            arguments["operands"] = tables, tuple(map(rows, tables, ids))
+        elif name == "find_keys":
+            given = arguments["entries"], arguments["halves"]
+            arguments["halves"] = checked(self._check_keys, 1, *given)
+        return OPERATIONS[name](**arguments)
 
     def _check_rows(self, stacks: list[list[Span]], ids: np.ndarray) -> None:
         for rows, *_ in stacks:
@@ -72,8 +76,6 @@ class PageChecks:
             self._check(starts, bounds := np.stack([buckets, buckets + 1]))
             first, end = self._file.array(starts.start, starts.size).view(np.int32)[bounds]
             for step in range(int((end - first).max(initial=0))):
-                if self._file.is_damaged:
-                    return
                 self._check(entries, (first + step)[first + step < end])
 
     def _check(self, span: Span, rows: np.ndarray) -> None:

@@ -219,6 +219,7 @@ class Server:
                 result.copy_to_host_async()
             results = [*map(np.asarray, results)]
         except (jax.errors.JaxRuntimeError, ValueError) as error:  # as jit's two paths raise it
+            self._check_is_usable()
             if (found := _REPORTED.search(str(error))) is None:
                 raise
             raise (IndexError if found[1] == "IndexError" else ValueError)(found[2]) from None
@@ -232,8 +233,7 @@ class Server:
         self._check_is_usable()
         run = None
         if (checks := self._page_checks) is not None and not version.is_checked:
-            for _ in checks.checks_before_any_request():
-                pass
+            checks.check_what_is_read_whole()
             run = functools.partial(checks.run, version.stack_types)
         with self._compiling, self._settings():
             if padded in version.programs:
@@ -279,6 +279,8 @@ class Server:
             >>> folder.cleanup()
         """
         self._check_is_usable()
+        if self._page_checks is not None and not self._version.is_checked:
+            self._page_checks.check_indices()
         with self._changing, self._settings():
             new, commits = after_delta(self._version, as_folder(path))
             self._switch_to(new, commits)

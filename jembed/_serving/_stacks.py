@@ -31,7 +31,7 @@ from jembed._tables._key_index import (
 from jembed.storage._row_file import MappedRowFile, RowFile
 
 _NOTHING = np.zeros(0, np.int64)
-_SMALLEST_GROWN = 1024
+_SMALLEST_GROWN, _MOST_DOUBLED = 1024, 1 << 16
 
 
 class Span(NamedTuple):
@@ -116,7 +116,8 @@ class Stack:
         if end > MAX_ROWS:
             raise ValueError(f"table {next(iter(self.specs))!r} would have over {MAX_ROWS:,} keys.")
         if end > capacity:  # Each new capacity is compiled for, so it grows in steps.
-            capacity = min(max(end + end // 4, _SMALLEST_GROWN), MAX_ROWS)
+            spare = max(end // 4, min(end, _MOST_DOUBLED))
+            capacity = min(max(end + spare, _SMALLEST_GROWN), MAX_ROWS)
             rows = rows.grown(capacity)
         commits, start = [], 0
         for block in blocks:

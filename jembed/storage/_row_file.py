@@ -161,10 +161,6 @@ class MappedRowFile:
         """Some of its bytes, which may not have been checked."""
         return self._pages.reshape(-1)[start : start + size]
 
-    @property
-    def is_damaged(self) -> bool:
-        return self._damage is not None
-
     def raise_if_damaged(self) -> None:
         if self._damage is None and self._size_and_time() != self._stamp:
             self._damage = str(self._file.damaged(f"{ROWS} was written to while it was mapped"))
@@ -172,7 +168,7 @@ class MappedRowFile:
             raise CheckpointError(self._damage)
 
     def check_items(self, starts: np.ndarray, size: int) -> None:
-        """Checks `size` bytes from each of `starts` on. It only notes what is wrong."""
+        """Checks `size` bytes from each of `starts` on."""
         offsets = np.append(np.arange(0, size, PAGE), size - 1)
         numbers = ((starts[:, None] + offsets) // PAGE).reshape(-1)
         numbers = numbers[~self._is_run_checked[numbers // _PAGES_AT_ONCE]]
@@ -202,3 +198,4 @@ class MappedRowFile:
             self._file.compare(pages, numbers, self._sums[numbers])
         except CheckpointError as error:
             self._damage = str(error)
+            raise

@@ -237,6 +237,9 @@ def test_what_cannot_be_exported_is_refused(tmp_path):
         export(nnx.eval_shape(table), [1])
     with pytest.raises(TypeError, match=r"Keys\.from_strings"):
         export(table(), ["a"])
+    collection = jembed.EmbeddingCollection({"a": jembed.Table(3, 2)}, rngs=nnx.Rngs(0))
+    with pytest.raises(TypeError, match="as it was before prefetch and pack"):
+        export(collection, collection.pack({"a": [[1]]}))
     with pytest.raises(ValueError, match="other than its first varies"):
         export(table(), jax.ShapeDtypeStruct(jax.export.symbolic_shape("2, length"), np.int32))
     with pytest.raises(ValueError, match="as long as a virtual table"):

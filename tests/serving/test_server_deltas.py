@@ -11,7 +11,7 @@ from flax import nnx
 from served_models import FIRST_KEY, NUM_KEYS, NUM_ROWS, WIDTH, Shop, Twin, answer, request_of
 
 import jembed
-from jembed._serving import _served_rows, _stacks
+from jembed._serving import _served_rows, _server, _stacks
 
 from support import assert_close, assert_equal, normal, on_cpu_only
 
@@ -125,6 +125,19 @@ def test_a_full_disk_leaves_a_mapped_server_as_it_was(life, monkeypatch, tmp_pat
         with pytest.raises(OSError, match="No space"):
             server.apply_delta(folder / "1")
     assert_close(server(REQUESTS[0]), twins[0](REQUESTS[0]))
+
+
+@on_cpu_only
+@pytest.mark.host_only
+def test_a_delta_follows_a_mapped_file_that_is_not_checked_yet(life, monkeypatch, tmp_path):
+    (folder, twins), copy = life, shutil.copytree(life[0] / "export", tmp_path / "copy")
+    monkeypatch.setattr(_server, "MOST_CHECKED_AT_ONCE", 0)
+    monkeypatch.setattr(_server, "_check_file", lambda *_: None)
+    (server := jembed.Server(copy, "mapped")).apply_delta(folder / "1")
+    assert_close(server(REQUESTS[0]), twins[1](REQUESTS[0]))
+    (file := copy / "save-1/rows.bin").write_bytes(file.read_bytes()[:-4096] + b"?" * 4096)
+    with pytest.raises(jembed.CheckpointError, match="wrong checksum"):  # in the index
+        jembed.Server(copy, "mapped").apply_delta(folder / "1")
 
 
 @pytest.mark.large
