@@ -60,7 +60,7 @@ def small(options: argparse.Namespace, folder: Path) -> None:
         for num_bags in (1, 3, 16):
             bags = request(kind, size, num_bags)
             calls = bare_call(served, bags), lambda: server(bags)  # noqa: B023
-            np.testing.assert_allclose(*(call() for call in calls), rtol=1e-3, atol=1e-3)
+            np.testing.assert_allclose(calls[0](), calls[1](), rtol=1e-3, atol=1e-3)
             rounds = [[timeit.timeit(call, number=200) / 200 for call in calls] for _ in range(15)]
             bare, whole = np.median(rounds, axis=0) * 1e6
             print(f"{kind} | {num_bags} | {bare:.1f} µs | {whole:.1f} µs | {whole / bare:.2f}")
@@ -104,7 +104,8 @@ def follow(folder: str, kind: str, size: int, memory: Any, count: int) -> dict:
     server(requests[0])
 
     def times_during(work: Callable[[], Any]) -> list[float]:
-        times, is_over = [], threading.Event()
+        times: list[float] = []
+        is_over = threading.Event()
 
         def ask() -> None:
             # A request that is held up delays the next, so each is timed from when it was due.

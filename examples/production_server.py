@@ -10,6 +10,7 @@ import json
 import sys
 import threading
 import time
+from collections import Counter
 from collections.abc import Callable, Iterable, Iterator
 from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
@@ -61,30 +62,31 @@ def follow(server: jembed.Server, folder: Path, days: Iterable[int]) -> Iterator
 def check(server: jembed.Server, folder: Path, num_days: int) -> None:
     app, probes, is_over = web_app(server), server.extra["probes"], threading.Event()
 
-    def ask() -> dict:
+    def ask() -> str:
         if (response := app.test_client().post("/recommend", json=probes)).status_code != 200:
             raise RuntimeError(f"a request failed: {response.text}")
-        return response.get_json()
+        return response.text
 
-    def keep_asking() -> list[dict]:
-        answers = [ask()]
+    def keep_asking() -> Iterator[str]:
+        yield ask()
         while not is_over.wait(POLL_SECONDS):
-            answers.append(ask())
-        return answers
+            yield ask()
 
-    answers, expected = [ask()], [server.extra["answers"]]
+    answers, expected = Counter([ask()]), [server.extra["answers"]]
     with ThreadPoolExecutor(NUM_CLIENTS) as threads:
-        clients = [threads.submit(keep_asking) for _ in range(NUM_CLIENTS)]
+        clients = [threads.submit(lambda: Counter(keep_asking())) for _ in range(NUM_CLIENTS)]
         try:
             for extra in follow(server, folder, range(2, num_days + 1)):
                 expected.append(extra["answers"])
-                answers.append(ask())
+                answers[ask()] += 1
         finally:
             is_over.set()
-    answers += (answer for client in clients for answer in client.result())
-    num_equal = sum(answer["films"] == expected[answer["version"]] for answer in answers)
-    print(json.dumps({"versions": len(expected), "requests": len(answers), "equal": num_equal}))
-    sys.exit(num_equal != len(answers))
+    answers, num_equal = sum((client.result() for client in clients), answers), 0
+    for text, count in answers.items():
+        answer = json.loads(text)
+        num_equal += count * (answer["films"] == expected[answer["version"]])
+    print(json.dumps({"versions": len(expected), "requests": answers.total(), "equal": num_equal}))
+    sys.exit(num_equal != answers.total())
 
 
 def main() -> None:

@@ -15,7 +15,7 @@ from jembed._core._jaxprs import equations, within
 _LOOKUPS = {"jembed_pool", "jembed_gather_each", "find_keys"}
 _SEARCHES = {"top_k", "keys_by_row"}
 _PASSING = {"stop_gradient", "optimization_barrier", "name"}
-_TOLERANCE, _MOST_UNEQUAL = 0.02, 0.1
+_FINE_TOLERANCE, _COARSE_TOLERANCE, _MOST_UNEQUAL = 2e-4, 0.02, 0.1
 """Programs for two sizes round differently, and that may swap results that nearly tie."""
 
 
@@ -66,14 +66,23 @@ def _mixed_axes(eqn: JaxprEqn) -> Iterator[tuple[Any, int]]:
     return ((eqn.invars[0], axis) for axis in axes)
 
 
-def check_same_answers(paths: Sequence[str], exact: Sequence, padded: Sequence) -> None:
+def tolerance_for(jaxpr: Jaxpr, platform: str) -> float:
+    """Of a result's largest value. An accelerator multiplies float32 at a lower precision."""
+    dtypes = {getattr(x.aval, "dtype", None) for eqn in equations(jaxpr) for x in eqn.outvars}
+    is_coarse = platform != "cpu" or dtypes & {np.dtype(jnp.bfloat16), np.dtype(np.float16)}
+    return _COARSE_TOLERANCE if is_coarse else _FINE_TOLERANCE
+
+
+def check_same_answers(
+    paths: Sequence[str], exact: Sequence, padded: Sequence, tolerance: float
+) -> None:
     for path, wanted, found in zip(paths, exact, padded, strict=True):
         if not wanted.size:
             continue
         if jnp.issubdtype(wanted.dtype, jnp.floating):
             wanted, found = wanted.astype(np.float64), found.astype(np.float64)
             scale = np.abs(wanted[np.isfinite(wanted)]).max(initial=0)
-            is_same = np.allclose(found, wanted, 0, _TOLERANCE * scale, equal_nan=True)
+            is_same = np.allclose(found, wanted, 0, tolerance * scale, equal_nan=True)
         else:
             is_same = np.mean(wanted != found) <= _MOST_UNEQUAL
         if not is_same:

@@ -131,7 +131,7 @@ def export(
             program["platforms"] = _exports.write_programs(folder, modules)
             _write_rows(folder, manifest, inventory.tables, origins, skeleton, traced)
             with jax.set_mesh(None):
-                _try_out(folder, manifest, modules, [*values.values()], example)
+                _try_out(folder, manifest, modules, [*values.values()], example, traced)
         yield from ()
 
     least = {name: table.count_rows() for name, table in inventory.tables.items()}
@@ -217,10 +217,8 @@ def _write_rows(
         _progress.shown("Exporting", None) as counting,
     ):
         for found, (kind, *index) in zip(_tracing.stacks_in(skeleton), traced.stacks, strict=True):
-            names, keys[:] = (
-                [table.name for table in StoredStack(found).tables],
-                [np.zeros(0, "i8")],
-            )
+            names = [table.name for table in StoredStack(found).tables]
+            keys[:] = [np.zeros(0, np.int64)]
             start = file.add(rows for name in names for rows in rows_of(name))
             entry = {"tables": names, "dtype": kind.dtype.name, "shape": kind.shape, "start": start}
             stacks.append(entry | {"use": _analysis.use_of(traced.jaxpr, kind), "index": None})
@@ -235,7 +233,12 @@ def _write_rows(
 
 
 def _try_out(
-    folder: Path, manifest: Manifest, modules: Mapping[str, bytes], dense: list, example: tuple
+    folder: Path,
+    manifest: Manifest,
+    modules: Mapping[str, bytes],
+    dense: list,
+    example: tuple,
+    traced: Traced,
 ) -> None:
     """Runs the example as a server would, with padding and without."""
     devices = {platform_of(device): device for device in jax.local_devices()[:1]}
@@ -276,4 +279,5 @@ def _try_out(
     if paddable:
         padded = requests.padded({s: 2 * n if s in paddable else n for s, n in sizes.items()})
         paths = [path for path, _ in arrays_in(program["results"], "the result")]
-        _analysis.check_same_answers(paths, exact, answers(request, sizes, padded))
+        tolerance = _analysis.tolerance_for(traced.jaxpr, platform)
+        _analysis.check_same_answers(paths, exact, answers(request, sizes, padded), tolerance)

@@ -211,7 +211,7 @@ def test_symbolic_shapes_and_features_of_one_capacity(tmp_path):
         (lambda t, ids: jax.nn.softmax(t(ids), axis=0), [1], "reduce_max at .*test_server.py"),
         (lambda t, ids: jax.lax.top_k(t(ids)[:, 0], 1)[1], [1], "top_k at"),
         (lambda t, ids: t(ids)[::-1], [1, 2], "the result is different"),
-        (lambda t, bags: t(bags).mean(axis=0), Bags.from_lists([[1, 2]]), "is different"),
+        (lambda t, bags: 100 + t(bags).mean(axis=0), Bags.from_lists([[1, 2]]), "is different"),
     ],
 )
 def test_padding_that_would_change_an_answer_is_refused(tmp_path, function, example, cause):
