@@ -120,6 +120,7 @@ class Found:
     films: jembed.SplitKeys
 
 
+@pytest.mark.large
 def test_strings_payloads_and_top_k(tmp_path):
     titles = [f"film {n}" for n in range(9)]
     keys, films = (
@@ -153,6 +154,7 @@ def test_strings_payloads_and_top_k(tmp_path):
     assert positions.tolist() == [0, 1, 0]
 
 
+@pytest.mark.large
 def test_attention_with_a_bias_from_the_payload(tmp_path):
     def attend(embed, bags):
         rows, times = embed(bags)[:, None], bags.payload["time"]
