@@ -22,6 +22,7 @@ from jembed._core._kernel_types import OutOfRange
 from jembed._core._varying import vary_alike
 from jembed._ids._bags import Bags
 from jembed._ids._parts import has_parts
+from jembed._ids._ragged import offsets_of
 from jembed._ids._slots import Slots
 from jembed._ids._split_keys import SplitKeys
 from jembed._ops._sequences import rows_of_places
@@ -100,7 +101,7 @@ def jagged_attention(
     capacity, heads, width = arrays[0].shape
     if isinstance(scale, jax.core.Tracer):
         arrays[0], scale = arrays[0] * scale.astype(arrays[0].dtype), 1.0
-    offsets = bags.offsets if has_parts(bags) else bags.offsets[None]
+    offsets = offsets_of(bags) if has_parts(bags) else offsets_of(bags)[None]
     room = capacity // offsets.shape[0]
     limit = Limit(room, max_length, out_of_range)
     if out_of_range != "skip" and not is_traced(offsets):
