@@ -67,7 +67,7 @@ class Requests:
         self.symbols = symbols_in(inputs)
         self._paths, self._inputs = _paths_and_nodes(inputs, "inputs")
         self._results = _paths_and_nodes(results, "")[1]
-        self._read, self._build = reader_of(inputs, "inputs"), builder_of(results)
+        self._read, self.build = reader_of(inputs, "inputs"), builder_of(results)
         self._ids_of = {id(offsets): ids for ids, offsets in ragged_in(inputs)}
         self._batches: list[str] = program["padded_batches"]
         self._shares: dict[str, int] = program["padded_capacities"]
@@ -89,9 +89,6 @@ class Requests:
             sizes = self.sizes_of(arrays)
             self._plans[shapes] = plan = self.plan(sizes, self.padded(sizes))
         return plan, words_of(plan, arrays)
-
-    def answer(self, plan: Packing, results: list[np.ndarray]) -> Any:
-        return self._build(map(operator.getitem, results, plan.cuts))
 
     def sizes_of(self, arrays: Sequence[np.ndarray]) -> dict[str, int]:
         sizes: dict[str, int] = {}

@@ -82,6 +82,10 @@ class HostRows:
         new = np.ascontiguousarray(rows).reshape(-1).view(np.uint8).view(items.dtype)
         if not are_unused:
             return functools.partial(items.__setitem__, places, new)
+        # NumPy would hold the GIL while the system clears a new huge page, and ctypes does not.
+        starts = places * self._row_bytes
+        for start in starts[np.unique(starts // HUGE_PAGE_BYTES, return_index=True)[1]].tolist():
+            ctypes.memset(items.ctypes.data + start, 0, 1)
         items[places] = new
         return lambda: None
 

@@ -4,6 +4,7 @@ import contextlib
 import dataclasses
 import functools
 import itertools
+import operator
 import re
 import threading
 import time
@@ -210,16 +211,17 @@ class Server:
                         self._reading.add(me)
                         break
                 self._compile(version, plan.padded)
-            if jax.enable_x64.value == self._x64 and jax.sharding.get_abstract_mesh().empty:
+            if jax.enable_x64.value == self._x64:
                 results = program(words, *version.arrays)
             else:
                 with self._settings():
                     results = program(words, *version.arrays)
-            for result in () if self._is_on_cpu else results:
-                result.copy_to_host_async()
-            results = [*map(np.asarray, results)]
+            results = [*map(np.asarray, results)] if self._is_on_cpu else jax.device_get(results)
         except (jax.errors.JaxRuntimeError, ValueError) as error:  # as jit's two paths raise it
             self._check_is_usable()
+            if not jax.sharding.get_abstract_mesh().empty:  # To ask first would cost every call.
+                with self._settings():
+                    return self.versioned(*inputs)
             if (found := _REPORTED.search(str(error))) is None:
                 raise
             raise (IndexError if found[1] == "IndexError" else ValueError)(found[2]) from None
@@ -227,7 +229,7 @@ class Server:
             self._reading.discard(me)
         if mapped is not None:
             mapped.raise_if_damaged()
-        return version.number, self._requests.answer(plan, results)
+        return version.number, self._requests.build(map(operator.getitem, results, plan.cuts))
 
     def _compile(self, version: Version, padded: Sizes) -> None:
         self._check_is_usable()

@@ -56,6 +56,14 @@ def test_a_server_has_its_devices_kernels_and_an_export_has_none(shop):
     assert not any(kernel.encode() in file.read_bytes() for file in path.glob("*/*.stablehlo"))
 
 
+@needs_8_devices
+def test_a_request_may_come_from_under_a_mesh(shop):
+    for explicit in (False, True):
+        with jax.set_mesh(make_mesh(4, explicit=explicit)):
+            found = shop[2](request_of(2))
+        assert_close(found, Twin(shop[0])(request_of(2)))
+
+
 def test_the_exported_model_goes_on_as_it_was(shop):
     model, _, _ = shop
     assert not model.dropout.deterministic
