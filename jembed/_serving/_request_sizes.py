@@ -68,6 +68,8 @@ class Requests:
         self._paths, self._inputs = _paths_and_nodes(inputs, "inputs")
         self._results = _paths_and_nodes(results, "")[1]
         self._read, self.build = reader_of(inputs, "inputs"), builder_of(results)
+        nodes = [node for _, node in inputs["children"]]
+        self._read_single = reader_of(nodes[0], "inputs[0]") if len(nodes) == 1 else None
         self._ids_of = {id(offsets): ids for ids, offsets in ragged_in(inputs)}
         self._batches: list[str] = program["padded_batches"]
         self._shares: dict[str, int] = program["padded_capacities"]
@@ -81,7 +83,10 @@ class Requests:
 
     def pack(self, inputs: tuple) -> tuple[Packing, np.ndarray]:
         arrays: list[np.ndarray] = []
-        self._read(inputs, arrays)
+        if len(inputs) == 1 and self._read_single is not None:
+            self._read_single(inputs[0], arrays)
+        else:
+            self._read(inputs, arrays)
         shapes = tuple(map(_shape, arrays))
         if (plan := self._plans.get(shapes)) is None:
             if len(self._plans) >= _MOST_PLANS:

@@ -148,7 +148,8 @@ def _converted(value: Any, dtype: np.dtype, where: str) -> np.ndarray:
 
 
 def _ids_reader(node: Node, readers: dict[str, Reader], where: str) -> Reader:
-    is_keys, has_bags = node["kind"] == "keys", any(ragged_in(node))
+    dtypes = tuple(jnp.dtype(each["dtype"]) for pair in ragged_in(node) for each in pair)
+    is_keys, has_bags = node["kind"] == "keys", bool(dtypes)
     read_ids, read_offsets, read_weights, *read_payload = readers.values()
     has_weights = dict(node["children"])["weights"]["kind"] == "array"
     convert, usual = (_as_keys, Keys) if is_keys else (_as_bags, Bags)
@@ -157,14 +158,19 @@ def _ids_reader(node: Node, readers: dict[str, Reader], where: str) -> Reader:
         if type(value) is not usual:
             value = convert(value, has_bags, where)
         ids = _halves(value.keys) if is_keys else value.ids
-        read_ids(ids, arrays)
+        offsets = value.offsets
+        if type(ids) is type(offsets) is np.ndarray and (ids.dtype, offsets.dtype) == dtypes:
+            arrays += ids, offsets  # Two more calls would show in a small request's time.
+        else:
+            read_ids(ids, arrays)
+            if has_bags:
+                read_offsets(offsets, arrays)
         if has_bags:
-            read_offsets(value.offsets, arrays)
             if (end := arrays[-1].item(-1)) > len(ids):
                 raise ValueError(
                     f"{where}.offsets[-1] is {end:,}, past the end of {len(ids):,} ids."
                 )
-        elif value.offsets is not None:
+        elif offsets is not None:
             _check_has_single_keys(value, where)
         if has_weights or value.weights is not None:
             read_weights(value.weights, arrays)
