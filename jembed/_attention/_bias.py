@@ -50,6 +50,8 @@ class Bias:
         try:
             # vmap cannot map a sharded axis into an inner jit of arrays that are on no mesh.
             with on_mesh_of(like), jax.disable_jit() if is_typed else contextlib.nullcontext():
+                # A Linen module makes its parameters when first called, and they must outlive this.
+                of_one_block(*[jnp.zeros(block, np.int32)] * 2)
                 traced = jax.make_jaxpr(jax.vmap(of_one_block))(places, places)
         except Exception as error:
             if is_typed:

@@ -9,6 +9,7 @@ import jax.numpy as jnp
 import numpy as np
 import optax
 import pytest
+from flax import linen as nn
 from flax import nnx
 from jax.sharding import NamedSharding
 from jax.sharding import PartitionSpec as P
@@ -240,6 +241,22 @@ def test_under_vmap_and_in_an_export_of_any_size():
             *jax.export.symbolic_args_specs(inputs, tuple(shapes))
         )
     assert_close(exported.call(*inputs), found[0])
+
+
+def test_a_linen_module_may_be_called_first_in_the_bias():
+    class Layer(nn.Module):
+        @nn.compact
+        def __call__(self, q, k, v):
+            by_distance = nn.Embed(4, 2, name="by_distance")
+            bias = lambda i, j: by_distance(jnp.clip(i - j, 0, 3))
+            return jagged_attention(q, k, v, bags_of([4, 2], 6), max_length=4, bias=bias)
+
+    out, variables = jax.jit(Layer().init_with_output)(jax.random.key(0), *arrays(6))
+    rows = np.asarray(variables["params"]["by_distance"]["embedding"])
+    bias = lambda i, j: rows[np.clip(i - j, 0, 3)]
+    assert_close(
+        out, jax.jit(lambda *a: dense_twin(*a, [4, 2], max_length=4, bias=bias))(*arrays(6))
+    )
 
 
 def test_no_ids_give_zeros():
