@@ -321,8 +321,9 @@ def test_float8_codes_keep_their_values(torch, tmp_path, name, shape, block, dty
         jembed.load_tables(path, floats := one_table(normal(9, 80)))
         assert_equal(floats.embedding[...], expected)
     assert peer("safetensors.torch").load_file(path)["weight"].dtype == torch.float8_e4m3fn
-    with pytest.raises(ValueError, match="not a scale for each block"):
-        jembed.load_tables({"weight": codes, name: torch.ones(7, 3)}, model)
+    for wrong in (torch.ones(7, 3), torch.ones(3)):
+        with pytest.raises(ValueError, match="not a scale for each block"):
+            jembed.load_tables({"weight": codes, name: wrong}, model)
 
 
 def test_fbgemms_rows_of_one_size_are_told_apart_or_refused():

@@ -29,10 +29,12 @@ def with_scales(arrays: Arrays, key: str) -> StoredArray:
     is_float = scales.dtype is not None and jnp.issubdtype(scales.dtype, jnp.floating)
     shape = (*scales.shape, 1, 1)[:2]
     sizes = [*map(_block_size, codes.shape, shape)]
-    if not (is_float or scales.dtype == np.uint8) or len(scales.shape) > 2 or 0 in sizes:
+    # One axis of another length may as well be for the columns as for blocks of rows.
+    is_clear = len(scales.shape) == 2 or scales.shape in ((), (1,), codes.shape[:1])
+    if not (is_float or scales.dtype == np.uint8) or not is_clear or 0 in sizes:
         raise ValueError(
             f"{name!r} is {scales.dtype} {list(scales.shape)}, which is not a scale for each block"
-            f" of {key!r} {list(codes.shape)}."
+            f" of {key!r} {list(codes.shape)}. Give it the shape [row blocks, column blocks]."
         )
     columns = np.arange(codes.shape[1]) // sizes[1]
 
