@@ -10,9 +10,10 @@ import jax.numpy as jnp
 import numpy as np
 from jax import Array, lax
 
+from jembed._blocks import _precision
 from jembed._blocks._resident_rows import ResidentRows
 from jembed._blocks._stored_tables import StoredTable
-from jembed._blocks._table_rows import TableRows
+from jembed._blocks._table_rows import ROWS, Block, Spec, TableRows
 from jembed._core._inputs import as_array, is_traced, is_tracing, namespace
 from jembed._core._kernel_types import NO_ROW, IdPolicy, Window
 from jembed._core._sizes import padded_size, padded_to
@@ -71,6 +72,8 @@ class DeviceKind(TableKind, name="device", is_memory=True):
                 f" {policy.table_name} need {(*shape, table.shape[1])}."
             )
         if targets.size:
+            if value_of(table).codec is not None and not any(map(is_traced, (values, targets))):
+                _check_codes_hold(table, targets, values, window, policy)
             is_on_host = isinstance(values, np.ndarray) or (
                 not is_traced(values) and values.nbytes < LARGE_TABLE_BYTES
             )
@@ -120,6 +123,17 @@ def _stored_rows(ids: Any, window: Window, policy: IdPolicy) -> tuple[Any, tuple
     else:
         rows = mask_invalid_ids(np, np.asarray(ids).reshape(-1), None, policy)[0]
     return xp.where(rows == NO_ROW, NO_ROW, rows + window.first_row), ids.shape
+
+
+def _check_codes_hold(table: Any, rows: Any, values: Any, window: Window, policy: IdPolicy) -> None:
+    """A row that they cannot hold would be NaN in every column."""
+    rows, values = (to_host(x) if isinstance(x, Array) else x for x in (rows, values))
+    values = values.reshape(rows.size, -1)
+    block = Block(rows - window.first_row, {ROWS: values}).select(rows != NO_ROW)
+    target = Spec(window.num_rows, table.shape[1], value_of(table).precision)
+    if block.ids.size:
+        source = dataclasses.replace(target, precision="float32")
+        _precision.convert(block, source, target, policy.table_name)
 
 
 def _write(table: Any, rows: Array, values: Array, implementation: Implementation | None) -> Any:

@@ -70,7 +70,8 @@ class RowAccess:
 
         Raises:
             IndexError: If a concrete id is out of range, unless `out_of_range` is "skip".
-            ValueError: If `rows` has the wrong shape.
+            ValueError: If `rows` has the wrong shape, or a quantized table cannot hold a concrete
+                row. A traced one becomes NaN.
             TypeError: If the table is a frozen virtual table, or an offloaded table is written
                 under `jit`.
 

@@ -221,6 +221,16 @@ def test_a_module_decodes_only_what_it_reads():
     assert temporary_bytes(jax.jit(lambda m, b: m(b)).lower(model, random_bags(9))) < 1 << 16
 
 
+@pytest.mark.host_only
+@pytest.mark.parametrize(("dtype", "value"), [("float8", np.inf), ("int4", 1e6)])
+def test_a_row_that_codes_cannot_hold_is_not_written(dtype, value):
+    model = jembed.quantize(one_table(normal(9, 4)), dtype)
+    before = np.array(model.embedding[...].packed)
+    with pytest.raises(ValueError, match=f"row 6 of .* {dtype} cannot hold"):
+        model.write([2, 6], [[1, 2, 3, 4], [0, value, 0, 0]])
+    assert_equal(model.embedding[...].packed, before)
+
+
 def test_mistakes():
     rows = normal(9, 4)
     rows[6, 1] = 1e6
