@@ -85,6 +85,8 @@ def _as_lists(keys: Any, wants_bags: bool) -> tuple[np.ndarray, Any, np.ndarray]
         assert lengths is not None
         return values.drop_null().to_numpy(zero_copy_only=False), is_present, lengths
     array = _as_array(keys)
+    if wants_bags and array.shape == (0,):  # An empty batch cannot show that it has lists.
+        return np.zeros(0, np.int64), [], np.zeros(0, np.int64)
     if not (array.ndim == 1 and array.dtype == object) and not (array.ndim == 2 and wants_bags):
         return None
     items, lengths = _strings.flatten_lists(array.tolist(), "keys")

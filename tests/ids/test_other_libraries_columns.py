@@ -150,5 +150,6 @@ def test_a_column_of_lists_is_hashed_to_bags(keys):
     assert jembed.hash_ids(pd.Series(even), 10**9) == Bags.from_lengths(ids[:2], [1, 1])
     assert jembed.hash_ids(even, 10**9, capacity=5).capacity == 5
     assert jembed.hash_ids(column[1:3], 10**9).lengths.tolist() == [0, 0]
+    assert jembed.hash_ids(pd.Series(lists)[:0], 10**9, capacity=5).num_bags == 0
     with pytest.raises(ValueError, match="not in lists"):
         jembed.hash_ids(keys, 10**9, capacity=5)
