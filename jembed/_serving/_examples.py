@@ -1,6 +1,7 @@
 """Turns an export's example inputs into types whose sizes vary, and into one whole request."""
 
 import itertools
+from collections.abc import Collection, Iterator, Mapping
 from typing import Any
 
 import jax
@@ -13,8 +14,10 @@ from jembed._ids._keys import Keys
 from jembed._ids._packed import PackedFeatures
 from jembed._ids._slots import Slots
 from jembed._ids._split_keys import SplitKeys
-from jembed._serving._request_sizes import shape_of
+from jembed._serving._request_sizes import first_symbol, shape_of
 from jembed._serving._signature import Node, arrays_in, ragged_in
+
+_SEVERAL = 3
 
 
 def as_example(inputs: tuple) -> tuple:
@@ -117,3 +120,41 @@ def as_request(example: tuple, inputs: Node, size: int) -> list[np.ndarray]:
 
     pairs = zip(jax.tree.leaves(example), nodes, strict=True)
     return [leaf if isinstance(leaf, np.ndarray) else made_up(node) for leaf, node in pairs]
+
+
+def with_several_rows(
+    request: list[np.ndarray], inputs: Node, sizes: Mapping[str, int], symbols: Collection[str]
+) -> list[np.ndarray]:
+    """Padding repeats the first row, so it shows only beside rows that differ from that."""
+    sizes = {s: max(n, _SEVERAL) if s in symbols else n for s, n in sizes.items()}
+    nodes = [node for _, node in arrays_in(inputs, "")]
+    shapes = {id(node): shape_of(node, sizes) for node in nodes}
+    grows = {
+        id(node) for node, a in zip(nodes, request, strict=True) if a.shape != shapes[id(node)]
+    }
+    ids_of = {id(offsets): id(ids) for ids, offsets in ragged_in(inputs)}
+
+    def grown(array: np.ndarray, node: Node) -> np.ndarray:
+        shape, ids = shapes[id(node)], ids_of.get(id(node))
+        if not grows & {id(node), ids}:
+            return array
+        if ids is not None:
+            return np.linspace(0, shapes[ids][0], shape[0]).astype(array.dtype)
+        other = np.where(array > 0, array - np.uint8(1), 1)
+        return np.resize(np.concatenate([array, other.astype(array.dtype)]), shape)
+
+    return [*map(grown, request, nodes)]
+
+
+def reorderings(
+    request: list[np.ndarray], inputs: Node, symbols: Collection[str]
+) -> Iterator[list[np.ndarray]]:
+    """The request, and then with the last and with the middle one of its rows and ids first."""
+    offsets = {id(node) for _, node in ragged_in(inputs)}
+    moves = [
+        id(node) not in offsets and first_symbol(node) in symbols
+        for _, node in arrays_in(inputs, "")
+    ]
+    yield request
+    for reorder in (lambda a: a[::-1], lambda a: np.roll(a, len(a) // 2, axis=0)):
+        yield [reorder(a) if own else a for a, own in zip(request, moves, strict=True)]

@@ -1,6 +1,7 @@
 """`export`: one folder with a function of a model, and all that model's arrays."""
 
 import contextlib
+import functools
 import shutil
 import sys
 import tempfile
@@ -23,7 +24,14 @@ from jembed._kernels._implementations import platform_of
 from jembed._kinds._frozen import capacity_for
 from jembed._serving import _analysis, _examples, _programs, _tracing
 from jembed._serving._linking import SizeError
-from jembed._serving._request_sizes import Requests, capacities_in, shares_of, symbols_in, words_of
+from jembed._serving._request_sizes import (
+    Requests,
+    Sizes,
+    capacities_in,
+    shares_of,
+    symbols_in,
+    words_of,
+)
 from jembed._serving._served_rows import Scratch
 from jembed._serving._signature import arrays_in, describe
 from jembed._serving._stacks import open_stack
@@ -57,7 +65,8 @@ def export(
 
     The function gets the model as `for_serving` would freeze it. The rows are written block by
     block, so a sharded or offloaded table need not fit in memory. The export appears whole or not
-    at all, and replaces an earlier one. It takes the deltas that follow the model's last save.
+    at all, and replaces an earlier one. If the model has not changed since its last save or delta,
+    the export takes the deltas that follow that.
 
     Args:
         path: A folder for the export alone, which is made if need be, or an `etils.epath.Path` in
@@ -255,13 +264,16 @@ def _try_out(
     )
     dense = [jax.device_put(np.asarray(without_key_type(value)), device) for value in dense]
     arrays, requests = [*(a for stack in stacks for a in stack.arrays), *dense], Requests(program)
+    types = [*map(_programs.type_of, arrays)]
+    paddable = {*program["padded_batches"], *program["padded_capacities"]}
+
+    @functools.cache
+    def compiled(padded: Sizes) -> Callable:
+        return _programs.compiled(modules[platform], requests, padded, types, device, is_quiet=True)
 
     def answers(request: list[np.ndarray], sizes: dict, padded: dict) -> list[np.ndarray]:
-        plan, types = requests.plan(sizes, padded), [*map(_programs.type_of, arrays)]
-        run = _programs.compiled(
-            modules[platform], requests, plan.padded, types, device, is_quiet=True
-        )
-        results = jax.device_get(run(words_of(plan, request), *arrays))
+        plan = requests.plan(sizes, padded)
+        results = jax.device_get(compiled(plan.padded)(words_of(plan, request), *arrays))
         return [x[cut] for x, cut in zip(results, plan.cuts, strict=True)]
 
     for size in _MADE_UP_SIZES:
@@ -269,15 +281,20 @@ def _try_out(
         sizes = requests.sizes_of(request)
         if 0 in sizes.values():
             raise ValueError("an example is empty. Give each input some rows, bags and ids.")
+        request = _examples.with_several_rows(request, program["inputs"], sizes, paddable)
+        sizes = requests.sizes_of(request)
         try:
-            exact = answers(request, sizes, sizes)
+            compiled(requests.plan(sizes, sizes).padded)
             break
         except SizeError:
             if size == _MADE_UP_SIZES[-1]:
                 raise
-    paddable = {*program["padded_batches"], *program["padded_capacities"]}
-    if paddable:
-        padded = requests.padded({s: 2 * n if s in paddable else n for s, n in sizes.items()})
-        paths = [path for path, _ in arrays_in(program["results"], "the result")]
-        tolerance = _analysis.tolerance_for(traced.jaxpr, platform)
-        _analysis.check_same_answers(paths, exact, answers(request, sizes, padded), tolerance)
+    if not paddable:
+        answers(request, sizes, sizes)
+        return
+    padded = requests.padded({s: 2 * n if s in paddable else n for s, n in sizes.items()})
+    paths = [path for path, _ in arrays_in(program["results"], "the result")]
+    tolerance = _analysis.tolerance_for(traced.jaxpr, platform)
+    for each in _examples.reorderings(request, program["inputs"], paddable):
+        exact, found = answers(each, sizes, sizes), answers(each, sizes, padded)
+        _analysis.check_same_answers(paths, exact, found, tolerance)

@@ -111,7 +111,9 @@ def _with_static_shapes(program: bytes, inputs: list, results: list) -> Any:
             mlir.module_to_bytecode(module), enable_shardy=True
         )
     except jax.errors.JaxRuntimeError as error:
-        raise SizeError(f"the exported program cannot take these sizes. {error}") from None
+        # The rest is the server's own stack, which is not for its clients.
+        cause = str(error).partition("\n")[0].rpartition(" error: ")[2]
+        raise SizeError(f"the exported program cannot take these sizes: {cause}") from None
     return ir.Module.parse(refined)
 
 

@@ -49,13 +49,13 @@ def symbols_in(node: Node) -> list[str]:
     return list(dict.fromkeys(size[1] for size in sizes if type(size) is not int))
 
 
-def _first_symbol(node: Node) -> str | None:
+def first_symbol(node: Node) -> str | None:
     return next((size[1] for size in node["shape"][:1] if type(size) is not int), None)
 
 
 def capacities_in(inputs: Node) -> set[str]:
     """The symbols that count ids, and not bags."""
-    pairs = [[*map(_first_symbol, pair)] for pair in ragged_in(inputs)]
+    pairs = [[*map(first_symbol, pair)] for pair in ragged_in(inputs)]
     return {ids for ids, _ in pairs if ids} - {offsets for _, offsets in pairs}
 
 
@@ -74,9 +74,9 @@ class Requests:
         self._batches: list[str] = program["padded_batches"]
         self._shares: dict[str, int] = program["padded_capacities"]
         self._bags_in = {
-            _first_symbol(ids): offsets["shape"][0]
+            first_symbol(ids): offsets["shape"][0]
             for ids, offsets in ragged_in(inputs)
-            if _first_symbol(offsets)
+            if first_symbol(offsets)
         }
         self._plans: dict[tuple, Packing] = {}
         self._lengths: dict[Sizes, list[int]] = {}
@@ -160,7 +160,7 @@ class Requests:
             if (ids := self._ids_of.get(id(node))) is not None:
                 capacities = shape_of(ids, real)[0], shape_of(ids, sizes)[0]
                 array = _filled_offsets(array, shape_of(node, real)[0], *capacities)
-            elif _first_symbol(node):
+            elif first_symbol(node):
                 is_real = lax.broadcasted_iota(np.int32, array.shape, 0) < shape_of(node, real)[0]
                 array = jnp.where(is_real, array, array[:1])
             arrays.append(array)

@@ -156,7 +156,13 @@ def _ids_reader(node: Node, readers: dict[str, Reader], where: str) -> Reader:
 
     def read(value: Any, arrays: list) -> None:
         if type(value) is not usual:
-            value = convert(value, has_bags, where)
+            try:
+                value = convert(value, has_bags, where)
+            except (TypeError, ValueError) as error:
+                if str(error).startswith(where):
+                    raise
+                kind = TypeError if isinstance(error, TypeError) else ValueError
+                raise kind(f"in {where}, {error}") from None
         ids = _halves(value.keys) if is_keys else value.ids
         offsets = value.offsets
         if type(ids) is type(offsets) is np.ndarray and (ids.dtype, offsets.dtype) == dtypes:

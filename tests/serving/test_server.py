@@ -92,6 +92,7 @@ def test_lists_and_other_forms_stand_for_a_request(shop):
         ({"user": Keys([[1], [2]])}, ValueError, "needs 2 axes"),
         ({"user": Keys.from_lists([[1, 2], []])}, ValueError, "one key for each place"),
         ({"user": [0.5, 1.5]}, TypeError, "keys must be integers"),
+        ({"items": [["a"], []]}, TypeError, r"in inputs\[0\]\['items'\], ids must be integers"),
         ({"items": np.zeros((2, 2), int)}, TypeError, "must be Bags"),
         ({"items": Bags([1], [0, 1, 1], [2.0])}, TypeError, "weights is given"),
         ({"items": Bags([1], [0, 1, 5])}, ValueError, "past the end of 1 ids"),
@@ -215,12 +216,18 @@ def test_symbolic_shapes_and_features_of_one_capacity(tmp_path):
     assert_close(sums, [ROWS[:2, :2].sum()] * 3)
 
 
+def ranks(table, bags):
+    """Copies of the first id move no other if that comes last."""
+    return jnp.argsort(-table(bags.ids)[:, 0])
+
+
 @pytest.mark.parametrize(
     ("function", "example", "cause"),
     [
         (lambda t, ids: jax.nn.softmax(t(ids), axis=0), [1], "reduce_max at .*test_server.py"),
         (lambda t, ids: jax.lax.top_k(t(ids)[:, 0], 1)[1], [1], "top_k at"),
-        (lambda t, ids: t(ids)[::-1], [1, 2], "the result is different"),
+        (lambda t, ids: t(ids)[::-1], [1], "the result is different"),
+        (ranks, Bags.from_lists([np.argsort(ROWS[:, 0])]), "the result is different"),
         (lambda t, bags: 100 + t(bags).mean(axis=0), Bags.from_lists([[1, 2]]), "is different"),
     ],
 )
@@ -236,6 +243,17 @@ def test_without_padding_such_a_function_is_right(tmp_path):
     function = lambda t, bags: t(bags).mean(axis=0)
     jembed.export(tmp_path, function, table(jembed.EmbeddingBag), Bags([1], [0, 1]), pad="capacity")
     assert_close(jembed.Server(tmp_path)([[1, 2], [3], []]), ROWS[1:4].sum(axis=0) / 3)
+
+
+@pytest.mark.large
+def test_candidates_may_be_ranked_along_the_first_axis(tmp_path):
+    ids = jax.ShapeDtypeStruct(jax.export.symbolic_shape("n", constraints=["n >= 5"]), np.int32)
+    function = lambda t, ids: jax.lax.top_k(t(ids)[:, 0], 5)[1]
+    jembed.export(tmp_path, function, table(), ids, pad="capacity")
+    server = jembed.Server(tmp_path)
+    assert_equal(server(np.arange(7)), np.argsort(-ROWS[:7, 0])[:5])
+    with pytest.raises(ValueError, match=r"^[^/]*cannot take these sizes: [^/]*5[^/]*$"):
+        server([1, 2])
 
 
 @pytest.mark.host_only
