@@ -72,7 +72,7 @@ def test_sasrec_learns_which_item_is_next(tmp_path):
 @pytest.mark.large
 def test_hstu_learns_which_film_is_next_and_is_not_shown_it(tmp_path):
     ratings = made_up_ratings(num_users=600)
-    changed = [(u, (f + 12 + u % 30) % 50 if t == 11 else f, r, t) for u, f, r, t in ratings]
+    changed = [(u, (f + 3 + u % 30) % 50 if t == 11 else f, r, t) for u, f, r, t in ratings]
     half = ratings[:3600] + changed[3600:]
     _, figures = train("hstu.py", "--data", write_movielens(tmp_path, half), "--epochs", 20)
     assert 0.4 < figures["ndcg_at_10"] < 0.65
