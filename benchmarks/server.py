@@ -26,6 +26,8 @@ import jembed
 
 WIDTH, BAG, BLOCK_ROWS = 128, 20, 1 << 16
 KINDS = ("plain", "virtual")
+TURN = 2000
+"""Calls in a row. The first few milliseconds of a turn are slowed by the turn before."""
 PAUSE_SECONDS = 0.0005
 """Between one client's requests."""
 
@@ -61,7 +63,7 @@ def small(options: argparse.Namespace, folder: Path) -> None:
             bags = request(kind, size, num_bags)
             calls = bare_call(served, bags), lambda: server(bags)  # noqa: B023
             np.testing.assert_allclose(calls[0](), calls[1](), rtol=1e-3, atol=1e-3)
-            rounds = [[timeit.timeit(call, number=200) / 200 for call in calls] for _ in range(15)]
+            rounds = [[timeit.timeit(f, number=TURN) / TURN for f in calls] for _ in range(15)]
             bare, whole = np.median(rounds, axis=0) * 1e6
             print(f"{kind} | {num_bags} | {bare:.1f} µs | {whole:.1f} µs | {whole / bare:.2f}")
 

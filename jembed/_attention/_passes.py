@@ -148,16 +148,17 @@ def _forward_and_residuals(settings: Settings, primals: Any) -> tuple[Array, tup
 
 def _backward(settings: Settings, residuals: tuple, by_out: Array) -> tuple[Inputs]:
     inputs, learned, out, log_sums = residuals
-    wide, mean = sum_dtype(inputs.v.dtype), None
-    if settings.is_softmax:  # The mean, by a query's weights, of the derivatives by them.
-        mean = jnp.sum(by_out.astype(wide) * out.astype(wide), axis=-1, keepdims=True)
+    wide = sum_dtype(inputs.v.dtype)
 
     def begin(own: Inputs, queries: Array, saved: tuple) -> tuple:
-        q, by_out, mean, log_sums = jax.tree.map(
+        q, by_out, out, log_sums = jax.tree.map(
             lambda array: rows_of(array, queries, own.schedule), (own.q, *saved)
         )
         if settings.is_softmax:
-            of_softmax = mean.mT, log_sums.mT
+            # The mean, by a query's weights, of the derivatives by them. Without the barrier, XLA
+            # sums along the last axis, which on a CPU takes a quarter of the whole time.
+            terms = lax.optimization_barrier((by_out.astype(wide) * out.astype(wide)).mT)
+            of_softmax = terms.sum(axis=-2, keepdims=True), log_sums.mT
         else:
             by_out, of_softmax = by_out / settings.max_length, None
         return (q, q.mT, by_out, by_out.mT, of_softmax), jnp.zeros_like(q.mT, wide)
@@ -199,7 +200,7 @@ def _backward(settings: Settings, residuals: tuple, by_out: Array) -> tuple[Inpu
     # Inside a shard_map, each step sums the bias's gradient over the devices.
     by_q, *sums = _walk(
         inputs, bool(learned), (jnp.zeros_like(inputs.q), *sums), begin, step, end,
-        (by_out, mean, log_sums),
+        (by_out, out, log_sums),
     )  # fmt: skip
     by_k, by_v, by_arrays = jax.tree.map(
         lambda own, like: own.astype(like.dtype), sums, [inputs.k, inputs.v, arrays]

@@ -129,6 +129,10 @@ BAD_STATE = {
         {"user.weight": ROWS, "user.weight.sum": ROWS},
     ),
     "trained with another rule. Use": (optim.adagrad(1), FUSED_ADAM),
+    "has 'item.weight.max_exp_avg_sq'": (
+        optim.adam(1),
+        {"item.weight": MOMENTS | {"step": 1, "max_exp_avg_sq": ROWS**2}},
+    ),
     "negative values": (optim.adagrad(1), {"item.weight.item.momentum1": ROWS}),
     r"is floats of \[9\]": (optim.rowwise_adagrad(1), SUM),
     "bias correction needs": (optim.adam(1), FUSED_ADAM),

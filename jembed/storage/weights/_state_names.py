@@ -16,6 +16,7 @@ _USUAL = {
     **dict.fromkeys(("velocity", "trace"), ("{name}.momentum_buffer", _FIRST)),
     **dict.fromkeys(("first_moment", "mu"), ("{name}.exp_avg", _FIRST)),
     **dict.fromkeys(("second_moment", "nu"), (*_SQUARES, "{name}.square_avg")),
+    "nu_max": ("{name}.max_exp_avg_sq",),
     STEP: ("{name}.step", "{name}.iter", "{name}.{table}.iter"),
 }
 """By the last part of a slot's name. The first is that of `torch.optim`, and is the one written."""
