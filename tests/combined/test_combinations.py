@@ -62,8 +62,8 @@ def pytest_generate_tests(metafunc):
         first, count = map(metafunc.config.getoption, ("draw_seed", "combinations"))
         drawn = [combinations.draw(seed) for seed in range(first, first + count)]
         cases = drawn or combinations.covering_all_pairs() + combinations.ONCE_WRONG
-        if not drawn and not metafunc.config.getoption("large"):  # Scoring is slow to compile.
-            cases = [case | {"scoring": None} if n % 3 else case for n, case in enumerate(cases)]
+        if not drawn and not metafunc.config.getoption("large"):  # Each is slow to compile.
+            cases = combinations.covering_all_pairs()[::4] + combinations.ONCE_WRONG
         metafunc.parametrize("chosen", cases, ids=combinations.name_of)
 
 

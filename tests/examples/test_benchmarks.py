@@ -17,6 +17,7 @@ from benchmarks.workload import Workload, ids_of
 from support import normal
 
 
+@pytest.mark.large
 def test_all_installed_contenders_agree():
     options = "--rows 300 --width 8 --bags 16 --bag-size 3 --rounds 1 --json"
     command = [sys.executable, "-m", "benchmarks", *options.split()]

@@ -109,6 +109,7 @@ def test_bags_from_a_bad_traced_offset_on_are_empty():
         ("dram", "pack explicit payload balance"),
     ],
 )
+@pytest.mark.large
 def test_learned_weights_train_alike_after_each_step_of_a_pipeline(memory, steps):
     is_sharded = "auto" in steps or "explicit" in steps
     mesh = make_mesh(4, explicit="explicit" in steps) if is_sharded else None

@@ -204,6 +204,7 @@ def test_a_lookup_that_returns_a_copy_of_the_model_is_reported():
         " rngs=nnx.Rngs(0))",
     ],
 )
+@pytest.mark.large
 def test_making_a_table_takes_little_more_than_its_memory(make):
     program = f"""
 import jax, jembed, numpy as np, re

@@ -120,6 +120,7 @@ def every_scheme(x, y=None):
     ],
     ids=["8", "3", "2x4", "2x4 with the batch on another axis"],
 )
+@pytest.mark.large
 def test_each_scheme_trains_as_one_device_does(sizes, explicit, batch_axes, specs):
     mesh = make_mesh(*sizes, explicit=explicit)
     assert_matches_one_device(specs, mesh, batch_axes, sparse=optim.rowwise_adagrad(0.02, eps=1e-3))

@@ -47,6 +47,7 @@ def expected():
 
 
 @pytest.mark.host_only
+@pytest.mark.large
 def test_a_killed_writer_leaves_a_completed_flush(server, tmp_path):
     command = [sys.executable, killed_writer.__file__, tmp_path, server.url]
     for kill in range(KILLS):
