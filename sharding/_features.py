@@ -9,6 +9,7 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
+from jembed._core._arguments import names_along
 from jembed._core._inputs import as_array, check_fits
 from jembed._core._kernel_types import NO_ROW, IdPolicy
 from jembed._ids import _bad_ids
@@ -40,11 +41,7 @@ class Feature:
 
     @property
     def names(self) -> list[str]:
-        """Each run of the keys that lead to it: the innermost first, and then the longest."""
-        keys = [jax.tree_util.keystr((key,), simple=True) for key in self.path]
-        return [
-            ".".join(keys[start:end]) for end in range(len(keys), 0, -1) for start in range(end)
-        ]
+        return names_along(tuple(jax.tree_util.keystr((key,), simple=True) for key in self.path))
 
     @property
     def is_ragged(self) -> bool:
@@ -88,19 +85,6 @@ class Features:
         self._to_devices = to_devices
         self.put_together = self._of_tree(batch, ())
 
-    def look_up(self, given: Any, what: str, features: list[Feature]) -> list[Any]:
-        """What a mapping by name gives each of the `features`. `...` stands for all the others."""
-        if not isinstance(given, Mapping):
-            return [given] * len(features)
-        known = {name: None for feature in features for name in feature.names}
-        for name in given.keys() - known.keys() - {...}:
-            some = ", ".join(map(repr, list(known)[:30])) or "none"
-            raise KeyError(f"{what} names {name!r}, but the features that it can name are: {some}.")
-        return [
-            next((given[name] for name in (*feature.names, ...) if name in given), None)
-            for feature in features
-        ]
-
     def _of_tree(self, tree: Any, path: tuple) -> Callable[[], Any]:
         named, structure = jax.tree.flatten_with_path(tree, is_leaf=_is_one_thing)
         makers = [self._of_node(node, (*path, *own)) for own, node in named]
@@ -143,6 +127,20 @@ class Features:
 
     def _moved(self, tree: Any, is_cut: bool = True) -> Any:
         return jax.tree.map(lambda array: self._to_devices(array, is_cut), tree)
+
+
+def given_for(given: Any, what: str, features: list[Feature]) -> list[Any]:
+    """What a mapping by name gives each of the `features`. `...` stands for all the others."""
+    if not isinstance(given, Mapping):
+        return [given] * len(features)
+    known = {name: None for feature in features for name in feature.names}
+    for name in given.keys() - known.keys() - {...}:
+        some = ", ".join(map(repr, list(known)[:30])) or "none"
+        raise KeyError(f"{what} names {name!r}, but the features that it can name are: {some}.")
+    return [
+        next((given[name] for name in (*feature.names, ...) if name in given), None)
+        for feature in features
+    ]
 
 
 def label_of(path: tuple) -> str:

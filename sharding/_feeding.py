@@ -11,7 +11,7 @@ from jax.sharding import Mesh, NamedSharding, PartitionSpec
 from jembed._core._inputs import is_tracing
 from jembed._core._sizes import rounded_up
 from jembed.sharding._cutting import balanced_order, fullest
-from jembed.sharding._features import Features
+from jembed.sharding._features import Features, given_for
 from jembed.sharding._mapping import axes_in, size_of
 
 ByFeature = int | Mapping[Any, int] | None
@@ -132,7 +132,7 @@ def _refuse_arrays_of_ids(features: Features, batch_size: ByFeature) -> None:
 
 
 def _choose_shares(features: Features, batch_size: ByFeature, count: int) -> None:
-    limits = features.look_up(batch_size, "batch_size", features.all)
+    limits = given_for(batch_size, "batch_size", features.all)
     largest = _largest_anywhere([feature.size for feature in features.all])
     for feature, limit, size in zip(features.all, limits, largest, strict=True):
         if limit is not None and size > limit:
@@ -145,7 +145,7 @@ def _choose_shares(features: Features, batch_size: ByFeature, count: int) -> Non
 
 def _order(features: Features, name: str, count: int) -> np.ndarray:
     bags = [feature for feature in features.all if feature.is_ragged]
-    is_named = features.look_up({name: True}, "balance", bags)
+    is_named = given_for({name: True}, "balance", bags)
     chosen, *others = (feature for feature, own in zip(bags, is_named, strict=True) if own)
     for other in others:
         raise ValueError(f"balance names both {chosen.label} and {other.label}. Name one of them.")
@@ -164,7 +164,7 @@ def _choose_capacities(features: Features, capacity: ByFeature) -> None:
     bags = [feature for feature in features.all if feature.is_ragged]
     shared: Any = None if isinstance(capacity, Mapping) else capacity
     if shared is None:
-        for feature, own in zip(bags, features.look_up(capacity, "capacity", bags), strict=True):
+        for feature, own in zip(bags, given_for(capacity, "capacity", bags), strict=True):
             feature.capacity = own
     claims = []
     for room in features.rooms:

@@ -49,3 +49,8 @@ def result_dtype(table: Any, dtype: DTypeLike | None) -> np.dtype:
 
 def check_mode(mode: Any) -> None:
     check_choice("mode", mode, (*get_args(Mode), None))
+
+
+def names_along(keys: tuple[str, ...]) -> list[str]:
+    """Each run of the keys on a path in a batch: the innermost first, and then the longest."""
+    return [".".join(keys[start:end]) for end in range(len(keys), 0, -1) for start in range(end)]

@@ -27,10 +27,14 @@ def read_column(
         return np.zeros(0, np.float32) if array.dtype == object and not array.size else array
 
     flat_weights = None if weights is None else beside(weights, "the weights")
-    kept_before = np.concatenate([[0], np.cumsum(present)])
-    kept = np.diff(kept_before[np.cumsum(lengths)], prepend=0)
     ids = values.drop_null().to_numpy(zero_copy_only=False)
-    return ids, kept, flat_weights, map_payload(beside, payload)
+    return ids, count_present(present, lengths), flat_weights, map_payload(beside, payload)
+
+
+def count_present(is_present: Any, lengths: np.ndarray) -> np.ndarray:
+    """Each list's length without its missing items."""
+    kept_before = np.concatenate([[0], np.cumsum(is_present, dtype=np.int64)])
+    return np.diff(kept_before[np.cumsum(lengths)], prepend=0)
 
 
 def flatten(column: Any, what: str) -> tuple[Any, np.ndarray | None]:

@@ -60,8 +60,7 @@ def hash_ids(keys: Any, num_embeddings: int, *, seed: int = 0, capacity: int | N
         )
     if (lists := _as_lists(keys, capacity is not None)) is not None:
         values, is_present, lengths = lists
-        kept_before = np.concatenate([[0], np.cumsum(is_present, dtype=np.int64)])
-        lengths = np.diff(kept_before[np.cumsum(lengths)], prepend=0)
+        lengths = _arrow.count_present(is_present, lengths)
         return Bags.from_lengths(_hashed(values, num_embeddings, seed), lengths, capacity=capacity)
     if capacity is not None:
         raise ValueError("capacity is given, but the keys are not in lists, so they make no Bags.")

@@ -7,6 +7,7 @@ from typing import Any
 import jax
 import numpy as np
 
+from jembed._core._arguments import names_along
 from jembed._core._inputs import as_integers
 from jembed._core._kernel_types import NO_ROW
 from jembed._ids._keys import Keys, checked_keys
@@ -38,9 +39,7 @@ class TableNames:
             if (table := offloaded_of(owners[0].variable)) not in self._all:
                 raise ValueError(f"{where} are for a table that is not part of the model.")
             return table
-        # The longest name comes first, and then the innermost.
-        spans = [(start, end) for end in range(len(path), 0, -1) for start in range(end)]
-        names = [".".join(path[start:end]) for start, end in spans] if given is None else [given]
+        names = names_along(path) if given is None else [given]
         offloaded = self._all - {None}
         tables = next((self._named[name] for name in names if name in self._named), None)
         if tables is None and given is None:
