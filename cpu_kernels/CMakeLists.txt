@@ -18,19 +18,22 @@ target_link_libraries(jembed_cpu PRIVATE Threads::Threads)
 
 # These are compiled as one file, since XLA's header takes as long as a handler does.
 add_library(handlers OBJECT handlers/exchange_handler.cc handlers/gradient_handlers.cc
-            handlers/lookup_handlers.cc handlers/sort_handler.cc)
+            handlers/lookup_handlers.cc handlers/random_handlers.cc handlers/search_handler.cc
+            handlers/sort_handler.cc)
 set_target_properties(handlers PROPERTIES UNITY_BUILD ON)
 target_include_directories(handlers SYSTEM PRIVATE "${jaxlib_dir}/include")
 target_link_libraries(jembed_cpu PRIVATE handlers)
 
 # The inner loops are built for each instruction set, and machine.cc picks one at run time.
 function(add_row_loops isa)
-  add_library(${isa}_loops OBJECT loops/row_loops.cc)
+  add_library(${isa}_loops OBJECT loops/row_loops.cc loops/entry_loops.cc loops/random_loops.cc
+              loops/search_loops.cc)
   target_compile_definitions(${isa}_loops PRIVATE JEMBED_ISA=${isa})
   target_compile_options(${isa}_loops PRIVATE -ffp-contract=fast ${ARGN})
   target_compile_definitions(jembed_cpu PRIVATE JEMBED_HAS_${isa})
   target_link_libraries(jembed_cpu PRIVATE ${isa}_loops)
 endfunction()
+set_source_files_properties(loops/random_loops.cc PROPERTIES COMPILE_OPTIONS -ffp-contract=off)
 
 set(avx2_flags -mavx2 -mfma -mf16c)
 set(avx512_flags -mavx512f -mavx512bw -mavx512vl -mavx512dq -mfma -mf16c)

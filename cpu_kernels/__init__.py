@@ -4,14 +4,17 @@ from jax import Array
 
 from jembed.cpu_kernels._direct import DirectLookup
 from jembed.cpu_kernels._kernels import (
+    best_rows,
     coalesce,
     deal,
     dots,
+    erf_inv,
     exchange,
     gather_each,
     join,
     locate,
     pool,
+    random_bits,
     scatter,
     sort,
     update,
@@ -20,9 +23,11 @@ from jembed.cpu_kernels._library import load
 
 __all__ = [
     "DirectLookup",
+    "best_rows",
     "coalesce",
     "deal",
     "dots",
+    "erf_inv",
     "exchange",
     "gather_each",
     "instruction_set",
@@ -30,6 +35,7 @@ __all__ = [
     "locate",
     "move_to_huge_pages",
     "pool",
+    "random_bits",
     "scatter",
     "sort",
     "unavailable_reason",

@@ -12,6 +12,7 @@ from jax import Array, ShapeDtypeStruct
 from jembed._core._entries import interleave_features, joined_types
 from jembed._core._kernel_types import (
     AVERAGES,
+    NO_ROW,
     Codec,
     Entries,
     IdPolicy,
@@ -185,6 +186,49 @@ deal = functools.partial(_xla_kernels.deal, sort=sort)
 def dots(table: Array, rows: Array, by_bag: Array, bags: Array, argmax: Array | None) -> Array:
     call = jax.ffi.ffi_call("jembed_dots", ShapeDtypeStruct(rows.shape, np.float32))
     return call(table, rows, by_bag, bags, _or_empty(argmax, np.int32))
+
+
+def best_rows(
+    table: Array,
+    queries: Array,
+    bias: Array | None,
+    is_present: Array | None,
+    excluded: tuple[Array, Array] | None,
+    *,
+    k: int,
+    window: Window,
+    padding_id: int | None,
+    codec: Codec | None,
+) -> Array:
+    """Each query's k best rows of the window, in ascending order, and then NO_ROW.
+
+    `bias` and `is_present` have an entry for each row of the window. `excluded` are queries and the
+    rows that they must not get. A tie goes to the first row, and NaN and -inf are left out.
+    """
+    call = jax.ffi.ffi_call("jembed_best_rows", ShapeDtypeStruct((len(queries), k), np.int32))
+    return call(
+        table,
+        queries,
+        _or_empty(bias, np.float32).astype(np.float32),
+        _or_empty(is_present, np.bool_),
+        *(excluded or [_or_empty(None, np.int32)] * 2),
+        first_row=np.int64(window.first_row),
+        num_rows=np.int64(window.num_rows),
+        padding_row=np.int64(NO_ROW if padding_id is None else padding_id),
+        is_float8=bool(codec and codec.is_float),
+    )
+
+
+def random_bits(key: Array, starts: Array, width: int) -> Array:
+    """Threefry's bits for `width` counters from each start on, which is two words, low first."""
+    result = ShapeDtypeStruct((len(starts), width), np.uint32)
+    call = jax.ffi.ffi_call("jembed_random_bits", result, vmap_method="broadcast_all")
+    return call(jnp.broadcast_to(key, starts.shape), starts)
+
+
+def erf_inv(x: Array) -> Array:
+    result = ShapeDtypeStruct(x.shape, np.float32)
+    return jax.ffi.ffi_call("jembed_erf_inv", result, vmap_method="broadcast_all")(x)
 
 
 def coalesce(entries: Entries, *, num_rows: int) -> tuple[Array, Array]:

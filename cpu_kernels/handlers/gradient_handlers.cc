@@ -21,13 +21,11 @@ Entries AsEntries(const Int32s& targets, const Int32s& sources, const ffi::AnyBu
 
 void Apply(const UpdateJob& job, const Entries& entries) {
   Require(entries.values.width == job.table.width, "gradients as wide as the table");
-  const RowLoops& loops = Loops();
-  const std::vector<int64_t> firsts = CutRows(entries, job.table.rows);
-  RunTasks(firsts.size() - 1, [&](int64_t part) {
-    const Runs runs(entries, firsts[part], firsts[part + 1]);
-    runs.With([&](const int32_t* rows, int64_t count, const PoolJob& sums, float* scratch) {
-      loops.update(job, sums, rows, count, scratch);
-    });
+  const RowRanges ranges(entries, job.table.rows);
+  RunTasks(ranges.size(), [&](int64_t part) {
+    const Runs runs(entries, ranges, part);
+    const AlignedFloats scratch(3 * (job.table.width + kScratchStep));
+    Loops().rows.update(job, runs.job(), runs.rows(), runs.count(), scratch.data());
   });
 }
 
@@ -51,19 +49,16 @@ ffi::Error Coalesce(ffi::ThreadPool pool, Int32s targets, Int32s sources, ffi::A
     int32_t* all_rows = rows_out->typed_data();
     float* all_sums = sums_out->typed_data();
 
-    const std::vector<int64_t> firsts = CutRows(entries, num_rows);
-    std::vector<std::optional<Runs>> runs(firsts.size() - 1);
-    std::vector<int64_t> starts(firsts.size());
-    RunTasks(runs.size(), [&](int64_t part) {
-      starts[part + 1] = runs[part].emplace(entries, firsts[part], firsts[part + 1]).Count();
-    });
+    const RowRanges ranges(entries, num_rows);
+    std::vector<std::optional<Runs>> runs(ranges.size());
+    std::vector<int64_t> starts(ranges.size() + 1);
+    RunTasks(runs.size(), [&](int64_t part) { starts[part + 1] = runs[part].emplace(entries, ranges, part).count(); });
     std::partial_sum(starts.begin(), starts.end(), starts.begin());
     RunTasks(runs.size(), [&](int64_t part) {
-      runs[part]->With([&](const int32_t* rows, int64_t count, PoolJob sums, float* scratch) {
-        std::copy_n(rows, count, all_rows + starts[part]);
-        sums.out.data = all_sums + starts[part] * width;
-        Loops().pool(sums, 0, count, scratch);
-      });
+      std::copy_n(runs[part]->rows(), runs[part]->count(), all_rows + starts[part]);
+      PoolJob sums = runs[part]->job();
+      sums.out.data = all_sums + starts[part] * width;
+      Loops().rows.pool(sums, 0, runs[part]->count(), AlignedFloats(width + kScratchStep).data());
     });
     const int64_t used = starts.back();
     std::fill(all_rows + used, all_rows + size, kNoRow);
@@ -104,14 +99,10 @@ ffi::Error Update(ffi::ThreadPool pool, Int32s targets, Int32s sources, ffi::Any
     std::memcpy(&job.settings, settings.typed_data(), sizeof job.settings);
     job.stochastic = SizeOf(seed) > 0;
     job.seed = job.stochastic ? *seed.typed_data() : 0;
-    job.table = AsMatrix(in_place(0), AsMatrix(values).width);
-    Require(first_row >= 0 && num_rows > 0 && num_rows <= job.table.rows - first_row,
-            "a window inside the table");
-    job.table.data = static_cast<char*>(job.table.data) + first_row * RowBytes(job.table);
-    job.table.rows = num_rows;
+    job.table = WindowOf(AsMatrix(in_place(0), AsMatrix(values).width), first_row, num_rows);
     job.tags = DataOrNull(tags, num_rows);
     for (int slot = 0; slot < 2; ++slot) {
-      const int64_t size = job.table.rows * Loops().slot_width(job.rule, slot, job.table.width);
+      const int64_t size = job.table.rows * Loops().rows.slot_width(job.rule, slot, job.table.width);
       if (size == 0) continue;
       const ffi::AnyBuffer state = in_place(slot + 1);
       Require(state.element_type() == ffi::F32 && SizeOf(state) == size, "float32 state for each row");
@@ -166,7 +157,7 @@ ffi::Error Dots(ffi::ThreadPool pool, ffi::AnyBuffer table, Int32s rows, Float32
     Require(SizeOf(bags) == size && SizeOf(*out) == size && size <= INT32_MAX, "a bag for each row");
     const int64_t tasks = TasksFor(size * std::max(RowBytes(job.rows.table), kLeastRowBytes));
     RunTasks(tasks, [&](int64_t task) {
-      Loops().dots(job, PartStart(size, task, tasks), PartStart(size, task + 1, tasks));
+      Loops().rows.dots(job, PartStart(size, task, tasks), PartStart(size, task + 1, tasks));
     });
   });
 }

@@ -108,6 +108,21 @@ JEMBED_EXPORT int64_t jembed_count_slots(uint32_t* headers, bool* has_row, bool*
   return admitted;
 }
 
+// Writes the ids of rows that are not taken, as often as they come. Returns how many it has written.
+JEMBED_EXPORT int64_t jembed_missing_ids(const bool* is_taken, uint64_t num_rows, const uint32_t* ids,
+                                         int64_t n, int64_t* missing) {
+  constexpr int64_t kBlock = 256;
+  int64_t count = 0;
+  for (int64_t first = 0; first < n; first += kBlock) {
+    // In a loop of their own, the reads of many rows are under way at once.
+    bool is_missing[kBlock];
+    const int64_t size = std::min(kBlock, n - first);
+    for (int64_t i = 0; i < size; ++i) is_missing[i] = ids[first + i] < num_rows && !is_taken[ids[first + i]];
+    for (int64_t i = 0; i < size; ++i) missing[count] = ids[first + i], count += is_missing[i];
+  }
+  return count;
+}
+
 // Returns how many of the rows had not been seen in this batch.
 JEMBED_EXPORT int64_t jembed_count_ids(uint32_t* headers, uint64_t num_rows, const uint32_t* ids,
                                        int64_t n, int64_t batch) {

@@ -1,5 +1,5 @@
 // Reads rows in any format: floats, or codes as Codec in jembed/_core/_kernel_types.py has them.
-// Only row_loops.cc includes this.
+// As vectors.h, it has internal linkage.
 #pragma once
 
 #include <type_traits>

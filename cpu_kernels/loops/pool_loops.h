@@ -444,10 +444,6 @@ PoolFunction PoolFunctionFor(const PoolJob& job) {
   return WithTableType(job.table.dtype, [&](auto* type) { return PoolFunctionFor(type, job); });
 }
 
-// A float32 sum drifts once it is far larger than its terms. So a longer bag is summed in chunks of
-// this many ids, counted from its start, and those are added in float64.
-constexpr int32_t kLongBag = 1024;
-
 // Not a container of the standard library, whose code the instruction sets' builds would share.
 template <class T>
 struct Zeros {

@@ -5,9 +5,6 @@
 #include "pool_loops.h"
 #include "update_loops.h"
 
-#define JEMBED_DEFINE_LOOPS(isa) const RowLoops isa##_loops = {#isa, Pool, Update<>, Dots, SlotWidthOf}
-#define JEMBED_EXPAND_AND_DEFINE_LOOPS(isa) JEMBED_DEFINE_LOOPS(isa)
-
 namespace jembed {
-JEMBED_EXPAND_AND_DEFINE_LOOPS(JEMBED_ISA);
+JEMBED_DEFINE_LOOPS(RowLoops, row) = {Pool, Update<>, Dots, SlotWidthOf};
 }

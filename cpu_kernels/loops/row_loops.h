@@ -1,4 +1,4 @@
-// The inner loops, which row_loops.cc compiles once for each instruction set.
+// The loops over rows, which row_loops.cc compiles once for each instruction set.
 //
 // Keep this header free of inline functions: the linker could pick a copy that was compiled for an
 // instruction set that the machine lacks.
@@ -13,6 +13,10 @@ enum class Dtype : int32_t { kFloat32, kBfloat16, kFloat16, kCode8, kCode4, kFlo
 
 constexpr int32_t kNoRow = -1;
 constexpr int64_t kNoPadding = INT64_MIN;  // equal to no int32 id
+
+// A float32 sum drifts once it is far larger than its terms. So a longer bag is summed in chunks of
+// this many ids, counted from its start, and those are added in float64.
+constexpr int32_t kLongBag = 1024;
 
 struct Matrix {
   void* data;
@@ -77,8 +81,6 @@ struct UpdateJob {
 };
 
 struct RowLoops {
-  const char* name;
-
   // Writes bags [first, last). `scratch` holds one float32 row, rounded up to kScratchStep.
   // Returns whether it met an id that is neither a row nor padding.
   bool (*pool)(const PoolJob& job, int64_t first, int64_t last, float* scratch);
@@ -102,9 +104,5 @@ struct Prefetching {
   int64_t bytes_ahead;
 };
 extern const Prefetching prefetching;
-
-extern const RowLoops generic_loops;
-extern const RowLoops avx2_loops;
-extern const RowLoops avx512_loops;
 
 }  // namespace jembed

@@ -39,6 +39,9 @@ JEMBED_INLINE float RatioOrOne(float above, float below) {
   return above == 0 || below == 0 ? 1 : above / below;
 }
 
+// A run of one entry is read where it lies. Adding it to zero gives it the bits of a sum.
+JEMBED_INLINE Floats LoadSum(const float* grad, int lanes) { return Load(grad, lanes) + 0.0f; }
+
 // Moves Adam's two moments, from `at` on, and returns the direction of its step.
 JEMBED_INLINE Floats StepMoments(const UpdateJob& job, int64_t at, Floats g, int lanes) {
   const Settings& s = job.settings;
@@ -78,7 +81,7 @@ JEMBED_INLINE float RateOfRow(const UpdateJob& job, int32_t id, const float*& gr
   const T* row = static_cast<const T*>(job.table.data) + id * width;
   if (kRule == Rule::kLamb || (kRule != Rule::kFtrl && s.l2 != 0)) {
     ForEachVector(width, [&](int64_t column, int lanes) JEMBED_LAMBDA {
-      Floats g = Load(grad + column, lanes);
+      Floats g = LoadSum(grad + column, lanes);
       if constexpr (kRule == Rule::kLamb) g = StepMoments(job, id * width + column, g, lanes);
       const float decay = kRule == Rule::kLamb ? s.weight_decay : s.l2;
       Store(room + column, g + decay * Load(row + column, lanes), kLanes);
@@ -112,7 +115,7 @@ JEMBED_INLINE void UpdateRow(const UpdateJob& job, int32_t id, const float* grad
   const float kept = kRule == Rule::kLamb ? 1 : 1 - s.learning_rate * s.weight_decay;
   const uint32_t row_seed = Mix(job.seed ^ (sizeof(T) == 2 && job.tags ? job.tags[id] : id));
   ForEachVector(width, [&](int64_t column, int lanes) JEMBED_LAMBDA {
-    const Floats g = Load(grad + column, lanes);
+    const Floats g = LoadSum(grad + column, lanes);
     Floats direction = g;
     if constexpr (kRule == Rule::kMomentum || kRule == Rule::kNesterov) {
       const Floats velocity = s.momentum * Load(first + column, lanes) + g;

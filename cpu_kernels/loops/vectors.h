@@ -1,5 +1,6 @@
 // Vectors of float32 as wide as the target allows, and their loads and stores in each dtype.
-// Only row_loops.cc includes this, and all of it has internal linkage.
+// Only the files that are compiled for each instruction set include this, and all of it has
+// internal linkage.
 #pragma once
 
 #include <cstdint>
@@ -12,6 +13,11 @@
 
 #define JEMBED_LAMBDA __attribute__((always_inline))
 #define JEMBED_INLINE inline __attribute__((always_inline))
+
+// Starts the definition of this instruction set's loops of one kind, which machine.cc declares.
+#define JEMBED_DEFINE_LOOPS(Type, kind) JEMBED_EXPAND_AND_DEFINE(Type, JEMBED_ISA, kind)
+#define JEMBED_EXPAND_AND_DEFINE(Type, isa, kind) JEMBED_DEFINE(Type, isa, kind)
+#define JEMBED_DEFINE(Type, isa, kind) extern const Type isa##_##kind##_loops
 
 namespace jembed {
 namespace {
@@ -44,6 +50,17 @@ JEMBED_INLINE Ints LaneNumbers() {
 template <class Vector>
 JEMBED_INLINE Vector Select(Ints mask, Vector yes, Vector no) {
   return (Vector)((mask & (Ints)yes) | (~mask & (Ints)no));
+}
+
+// One bit for each lane.
+JEMBED_INLINE uint32_t BitsOfMask(Ints mask) {
+#if defined(__AVX512F__)
+  return _mm512_movepi32_mask((__m512i)mask);
+#elif defined(__AVX2__)
+  return _mm256_movemask_ps((__m256)mask);
+#else
+  return (mask[0] & 1) | (mask[1] & 2) | (mask[2] & 4) | (mask[3] & 8);
+#endif
 }
 
 JEMBED_INLINE Floats Abs(Floats x) { return (Floats)((Bits)x & 0x7FFFFFFFu); }

@@ -3,10 +3,11 @@
 
 #include <algorithm>
 #include <cstdint>
+#include <numeric>
 #include <optional>
 #include <vector>
 
-#include "loops/row_loops.h"
+#include "machine.h"
 
 namespace jembed {
 
@@ -62,32 +63,16 @@ class Lookup {
   // Writes the rows of the ids from `first` to `last`, counted from `first_row`, or kNoRow. Returns
   // whether it met an id that is neither a row nor padding.
   bool WriteRows(int64_t first, int64_t last, int32_t first_row, int32_t* rows) const {
-    const int32_t *narrow_ids = ids(), narrow_padding = padding_id_;
     const int64_t end = std::clamp(num_ids_in_bags(), first, last);
-    const uint32_t num_rows = num_rows_;
-    const bool has_padding = narrow_padding == padding_id_;
-    int32_t met_stray_id = 0;
-    for (int64_t i = first; i < end; ++i) {
-      const bool is_padding = has_padding & (narrow_ids[i] == narrow_padding);
-      const bool in_range = static_cast<uint32_t>(narrow_ids[i]) < num_rows;
-      rows[i] = in_range & !is_padding ? static_cast<uint32_t>(narrow_ids[i]) + first_row : kNoRow;
-      met_stray_id |= !in_range & !is_padding;
-    }
     std::fill(rows + end, rows + last, kNoRow);
-    return met_stray_id;
+    return Loops().entries.write_rows(ids() + first, end - first, num_rows_, padding_id_, first_row,
+                                      rows + first);
   }
 
   // Writes the bag of each id of the bags from `first` to `last`.
   void WriteBags(int32_t first, int32_t last, int32_t* bags) const {
-    // Most bags are short, and a fill of a fixed length has no branch to mispredict.
-    constexpr int64_t kFill = 8;
-    const int64_t limit = BagStart(last);
-    for (int32_t bag = first; bag < last; ++bag) {
-      int64_t at = BagStart(bag);
-      const int64_t end = BagStart(bag + 1);
-      if (end + kFill > limit) std::fill(bags + at, bags + end, bag);
-      else do std::fill_n(bags + at, kFill, bag); while ((at += kFill) < end);
-    }
+    if (has_bags_) Loops().entries.write_bags(offsets_, first, last, bags);
+    else std::iota(bags + first, bags + last, first);
   }
 
   // The first bad offset, or else the first bad id, which is only looked for if one was met.

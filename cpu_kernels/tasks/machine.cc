@@ -13,12 +13,29 @@
 #include <cpuid.h>
 #endif
 
+#define JEMBED_DECLARE_INSTRUCTION_SET(isa) \
+  extern const RowLoops isa##_row_loops; \
+  extern const EntryLoops isa##_entry_loops; \
+  extern const SearchLoops isa##_search_loops; \
+  extern const RandomLoops isa##_random_loops; \
+  const InstructionSet isa##_loops = {#isa, isa##_row_loops, isa##_entry_loops, isa##_search_loops, \
+                                      isa##_random_loops};
+
 namespace jembed {
+
+JEMBED_DECLARE_INSTRUCTION_SET(generic)
+#if defined(JEMBED_HAS_avx2)
+JEMBED_DECLARE_INSTRUCTION_SET(avx2)
+#endif
+#if defined(JEMBED_HAS_avx512)
+JEMBED_DECLARE_INSTRUCTION_SET(avx512)
+#endif
+
 namespace {
 
 // From the narrowest to the widest.
-std::vector<const RowLoops*> SupportedLoops() {
-  std::vector<const RowLoops*> supported = {&generic_loops};
+std::vector<const InstructionSet*> SupportedLoops() {
+  std::vector<const InstructionSet*> supported = {&generic_loops};
 #if defined(JEMBED_HAS_avx2)
   __builtin_cpu_init();
   // Every processor with AVX2 and FMA has F16C too, which not every compiler can ask about.
@@ -48,7 +65,7 @@ Prefetching BestPrefetching() {
   return {false, 8 << 10};
 }
 
-std::atomic<const RowLoops*> loops_in_use{SupportedLoops().back()};
+std::atomic<const InstructionSet*> loops_in_use{SupportedLoops().back()};
 
 #if defined(__linux__)
 constexpr int kCollapse = 25;  // MADV_COLLAPSE, which older headers lack; Linux 6.1 and later
@@ -73,7 +90,7 @@ void Advise(void* data, int64_t bytes, int advice) {
 
 const Prefetching prefetching = BestPrefetching();
 
-const RowLoops& Loops() { return *loops_in_use; }
+const InstructionSet& Loops() { return *loops_in_use; }
 
 void PrepareToWrite([[maybe_unused]] void* data, [[maybe_unused]] int64_t bytes) {
 #if defined(__linux__)
@@ -94,7 +111,7 @@ JEMBED_EXPORT const char* jembed_instruction_set() { return Loops().name; }
 
 // Returns whether this processor has the instruction set.
 JEMBED_EXPORT bool jembed_use_instruction_set(const char* name) {
-  for (const RowLoops* loops : SupportedLoops()) {
+  for (const InstructionSet* loops : SupportedLoops()) {
     if (std::strcmp(loops->name, name) == 0) {
       loops_in_use = loops;
       return true;

@@ -20,6 +20,12 @@ inline int64_t RowBytes(const Matrix& matrix) {
   return matrix.width * (matrix.dtype == Dtype::kFloat32 ? 4 : 2);
 }
 
+inline Matrix WindowOf(const Matrix& table, int64_t first_row, int64_t num_rows) {
+  Require(first_row >= 0 && num_rows > 0 && num_rows <= table.rows - first_row,
+          "a window inside the table");
+  return {static_cast<char*>(table.data) + first_row * RowBytes(table), table.dtype, num_rows, table.width};
+}
+
 // A row costs as much as this, however small it is.
 constexpr int64_t kLeastRowBytes = 128;
 

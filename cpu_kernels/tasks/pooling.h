@@ -31,7 +31,7 @@ class Pooling {
   void RunTask(int64_t task, int64_t tasks) {
     const auto scratch = Uninitialized<float>(job.table.width + kScratchStep);
     const int64_t first = FirstBag(task, tasks), last = FirstBag(task + 1, tasks);
-    if (Loops().pool(job, first, last, scratch.get())) met_stray_id = true;
+    if (Loops().rows.pool(job, first, last, scratch.get())) met_stray_id = true;
   }
 
   void Run() {

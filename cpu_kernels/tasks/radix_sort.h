@@ -4,35 +4,44 @@
 #include <algorithm>
 #include <cstdint>
 #include <memory>
+#include <type_traits>
 #include <utility>
 #include <vector>
 
+#include "loops/entry_loops.h"
 #include "threads.h"
 
 namespace jembed {
 
-// `Key` is unsigned.
-template <class Key>
-struct Keyed {
-  Key key;
-  int32_t payload;
-};
-
 inline int BitsOf(uint64_t number) { return 64 - __builtin_clzll(number | 1); }
 
-// Moves the items to the order of a digit, given how many have each of its values.
+// Calls visit(first, size) for groups of items, whose size is a constant. A load must wait for the
+// addresses of earlier stores, so a group makes all its loads first.
+template <class Visit>
+inline void InGroups(int64_t size, Visit visit) {
+  constexpr int kGroup = 8;
+  int64_t first = 0;
+  for (; first + kGroup <= size; first += kGroup) visit(first, std::integral_constant<int, kGroup>());
+  for (; first < size; ++first) visit(first, std::integral_constant<int, 1>());
+}
+
+// `counts` are zero, and there is one for each value of the digit.
 template <class Key>
 void MoveByDigit(const Keyed<Key>* from, int64_t size, Keyed<Key>* to, int shift, Key mask,
                  uint32_t* counts, int64_t digits) {
+  InGroups(size, [=](int64_t first, auto group) {
+    uint32_t own[group];
+    for (int i = 0; i < group; ++i) own[i] = (from[first + i].key >> shift) & mask;
+    for (int i = 0; i < group; ++i) ++counts[own[i]];
+  });
   uint32_t total = 0;
   for (int64_t digit = 0; digit < digits; ++digit) total += std::exchange(counts[digit], total);
-  for (int64_t i = 0; i < size; ++i) {
-    const Keyed<Key> item = from[i];
-    Keyed<Key>* place = to + counts[(item.key >> shift) & mask]++;
-    // No hardware foresees so many streams of writes. This is the line after the item's own.
-    __builtin_prefetch(reinterpret_cast<const void*>(reinterpret_cast<uintptr_t>(place) + 64), 1);
-    *place = item;
-  }
+  InGroups(size, [=](int64_t first, auto group) {
+    uint32_t own[group];
+    for (int i = 0; i < group; ++i) own[i] = (from[first + i].key >> shift) & mask;
+    for (int i = 0; i < group; ++i) own[i] = counts[own[i]]++;
+    for (int i = 0; i < group; ++i) to[own[i]] = from[first + i];
+  });
 }
 
 // No key is above `largest`.
@@ -55,7 +64,6 @@ void RadixSort(std::unique_ptr<Keyed<Key>[]>& items, int64_t size, Key largest) 
   std::vector<uint32_t> counts(digits);
   for (int shift = 0; shift < bits; shift += digit_bits) {
     if (shift > 0) std::fill(counts.begin(), counts.end(), 0);
-    for (int64_t i = 0; i < size; ++i) ++counts[(items[i].key >> shift) & mask];
     MoveByDigit(items.get(), size, spare.get(), shift, mask, counts.data(), digits);
     items.swap(spare);
   }

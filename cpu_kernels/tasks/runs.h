@@ -1,164 +1,133 @@
-// Sorts a gradient's entries by row, and sums each run of one row in the entries' own order.
+// Finds the distinct rows of one range of a gradient, and what to add up for each.
 //
-// Each task has a range of rows, and picks its entries from all of them. That costs a little more
-// than one shared sort, but no cache line then passes between cores and no thread waits for another.
-// Neither atomics nor the number of threads touch a result.
+// A range with few rows for its entries is not sorted: each entry is added to its row's sum as it
+// comes. Any other is sorted by row. Both add a row's entries in their own order, and a long run in
+// the same chunks, so neither that choice nor the number of threads changes a bit.
 #pragma once
 
 #include <algorithm>
 #include <cstdint>
-#include <cstring>
 #include <memory>
+#include <numeric>
+#include <unordered_map>
+#include <utility>
 #include <vector>
 
-#include "matrices.h"
+#include "machine.h"
 #include "radix_sort.h"
+#include "row_ranges.h"
 #include "threads.h"
 
 namespace jembed {
 
-// As Entries in jembed/_core/_kernel_types.py.
-struct Entries {
-  const int32_t* targets;
-  const int32_t* sources;
-  int64_t size;
-  Matrix values;
-  const float* weights;    // may be null
-  const int32_t* argmax;  // may be null
-};
-
-// Calls visit(i) for each i below `count` that passes the test, which cannot be predicted. The tests
-// are made a block at a time, so that they take no branch and no address waits for them.
-template <class Test, class Visit>
-inline void ForEachThatPasses(int64_t count, Test test, Visit visit) {
-  for (int64_t first = 0; first < count; first += 64) {
-    uint8_t passes[64] = {};
-    const int64_t size = std::min<int64_t>(64, count - first);
-    for (int64_t i = 0; i < size; ++i) passes[i] = test(first + i);
-    uint64_t bits = 0, bytes;
-    for (int at = 0; at < 64; at += 8) {
-      std::memcpy(&bytes, passes + at, 8);
-      bits |= (bytes * 0x0102040810204080 >> 56) << at;  // It gathers the lowest bit of each byte.
-    }
-    for (; bits; bits &= bits - 1) visit(first + __builtin_ctzll(bits));
-  }
-}
-
-// The first row of each task's range, and the end. The ranges have about as many entries each.
-inline std::vector<int64_t> CutRows(const Entries& entries, int64_t num_rows) {
-  constexpr int64_t kMostForEachThread = 4, kEntriesForEachSample = 32, kMostSamplesEach = 64;
-  constexpr int64_t kCachedBytes = 16 << 20;
-  // Wide rows that are not in the cache take long enough to make up for more looks at the entries.
-  const int64_t row_bytes = std::max(4 * entries.values.width, kLeastRowBytes);
-  const int64_t each = num_rows * row_bytes < kCachedBytes ? 1 : row_bytes / kLeastRowBytes;
-  const int64_t most = ThreadCount() * std::min(each, kMostForEachThread);
-  const int64_t parts = std::min(TasksFor(entries.size * row_bytes), most);
-  const int64_t count = std::min(entries.size / kEntriesForEachSample, parts * kMostSamplesEach);
-  std::vector<int64_t> samples, firsts = {0};
-  for (int64_t i = 0; parts > 1 && i < count; ++i) {
-    // Even steps could meet the same feature every time.
-    const int64_t jitter = (i * 0x9E3779B9 >> 16) % kEntriesForEachSample;
-    const int64_t row = entries.targets[PartStart(entries.size, i, count) + jitter];
-    if (row >= 0 && row < num_rows) samples.push_back(row);
-  }
-  std::sort(samples.begin(), samples.end());
-  for (int64_t part = 1; part < parts && !samples.empty(); ++part) {
-    const int64_t row = samples[PartStart(samples.size(), part, parts)];
-    if (row > firsts.back()) firsts.push_back(row);
-  }
-  firsts.push_back(num_rows);
-  return firsts;
-}
-
-// The runs of the rows from `first_row` up to `end_row`.
 class Runs {
  public:
-  Runs(const Entries& entries, int64_t first_row, int64_t end_row)
-      : entries_(entries), first_row_(first_row) {
-    const int32_t *const targets = entries.targets, *const sources = entries.sources;
-    const uint32_t first = first_row, num_rows = end_row - first_row, num_values = entries.values.rows;
-    const int32_t count = entries.size;
-    int32_t most = 0, size = 0;
-    for (int32_t i = 0; i < count; ++i) most += targets[i] - first < num_rows;
-    items_ = Uninitialized<Item>(most);
-    Item* const items = items_.get();
-    const bool needs_positions = NeedsPositions();
-    const auto takes_part = [=](int64_t i) {
-      return (targets[i] - first < num_rows) & (static_cast<uint32_t>(sources[i]) < num_values);
-    };
-    ForEachThatPasses(count, takes_part, [&](int32_t i) {
-      items[size++] = {targets[i] - first, needs_positions ? i : sources[i]};
-    });
-    RadixSort(items_, size_ = size, num_rows - 1);
+  Runs(const Entries& entries, const RowRanges& ranges, int64_t part) {
+    const RowRange& range = ranges[part];
+    const int64_t num_rows = range.end - range.first, width = entries.values.width;
+    const bool needs_positions = entries.weights || entries.argmax;
+    const Picking picking = {entries.targets, entries.sources, static_cast<uint32_t>(range.first),
+                             static_cast<uint32_t>(num_rows), static_cast<uint32_t>(entries.values.rows),
+                             needs_positions};
+    job_.table = entries.values;
+    job_.padding_id = kNoPadding;
+    const bool is_hot = num_rows * kEntriesForAHotRow <= range.entries && num_rows * width * 4 <= kHotBytes;
+    if (is_hot && !needs_positions) Accumulate(ranges, range, picking);
+    else Sort(ranges, range, picking);
+    if (needs_positions) FollowPositions(entries);
+    job_.out = {nullptr, Dtype::kFloat32, count_, width};
   }
 
-  int64_t Count() const {
-    int64_t count = size_ > 0;
-    for (int64_t i = 1; i < size_; ++i) count += items_[i].key != items_[i - 1].key;
-    return count;
-  }
+  int64_t count() const { return count_; }
+  const int32_t* rows() const { return integers_.get(); }
 
-  // Calls visit(rows, count, runs, scratch) with the distinct rows. The bags of the job
-  // `runs` are their gradients, and `scratch` is as RowLoops::update needs it.
-  template <class Visit>
-  void With(Visit visit) const {
-    const Item* items = items_.get();
-    const int64_t size = size_, width = entries_.values.width;
-    const int32_t first_row = first_row_;
-    if (size == 0) return;
-
-    const auto integers = Uninitialized<int32_t>(4 * size + 1);
-    int32_t *rows = integers.get(), *sources = rows + size, *positions = sources + size;
-    int32_t* offsets = positions + size;
-    int64_t num_runs = 0;
-    const auto start_run = [&](int64_t i) {
-      rows[num_runs] = first_row + items[i].key;
-      offsets[num_runs++] = i;
-    };
-    start_run(0);
-    const auto ends_run = [=](int64_t i) { return items[i].key != items[i + 1].key; };
-    ForEachThatPasses(size - 1, ends_run, [&](int64_t i) { start_run(i + 1); });
-    for (int64_t i = 0; i < size; ++i) sources[i] = items[i].payload;
-    offsets[num_runs] = size;
-
-    const int64_t scratch_size = 3 * (width + kScratchStep);
-    const auto floats = Uninitialized<float>(scratch_size + kScratchStep + size);
-    float *scratch = AlignToCacheLine(floats.get()), *weights = scratch + scratch_size;
-    if (NeedsPositions()) {
-      for (int64_t i = 0; i < size; ++i) {
-        positions[i] = items[i].payload;
-        sources[i] = entries_.sources[positions[i]];
-        if (entries_.weights) weights[i] = entries_.weights[positions[i]];
-      }
-    }
-
-    PoolJob job = {};
-    job.table = entries_.values;
-    job.ids = sources;
-    job.num_ids = size;
-    job.padding_id = kNoPadding;
-    job.weights = entries_.weights ? weights : nullptr;
-    job.offsets = offsets;
-    job.out = {nullptr, Dtype::kFloat32, num_runs, width};
-    job.mask = entries_.argmax;
-    job.positions = positions;
-    visit(rows, num_runs, job, scratch);
-  }
+  // Its bags are the gradients of the rows.
+  const PoolJob& job() const { return job_; }
 
  private:
-  // A row of the range, and the entry's position if that is needed, or else its source.
-  using Item = Keyed<uint32_t>;
+  // A sorted run is summed in registers, which is quicker than a sum in memory unless that stays in
+  // a core's cache and is used often.
+  static constexpr int64_t kEntriesForAHotRow = 32, kHotBytes = 768 << 10;
 
-  static float* AlignToCacheLine(float* at) {
-    return at + (-reinterpret_cast<uintptr_t>(at) % 64) / sizeof(float);
+  void Accumulate(const RowRanges& ranges, const RowRange& range, const Picking& picking) {
+    const int64_t num_rows = picking.num_rows, width = job_.table.width;
+    integers_ = Uninitialized<int32_t>(4 * num_rows + 1);
+    int32_t *rows = integers_.get(), *keys = rows + num_rows, *counts = keys + num_rows;
+    std::fill_n(counts, num_rows, 0);
+    floats_ = AlignedFloats(num_rows * width);
+    float* sums = floats_.data();
+    std::fill_n(sums, num_rows * width, 0.0f);
+
+    // As SumLongBag does.
+    std::unordered_map<uint32_t, std::vector<double>> long_sums;
+    auto spill = [&](uint32_t key) {
+      std::vector<double>& totals = long_sums.try_emplace(key, width).first->second;
+      float* sum = sums + key * width;
+      for (int64_t column = 0; column < width; ++column) totals[column] += std::exchange(sum[column], 0);
+    };
+    const auto call_spill = [](void* own, uint32_t key) { (*static_cast<decltype(spill)*>(own))(key); };
+    const Accumulators accumulators = {job_.table, sums, counts, call_spill, &spill};
+    const EntryLoops& loops = Loops().entries;
+    Item items[kEntriesInABlock];
+    ranges.ForEachBlock(range, [&](int64_t first, int64_t last) {
+      loops.accumulate(accumulators, items, loops.pick(picking, first, last, items));
+    });
+    for (const auto& [key, totals] : long_sums) {
+      spill(key);
+      std::copy(totals.begin(), totals.end(), sums + key * width);
+    }
+
+    for (int32_t key = 0; key < num_rows; ++key) {
+      rows[count_] = range.first + key, keys[count_] = key;
+      count_ += counts[key] > 0;
+    }
+    int32_t* offsets = counts + num_rows;
+    std::iota(offsets, offsets + count_ + 1, 0);
+    job_.table = {sums, Dtype::kFloat32, num_rows, width};
+    job_.ids = keys, job_.num_ids = count_, job_.offsets = offsets;
   }
 
-  bool NeedsPositions() const { return entries_.weights || entries_.argmax; }
+  void Sort(const RowRanges& ranges, const RowRange& range, const Picking& picking) {
+    const EntryLoops& loops = Loops().entries;
+    int64_t size = 0, capacity = range.entries + range.entries / 2 + kEntriesInABlock;
+    auto items = Uninitialized<Item>(capacity);
+    ranges.ForEachBlock(range, [&](int64_t first, int64_t last) {
+      if (size + last - first > capacity) {
+        auto more = Uninitialized<Item>(capacity *= 2);
+        std::copy_n(items.get(), size, more.get());
+        items.swap(more);
+      }
+      size += loops.pick(picking, first, last, items.get() + size);
+    });
+    RadixSort(items, size, picking.num_rows - 1);
 
-  const Entries entries_;
-  const int64_t first_row_;
-  std::unique_ptr<Item[]> items_;
-  int64_t size_;
+    const int64_t most_runs = std::min<int64_t>(size, picking.num_rows) + kSpareLanes;
+    integers_ = Uninitialized<int32_t>(2 * most_runs + (1 + picking.wants_positions) * size);
+    int32_t *offsets = integers_.get() + most_runs, *payloads = offsets + most_runs;
+    count_ = loops.split(items.get(), size, range.first, integers_.get(), offsets, payloads);
+    offsets[count_] = size;
+    job_.ids = payloads, job_.num_ids = size, job_.offsets = offsets;
+  }
+
+  // The payloads were positions. The sources go after them.
+  void FollowPositions(const Entries& entries) {
+    const int32_t* positions = job_.positions = job_.ids;
+    int32_t* sources = integers_.get() + (positions - integers_.get()) + job_.num_ids;
+    floats_ = AlignedFloats(entries.weights ? job_.num_ids : 0);
+    float* weights = floats_.data();
+    for (int64_t i = 0; i < job_.num_ids; ++i) {
+      sources[i] = entries.sources[positions[i]];
+      if (entries.weights) weights[i] = entries.weights[positions[i]];
+    }
+    job_.ids = sources;
+    job_.weights = entries.weights ? weights : nullptr;
+    job_.mask = entries.argmax;
+  }
+
+  PoolJob job_ = {};
+  int64_t count_ = 0;
+  std::unique_ptr<int32_t[]> integers_;  // It starts with the rows.
+  AlignedFloats floats_;
 };
 
 }  // namespace jembed

@@ -49,4 +49,15 @@ std::unique_ptr<T[]> Uninitialized(int64_t size) {
   return std::unique_ptr<T[]>(new T[size]);
 }
 
+// The same, from the start of a cache line.
+class AlignedFloats {
+ public:
+  AlignedFloats() = default;
+  explicit AlignedFloats(int64_t size) : room_(Uninitialized<float>(size + 64 / sizeof(float))) {}
+  float* data() const { return room_.get() + (-reinterpret_cast<uintptr_t>(room_.get()) % 64) / sizeof(float); }
+
+ private:
+  std::unique_ptr<float[]> room_;
+};
+
 }  // namespace jembed

@@ -35,7 +35,13 @@ from jembed._ids._bad_ids import sanitize_ids, sanitize_offsets
 from jembed._kernels import _xla_kernels
 from jembed._kernels._averages import average, average_of
 from jembed._primitives import _donation
-from jembed._primitives._row_primitive import RowPrimitive, int32s, jvp_of, with_batch_axis
+from jembed._primitives._row_primitive import (
+    RowPrimitive,
+    int32s,
+    jvp_of,
+    one_by_one,
+    with_batch_axis,
+)
 
 
 class _Locate(RowPrimitive):
@@ -166,7 +172,7 @@ class _Pool(RowPrimitive):
             value_of(table).check_is_array("be stacked for vmap")
         if batched[0] and "route" in params:
             has_axis = jax.tree.map(lambda _: True, table), *batched[1:]
-            return _one_by_one(self, operands, has_axis, params)
+            return one_by_one(self, operands, has_axis, params)
         ids, offsets, weights = with_batch_axis(size, operands[1:], batched[1:])
         num_ids = ids.shape[1]
         rows, _ = locate.batch(
@@ -293,7 +299,7 @@ class _Scatter(RowPrimitive):
 
     def batch(self, size: int, operands: tuple, batched: tuple, **params: Any) -> Any:
         if "route" in params:
-            return _one_by_one(self, operands, batched, params)
+            return one_by_one(self, operands, batched, params)
         (entries,), (has_axis,) = operands, batched
         num_rows = params["num_rows"]
         # Values that all share, such as one table's tangent, are not repeated.
@@ -339,7 +345,7 @@ class _Dots(RowPrimitive):
         return jax.linear_transpose(of_one, operands[at].aval)(cotangent)[0]
 
     def batch(self, size: int, operands: tuple, batched: tuple, **params: Any) -> Any:
-        return _one_by_one(self, operands, batched, params)
+        return one_by_one(self, operands, batched, params)
 
 
 def _dots_of_lookup(table: Array, rows: Array, *others: Any, **params: Any) -> Array:
@@ -373,18 +379,6 @@ def _locate_for(ids: Array, offsets: Any, params: dict) -> tuple[Array, Array]:
     batch_size = np.int32((offsets.size - 1) // features)
     feature = jax.lax.div(bags, batch_size)
     return rows, (bags - feature * batch_size) * features + feature
-
-
-def _one_by_one(primitive: RowPrimitive, operands: tuple, batched: tuple, params: dict) -> Any:
-    """For what cannot be stacked, such as shards, whose rows count through all the shards."""
-
-    def one(taken: Any) -> Any:
-        leaves, tree = jax.tree.flatten(operands)
-        own = tree.flatten_up_to(taken)
-        merged = [whole if part is None else part for whole, part in zip(leaves, own, strict=True)]
-        return primitive(*tree.unflatten(merged), **params)
-
-    return jax.lax.map(one, jax.tree.map(lambda a, has: a if has else None, operands, batched))
 
 
 def _any_row_of(table: Array, route: Any) -> IdPolicy:

@@ -242,6 +242,18 @@ def jvp_of(function: Callable, operands: tuple, tangents: tuple) -> tuple[Any, A
     return results, result_tangents
 
 
+def one_by_one(primitive: RowPrimitive, operands: tuple, batched: tuple, params: dict) -> Any:
+    """For what cannot be stacked, such as shards, whose rows count through all the shards."""
+
+    def one(taken: Any) -> Any:
+        leaves, tree = jax.tree.flatten(operands)
+        own = tree.flatten_up_to(taken)
+        merged = [whole if part is None else part for whole, part in zip(leaves, own, strict=True)]
+        return primitive(*tree.unflatten(merged), **params)
+
+    return lax.map(one, jax.tree.map(lambda a, has: a if has else None, operands, batched))
+
+
 def with_batch_axis(size: int, tree: Any, batched: Any) -> Any:
     """Repeats the arrays that are not `batched`."""
     return jax.tree.map(

@@ -13,7 +13,7 @@ from jax import Array, lax
 
 from jembed._core._entries import merge_first_axes
 from jembed._core._inputs import common_dtype
-from jembed._core._kernel_types import NO_ROW, Window, sum_dtype
+from jembed._core._kernel_types import NO_ROW, IdPolicy, Window, sum_dtype
 from jembed._core._varying import vary_alike, vary_along, varying_axes
 from jembed._kernels._implementations import scores_per_block
 from jembed._ops._pooling import limit_norms
@@ -127,6 +127,19 @@ class LocalRows:
         own = [key.at[self.ids(positions)].get(mode="clip") for key in keys]
         order = lax.sort(vary_alike((*own, positions)), num_keys=len(keys))[-1]
         return dataclasses.replace(self, order=order)
+
+    def by_position(self) -> "LocalRows":
+        """The same rows as a table of their own, whose ids are their positions here."""
+        if self.layout is None:
+            return self
+        positions, policy = lax.iota(np.int32, self.count), IdPolicy(self.count)
+        return LocalRows(
+            self.array,
+            self.location._replace(window=self.window, policy=policy),
+            None,
+            is_present=self.ids(positions) != NO_ROW,
+            bias=None if self.bias is None else self.bias_at(positions, np.dtype(np.float32)),
+        )
 
     def stored(self, positions: Array, dtype: np.dtype) -> Array:
         """Decoded rows. A slice would make XLA cast a whole 16-bit table on a CPU."""

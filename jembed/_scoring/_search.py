@@ -1,20 +1,25 @@
 """Finds each query's best rows among those that one device has.
 
-Selecting costs far more than multiplying, so the walk over the table keeps only the largest score
-of each small group of rows. The k best rows lie in the k best groups, which are then scored again.
+The native kernel selects as it multiplies. In XLA, selecting costs far more than multiplying, so
+the walk over the table keeps only the largest score of each small group of rows. The k best rows
+lie in the k best groups, which are then scored again.
 """
 
 import math
 from collections.abc import Sequence
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
+import jax
 import jax.numpy as jnp
 import numpy as np
-from jax import Array, lax
+from jax import Array, ShapeDtypeStruct, lax
 
+from jembed._core._entries import merge_first_axes
 from jembed._core._kernel_types import MAX_ROWS, NO_ROW
+from jembed._core._values import value_of
 from jembed._core._varying import vary_alike
 from jembed._kernels._implementations import scores_per_block
+from jembed._primitives._row_primitive import RowPrimitive, int32s, one_by_one
 from jembed._scoring._local_rows import LocalRows, score_dtype
 
 _LARGEST_GROUP = 32
@@ -37,6 +42,52 @@ def search(rows: LocalRows, queries: Array, k: int, excluded: Pairs | None) -> t
         positions = jnp.where(excluded.queries < 0, NO_ROW, rows.positions_of(excluded.ids))
         positions = jnp.where(positions < 0, MAX_ROWS, positions)
         excluded = Pairs(*rows.like_scores((excluded.queries, positions)))
+    if rows.column_axes or rows.order is not None or queries.dtype != np.float32:
+        scores, positions = _search_by_groups(rows, queries, k, excluded)
+    else:
+        own = rows.by_position()
+        scores, positions = _search(
+            queries, own, excluded, k=k, implementation=rows.location.implementation
+        )
+    return scores, jnp.where(scores > -jnp.inf, rows.ids(positions), NO_ROW)
+
+
+class _Search(RowPrimitive):
+    """(queries, rows, excluded) -> (scores, positions), for rows that know of no mesh."""
+
+    exports_as_xla = True
+
+    def results(self, *operands: Any, **params: Any) -> Any:
+        shape = operands[0].shape[0], params["k"]
+        return ShapeDtypeStruct(shape, np.float32), int32s(*shape)
+
+    def run(self, kernels: Any, *operands: Any, **params: Any) -> Any:
+        (queries, rows, excluded), k = operands, params["k"]
+        location, table = rows.location, value_of(rows.array)
+        if not hasattr(kernels, "best_rows") or location.max_norm is not None:
+            return _search_by_groups(rows, queries, k, excluded)
+        positions = kernels.best_rows(
+            table.physical, queries, rows.bias, rows.is_present, excluded,
+            k=min(k, rows.count), window=location.window, padding_id=location.policy.padding_id,
+            codec=table.codec,
+        )  # fmt: skip
+        # So a row has one score, whichever way and with however many queries it was found.
+        return _ranked(_scores_at(rows, queries, positions), positions, k)
+
+    def batch(self, size: int, operands: tuple, batched: tuple, **params: Any) -> Any:
+        queries, rows, excluded = operands
+        if any(jax.tree.leaves(batched[1])) or excluded is not None:
+            return one_by_one(self, operands, batched, params)
+        found = self(merge_first_axes(queries), rows, None, **params)
+        return [each.reshape(*queries.shape[:2], -1) for each in found]
+
+
+_search = _Search("search")
+
+
+def _search_by_groups(
+    rows: LocalRows, queries: Array, k: int, excluded: Pairs | None
+) -> tuple[Array, Array]:
     # This balances the groups that are ranked against the rows that are scored again.
     group_size = min(_LARGEST_GROUP, 1 << max(rows.count // (8 * k), 1).bit_length() // 2)
     groups = jnp.sort(_best_groups(rows, queries, k, group_size, excluded), axis=1)
@@ -46,12 +97,16 @@ def search(rows: LocalRows, queries: Array, k: int, excluded: Pairs | None) -> t
     if excluded is not None:
         columns = _columns_of(excluded, groups, group_size)
         scores = scores.at[excluded.queries, columns].set(-jnp.inf, mode="drop")
+    return _ranked(scores, positions, k)
+
+
+def _ranked(scores: Array, positions: Array, k: int) -> tuple[Array, Array]:
+    """The k best of each query's ascending `positions`."""
     scores, columns = lax.top_k(scores, min(k, scores.shape[1]))
-    ids = rows.ids(jnp.take_along_axis(positions, columns, axis=1))
-    ids, spare = jnp.where(scores > -jnp.inf, ids, NO_ROW), ((0, 0), (0, k - scores.shape[1]))
+    spare = (0, 0), (0, k - scores.shape[1])
     return (
         jnp.pad(scores, spare, constant_values=-jnp.inf),
-        jnp.pad(ids, spare, constant_values=NO_ROW),
+        jnp.pad(jnp.take_along_axis(positions, columns, axis=1), spare, constant_values=NO_ROW),
     )
 
 

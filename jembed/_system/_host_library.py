@@ -30,6 +30,7 @@ _SIGNATURES = {
     "array_find": ("pipip", None),
     "array_set": ("pipip", "i"),
     "count_slots": ("pppippiii", "i"),
+    "missing_ids": ("pipip", "i"),
     "count_ids": ("pipii", "i"),
     "use_slots": ("piupi", None),
     "mark_slots": ("piupii", "i"),
