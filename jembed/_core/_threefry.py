@@ -28,8 +28,26 @@ def bits_of_rows(key: Array, bit_width: int, width: int, rows: Array, columns: A
         return _bits_at(key, bit_width, starts + columns.astype(np.uint64)[None, :])
 
 
+def first_counters(width: int, rows: Array) -> Array:
+    """Those of some rows of such a matrix, as uint32 [rows, 2] with the low word first."""
+    with jax.enable_x64(True):
+        return lax.bitcast_convert_type(rows.astype(np.uint64) * np.uint64(width), np.uint32)
+
+
+def fold_in(key: Array, number: Array) -> Array:
+    """`jax.random.fold_in`, for a key's data and a uint32."""
+    return jnp.stack(_threefry(key, jnp.zeros_like(number), number))
+
+
 def _bits_at(key: Array, bit_width: int, counter: Array) -> Array:
-    high, low = (counter >> np.uint64(32)).astype(np.uint32), counter.astype(np.uint32)
+    halves = (counter >> np.uint64(32)).astype(np.uint32), counter.astype(np.uint32)
+    high, low = _threefry(key, *halves)
+    if bit_width == 64:
+        return (high.astype(np.uint64) << np.uint64(32)) | low.astype(np.uint64)
+    return (high ^ low).astype(f"uint{bit_width}")
+
+
+def _threefry(key: Array, high: Array, low: Array) -> tuple[Array, Array]:
     keys = (key[0], key[1], key[0] ^ key[1] ^ _KEY_PARITY)
     high, low = high + keys[0], low + keys[1]
     for block in range(1, 6):
@@ -38,9 +56,7 @@ def _bits_at(key: Array, bit_width: int, counter: Array) -> Array:
             low = ((low << np.uint32(rotation)) | (low >> np.uint32(32 - rotation))) ^ high
         high += keys[block % 3]
         low += keys[(block + 1) % 3] + np.uint32(block)
-    if bit_width == 64:
-        return (high.astype(np.uint64) << np.uint64(32)) | low.astype(np.uint64)
-    return (high ^ low).astype(f"uint{bit_width}")
+    return high, low
 
 
 _STANDARD = jax.extend.random.threefry_prng_impl

@@ -14,7 +14,7 @@ from jax import Array, lax
 from jax.extend.core import JaxprEqn
 
 from jembed._core import _jaxprs
-from jembed._core._threefry import bits_of_rows
+from jembed._core._threefry import bits_of_rows, first_counters
 
 _ELEMENTWISE = frozenset(
     """abs add and atan2 bitcast_convert_type cbrt ceil clamp convert_element_type copy cos div eq
@@ -37,7 +37,8 @@ def rowwise_initializer(
 ) -> DrawRows:
     """`draw(key, rows, columns=None)`, which is `initializer(key, shape, dtype)[rows][:, columns]`.
 
-    `rows` are integers of any width. `draw` can be traced, and ignores all meshes.
+    `rows` are integers of any width. `draw` can be traced, and ignores all meshes. In place
+    of `columns` it may take `kernels`, from `drawing_kernels`, which make it faster.
 
     Raises:
         NotRowByRow: if the initializer is not element-wise.
@@ -57,9 +58,11 @@ def rowwise_initializer(
         if any(np.ndim(const) > 1 or np.size(const) > shape[1] for const in jaxpr.consts):
             raise NotRowByRow("it holds an array")
 
-        def draw(key: Array, rows: Array, columns: Array | None = None) -> Array:
+        def draw(
+            key: Array, rows: Array, columns: Array | None = None, kernels: Any = None
+        ) -> Array:
             columns = lax.iota(np.int32, shape[1]) if columns is None else columns
-            return _Cutout(shape, rows, columns).run(jaxpr, [key])[0].astype(dtype)
+            return _Cutout(shape, rows, columns, kernels).run(jaxpr, [key])[0].astype(dtype)
 
         jax.eval_shape(draw, key_type, jax.ShapeDtypeStruct((2,), np.int32))
     return draw
@@ -68,8 +71,8 @@ def rowwise_initializer(
 class _Cutout:
     """Evaluates a jaxpr with the chosen elements in place of each array of the table's shape."""
 
-    def __init__(self, shape: tuple[int, int], rows: Array, columns: Array) -> None:
-        self.shape, self.rows, self.columns = shape, rows, columns
+    def __init__(self, shape: tuple[int, int], rows: Array, columns: Array, kernels: Any) -> None:
+        self.shape, self.rows, self.columns, self.kernels = shape, rows, columns, kernels
         self.cut_shape = rows.size, columns.size
 
     def run(self, jaxpr: Any, arguments: Sequence[Any]) -> list[Any]:
@@ -83,6 +86,8 @@ class _Cutout:
         if self.shape in shapes:
             if name == "random_bits":
                 return [self._bits(inputs[0], params["bit_width"])]
+            if name == "erf_inv" and self.kernels and inputs[0].dtype == np.float32:
+                return [self.kernels.erf_inv(inputs[0])]
             if name == "iota":
                 index = (self.rows, self.columns)[params["dimension"]].astype(params["dtype"])
                 return [lax.broadcast_in_dim(index, self.cut_shape, [params["dimension"]])]
@@ -112,5 +117,8 @@ class _Cutout:
         is_by_position = jax.config.values["jax_threefry_partitionable"]
         if key.shape or jax.random.key_impl(key) != "threefry2x32" or not is_by_position:
             raise NotRowByRow("its random bits are not those of JAX's default generator")
-        data = jax.random.key_data(key)
-        return bits_of_rows(data, bit_width, self.shape[1], self.rows, self.columns)
+        data, width = jax.random.key_data(key), self.shape[1]
+        if self.kernels and bit_width <= 32:
+            bits = self.kernels.random_bits(data, first_counters(width, self.rows), width)
+            return bits.astype(f"uint{bit_width}")
+        return bits_of_rows(data, bit_width, width, self.rows, self.columns)

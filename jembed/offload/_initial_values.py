@@ -14,13 +14,18 @@ from jax import Array
 
 from jembed._core._inputs import is_tracing
 from jembed._core._kernel_types import MAX_ROWS
-from jembed._core._threefry import fusable
+from jembed._core._threefry import fold_in, fusable
 from jembed._core._warnings import LARGE_TABLE_BYTES, warn_slow
 from jembed._kernels import _implementations
+from jembed._kernels._implementations import Implementation
 from jembed._tables._initial_rows import NotRowByRow, rowwise_initializer
 from jembed._tables._initial_values import Part, make_array
+from jembed._tables._placement import implementation_for
 from jembed._tables._table import Table
 from jembed.offload._padding import halves_of, padded
+
+_FEWEST_VALUES_FOR_KERNELS = 1 << 14
+"""Fewer are not worth the check that the kernels agree with XLA."""
 
 
 class InitialValues:
@@ -38,7 +43,7 @@ class InitialValues:
             key = jax.random.wrap_key_data(key)
         self._key_kind = jax.random.key_impl(key)
         self._whole: tuple[Any, np.ndarray] | None = None
-        self._draw = self._choose_draw()
+        self._draw = self._choose_draw(implementation_for(table.placement))
         self.seed: tuple[int, ...] | None = None
         if is_tracing(data := jax.random.key_data(key)):
             jax.debug.callback(self._take_seed, data)
@@ -48,7 +53,7 @@ class InitialValues:
     def _take_seed(self, data: Any) -> None:
         self.seed = tuple(np.asarray(data).reshape(-1).tolist())
 
-    def _choose_draw(self) -> Callable | None:
+    def _choose_draw(self, implementation: Implementation | None) -> Callable | None:
         num_rows, width = self._shape
         if not callable(self._source):
             self._source = (
@@ -65,7 +70,7 @@ class InitialValues:
         try:
             # Tables of one kind share their compiled programs, if the initializer can be hashed.
             make = _shared_drawing if isinstance(self._source, Hashable) else _new_drawing
-            return make(self._source, num_rows, width, self._dtype, self._key_kind)
+            return make(self._source, *self._shape, self._dtype, self._key_kind, implementation)
         except NotRowByRow as reason:
             problem = f"the embedding_init of {self._label} cannot be run row by row: {reason}"
             if num_rows is None:
@@ -143,39 +148,60 @@ def _unboxed(initializer: Callable) -> Callable:
 
 
 def _new_drawing(
-    initializer: Callable, num_rows: int | None, width: int, dtype: np.dtype, key_kind: Any
+    initializer: Callable,
+    num_rows: int | None,
+    width: int,
+    dtype: np.dtype,
+    key_kind: Any,
+    implementation: Implementation | None,
 ) -> Callable:
+    """`draw(seed, halves)`. A virtual table's may have a seed for each key."""
     initializer = _unboxed(initializer)
     key_type = jax.eval_shape(lambda: jax.random.key(0, impl=key_kind))
+    if num_rows is None and key_kind != "threefry2x32":
+        # Under vmap, the others draw all rows from the first key.
+        raise NotRowByRow("its random bits are not those of JAX's default generator")
+    try:
+        of_whole = rowwise_initializer(initializer, key_type, (num_rows or 1, width), dtype)
+    except NotRowByRow:
+        if num_rows is not None:
+            raise
+        of_whole = None
 
-    def one_row(key: Array, halves: Array) -> Array:
-        key = jax.random.fold_in(jax.random.fold_in(key, halves[1]), halves[0])
+    def one_row(seed: Array, halves: Array, kernels: Any) -> Array:
+        key = jax.random.wrap_key_data(fold_in(fold_in(seed, halves[1]), halves[0]), impl=key_kind)
+        if kernels and of_whole:
+            return of_whole(key, np.zeros(1, np.int32), kernels=kernels)[0]
         row = jnp.asarray(initializer(fusable(key), (1, width), dtype))
         if row.shape != (1, width):
             raise ValueError(f"embedding_init gives the shape {row.shape}, not {(1, width)}.")
         return row[0].astype(dtype)
 
-    if num_rows is None:
-        if key_kind != "threefry2x32":  # Under vmap, the others draw all rows from the first key.
-            raise NotRowByRow("its random bits are not those of JAX's default generator")
+    if of_whole is None:
         try:
-            jax.eval_shape(one_row, key_type, jax.ShapeDtypeStruct((2,), np.uint32))
+            two_words = jax.ShapeDtypeStruct((2,), np.uint32)
+            jax.eval_shape(functools.partial(one_row, kernels=None), two_words, two_words)
         except (jax.errors.JAXTypeError, jax.errors.JAXIndexError):
             raise NotRowByRow("it does not draw with JAX") from None
-    else:
-        of_whole = rowwise_initializer(initializer, key_type, (num_rows, width), dtype)
 
-    def draw(seed: Array, halves: Array) -> Array:
-        key = jax.random.wrap_key_data(seed, impl=key_kind)
+    @jax.jit(static_argnums=0, compiler_options=_implementations.options_for_unchanged_arithmetic())
+    def draw(kernels: Any, seed: Array, halves: Array) -> Array:
         if num_rows is None:
-            return jax.vmap(one_row, (0 if key.ndim else None, 0))(key, halves)
+            return jax.vmap(one_row, (0 if seed.ndim > 1 else None, 0, None))(seed, halves, kernels)
+        assert of_whole is not None
         if num_rows <= MAX_ROWS:
-            return of_whole(key, halves[:, 0].astype(np.int32))
-        with jax.enable_x64(True):
-            rows = jax.lax.bitcast_convert_type(halves, np.int64)
-        return of_whole(key, rows)
+            rows = halves[:, 0].astype(np.int32)
+        else:
+            with jax.enable_x64(True):
+                rows = jax.lax.bitcast_convert_type(halves, np.int64)
+        return of_whole(jax.random.wrap_key_data(seed, impl=key_kind), rows, kernels=kernels)
 
-    return jax.jit(draw, compiler_options=_implementations.options_for_unchanged_arithmetic())
+    def draw_rows(seed: np.ndarray, halves: np.ndarray) -> Array:
+        is_large = len(halves) * width >= _FEWEST_VALUES_FOR_KERNELS
+        kernels = _implementations.drawing_kernels(implementation) if is_large else None
+        return draw(kernels, seed, halves)
+
+    return draw_rows
 
 
 _shared_drawing = functools.lru_cache(maxsize=64)(_new_drawing)

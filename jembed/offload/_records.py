@@ -154,11 +154,15 @@ class RecordFormat:
             self.column(blank, index)[...] = column.initial_value
         return blank.data[0]
 
-    def complete(self, records: Records) -> Records:
-        """Fills in what follows each record's end: zeros, and the state's initial values."""
+    def complete(self, records: Records, *, blanks_rows: bool = True) -> Records:
+        """Fills in what follows each record's end: zeros, and the state's initial values.
+
+        Unless it `blanks_rows`, a record that has no row gets only its header.
+        """
         if (records.lengths < self.width).any():
             for end in {0, HEADER_BYTES, self.row_end} - {self.width}:
-                records.data[records.lengths == end, end:] = self._blank[end:]
+                stop = self.width if blanks_rows or end > HEADER_BYTES else HEADER_BYTES
+                records.data[records.lengths == end, end:stop] = self._blank[end:stop]
         return records
 
     def to_block(self, records: Records) -> RecordArrays:

@@ -137,7 +137,7 @@ class Cache:
             records = self.store.queue.read(keys[late], width)  # It raises if a write has failed.
             if late.size:
                 arrivals.add(late, records)
-            self.format.complete(arrivals.records)
+            self.format.complete(arrivals.records, blanks_rows=False)
         if self._is_virtual and step is None:
             arrivals.keep(arrivals.records.lengths > HEADER_BYTES)
         return Swap(demand, slots, arrivals, later, step)

@@ -58,10 +58,15 @@ class WholeCache(Cache):
         return Demand(keys, counts, keys, keys[:0])
 
     def fetch(self, demand: Demand, later: Sequence[Demand], step: Any) -> Swap:
-        keys, is_full = demand.keys, len(self.map) == self.map.size
-        missing = distinct(keys[:0] if is_full else keys[~self.map.is_taken.take(keys)]).keys
-        records = self.format.complete(self.store.queue.read(missing, self.format.width))
-        return Swap(demand, keys, Arrivals(missing, records), later, step)
+        keys, size = demand.keys, self.map.size
+        ids = np.ascontiguousarray(keys[:0] if len(self.map) == size else keys, np.int32)
+        missing = np.empty(ids.size, np.int64)
+        count = call("missing_ids", self.map.is_taken, size, ids, ids.size, missing)
+        missing = distinct(missing[:count]).keys
+        arrivals = Arrivals.empty(missing, missing, self.format.width)
+        self.store.queue.read_into(arrivals.records)
+        self.format.complete(arrivals.records, blanks_rows=False)
+        return Swap(demand, keys, arrivals, later, step)
 
     def assign(self, swap: Swap) -> Move:
         self.stats.misses += swap.arrivals.places.size

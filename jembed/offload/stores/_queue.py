@@ -7,7 +7,7 @@ import threading
 import weakref
 from collections.abc import Callable, Iterator
 from concurrent.futures import Future, ThreadPoolExecutor
-from typing import Any, TypeVar
+from typing import Any, Self, TypeVar
 
 import numpy as np
 
@@ -34,6 +34,11 @@ class Arrivals:
     def __init__(self, places: np.ndarray, records: Records, room: np.ndarray | None = None):
         self.places, self.room = places, padded(records.data) if room is None else room
         self._set(records.keys, records.lengths)
+
+    @classmethod
+    def empty(cls, places: np.ndarray, keys: np.ndarray, width: int) -> Self:
+        room = room_for(keys.size, (width,), np.uint8)
+        return cls(places, Records(keys, room[: keys.size], np.zeros(keys.size, np.int32)), room)
 
     def _set(self, keys: np.ndarray, lengths: np.ndarray) -> None:
         self.records = Records(keys, self.room[: keys.size], lengths)
@@ -173,15 +178,18 @@ class StoreQueue:
         """For keys that are not in the cache, and are at these places in their batch."""
 
         def read(store: Store) -> Arrivals:
-            room = room_for(keys.size, (width,), np.uint8)
-            records = Records(keys, room[: keys.size], np.zeros(keys.size, np.int32))
-            store.read(records, is_for_training)
-            return Arrivals(places, records, room)
+            arrivals = Arrivals.empty(places, keys, width)
+            store.read(arrivals.records, is_for_training)
+            return arrivals
 
         ahead = ReadAhead(self.reads_so_far, keys.size, self._submit(self._attempt, read))
         self.reads_so_far += 1
         self._reads.add(ahead)
         return ahead
+
+    def read_into(self, records: Records) -> None:
+        if records.size or self._has_failed:
+            self.call(lambda store: store.read(records))
 
     def read(self, keys: np.ndarray, width: int, ahead: ReadAhead | None = None) -> Records:
         early = None if ahead is None else ahead.use(width)
