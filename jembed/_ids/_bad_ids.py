@@ -192,7 +192,9 @@ def write_rows(
 
     If the ids `were_checked`, each one that matters is known to be a row or the padding id.
     """
-    np.add(ids, np.int32(first_row), out=out, dtype=np.int32, casting="unsafe")
+    if ids.dtype != np.int32:  # An addition that casts is slower than a cast and an addition.
+        np.copyto(out, ids, casting="unsafe")
+    np.add(ids if ids.dtype == np.int32 else out, np.int32(first_row), out=out)
     if not were_checked and not _are_all_rows(ids, policy.num_rows):
         np.putmask(out, (ids < 0) | (ids >= policy.num_rows), NO_ROW)
     if policy.padding_id is not None:

@@ -6,7 +6,7 @@ from typing import Any
 import jax.numpy as jnp
 import numpy as np
 
-from jembed._core._inputs import HostOrDevice, as_any_integers, as_integers, is_traced
+from jembed._core._inputs import HostOrDevice, as_any_integers, as_integers, check_fits, is_traced
 from jembed._core._kernel_types import MAX_ROWS, NO_ROW, IdPolicy
 from jembed._ids import _bad_ids
 from jembed._ids._bags import Bags
@@ -43,6 +43,18 @@ def check_if_concrete(ids: Any, offsets: Any, policy: IdPolicy) -> IdPolicy:
         return policy
     _bad_ids.check_concrete(np.asarray(ids), offsets, policy)
     return dataclasses.replace(policy, out_of_range="skip")
+
+
+def check_for_host(ids: Any, policy: IdPolicy) -> tuple[Any, IdPolicy]:
+    """`check_batch`, but a sound int64 array stays as it is, since its copy would cost the most."""
+    ids = ids if isinstance(ids, Bags) else as_any_integers(ids, "ids")
+    if type(ids) is np.ndarray and ids.dtype == np.int64 and ids.size <= MAX_ROWS:
+        if policy.out_of_range == "skip":
+            check_fits(ids, "ids")
+            return ids, policy
+        if _bad_ids.find_fault(ids.reshape(-1), None, policy) is None:
+            return ids, dataclasses.replace(policy, out_of_range="skip")
+    return check_batch(ids, policy)
 
 
 def check_batch(ids: Any, policy: IdPolicy) -> tuple[Any, IdPolicy]:

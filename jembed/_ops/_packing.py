@@ -2,7 +2,7 @@
 
 import dataclasses
 import math
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from typing import Any, NamedTuple
 
 import jax
@@ -15,7 +15,7 @@ from jembed._core._kernel_types import MAX_ROWS, NO_ROW, IdPolicy
 from jembed._core._sizes import rounded_up
 from jembed._ids import _bad_ids
 from jembed._ids._bags import Bags
-from jembed._ids._checking import check_batch
+from jembed._ids._checking import check_batch, check_for_host
 from jembed._ids._packed import Form, Group, PackedFeatures
 from jembed._ids._parts import has_parts, unchecked_bags
 from jembed._ops._pooling import without_parts
@@ -65,7 +65,7 @@ def pack(
     apart: Mapping[str, Any] | None = None,
 ) -> PackedFeatures:
     """Joins the `features` that the joined arrays can give back whole. The others stay apart."""
-    checked, policies = check_features(layout, features)
+    checked, policies = check_features(layout, features, check_for_host)
     apart, joined = dict(apart or {}), {}
     for name, value in {**features, **apart}.items():
         if has_parts(value) and not is_traced(value.offsets):
@@ -92,7 +92,7 @@ def check_names(layout: Layout, features: Any) -> None:
 
 
 def check_features(
-    layout: Layout, features: Mapping[str, Any]
+    layout: Layout, features: Mapping[str, Any], check: Callable = check_batch
 ) -> tuple[dict[str, Any], dict[str, IdPolicy]]:
     """Raises for what is plainly wrong. Returns the ids, and the policies for the rest."""
     check_names(layout, features)
@@ -103,7 +103,7 @@ def check_features(
             table_name = f"{policy.table_name} (feature {name!r})"
             policy = dataclasses.replace(policy, table_name=table_name)
         try:
-            checked[name], policies[name] = check_batch(value, policy)
+            checked[name], policies[name] = check(value, policy)
         except (TypeError, ValueError) as error:
             if policy.table_name in str(error):
                 raise
