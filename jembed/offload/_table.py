@@ -8,6 +8,7 @@ import numpy as np
 from jax import Array
 
 from jembed._core._kernel_types import IdPolicy
+from jembed._core._offload_options import BackendType
 from jembed._ids import _bad_ids
 from jembed._ids._keys import as_keys
 from jembed._system._interrupts import uninterrupted
@@ -139,9 +140,17 @@ class OffloadedTable(Lifecycle):
             written = distinct(keys).keys
             self._make_room(written, *np.bincount(~self.contains(written), minlength=2).tolist())
         self.note_edit()
+        # The old records give their counts and state, and the number of new keys. In a large store
+        # each takes a system call, so they stay unread while nothing depends on them.
+        is_untrained = cache.store.training is None and cache.store.batches == 0
+        if is_untrained and self.options.backend is BackendType.SSD:
+            cache.num_keys = None  # Its index counts them at once.
         for start in range(0, keys.size, step):
             found = distinct(keys[start : start + step])
-            records = cache.get(found.keys)
+            if is_untrained and cache.num_keys is None:
+                records = cache.format.complete(Records.empty(found.keys, cache.format.width))
+            else:
+                records = cache.get(found.keys)
             gain = int(np.count_nonzero(records.lengths <= HEADER_BYTES))
             # Of equal indices, NumPy assigns the last.
             cache.format.column(records, 0)[found.numbers] = rows[start : start + step]
