@@ -20,8 +20,10 @@ from benchmarks.harness.worker import Worker
 from benchmarks.workload import RULES, Workload, batches_of
 
 ROWS = 4_000_000
+HOT_ROWS = (300, 4_000, 40_000)
 DISTRIBUTIONS = ("uniform", "zipf")
 CONTENDERS = ("jembed", "fbgemm", "torch", "sparse-jax", LIMIT)
+_OTHER_FORMS = ("jembed-jit", "jembed-nnx-jit")
 _MOST_VALUES_FOR_THREE_ADAMS = 410_000_000
 """Keeps the whole run under 20 GB."""
 
@@ -52,6 +54,9 @@ def groups(only: list[str] | None, data: Path) -> Iterator[tuple[str, Streams]]:
         yield name, drawn(Workload((10_000,) * 200, 32, 512, 4))
     if is_wanted(name := "vocabulary"):
         yield name, drawn(Workload(128 * 1024, 1024, 4096, None))
+    for num_rows in HOT_ROWS:
+        if is_wanted(name := f"hot {num_rows:,}"):
+            yield name, drawn(Workload(num_rows, 64, 16_384, 20))
     for name, workload, batches in real_streams(data):
         if is_wanted(name):
             yield name, {f"{workload.bags} × real, real": (workload, batches)}
@@ -84,7 +89,7 @@ def main() -> None:
     add("--only", nargs="+", help='tables whose names start so, such as "64 float32" or MLPerf')
     add("--streams", nargs="+", help='those whose names hold one of these, such as "4096 × 20"')
     add("--operations", nargs="+", choices=(LOOKUP, *RULES), default=(LOOKUP, *RULES))
-    add("--contenders", nargs="+", choices=(*CONTENDERS, "jembed-jit"), default=CONTENDERS)
+    add("--contenders", nargs="+", choices=(*CONTENDERS, *_OTHER_FORMS), default=CONTENDERS)
     add("--cores", type=int, help="how many to use; all by default")
     add("--rounds", type=int, default=3)
     add("--data", type=Path, default=Path("../shared/data"), help="a folder of real data sets")

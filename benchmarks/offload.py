@@ -31,12 +31,12 @@ WARM_UP = 250
 """Batches, after which the cache and the DRAM tier are full and their hit rates steady."""
 
 
-def zipf_ids(num_keys: int, count: int, batch: int) -> list[np.ndarray]:
+def zipf_ids(num_keys: int, count: int, batch: int, each: int = IDS_EACH) -> list[np.ndarray]:
     """Drawn with a probability ∝ rank^−1.05. A key's number says nothing of its rank."""
     rng = np.random.default_rng(0)
     shares = np.cumsum(np.arange(1.0, num_keys + 1) ** -1.05)
     keys = rng.permutation(num_keys).astype(np.int32)
-    draws = (np.sort(rng.random(batch * IDS_EACH)) * shares[-1] for _ in range(count))
+    draws = (np.sort(rng.random(batch * each)) * shares[-1] for _ in range(count))
     return [rng.permutation(keys[shares.searchsorted(d)]).reshape(batch, -1) for d in draws]
 
 

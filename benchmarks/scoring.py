@@ -2,6 +2,7 @@
 
 import argparse
 import importlib.util
+import itertools
 import sys
 import time
 from collections.abc import Callable, Mapping
@@ -19,6 +20,8 @@ _PAUSE_SECONDS = 0.2
 """Faiss's threads spin for a while after their work, and would slow the next contender."""
 _PAUSE_SECONDS_PER_MEGABYTE = 0.001
 """A run that starts just after gigabytes were freed is slower by half."""
+_INT8 = "jembed, int8"
+"""Its rows are rounded, so its results are not compared."""
 _OPERATIONS = "top_k", "loss", "head"
 
 
@@ -28,7 +31,7 @@ class Contender(NamedTuple):
     """The temporaries and the results of its compiled program."""
 
 
-def compiled(function: Callable, *arguments: Array) -> Contender:
+def compiled(function: Callable, *arguments: Any) -> Contender:
     program = jax.jit(function).lower(*arguments).compile()
     memory: Any = program.memory_analysis()
     size = memory.temp_size_in_bytes + memory.output_size_in_bytes
@@ -37,6 +40,8 @@ def compiled(function: Callable, *arguments: Array) -> Contender:
 
 def searches(queries: Array, table: Array, k: int, fits: bool) -> dict[str, Contender]:
     found = {"jembed": compiled(lambda q, t: jembed.top_k(q, t, k), queries, table)}
+    codes = jembed.quantize(table, "int8")
+    found[_INT8] = compiled(lambda q, t: jembed.top_k(q, t, k), queries, codes)
     if importlib.util.find_spec("faiss") is None:
         print("Faiss is left out: it needs faiss-cpu", file=sys.stderr)
     elif jax.default_backend() == "cpu":
@@ -102,7 +107,8 @@ def check_losses(ours: Any, theirs: Any) -> None:
 
 
 def race(title: str, contenders: Mapping[str, Contender], check: Callable, rounds: int) -> None:
-    ours, *others = (contender.run() for contender in contenders.values())
+    results = {name: contender.run() for name, contender in contenders.items()}
+    ours, *others = (result for name, result in results.items() if name != _INT8)
     for theirs in others:
         check(ours, theirs)
     seconds: dict[str, list] = {name: [] for name in contenders}
@@ -118,40 +124,40 @@ def race(title: str, contenders: Mapping[str, Contender], check: Callable, round
     for name, (wall, cpu) in medians.items():
         size = "" if (size := contenders[name].megabytes) is None else f"{size:,.0f}"
         ratio = wall / medians["jembed"][0]
-        print(f"{title:22} {name:19} {wall:8.4f} {ratio:6.2f} {cpu:8.3f} {size:>7}", flush=True)
+        print(f"{title:26} {name:19} {wall:8.4f} {ratio:6.2f} {cpu:8.3f} {size:>7}", flush=True)
 
 
 def main() -> None:
     parser = argparse.ArgumentParser("python -m benchmarks.scoring", description=__doc__)
     add = parser.add_argument
     add("--rows", type=int, nargs="+", default=[250_000, 1_000_000])
-    add("--queries", type=int, default=1024)
+    add("--queries", type=int, nargs="+", default=[1024])
     add("--width", type=int, default=64)
     add("--k", type=int, default=100)
     add("--rounds", type=int, default=3)
     add("--only", nargs="+", choices=_OPERATIONS, default=_OPERATIONS)
     add("--gigabytes", type=float, default=8, help="that plain JAX may take (default: 8)")
     options = parser.parse_args()
-    print(f"{find_device(None)[1]}; {options.queries:,} queries of width {options.width}")
-    print(f"{'':42} {'seconds':>8} {'ratio':>6} {'CPU s':>8} {'MB':>7}")
+    print(f"{find_device(None)[1]}; rows of width {options.width}")
+    print(f"{'':46} {'seconds':>8} {'ratio':>6} {'CPU s':>8} {'MB':>7}")
     rng = np.random.default_rng(0)
-    for num_rows in options.rows:
+    for num_rows, count in itertools.product(options.rows, options.queries):
         queries, table = (
             jax.device_put(rng.standard_normal((size, options.width), np.float32))
-            for size in (options.queries, num_rows)
+            for size in (count, num_rows)
         )
         queries /= options.width**0.5
-        labels = jax.device_put(rng.integers(num_rows, size=options.queries, dtype=np.int32))
-        room = options.gigabytes * 1e9 / (4 * options.queries * num_rows)  # for so many logits
+        labels = jax.device_put(rng.integers(num_rows, size=count, dtype=np.int32))
+        room = options.gigabytes * 1e9 / (4 * count * num_rows)  # for so many logits
         if "top_k" in options.only:
             contenders = searches(queries, table, options.k, room >= 1)
-            race(f"top_k, {num_rows:,} rows", contenders, check_searches, options.rounds)
+            race(f"top_k, {count} × {num_rows:,}", contenders, check_searches, options.rounds)
         if "loss" in options.only:
             contenders = losses(queries, table, labels, room >= 3)
-            race(f"loss, {num_rows:,} rows", contenders, check_losses, options.rounds)
+            race(f"loss, {count} × {num_rows:,}", contenders, check_losses, options.rounds)
         if "head" in options.only:
             contenders = heads(queries, table, labels, room >= 4)
-            race(f"head, {num_rows:,} rows", contenders, check_losses, options.rounds)
+            race(f"head, {count} × {num_rows:,}", contenders, check_losses, options.rounds)
 
 
 if __name__ == "__main__":

@@ -86,6 +86,7 @@ DEFAULT_NAMES = {
     "gpu": tuple(ENTRIES),
 }
 ENTRIES["jembed-jit"] = Entry("harness.jax_contenders", "JembedUnderJit", (), {})
+ENTRIES["jembed-nnx-jit"] = Entry("harness.jax_contenders", "JembedUnderNnxJit", (), {})
 ENTRIES |= (
     QUANTIZED_ENTRIES
     | FLOAT8_ENTRIES

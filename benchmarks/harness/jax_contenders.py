@@ -85,7 +85,7 @@ def _loss(pooled: Array, cotangent: Array) -> Array:
 
 
 class _Flax(_Jax):
-    """A model and an optimizer, bound to their step as Flax's guide to performance shows."""
+    """A model and an optimizer, bound to their step as the README shows."""
 
     def compile_lookup(self, model: Any, pool: Callable) -> None:
         self.model, self.pool = model, pool
@@ -106,7 +106,10 @@ class _Flax(_Jax):
             return of_weights
 
         own = weighted_step if self.workload.weighted else step
-        self.step: Any = nnx.jit_partial(own, self.model, optimizer, donate_argnums=0, graph=False)
+        self.step: Any = self.bind(own, optimizer)
+
+    def bind(self, step: Callable, optimizer: Any) -> Callable:
+        return nnx.jit_partial(step, self.model, optimizer, donate_argnums=0, graph=False)
 
 
 class Jembed(_Flax):
@@ -173,6 +176,11 @@ class Jembed(_Flax):
 
 class JembedUnderJit(Jembed):
     may_bind = False
+
+
+class JembedUnderNnxJit(JembedUnderJit):
+    def bind(self, step: Callable, optimizer: Any) -> Callable:
+        return functools.partial(nnx.jit(step, donate_argnums=(0, 1)), self.model, optimizer)
 
 
 class JembedUnchecked(JembedUnderJit):
