@@ -77,8 +77,8 @@ def _draws_as_xla_does(instruction_set: str) -> bool:
     if not (agree := np.array_equal(*both(x))):
         warn_slow(
             f"offloaded tables draw their new rows with XLA, since the {instruction_set} kernels"
-            f" would round them differently from jax {jax.__version__} on this processor. Pass"
-            " implementation='xla' to accept that silently."
+            f" would round them differently from jax {jax.__version__} on this processor. The rows"
+            " are the same, and only batches with many new keys are slower."
         )
     return agree
 

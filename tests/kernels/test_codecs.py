@@ -74,7 +74,7 @@ def before_a_forbidden_page(array):
     pages = np.frombuffer(mmap.mmap(-1, size + mmap.PAGESIZE), np.uint8)
     guard = ctypes.c_void_p(pages.ctypes.data + size)
     assert ctypes.CDLL(None).mprotect(guard, ctypes.c_size_t(mmap.PAGESIZE), 0) == 0
-    copy = pages[size - array.nbytes : size].reshape(array.shape)
+    copy = pages[size - array.nbytes : size].view(array.dtype).reshape(array.shape)
     copy[...] = array
     on_cpu = jax.device_put(copy, may_alias=True)
     assert on_cpu.unsafe_buffer_pointer() == copy.ctypes.data

@@ -2,6 +2,7 @@
 
 import atexit
 import functools
+import itertools
 import subprocess
 import sys
 from unittest import mock
@@ -14,6 +15,7 @@ from flax import nnx
 
 import jembed
 from jembed import Bags, cpu_kernels, optim
+from jembed._core._kernel_types import Entries
 from jembed.cpu_kernels import _library
 
 import reference
@@ -236,8 +238,51 @@ table, cotangent = (rng.normal(size=(n, 24)).astype(np.float32) for n in (5000, 
 ids, rule = rng.zipf(1.1, (8000, 20)) % 5000, jembed.optim.rowwise_adagrad(0.1)
 grad = jembed.grad(lambda t: (jembed.embedding_bag(t, ids) * cotangent).sum())(table)
 stepped = rule.apply(table, rule.init(table), grad)
-results = jax.tree.leaves((jembed.embedding_bag(table, ids), grad.to_dense(), stepped))
+hot = jembed.grad(lambda t: (jembed.embedding_bag(t, ids % 300) * cotangent).sum())(table)
+best = jembed.top_k(cotangent[:9], np.tile(table, (5, 1)), 12)
+lookup = jembed.embedding_bag(table, ids)
+results = jax.tree.leaves((lookup, grad.to_dense(), stepped, hot.to_dense(), best))
 print(hashlib.sha256(b"".join(np.asarray(array).tobytes() for array in results)).hexdigest())
 """
     digests = {subprocess.check_output([sys.executable, "-c", program, n]) for n in ("1", "7")}
     assert len(digests) == 1
+
+
+@pytest.mark.parametrize("dtype", DTYPES)
+def test_hot_rows_are_summed_to_the_bits_of_sorted_ones(instruction_set, dtype):
+    """The same entries are sorted if their rows lie far apart, or if they have weights."""
+    rng = np.random.default_rng(0)
+    runs = [1, 0, 2, 1023, 1024, 1025, 2048, 3100, 7, 33, *[250] * 90]
+    rows = rng.permutation(np.arange(100, dtype=np.int32).repeat(runs))
+    rows[::97], rows[5::1999] = -1, 2**31 - 1
+    sources = rng.integers(-1, 51, rows.size, np.int32)
+    coalesce = jax.jit(cpu_kernels.coalesce, static_argnames="num_rows")
+    for width in (3, 64, 150):
+        values = (normal(50, width) * 10.0 ** rng.integers(-3, 3, (50, 1))).astype(dtype)
+        values[:, 0] = -0.0
+        apart = np.where(rows < 100, rows * 9999, rows)
+        (hot, sums), *others = (
+            coalesce(Entries(rows, sources, values), num_rows=100),
+            coalesce(Entries(apart, sources, values), num_rows=10**6),
+            coalesce(Entries(rows, sources, values, np.ones(rows.size, "f4")), num_rows=100),
+        )
+        counts = (rows >= 0) & (rows < 100) & (sources >= 0) & (sources < 50)
+        touched, expected = np.unique(rows[counts]), np.zeros((100, width))
+        np.add.at(expected, rows[counts], f64(values)[sources[counts]])
+        assert_equal(hot[: touched.size], touched)
+        np.testing.assert_allclose(sums[: touched.size], expected[touched], 1e-4, 0.05)
+        for _, own in others:
+            assert np.asarray(own)[:100].tobytes() == np.asarray(sums).tobytes()
+
+
+def test_hot_and_cold_tables_of_a_collection_take_one_step(instruction_set):
+    rng, sizes = np.random.default_rng(0), [3, 50_000, 40, 40, 1, 9000, 700]
+    starts, shape = np.cumsum([0, *sizes]), (2000, 12)
+    ids = np.concatenate(
+        [rng.integers(*ends, shape, np.int32) for ends in itertools.pairwise(starts)]
+    )
+    # Small integers add up exactly, in any order.
+    table, cotangent = (rng.integers(-3, 4, (n, 4)).astype("f4") for n in (starts[-1], len(ids)))
+    expected = f64(table)
+    np.subtract.at(expected, ids, cotangent[:, None])
+    assert_equal(train(optim.sgd(1.0), table, [(ids, cotangent)], "native")[0], expected)

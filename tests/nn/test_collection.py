@@ -311,6 +311,18 @@ def test_features_that_the_kernel_writes_side_by_side(placement, mode):
     assert_trees_close(everything(lambda m: m(packed, concat=True)), expected)
 
 
+@pytest.mark.parametrize("policy", ["error", "skip"])
+def test_int64_ids_are_packed_as_int32_ones_and_never_wrap_around(policy):
+    tables = {name: Table(9, 2, padding_id=-1, out_of_range=policy) for name in "ab"}
+    model = jembed.EmbeddingCollection(tables, rngs=nnx.Rngs(0))
+    ids = np.array([[0, 8, 5], [-1, 3, 9 if policy == "skip" else 2]], np.int64)
+    wide, narrow = (model.pack({"a": x[:, 0], "b": x[:, ::-1]}) for x in (ids, np.int32(ids)))
+    assert snapshot(wide) == snapshot(narrow)
+    assert jax.tree.structure(wide) == jax.tree.structure(narrow)
+    with pytest.raises((IndexError, ValueError), match=r"4,?294,?967,?299"):
+        model.pack({"a": ids[:, 0], "b": np.array([1, 2**32 + 3])})
+
+
 def test_packing_on_the_host_leaves_out_what_packing_under_jit_does():
     tables = {
         name: Table(9, 2, padding_id=padding_id, out_of_range="skip")

@@ -13,6 +13,8 @@ from offload_support import offload, server  # noqa: F401
 import jembed
 from jembed import Keys, Offload, Placement
 
+from support import assert_equal, snapshot
+
 SMALL = Offload("dram", cache_rows=CACHE_ROWS)
 # Some keys share their lower halves, and some their upper ones.
 KEYS = np.concatenate(
@@ -89,6 +91,25 @@ def test_written_rows_keep_their_state_and_the_last_one_counts():
         model.item.write(np.arange(90).reshape(9, 10), np.ones((9, 10, FEATURES)))
         results.append((train(model, optimizer, batches(8, seed=1)), rows_of(model.item)))
     assert results[0] == results[1]
+
+
+@pytest.mark.parametrize("backend", ["ssd", "dram_ssd"])
+def test_writes_count_keys_and_keep_what_training_has_left(offload, backend):
+    options, ones = offload(backend, cache_rows=CACHE_ROWS), np.ones((300, FEATURES))
+    model, optimizer = make(options, rows=None)
+    for keys, count in ((KEYS[:300], 300), (KEYS[100:400], 400), (KEYS[:300], 400)):
+        model.item.write(keys, ones * count)
+        assert model.item.num_keys == count
+    assert_equal(model.item.read(KEYS[:400]), np.full((400, FEATURES), 400))
+
+    train(model, optimizer, [batch_of([KEYS[:3].tolist()])] * 2)
+    state = snapshot(optimizer.read_state(model.item, KEYS[:9]))
+    model.item.write(KEYS[:300], ones)
+    assert snapshot(optimizer.read_state(model.item, KEYS[:9])) == state
+    model.item.close()
+    with make(options, rows=None)[0].item as reopened:
+        reopened.write(KEYS[:300], ones)
+        assert reopened.evict(seen_fewer_than=2) == 397
 
 
 def test_a_table_may_have_more_rows_than_an_array():

@@ -34,13 +34,17 @@ def assert_same(found, expected):
     np.testing.assert_array_equal(found[1], expected[1])
 
 
-@jax.jit
-def search(queries, table, exclude):
-    return jembed.top_k(queries, table, K, exclude=exclude, padding_id=7)
+on_both_searches = pytest.mark.parametrize("kernels", [None, "xla"])
 
 
+@jax.jit(static_argnums=3)
+def search(queries, table, exclude, kernels=None):
+    return jembed.top_k(queries, table, K, exclude=exclude, padding_id=7, implementation=kernels)
+
+
+@on_both_searches
 @hypothesis.given(hypothesis.strategies.integers(0, 10**6))
-def test_it_agrees_with_sorting(seed):
+def test_it_agrees_with_sorting(kernels, seed):
     rng = np.random.default_rng(seed)
     table = whole_numbers(ROWS, WIDTH, seed=seed, limit=rng.choice([1, 3, 50]))
     table[rng.random(ROWS) < rng.choice([0, 0.2, 0.99]), 1] = np.nan
@@ -48,7 +52,7 @@ def test_it_agrees_with_sorting(seed):
     queries = whole_numbers(QUERIES, WIDTH, seed=seed)
     queries[0], table[7] = 0, 99 * queries[1]
     exclude = some_of_the_best(queries, table, seed)
-    found = search(queries, table, Bags.from_lists(exclude, capacity=256))
+    found = search(queries, table, Bags.from_lists(exclude, capacity=256), kernels)
     assert_same(found, reference.top_k(queries, table, K, [[*own, 7] for own in exclude]))
     assert (found[0].dtype, found[1].dtype) == (np.float32, np.int32)
 
@@ -69,15 +73,15 @@ def candidates(exclude, seed=0, num_rows=ROWS):
     return [[*own, *own[:5], *seen[:3]] for own, seen in zip(drawn, exclude, strict=True)]
 
 
-@jax.jit
-def search_with_bias(queries, table, bias, include, exclude):
-    return jembed.top_k(
-        queries, table, K, bias=bias, include=include, exclude=exclude, padding_id=7
-    )
+@jax.jit(static_argnums=5)
+def search_with_bias(queries, table, bias, include, exclude, kernels=None):
+    options = {"include": include, "exclude": exclude, "implementation": kernels}
+    return jembed.top_k(queries, table, K, bias=bias, padding_id=7, **options)
 
 
+@on_both_searches
 @hypothesis.given(hypothesis.strategies.integers(0, 10**6))
-def test_a_bias_and_candidates_agree_with_sorting(seed):
+def test_a_bias_and_candidates_agree_with_sorting(kernels, seed):
     table, queries = whole_numbers(ROWS, WIDTH, seed=seed), whole_numbers(QUERIES, WIDTH, seed=seed)
     bias = whole_numbers(ROWS, seed=seed, limit=6)
     bias[::9], bias[1::9], bias[7] = -np.inf, np.nan, 99
@@ -87,7 +91,7 @@ def test_a_bias_and_candidates_agree_with_sorting(seed):
     unwanted = [[*own, 7] for own in exclude]
     found = search_with_bias(queries, table, bias, *bags)
     assert_same(found, among(queries, table, bias, include, unwanted))
-    found = search_with_bias(queries, table, bias, None, bags[1])
+    found = search_with_bias(queries, table, bias, None, bags[1], kernels)
     assert_same(found, among(queries, table, bias, [range(ROWS)] * QUERIES, unwanted))
 
 
@@ -158,6 +162,15 @@ def test_k_may_be_all_the_rows_of_a_batch_of_any_shape():
     assert_close(scores, expected[0].reshape(2, 3, 9))
     assert_equal(ids, expected[1].reshape(2, 3, 9))
     assert jembed.top_k(queries[:0], table, 2)[1].shape == (0, 3, 2)
+
+
+def test_tables_and_exclusions_can_be_mapped():
+    tables, queries = whole_numbers(2, 20, WIDTH), whole_numbers(2, 3, WIDTH)
+    exclude = np.arange(24).reshape(2, 3, 4) % 20
+    find = lambda queries, table, exclude: jembed.top_k(queries, table, K, exclude=exclude)
+    found = jax.jit(jax.vmap(find))(queries, tables, exclude)
+    for own, *arguments in zip(zip(*found, strict=True), queries, tables, exclude, strict=True):
+        assert_same(own, reference.top_k(*arguments[:2], K, arguments[2]))
 
 
 def test_it_can_be_mapped_exported_and_used_in_a_loss():
