@@ -33,7 +33,6 @@ function(add_row_loops isa)
   target_compile_definitions(jembed_cpu PRIVATE JEMBED_HAS_${isa})
   target_link_libraries(jembed_cpu PRIVATE ${isa}_loops)
 endfunction()
-set_source_files_properties(loops/random_loops.cc PROPERTIES COMPILE_OPTIONS -ffp-contract=off)
 
 set(avx2_flags -mavx2 -mfma -mf16c)
 set(avx512_flags -mavx512f -mavx512bw -mavx512vl -mavx512dq -mfma -mf16c)

@@ -226,11 +226,6 @@ def random_bits(key: Array, starts: Array, width: int) -> Array:
     return call(jnp.broadcast_to(key, starts.shape), starts)
 
 
-def erf_inv(x: Array) -> Array:
-    result = ShapeDtypeStruct(x.shape, np.float32)
-    return jax.ffi.ffi_call("jembed_erf_inv", result, vmap_method="broadcast_all")(x)
-
-
 def coalesce(entries: Entries, *, num_rows: int) -> tuple[Array, Array]:
     shape = (min(entries.targets.size, num_rows), entries.values.shape[1])
     results = (ShapeDtypeStruct(shape[:1], np.int32), ShapeDtypeStruct(shape, np.float32))

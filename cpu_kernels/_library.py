@@ -17,7 +17,7 @@ _FILE_NAME = "libjembed_cpu.so"
 _HANDLERS = (
     *("pool", "gather_each", "locate", "join", "sort", "exchange"),
     *("coalesce", "scatter", "update", "put", "dots"),
-    *("best_rows", "random_bits", "erf_inv"),
+    *("best_rows", "random_bits"),
 )
 
 _FaultHook = ctypes.CFUNCTYPE(

@@ -1,4 +1,4 @@
-// XLA's handlers for random_bits and erf_inv.
+// XLA's handler for random_bits.
 #include "buffers.h"
 #include "tasks/machine.h"
 
@@ -24,25 +24,12 @@ ffi::Error RandomBits(ffi::ThreadPool pool, Uint32s keys, Uint32s starts, ffi::R
   });
 }
 
-ffi::Error ErfInv(ffi::ThreadPool pool, Float32s x, ffi::Result<Float32s> out) {
-  return Guarded(pool, [&] {
-    const int64_t size = SizeOf(x), tasks = TasksFor(size * kBytesForANumber);
-    Require(SizeOf(*out) == size, "a result for each number");
-    RunTasks(tasks, [&](int64_t task) {
-      const int64_t first = PartStart(size, task, tasks), last = PartStart(size, task + 1, tasks);
-      Loops().random.erf_inv(x.typed_data() + first, last - first, out->typed_data() + first);
-    });
-  });
-}
-
 }  // namespace
 
 #pragma GCC visibility push(default)
 
 XLA_FFI_DEFINE_HANDLER_SYMBOL(jembed_random_bits, RandomBits,
                               BindThreads().Arg<Uint32s>().Arg<Uint32s>().Ret<Uint32s>());
-
-XLA_FFI_DEFINE_HANDLER_SYMBOL(jembed_erf_inv, ErfInv, BindThreads().Arg<Float32s>().Ret<Float32s>());
 
 #pragma GCC visibility pop
 

@@ -1,4 +1,4 @@
-// The two costly steps of drawing initial rows. As row_loops.h, it has no inline functions.
+// The random bits of initial rows. As row_loops.h, it has no inline functions.
 #pragma once
 
 #include <cstdint>
@@ -10,9 +10,6 @@ struct RandomLoops {
   // A key is two words, and so is a start, with the low one first.
   void (*bits)(const uint32_t* keys, const uint32_t* starts, int64_t rows, int64_t width,
                uint32_t* out);
-
-  // The inverse of the error function, rounded at each step as XLA rounds it.
-  void (*erf_inv)(const float* x, int64_t size, float* out);
 };
 
 }  // namespace jembed

@@ -149,5 +149,9 @@ mlir.register_lowering(_report, _lower)
 batching.primitive_batchers[_report] = _batch
 
 _call = Primitive("jembed_call_host")
-_call.def_abstract_eval(lambda first, *_, **__: first.update(shape=(), dtype=np.dtype(np.int32)))
+_call.def_abstract_eval(
+    lambda first, *_, **__: first.update(
+        shape=(), dtype=np.dtype(np.int32), sharding=first.sharding.update(spec=jax.P())
+    )
+)
 mlir.register_lowering(_call, _lower_call, cacheable=False)

@@ -1,6 +1,5 @@
 """Picks the implementation. Nothing else asks what platform it is on."""
 
-import functools
 from collections.abc import Callable, Iterable
 from typing import Any, Literal, cast, get_args
 
@@ -57,30 +56,9 @@ def options_for_unchanged_arithmetic() -> dict[str, str] | None:
 
 
 def drawing_kernels(asked: Implementation | None) -> Any:
-    """The kernels that draw random rows faster than XLA and to the same bits, if there are any."""
+    """The kernels that draw JAX's random bits faster than XLA does, if there are any."""
     is_native = asked in (None, "native") and fastest_usable(jax.default_backend()) == "native"
-    # Without its optimizations, XLA rounds each product that it would otherwise fuse.
-    if not is_native or jax.config.values["jax_disable_most_optimizations"]:
-        return None
-    return cpu_kernels if _draws_as_xla_does(cpu_kernels.instruction_set()) else None
-
-
-@functools.cache
-def _draws_as_xla_does(instruction_set: str) -> bool:
-    """How XLA rounds `erf_inv` depends on its version and on the processor."""
-    steps = np.linspace(0, 1, 2048, dtype=np.float32)
-    x = np.concatenate([steps, 2 ** (-23 * steps) - 1])
-    both = jax.jit(
-        lambda x: (jax.lax.erf_inv(x), cpu_kernels.erf_inv(x)),
-        compiler_options=options_for_unchanged_arithmetic(),
-    )
-    if not (agree := np.array_equal(*both(x))):
-        warn_slow(
-            f"offloaded tables draw their new rows with XLA, since the {instruction_set} kernels"
-            f" would round them differently from jax {jax.__version__} on this processor. The rows"
-            " are the same, and only batches with many new keys are slower."
-        )
-    return agree
+    return cpu_kernels if is_native else None
 
 
 def scores_per_block() -> int:

@@ -86,8 +86,6 @@ class _Cutout:
         if self.shape in shapes:
             if name == "random_bits":
                 return [self._bits(inputs[0], params["bit_width"])]
-            if name == "erf_inv" and self.kernels and inputs[0].dtype == np.float32:
-                return [self.kernels.erf_inv(inputs[0])]
             if name == "iota":
                 index = (self.rows, self.columns)[params["dimension"]].astype(params["dtype"])
                 return [lax.broadcast_in_dim(index, self.cut_shape, [params["dimension"]])]

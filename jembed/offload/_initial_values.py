@@ -24,9 +24,6 @@ from jembed._tables._placement import implementation_for
 from jembed._tables._table import Table
 from jembed.offload._padding import halves_of, padded
 
-_FEWEST_VALUES_FOR_KERNELS = 1 << 14
-"""Fewer are not worth the check that the kernels agree with XLA."""
-
 
 class InitialValues:
     """Those of a table with `num_embeddings` are the ones that it would have on a device.
@@ -184,8 +181,9 @@ def _new_drawing(
         except (jax.errors.JAXTypeError, jax.errors.JAXIndexError):
             raise NotRowByRow("it does not draw with JAX") from None
 
-    @jax.jit(static_argnums=0, compiler_options=_implementations.options_for_unchanged_arithmetic())
-    def draw(kernels: Any, seed: Array, halves: Array) -> Array:
+    @jax.jit(compiler_options=_implementations.options_for_unchanged_arithmetic())
+    def draw(seed: Array, halves: Array) -> Array:
+        kernels = _implementations.drawing_kernels(implementation)
         if num_rows is None:
             return jax.vmap(one_row, (0 if seed.ndim > 1 else None, 0, None))(seed, halves, kernels)
         assert of_whole is not None
@@ -196,12 +194,7 @@ def _new_drawing(
                 rows = jax.lax.bitcast_convert_type(halves, np.int64)
         return of_whole(jax.random.wrap_key_data(seed, impl=key_kind), rows, kernels=kernels)
 
-    def draw_rows(seed: np.ndarray, halves: np.ndarray) -> Array:
-        is_large = len(halves) * width >= _FEWEST_VALUES_FOR_KERNELS
-        kernels = _implementations.drawing_kernels(implementation) if is_large else None
-        return draw(kernels, seed, halves)
-
-    return draw_rows
+    return draw
 
 
 _shared_drawing = functools.lru_cache(maxsize=64)(_new_drawing)

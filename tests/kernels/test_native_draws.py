@@ -1,4 +1,6 @@
-"""The kernels that draw an offloaded table's new rows give the bits that JAX does."""
+"""The kernel that draws an offloaded table's new rows gives the bits that JAX does."""
+
+from unittest import mock
 
 import jax
 import jax.numpy as jnp
@@ -11,29 +13,21 @@ from test_native_kernels import instruction_set  # noqa: F401
 import jembed
 from jembed import Keys, cpu_kernels
 from jembed._core._threefry import first_counters
-from jembed._kernels import _implementations
 
 from support import assert_equal, on_cpu_only
 
-pytestmark = [on_cpu_only, pytest.mark.usefixtures("fully_optimized")]
+pytestmark = on_cpu_only
 initializers = jax.nn.initializers
 COUNT, WIDTH = 500, 37
 
 
 @pytest.fixture
 def traced(monkeypatch):
-    """The names of the kernels that get into a program."""
-    names = set()
-    for name in ("random_bits", "erf_inv"):
-
-        def noting(*arguments, name=name, kernel=getattr(cpu_kernels, name)):  # noqa: B008
-            names.add(name)
-            return kernel(*arguments)
-
-        monkeypatch.setattr(cpu_kernels, name, noting)
-    assert _implementations.drawing_kernels(None) is cpu_kernels
-    names.clear()
-    return names
+    """Counts the times that the kernel gets into a program."""
+    monkeypatch.setattr(
+        cpu_kernels, "random_bits", kernel := mock.Mock(wraps=cpu_kernels.random_bits)
+    )
+    return kernel
 
 
 def table(rows, initializer, dtype, implementation=None, *, is_offloaded=True):
@@ -55,23 +49,21 @@ def test_draws_of_any_width():
     for width in (1, 15, 16, 64, 67, 130):
         bits = cpu_kernels.random_bits(jax.random.key_data(key), first_counters(width, rows), width)
         assert_equal(bits, np.asarray(jax.random.bits(key, (5, width)))[rows])
-        x = np.linspace(-1, 1, width + 1, dtype=np.float32)
-        np.testing.assert_allclose(cpu_kernels.erf_inv(x), jax.lax.erf_inv(x), 1e-5, 1e-7)
 
 
 @pytest.mark.parametrize(
-    ("initializer", "dtype", "kernels"),
+    ("initializer", "dtype"),
     [
-        (initializers.normal(0.3), jnp.float32, {"random_bits", "erf_inv"}),
-        (initializers.truncated_normal(0.3), jnp.float32, {"random_bits", "erf_inv"}),
-        (initializers.uniform(0.3), jnp.float16, {"random_bits"}),
-        (initializers.normal(0.3), jnp.bfloat16, {"random_bits"}),
+        (initializers.normal(0.3), jnp.float32),
+        (initializers.truncated_normal(0.3), jnp.float32),
+        (initializers.uniform(0.3), jnp.float16),
+        (initializers.normal(0.3), jnp.bfloat16),
     ],
 )
-def test_new_rows_are_those_of_a_resident_table(traced, initializer, dtype, kernels):
+def test_new_rows_are_those_of_a_resident_table(fully_optimized, traced, initializer, dtype):
     ids = np.random.default_rng(0).permutation(2 * COUNT)[:COUNT]
     rows = table(2 * COUNT, initializer, dtype).read(ids)
-    assert traced == kernels
+    assert traced.called
     assert_equal(rows, table(2 * COUNT, initializer, dtype, is_offloaded=False).read(ids))
 
 
@@ -80,17 +72,10 @@ def test_new_rows_for_64_bit_keys_are_those_that_xla_draws(traced, num_rows):
     keys, results = np.random.default_rng(0).integers(2**40, size=COUNT), []
     keys[0] = 2**32 // WIDTH  # Its counters carry into their high word.
     for implementation in ("xla", None):
-        assert not traced
+        assert not traced.called
         embed = table(num_rows, initializers.normal(0.3), jnp.float32, implementation)
         optimizer = jembed.Optimizer(embed, optax.sgd(1), sparse=jembed.optim.sgd(1))
         next(jembed.prefetch([Keys(keys)], embed, optimizer))
         results.append(embed.read(keys))
-    assert traced and np.unique(results[0]).size > 0.99 * COUNT * WIDTH
+    assert traced.called and np.unique(results[0]).size > 0.99 * COUNT * WIDTH
     assert_equal(*results)
-
-
-def test_kernels_that_would_round_differently_are_not_used(monkeypatch):
-    monkeypatch.setattr(cpu_kernels, "erf_inv", lambda x: jax.lax.erf_inv(x) * (1 + 2.0**-23))
-    monkeypatch.setattr(cpu_kernels, "instruction_set", lambda: "other")
-    with pytest.warns(jembed.PerformanceWarning, match="draw their new rows with XLA"):
-        assert _implementations.drawing_kernels(None) is None
