@@ -199,7 +199,7 @@ int64_t ThreadCount() { return thread_count.load(std::memory_order_relaxed); }
 int64_t TasksFor(int64_t bytes) {
   constexpr int64_t kUsualBytes = 512 << 10, kMostForEachThread = 8;
   // A borrowed thread has to be woken first.
-  const int64_t smallest_bytes = borrowed ? 512 << 10 : 48 << 10, count = ThreadCount();
+  const int64_t smallest_bytes = borrowed ? 256 << 10 : 48 << 10, count = ThreadCount();
   if (count == 1 || bytes < count * kUsualBytes) {
     return std::clamp<int64_t>(bytes / smallest_bytes, 1, count);
   }
