@@ -8,7 +8,6 @@ import functools
 from collections.abc import Callable
 from typing import Any
 
-import jax
 import jax.numpy as jnp
 import numpy as np
 from jax import Array
@@ -89,16 +88,12 @@ class TableValue:
 
     def new_slot(self, shape: tuple[int, ...], value: float, dtype: Any) -> Array:
         """A rule's state for the rows, in the same place as those."""
-        slot = jnp.full_like(self.table, value, dtype, shape)
-        if is_tracing(slot) or not isinstance(slot.sharding, NamedSharding):
-            return slot
-        # `full_like` keeps the table's spec, though a slot may have an axis less.
-        spec = PartitionSpec(*slot.sharding.spec[: slot.ndim])
-        return (
-            slot
-            if spec == slot.sharding.spec
-            else jax.device_put(slot, slot.sharding.update(spec=spec))
-        )
+        own = None if is_tracing(self.table) else getattr(self.table, "sharding", None)
+        device = None
+        if isinstance(own, NamedSharding) and own.is_fully_replicated and self.table.committed:
+            # `full_like` would keep the table's spec, though a slot may have an axis less.
+            device = own.update(spec=PartitionSpec(*own.spec[: len(shape)]))
+        return jnp.full_like(self.table, value, dtype, shape, device=device)
 
     def in_full_precision(self) -> Any:
         """The same table, whose rows are not rounded on their way between devices."""

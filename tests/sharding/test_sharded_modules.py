@@ -273,3 +273,11 @@ def test_tables_of_one_shape_are_made_on_their_own_meshes():
     with jax.set_mesh(first):
         assert devices_of(None) == set(first.devices)
     assert [devices_of(first), devices_of(second)] == [set(first.devices), set(second.devices)]
+
+
+@pytest.mark.parametrize("explicit", [False, True])
+def test_a_replicated_array_gets_state_for_each_row(explicit):
+    with jax.set_mesh(mesh := make_mesh(3, explicit=explicit)):
+        state = jembed.optim.rowwise_adagrad(0.1).init(put(normal(6, 4), mesh, None, None))
+    (sums,) = state.slots.values()
+    assert sums.shape == (6,) and sums.sharding.mesh == mesh and sums.is_fully_replicated
