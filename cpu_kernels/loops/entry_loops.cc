@@ -164,7 +164,9 @@ void AccumulateRows(const T*, const Accumulators& shared, const Item* items, int
   const int64_t spread = items[size - 1].payload - items[0].payload;
   const int64_t prefetched = spread >= 0 && spread <= size ? 0 : size - kItemsAhead;
   const auto add = [&](int64_t i, int64_t key) JEMBED_LAMBDA {
-    if (i < prefetched) Prefetch(values + items[i + kItemsAhead].payload * width, width * sizeof(T));
+    if (i < prefetched) {
+      Prefetch<kIntoL1>(values + items[i + kItemsAhead].payload * width, width * sizeof(T));
+    }
     float* const sum = to.sums + key * width;
     const T* row = values + items[i].payload * width;
     ForEachVector(width, [&](int64_t column, int lanes) JEMBED_LAMBDA {

@@ -35,12 +35,15 @@ class RowReader {
         stride_(Stride<T>(job.table.width)),
         ahead_(RowsAhead(kAboutBytes ? kAboutBytes : stride_ * sizeof(T), job.table.rows)),
         num_rows_(static_cast<uint32_t>(job.table.rows)),
-        padding_id_(job.padding_id) {}
+        padding_id_(job.padding_id),
+        into_l1_(prefetching.into_l1 || IsMostlyCached(stride_ * sizeof(T), job.table.rows)) {}
 
   // The row of ids[position], or null if it has none.
   JEMBED_INLINE const T* Read(int64_t position) {
     const int64_t bytes = stride_ * sizeof(T);
-    Prefetch(Ahead(position), bytes, kAboutBytes ? kAboutBytes : bytes);
+    const int64_t about_bytes = kAboutBytes ? kAboutBytes : bytes;
+    if (into_l1_) Prefetch<kIntoL1>(Ahead(position), bytes, about_bytes);
+    else Prefetch(Ahead(position), bytes, about_bytes);
     return Row(position);
   }
 
@@ -90,7 +93,7 @@ class RowReader {
   int64_t last_, stride_, ahead_, scouted_ = 0;
   uint32_t num_rows_;
   int64_t padding_id_;
-  bool met_stray_id_ = false;
+  bool into_l1_, met_stray_id_ = false;
 };
 
 template <class T>
@@ -287,8 +290,8 @@ bool SumPlainBags(const PoolJob& job, int64_t bag, int64_t last, float*) {
   const uintptr_t starts = reinterpret_cast<uintptr_t>(table) | row_bytes | kCacheLine;
   const int64_t latest_start = kCacheLine - (starts & -starts);  // of a row, in its first line
   const bool straddles = latest_start + row_bytes > (kBytes + kCacheLine - 1) / kCacheLine * kCacheLine;
-  const bool in_two_stages =
-      sizeof(T) < 4 && kBytes >= kCacheLine && !prefetching.into_l1 && ahead > kRowsAheadInL1;
+  const bool into_l1 = prefetching.into_l1 || IsMostlyCached(kBytes, job.table.rows);
+  const bool in_two_stages = sizeof(T) < 4 && kBytes >= kCacheLine && !into_l1 && ahead > kRowsAheadInL1;
   const uint32_t num_rows = job.table.rows;
   const int32_t *const ids = job.ids, *const offsets = job.offsets;
   int32_t* const counts = job.counts;
@@ -308,7 +311,8 @@ bool SumPlainBags(const PoolJob& job, int64_t bag, int64_t last, float*) {
     for (; position < end; ++position) {
       if (__builtin_expect(position < last_ahead, 1)) {
         const char* later = AddressToPrefetch<char>(table, ids[position + ahead], row_bytes);
-        Prefetch(later, kCacheLine, kBytes);
+        if (into_l1) Prefetch<kIntoL1>(later, kCacheLine, kBytes);
+        else Prefetch(later, kCacheLine, kBytes);
         if (straddles) PrefetchLine(later + row_bytes - 1);
         if (in_two_stages) {
           const int32_t soon = ids[position + kRowsAheadInL1];

@@ -276,10 +276,14 @@ JEMBED_INLINE void PrefetchSpan(const void* start) {
   if (kBytes % kCacheLine == 0) PrefetchLine(static_cast<const char*>(start) + kBytes - 1);
 }
 
+// Such a table's rows come soon, and are asked into L1. Asking them into L2 would gain nothing.
+JEMBED_INLINE bool IsMostlyCached(int64_t row_bytes, int64_t num_rows) {
+  return row_bytes * num_rows <= (4 << 20);
+}
+
 // How many rows ahead to prefetch, so that about the same number of lines is always in flight.
-// A small table is mostly in the cache, from where its rows come soon.
 JEMBED_INLINE int64_t RowsAhead(int64_t row_bytes, int64_t num_rows) {
-  const int64_t bytes = row_bytes * num_rows <= (4 << 20) ? 4096 : prefetching.bytes_ahead;
+  const int64_t bytes = IsMostlyCached(row_bytes, num_rows) ? 4096 : prefetching.bytes_ahead;
   const int64_t rows = bytes / (row_bytes < kCacheLine ? kCacheLine : row_bytes);
   return rows < 4 ? 4 : rows;
 }
