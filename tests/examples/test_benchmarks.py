@@ -10,7 +10,7 @@ import numpy as np
 import pytest
 from peers import peer
 
-from benchmarks import attention, deltas, gpu_grid, gpu_offload, grid
+from benchmarks import attention, deltas, first_epoch, gpu_grid, gpu_offload, grid, ssd_growth
 from benchmarks.harness.race import check_agreement
 from benchmarks.workload import Workload, ids_of
 
@@ -37,6 +37,22 @@ def test_a_contender_that_differs_is_noticed(change):
 def test_the_benchmark_of_deltas_runs(tmp_path):
     options = argparse.Namespace(keys=2000, share=0.02, rounds=2)
     assert deltas.measure("virtual DRAM_SSD", options, tmp_path).count("%") == 2
+
+
+@pytest.mark.host_only
+@pytest.mark.large
+def test_the_benchmark_of_the_first_epoch_runs():
+    times = first_epoch.measure(rows=2000, width=4, bags=2, turns=1)
+    assert {name: own.shape for name, own in times.items()} == dict.fromkeys(
+        ("resident", "DRAM", "virtual"), (1,)
+    )
+
+
+@pytest.mark.host_only
+def test_the_benchmark_of_a_growing_store_runs(tmp_path):
+    options = argparse.Namespace(width=4, batch=64, trained=False)
+    assert ssd_growth.overwrite(100, options, str(tmp_path)).shape == (3,)
+    assert any(tmp_path.iterdir())
 
 
 @pytest.mark.host_only
