@@ -2,6 +2,7 @@
 
 import argparse
 import itertools
+import json
 import time
 from typing import Any
 
@@ -68,8 +69,12 @@ def main() -> None:
     parser.add_argument("--width", type=int, default=96)
     parser.add_argument("--bags", type=int, default=4096, help="of 16 Zipf ids")
     parser.add_argument("--turns", type=int, default=50, help=f"of {_STEPS_IN_A_TURN} steps")
+    parser.add_argument("--json", action="store_true", help="only each table's median, in ms")
     options = parser.parse_args()
     times = measure(options.rows, options.width, options.bags, options.turns)
+    if options.json:
+        print(json.dumps({name: np.median(own) for name, own in times.items()}))
+        return
     print(find_device(None)[1])
     print(
         "Steps | Table | Median | Of resident speed | Mean, with compilations | Of resident speed"

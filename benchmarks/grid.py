@@ -4,12 +4,16 @@
 """
 
 import argparse
+import functools
 import importlib.metadata
 import itertools
 import json
 import os
+import subprocess
+import sys
 from collections.abc import Iterator, Sequence
 from pathlib import Path
+from typing import Any
 
 from benchmarks import mlperf
 from benchmarks.harness.contenders import LIMIT
@@ -23,6 +27,7 @@ ROWS = 4_000_000
 HOT_ROWS = (300, 4_000, 40_000)
 DISTRIBUTIONS = ("uniform", "zipf")
 CONTENDERS = ("jembed", "fbgemm", "torch", "sparse-jax", LIMIT)
+FIRST_EPOCH = "first epoch"
 _OTHER_FORMS = ("jembed-jit", "jembed-nnx-jit")
 _MOST_VALUES_FOR_THREE_ADAMS = 410_000_000
 """Keeps the whole run under 20 GB."""
@@ -37,12 +42,13 @@ def drawn(*workloads: Workload, distributions: tuple[str, ...] = DISTRIBUTIONS) 
     return {name(*pair): (pair[0], batches_of(*pair)) for pair in pairs}
 
 
+def _is_among(only: list[str] | None, name: str) -> bool:
+    return not only or any(name.startswith(start) for start in only)
+
+
 def groups(only: list[str] | None, data: Path) -> Iterator[tuple[str, Streams]]:
     """Each set of tables, with its streams of batches."""
-
-    def is_wanted(name: str) -> bool:
-        return not only or any(name.startswith(start) for start in only)
-
+    is_wanted = functools.partial(_is_among, only)
     for width, dtype in itertools.product((16, 64, 100, 128), ("float32", "float16")):
         if is_wanted(name := f"{width} {dtype}"):
             shapes = itertools.product((4096, 128), (20, 1, 100, "skewed"))
@@ -83,6 +89,13 @@ def heats(workers: list[Worker], operations: Sequence[str]) -> Iterator[tuple[st
         yield "adam", racing
 
 
+def first_epoch(*options: str) -> dict[str, Any]:
+    """Offloaded tables against a resident one, since no peer makes rows for new keys."""
+    command = [sys.executable, "-m", "benchmarks.first_epoch", "--json", *options]
+    times = json.loads(subprocess.check_output(command, env=os.environ | {"JAX_PLATFORMS": "cpu"}))
+    return {"tables": FIRST_EPOCH, "operation": FIRST_EPOCH, "ms": times}
+
+
 def main() -> None:
     parser = argparse.ArgumentParser("python -m benchmarks.grid", description=__doc__)
     add = parser.add_argument
@@ -107,6 +120,8 @@ def main() -> None:
                 for stream, times in results.items():
                     row = {"tables": tables, "stream": stream, "operation": operation, "ms": times}
                     print(json.dumps(setting | row, ensure_ascii=False), flush=True)
+    if _is_among(options.only, FIRST_EPOCH):
+        print(json.dumps(setting | first_epoch()))
 
 
 if __name__ == "__main__":

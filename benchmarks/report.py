@@ -7,6 +7,7 @@ from collections.abc import Callable, Iterator, Sequence
 from pathlib import Path
 from typing import Any
 
+from benchmarks.grid import FIRST_EPOCH
 from benchmarks.harness.contenders import LIMIT
 from benchmarks.harness.race import LOOKUP
 
@@ -68,6 +69,12 @@ def print_table(rows: Sequence[Row]) -> None:
         print(f"\n{column} is faster in {len(losses)} of {len(found)} rows.", *losses, sep="\n- ")
 
 
+def print_first_epoch(row: Row) -> None:
+    print("\n| First epoch | Step | Of resident speed |\n| --- | --- | --- |")
+    for name, ms in row["ms"].items():
+        print(f"| {name} | {ms:.1f} ms | {row['ms']['resident'] / ms:.0%} |")
+
+
 def plot(by_hardware: dict[str, list[Row]], path: Path) -> None:
     from matplotlib import pyplot, ticker
 
@@ -105,7 +112,10 @@ def main() -> None:
             by_hardware.setdefault(row["hardware"], []).append(row)
     for hardware, rows in by_hardware.items():
         print(f"\n## {hardware}\n")
-        print_table(rows)
+        print_table([row for row in rows if row["operation"] != FIRST_EPOCH])
+        for row in rows:
+            if row["operation"] == FIRST_EPOCH:
+                print_first_epoch(row)
     if options.plot:
         plot(by_hardware, options.plot)
 

@@ -10,7 +10,7 @@ import numpy as np
 import pytest
 from peers import peer
 
-from benchmarks import attention, deltas, first_epoch, gpu_grid, gpu_offload, grid, ssd_growth
+from benchmarks import attention, deltas, gpu_grid, gpu_offload, grid, report, ssd_growth
 from benchmarks.harness.race import check_agreement
 from benchmarks.workload import Workload, ids_of
 
@@ -41,11 +41,12 @@ def test_the_benchmark_of_deltas_runs(tmp_path):
 
 @pytest.mark.host_only
 @pytest.mark.large
-def test_the_benchmark_of_the_first_epoch_runs():
-    times = first_epoch.measure(rows=2000, width=4, bags=2, turns=1)
-    assert {name: own.shape for name, own in times.items()} == dict.fromkeys(
-        ("resident", "DRAM", "virtual"), (1,)
-    )
+def test_the_grid_reports_the_first_epoch(capsys, monkeypatch):
+    monkeypatch.chdir(Path(__file__).parents[2])
+    row = grid.first_epoch("--rows=2000", "--width=4", "--bags=2", "--turns=1")
+    assert list(row["ms"]) == ["resident", "DRAM", "virtual"]
+    report.print_first_epoch(row | {"ms": {"resident": 2, "DRAM": 5}})
+    assert "| DRAM | 5.0 ms | 40% |" in capsys.readouterr().out
 
 
 @pytest.mark.host_only
