@@ -67,6 +67,7 @@ def everything(model):
     return np.asarray(model.read(np.arange(ROWS)))
 
 
+@pytest.mark.large
 def test_it_trains_to_the_bits_of_a_resident_table_and_is_saved_as_one(tmp_path):
     halves = {"param_dtype": jnp.bfloat16}
     cached, resident = make(mapped(7), **halves), make(Placement(implementation="pallas"), **halves)
@@ -99,6 +100,7 @@ def test_it_trains_to_the_bits_of_a_resident_table_and_is_saved_as_one(tmp_path)
     [(0, jax.checkpoint, nnx.jit), (7, jax.jit, nnx.jit), (0, jax.checkpoint, lambda f: f)],
     ids=["remat", "jit", "eager"],
 )
+@pytest.mark.large
 def test_lookups_inside_a_scan(cache_rows, transform, compile):
     @compile
     def train(model, optimizer, ids):

@@ -228,6 +228,7 @@ def test_large_batches(num_rows, order):
     assert not grad.rows[distinct.size :].any()
 
 
+@pytest.mark.large
 def test_the_number_of_threads_changes_no_bit():
     program = """
 import hashlib, os, sys

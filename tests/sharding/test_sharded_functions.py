@@ -117,6 +117,7 @@ def test_inside_a_shard_map_over_some_of_the_axes(manual):
 
 
 @both_axis_types
+@pytest.mark.large
 def test_gradients_stay_sparse_through_scan_remat_casts_and_sums(explicit):
     mesh = make_mesh(2, 4, explicit=explicit)
 

@@ -146,6 +146,7 @@ RULES = {
     [((2, 4), Grid("x", "y", exchange="all_to_all", slack=0.25)), ((3,), ColumnWise("x"))],
     ids=["in rounds on a grid", "column-wise"],
 )
+@pytest.mark.large
 def test_each_optimizer_trains_as_on_one_device(sizes, scheme):
     specs = dict.fromkeys(RULES, (97, "sum", scheme))
     mesh = make_mesh(*sizes)
